@@ -1,0 +1,17 @@
+# The extension module vdcores._core.
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_core PRIVATE vdcores)
+
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION vdcores COMPONENT python)
+else()
+  # Beside the Python source, so that a checkout is importable and shares one build with the C++ tests.
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/vdcores")
+endif()

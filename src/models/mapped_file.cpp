@@ -1,0 +1,59 @@
+#include "models/mapped_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "base/portable.h"
+#include "base/require.h"
+
+namespace vdcores {
+namespace {
+
+struct Descriptor {
+  int number;
+  ~Descriptor() {
+    if (number >= 0) close(number);
+  }
+};
+
+[[noreturn]] void refuse_with_errno(const std::filesystem::path& path) {
+  const std::string cause = std::generic_category().message(errno);
+  refuse("{}: cannot be read: {}", path.string(), cause);
+}
+
+}  // namespace
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, opening a named pipe waits for a writer.
+  const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+  struct stat status = {};
+  if (file.number < 0 || fstat(file.number, &status) != 0) refuse_with_errno(path);
+  require(S_ISREG(status.st_mode), "{}: is not a regular file", path.string());
+  if (status.st_size == 0) return;
+
+  void* data = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, file.number, 0);
+  if (data == MAP_FAILED) refuse_with_errno(path);
+  data_ = static_cast<char*>(data);
+  size_ = status.st_size;
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+void MappedFile::drop_pages(std::string_view part) const {
+  // A fault also maps the pages around it, which would leave a rim behind every piece that is read.
+  constexpr size_t kFaultWindow = size_t{64} << 10;
+  const size_t offset = part.data() - data_;
+  const size_t begin = (std::max(offset / kFaultWindow, size_t{1}) - 1) * kFaultWindow;
+  const size_t end = std::min(round_up(offset + part.size(), kFaultWindow) + kFaultWindow, size_);
+  madvise(data_ + begin, end - begin, MADV_DONTNEED);
+}
+
+}  // namespace vdcores
