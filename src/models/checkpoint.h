@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+#include "models/config.h"
+
+namespace vdcores {
+
+class SafetensorsFile;
+
+/// A model's tensors by their Hugging Face names. A vector is one row. Any thread may call any member.
+class WeightSource {
+ public:
+  virtual ~WeightSource() = default;
+
+  virtual bool contains(std::string_view name) const = 0;
+
+  /// Throws `InputError` unless the tensor is there, has this shape and can be read as bf16.
+  virtual void check(std::string_view name, int64_t rows, int64_t cols) const = 0;
+
+  /// Checks the tensor, and writes `count * cols` values, row after row, from `first_row` on.
+  virtual void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
+                         bf16* out) const = 0;
+
+  /// What the user should be told about these weights.
+  virtual std::vector<std::string> notices() const { return {}; }
+};
+
+/// The safetensors files of a Hugging Face folder. They are mapped, and what was read does not stay resident.
+class Checkpoint final : public WeightSource {
+ public:
+  /// Opens `STEM.safetensors`, or else the shards that `STEM.safetensors.index.json` names.
+  /// The stem of a PEFT adapter is "adapter_model".
+  explicit Checkpoint(const std::filesystem::path& folder, const std::string& stem = "model");
+  ~Checkpoint() override;
+
+  bool contains(std::string_view name) const override;
+  void check(std::string_view name, int64_t rows, int64_t cols) const override;
+  void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
+                 bf16* out) const override;
+  std::vector<std::string> notices() const override;
+
+  /// The names of all tensors, sorted.
+  std::vector<std::string> names() const;
+
+ private:
+  void open_shards();
+  const SafetensorsFile& file_of(std::string_view name) const;
+
+  std::filesystem::path path_;  // the one file, or the index
+  std::map<std::string, std::unique_ptr<SafetensorsFile>> files_;
+  std::map<std::string, const SafetensorsFile*, std::less<>> file_by_tensor_;
+};
+
+/// Every tensor that is asked for, at a scale that keeps a deep model's activations ordinary.
+/// A value depends only on the seed, the tensor's name and shape, and its place.
+class RandomWeights final : public WeightSource {
+ public:
+  explicit RandomWeights(uint64_t seed = 0) : seed_(seed) {}
+
+  bool contains(std::string_view /*name*/) const override { return true; }
+  void check(std::string_view /*name*/, int64_t /*rows*/, int64_t /*cols*/) const override {}
+  void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
+                 bf16* out) const override;
+
+ private:
+  uint64_t seed_;
+};
+
+struct ModelSource {
+  ModelConfig config;
+  std::shared_ptr<WeightSource> weights;
+};
+
+/// Opens a Hugging Face folder, or else one of `shape_names()` with random weights. Reads no weight.
+ModelSource open_model(const std::string& folder_or_shape);
+
+}  // namespace vdcores
