@@ -97,6 +97,15 @@ VD_PTX uint32_t multiply_pairs(uint32_t a, uint32_t b);
 }  // namespace vdcores::ptx
 
 #ifdef __CUDACC__
+namespace vdcores::ptx {
+
+/// A pointer into shared memory, as instructions take it.
+VD_PTX uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+}  // namespace vdcores::ptx
+
 #include "runtime/cuda/ptx/barrier.cuh"
 #include "runtime/cuda/ptx/copy.cuh"
 #include "runtime/cuda/ptx/memory.cuh"

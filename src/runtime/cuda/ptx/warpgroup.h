@@ -1,0 +1,134 @@
+// A matrix product by a warpgroup: four consecutive warps, the first a multiple of four. It is
+// `wgmma` on sm_90a, and `mma` on other cards and in the emulator. All four warps call, in order:
+//
+//   warpgroup_fence(sums);
+//   warpgroup_begin();                   // again whenever `a` or `sums` were written since
+//   warpgroup_multiply_add<N>(sums, ...);  // any number
+//   warpgroup_commit();
+//   warpgroup_wait<0>();                 // only now may `sums` be read and `b` overwritten
+//   warpgroup_fence(sums);
+//
+// `wgmma` reads shared memory as bulk copies write it, through the asynchronous proxy: a thread that
+// wrote `b` in any other way calls `fence_async_shared` before it signals the warpgroup.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/portable.h"
+#include "runtime/cuda/ptx/ptx.h"
+
+namespace vdcores::ptx {
+
+template <int N>
+concept WarpgroupWidth = N == 16 || N == 32 || N == 64 || N == 128 || N == 256;
+
+/// sums += a * b, where b is 16 x N and this warp holds 16 of the 64 rows. `a` and each `sums[i]`
+/// (columns 8i to 8i + 7) are laid out as for `multiply_add`.
+///
+/// `b` is in shared memory, in matrices of 128 contiguous bytes: 8 columns, each with 8 values of k.
+/// The upper half of k lies `k_stride_bytes` on, and the next 8 columns `n_stride_bytes` on. The
+/// address and both strides are multiples of 16.
+template <int N>
+requires WarpgroupWidth<N> VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a,
+                                                                 const void* b, uint32_t k_stride_bytes,
+                                                                 uint32_t n_stride_bytes);
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+/// Orders earlier register accesses before the products that follow.
+VD_DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+/// Closes a group of products.
+VD_DEVICE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits for all groups but the latest `Pending`.
+template <int Pending>
+VD_DEVICE void warpgroup_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/// Keeps the compiler from moving a use of `sums` across this point. It emits no instruction.
+template <int Tiles>
+VD_DEVICE void warpgroup_fence(float (&sums)[Tiles][4]) {
+  VD_UNROLL
+  for (int i = 0; i < Tiles * 4; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
+/// Fields count 16-byte units. For a K-major operand without swizzle, the "leading dimension" offset
+/// (bit 16) steps along k, and the "stride dimension" offset (bit 32) along n.
+VD_DEVICE uint64_t matrix_descriptor(const void* b, uint32_t k_stride_bytes, uint32_t n_stride_bytes) {
+  const auto field = [](uint32_t bytes) { return bytes >> 4 & 0x3FFFU; };
+  return uint64_t{field(n_stride_bytes)} << 32 | (field(k_stride_bytes) << 16 | field(shared_address(b)));
+}
+
+// VD_SUMS_N applies F to 1 ... N / 2 - 1: the numbers of all the sums but the first.
+// clang-format off
+#define VD_TEN(F, t) F(t##0) F(t##1) F(t##2) F(t##3) F(t##4) F(t##5) F(t##6) F(t##7) F(t##8) F(t##9)
+#define VD_SUMS_16(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7)
+#define VD_SUMS_32(F) VD_SUMS_16(F) F(8) F(9) F(10) F(11) F(12) F(13) F(14) F(15)
+#define VD_SUMS_64(F) VD_SUMS_32(F) F(16) F(17) F(18) F(19) VD_TEN(F, 2) F(30) F(31)
+#define VD_SUMS_128(F) VD_SUMS_64(F) F(32) F(33) F(34) F(35) F(36) F(37) F(38) F(39) \
+  VD_TEN(F, 4) VD_TEN(F, 5) F(60) F(61) F(62) F(63)
+#define VD_SUMS_256(F) VD_SUMS_128(F) F(64) F(65) F(66) F(67) F(68) F(69) VD_TEN(F, 7) VD_TEN(F, 8) \
+  VD_TEN(F, 9) VD_TEN(F, 10) VD_TEN(F, 11) F(120) F(121) F(122) F(123) F(124) F(125) F(126) F(127)
+#define VD_SUM_NAME(i) ", %" #i
+#define VD_SUM_OPERAND(i) , "+f"(sums[(i) / 4][(i) % 4])
+// The last four operands say: add to the sums, negate neither a nor b, and b is K-major.
+#define VD_WGMMA(n, a_and_b)                                                                  \
+  if constexpr (N == (n))                                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "                  \
+                 "{%0" VD_SUMS_##n(VD_SUM_NAME) "}, " a_and_b ", 1, 1, 1, 0;"                 \
+                 : "+f"(sums[0][0]) VD_SUMS_##n(VD_SUM_OPERAND)                               \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor) : "memory")
+// clang-format on
+
+template <int N>
+requires WarpgroupWidth<N> VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a,
+                                                                 const void* b, uint32_t k_stride_bytes,
+                                                                 uint32_t n_stride_bytes) {
+  const uint64_t descriptor = matrix_descriptor(b, k_stride_bytes, n_stride_bytes);
+  VD_WGMMA(16, "{%8, %9, %10, %11}, %12");
+  VD_WGMMA(32, "{%16, %17, %18, %19}, %20");
+  VD_WGMMA(64, "{%32, %33, %34, %35}, %36");
+  VD_WGMMA(128, "{%64, %65, %66, %67}, %68");
+  VD_WGMMA(256, "{%128, %129, %130, %131}, %132");
+}
+
+#undef VD_TEN
+#undef VD_SUMS_16
+#undef VD_SUMS_32
+#undef VD_SUMS_64
+#undef VD_SUMS_128
+#undef VD_SUMS_256
+#undef VD_SUM_NAME
+#undef VD_SUM_OPERAND
+#undef VD_WGMMA
+
+#else  // Each product is complete when it returns, so there is nothing to order.
+
+VD_DEVICE void warpgroup_begin() {}
+VD_DEVICE void warpgroup_commit() {}
+template <int Pending>
+VD_DEVICE void warpgroup_wait() {}
+template <int Tiles>
+VD_DEVICE void warpgroup_fence(float (&/*sums*/)[Tiles][4]) {}
+
+template <int N>
+requires WarpgroupWidth<N> VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a,
+                                                                 const void* b, uint32_t k_stride_bytes,
+                                                                 uint32_t n_stride_bytes) {
+  const uint32_t lane = static_cast<uint32_t>(thread_index()) % kWarpSize;
+  const uint32_t row = lane % 8 * 16 + lane / 8 % 2 * k_stride_bytes + lane / 16 * n_stride_bytes;
+  VD_UNROLL
+  for (uint32_t tile = 0; tile < N / 8; tile += 2) {
+    const uint32_t offset = row + tile * n_stride_bytes;
+    const Quad two_tiles = load_matrices(static_cast<const std::byte*>(b) + offset);
+    multiply_add(sums[tile], a, two_tiles.x, two_tiles.y);
+    multiply_add(sums[tile + 1], a, two_tiles.z, two_tiles.w);
+  }
+}
+
+#endif
+
+}  // namespace vdcores::ptx
