@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "emulator_runtime/fiber.h"
 #include "simt/kernels.h"
 
 namespace vdcores::emulator {
@@ -99,6 +100,20 @@ TEST(Misuse, ADeadlockSaysWhoWaitsForWhat) {
                 if (thread_index() != 4) sync_warp();
               }),
               HasSubstr("warp 0 waits in sync_warp for lanes 0x00000010, which have exited"));
+}
+
+[[gnu::noinline]] void fill_a_whole_stack() {
+  volatile char frame[kStackBytes];
+  for (volatile char& byte : frame) byte = 0;
+}
+
+TEST(Misuse, AStackOverflow) {
+  const auto kernel = [] {
+    if (thread_index() != 1) return;
+    sleep_ns(1'000'000);  // until the thread whose stack lies below has exited
+    fill_a_whole_stack();
+  };
+  EXPECT_THAT(error_of(kernel), HasSubstr("thread 1): overflowed its stack"));
 }
 
 TEST(Misuse, Launches) {

@@ -1,0 +1,79 @@
+// The emulator cannot run wgmma, so its descriptor and operand lists are checked on a card.
+#include <cuda_runtime.h>
+#include <gtest/gtest.h>
+
+#include <memory>
+
+#include "base/dtype.h"
+#include "runtime/cuda/ptx/warpgroup.h"
+
+namespace vdcores::ptx {
+namespace {
+
+constexpr int kRows = 64;
+constexpr int kDepth = 16;
+constexpr int kThreads = 128;
+constexpr size_t kSharedBytes = 16384;
+
+// Small integers, so that the sums are exact in any order.
+VD_SHARED float a_at(int row, int k) { return static_cast<float>((row * 7 + k * k * 3) % 67 - 33); }
+VD_SHARED float b_at(int k, int column) { return static_cast<float>((column * 5 + k * k * 11) % 257 - 128); }
+
+VD_DEVICE uint32_t a_pair(int row, int k) {
+  return bf16(a_at(row, k)).bits | uint32_t{bf16(a_at(row, k + 1)).bits} << 16;
+}
+
+template <int N>
+__global__ void multiply_twice(float* product, uint32_t k_stride, uint32_t n_stride) {
+  for (int i = thread_index(); i < N * kDepth; i += kThreads) {
+    const int n = i / kDepth;
+    const int k = i % kDepth;
+    std::byte* at = shared_memory() + n / 8 * n_stride + k / 8 * k_stride + n % 8 * 16 + k % 8 * 2;
+    *reinterpret_cast<bf16*>(at) = bf16(b_at(k, n));
+  }
+  fence_async_shared();
+  sync_threads(0, kThreads);
+
+  const int row = thread_index() / 32 * 16 + thread_index() % 32 / 4;
+  const int pair = thread_index() % 4 * 2;
+  const Quad a{a_pair(row, pair), a_pair(row + 8, pair), a_pair(row, pair + 8), a_pair(row + 8, pair + 8)};
+  float sums[N / 8][4] = {};
+  warpgroup_fence(sums);
+  warpgroup_begin();
+  warpgroup_multiply_add<N>(sums, a, shared_memory(), k_stride, n_stride);
+  warpgroup_multiply_add<N>(sums, a, shared_memory(), k_stride, n_stride);
+  warpgroup_commit();
+  warpgroup_wait<0>();
+  warpgroup_fence(sums);
+  VD_UNROLL
+  for (int i = 0; i < N / 2; ++i)
+    product[(row + i / 2 % 2 * 8) * N + i / 4 * 8 + pair + i % 2] = sums[i / 4][i % 4];
+}
+
+template <int N>
+void check_product(uint32_t k_stride, uint32_t n_stride) {
+  float* product = nullptr;
+  ASSERT_EQ(cudaMallocHost(&product, sizeof(float) * kRows * N), cudaSuccess);
+  const std::unique_ptr<float, decltype(&cudaFreeHost)> owner(product, cudaFreeHost);
+  multiply_twice<N><<<1, kThreads, kSharedBytes>>>(product, k_stride, n_stride);
+  ASSERT_EQ(cudaGetLastError(), cudaSuccess);
+  ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  for (int i = 0; i < kRows * N; ++i) {
+    float expected = 0;
+    for (int k = 0; k < kDepth; ++k) expected += 2 * a_at(i / N, k) * b_at(k, i % N);
+    ASSERT_EQ(product[i], expected) << "row " << i / N << ", column " << i % N << " of " << N;
+  }
+}
+
+TEST(GpuWarpgroup, GivesThePlainProduct) {
+  int cards = 0;
+  if (cudaGetDeviceCount(&cards) != cudaSuccess || cards == 0) GTEST_SKIP() << "no GPU";
+  check_product<16>(128, 256);
+  check_product<32>(512, 128);
+  check_product<64>(144, 1024);
+  check_product<128>(128, 512);
+  check_product<256>(4096, 128);
+}
+
+}  // namespace
+}  // namespace vdcores::ptx
