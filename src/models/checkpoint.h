@@ -79,7 +79,7 @@ struct ModelSource {
   std::shared_ptr<WeightSource> weights;
 };
 
-/// Opens a Hugging Face folder, or else one of `shape_names()` with random weights. Reads no weight.
+/// Opens a Hugging Face folder, or else one of `shape_names()` with random weights.
 ModelSource open_model(const std::string& folder_or_shape);
 
 }  // namespace vdcores

@@ -8,6 +8,8 @@
 
 namespace vdcores {
 
+class JsonValue;
+
 /// What a checkpoint's configuration says, with every default and older spelling resolved.
 struct ModelConfig {
   std::string family;  // "llama", "qwen3", "qwen2" or "mistral"
@@ -18,7 +20,7 @@ struct ModelConfig {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  int max_positions = 0;
+  int max_positions = 0;  // with what linear or YaRN scaling adds
   float eps = 0;
   bool tied_embeddings = false;
   bool qkv_bias = false;
@@ -36,6 +38,9 @@ struct ModelConfig {
 /// Reads `config.json` and, if it is there, `generation_config.json`. Throws `InputError` for a model
 /// that would not compute what transformers computes.
 ModelConfig read_config(const std::filesystem::path& folder);
+
+/// The same for the content of a `config.json` alone.
+ModelConfig parse_config(const JsonValue& json);
 
 /// The configuration of a well-known model, for use with random weights.
 std::optional<ModelConfig> named_shape(std::string_view name);

@@ -56,4 +56,14 @@ void MappedFile::drop_pages(std::string_view part) const {
   madvise(data_ + begin, end - begin, MADV_DONTNEED);
 }
 
+void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view content) {
+  require(!content.starts_with("version https://git-lfs"),
+          "{}: is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path.string());
+}
+
+bool is_listed(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
 }  // namespace vdcores

@@ -25,4 +25,10 @@ class MappedFile {
   size_t size_ = 0;
 };
 
+/// Throws `InputError` if `content` is the stub that a clone without Git LFS leaves in place of `path`.
+void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view content);
+
+/// Whether anything has this name, be it only a link whose target is gone.
+bool is_listed(const std::filesystem::path& path);
+
 }  // namespace vdcores

@@ -1,0 +1,157 @@
+#include "models/checkpoint.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "base/require.h"
+#include "models/json_value.h"
+#include "models/safetensors.h"
+
+namespace vdcores {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void refuse_folder_without_weights(const fs::path& folder, const std::string& expected) {
+  std::set<fs::path> files;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) files.insert(entry.path().filename());
+  const auto find = [&](std::initializer_list<std::string_view> extensions) {
+    return std::ranges::find_if(files, [&](const fs::path& file) {
+      return std::ranges::count(extensions, file.extension().string()) != 0;
+    });
+  };
+
+  if (const auto shard = find({".safetensors"}); shard != files.end()) {
+    refuse("{}: has {}, but neither {} nor the index {}.index.json", folder.string(),
+           printable(shard->string()), expected, expected);
+  }
+  if (const auto other = find({".bin", ".gguf", ".pt", ".pth"}); other != files.end()) {
+    refuse("{}: has {}, but only safetensors weights can be read; get or convert to {}", folder.string(),
+           printable(other->string()), expected);
+  }
+  refuse("{}: has no weights; {} is missing", folder.string(), expected);
+}
+
+bool is_plain_file_name(const std::string& name) {
+  return !name.empty() && fs::path(name).filename() == name && printable(name) == name;
+}
+
+/// As in transformers, a stored head that differs from the embeddings wins over a claim that they are tied.
+bool has_own_head(const WeightSource& weights, const ModelConfig& config) {
+  constexpr std::string_view kHead = "lm_head.weight";
+  constexpr int kRowsAtOnce = 256;
+  if (!weights.contains(kHead)) return false;
+  weights.check(kHead, config.vocab, config.hidden);
+  const int most_rows = std::min(kRowsAtOnce, config.vocab);
+  std::vector<bf16> head(int64_t{most_rows} * config.hidden);
+  std::vector<bf16> embeddings(head.size());
+  for (int row = 0; row < config.vocab; row += most_rows) {
+    const int count = std::min(most_rows, config.vocab - row);
+    weights.read_rows(kHead, config.vocab, config.hidden, row, count, head.data());
+    weights.read_rows("model.embed_tokens.weight", config.vocab, config.hidden, row, count,
+                      embeddings.data());
+    if (std::memcmp(head.data(), embeddings.data(), head.size() * sizeof(bf16)) != 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const fs::path& folder, const std::string& stem) {
+  const std::string single = stem + ".safetensors";
+  if (path_ = folder / single; is_listed(path_)) {
+    const auto& file = files_[single] = std::make_unique<SafetensorsFile>(path_);
+    for (const auto& [name, tensor] : file->tensors()) file_by_tensor_[name] = file.get();
+  } else if (path_ += ".index.json"; is_listed(path_)) {
+    open_shards();
+  } else {
+    refuse_folder_without_weights(folder, single);
+  }
+}
+
+Checkpoint::~Checkpoint() = default;
+
+void Checkpoint::open_shards() {
+  for (const auto& [tensor, entry] : JsonValue::read(path_)["weight_map"].members()) {
+    const std::string shard = entry.string();
+    auto& file = files_[shard];
+    if (!file) {
+      if (!is_plain_file_name(shard)) entry.reject("a shard must be a file beside the index");
+      if (!is_listed(path_.parent_path() / shard)) entry.reject("that shard is missing");
+      file = std::make_unique<SafetensorsFile>(path_.parent_path() / shard);
+    }
+    if (!file->tensors().contains(tensor)) entry.reject("that shard has no such tensor");
+    file_by_tensor_[tensor] = file.get();
+  }
+}
+
+const SafetensorsFile& Checkpoint::file_of(std::string_view name) const {
+  const auto found = file_by_tensor_.find(name);
+  if (found == file_by_tensor_.end()) refuse("{}: has no tensor {}", path_.string(), printable(name));
+  return *found->second;
+}
+
+bool Checkpoint::contains(std::string_view name) const { return file_by_tensor_.contains(name); }
+
+std::vector<std::string> Checkpoint::names() const {
+  std::vector<std::string> names;
+  names.reserve(file_by_tensor_.size());
+  for (const auto& [name, file] : file_by_tensor_) names.push_back(name);
+  return names;
+}
+
+void Checkpoint::check(std::string_view name, int64_t rows, int64_t cols) const {
+  const SafetensorsFile& file = file_of(name);
+  const StoredTensor& tensor = file.tensors().find(name)->second;
+  if (!tensor.converts_to_bf16()) {
+    refuse("{}: tensor {} has type {}, but only BF16, F16 and F32 can be read", file.path().string(),
+           printable(name), printable(tensor.dtype));
+  }
+  const std::vector expected =
+      rows == 1 && tensor.shape.size() != 2 ? std::vector{cols} : std::vector{rows, cols};
+  if (tensor.shape != expected) {
+    refuse("{}: tensor {} has shape {}, but the model needs {}", file.path().string(), printable(name),
+           tensor.shape, expected);
+  }
+}
+
+void Checkpoint::read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row,
+                           int64_t count, bf16* out) const {
+  check(name, rows, cols);
+  const SafetensorsFile& file = file_of(name);
+  file.read(file.tensors().find(name)->second, first_row * cols, count * cols, out);
+}
+
+std::vector<std::string> Checkpoint::notices() const {
+  std::set<std::string_view> converted;
+  for (const auto& [name, file] : file_by_tensor_) {
+    const StoredTensor& tensor = file->tensors().at(name);
+    const bool unused = name.ends_with(".inv_freq");  // older checkpoints store RoPE's frequencies
+    if (!unused && tensor.converts_to_bf16() && tensor.dtype != "BF16") converted.insert(tensor.dtype);
+  }
+  if (converted.empty()) return {};
+  return {fmt::format("{}: converting {} weights to BF16", path_.parent_path().string(),
+                      fmt::join(converted, " and "))};
+}
+
+ModelSource open_model(const std::string& folder_or_shape) {
+  std::error_code ignored;
+  if (fs::is_directory(folder_or_shape, ignored)) {
+    ModelSource model{.config = read_config(folder_or_shape)};
+    model.weights = std::make_shared<Checkpoint>(folder_or_shape);
+    if (model.config.tied_embeddings)
+      model.config.tied_embeddings = !has_own_head(*model.weights, model.config);
+    return model;
+  }
+  if (auto shape = named_shape(folder_or_shape))
+    return {std::move(*shape), std::make_shared<RandomWeights>()};
+  require(!fs::exists(folder_or_shape, ignored),
+          "{}: is a file, but a model is a folder with config.json and safetensors weights", folder_or_shape);
+  refuse("{}: is neither a folder nor one of the shapes {}", folder_or_shape, fmt::join(shape_names(), ", "));
+}
+
+}  // namespace vdcores

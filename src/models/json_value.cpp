@@ -1,0 +1,121 @@
+#include "models/json_value.h"
+
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "base/require.h"
+#include "models/mapped_file.h"
+
+namespace vdcores {
+namespace {
+
+// Lists and objects are not printed: they may be huge, or nested deeper than the stack.
+std::string describe(const nlohmann::json* value) {
+  if (value == nullptr) return "missing";
+  if (value->is_array()) return "a list";
+  if (value->is_object()) return "an object";
+  if (value->is_string()) return '"' + printable(value->get_ref<const std::string&>()) + '"';
+  return value->dump();
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  constexpr size_t kLongest = 200;
+  const std::string quoted = fmt::format("{:?}", text.substr(0, kLongest));
+  return quoted.substr(1, quoted.size() - 2) + (text.size() > kLongest ? "..." : "");
+}
+
+struct JsonValue::Document {
+  std::string source;
+  nlohmann::json root;
+};
+
+JsonValue JsonValue::read(const std::filesystem::path& file) {
+  const MappedFile mapped(file);
+  refuse_lfs_pointer(file, mapped.bytes());
+  return parse(mapped.bytes(), file.string());
+}
+
+JsonValue JsonValue::parse(std::string_view text, const std::string& source) {
+  auto document = std::make_shared<Document>();
+  document->source = source;
+  try {
+    document->root = nlohmann::json::parse(text);
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view message = error.what();  // "[exception's id] cause"
+    refuse("{}: is not valid JSON: {}", source, printable(message.substr(message.find(' ') + 1)));
+  }
+  return {document, &document->root, ""};
+}
+
+JsonValue::operator bool() const { return value_ != nullptr && !value_->is_null(); }
+
+bool JsonValue::is_list() const { return *this && value_->is_array(); }
+
+bool JsonValue::is_object() const { return *this && value_->is_object(); }
+
+JsonValue JsonValue::operator[](std::string_view key) const {
+  const nlohmann::json* member = nullptr;
+  if (*this) {
+    if (!is_object()) reject("it must be an object");
+    if (const auto found = value_->find(key); found != value_->end()) member = &*found;
+  }
+  return {document_, member, key_ + (key_.empty() ? "" : ".") + printable(key)};
+}
+
+std::vector<std::pair<std::string, JsonValue>> JsonValue::members() const {
+  if (!is_object()) reject("it must be an object");
+  std::vector<std::pair<std::string, JsonValue>> members;
+  members.reserve(value_->size());
+  for (const auto& member : value_->items()) members.emplace_back(member.key(), (*this)[member.key()]);
+  return members;
+}
+
+std::vector<JsonValue> JsonValue::items() const {
+  if (!is_list()) reject("it must be a list");
+  std::vector<JsonValue> items;
+  items.reserve(value_->size());
+  for (const auto& item : *value_)
+    items.push_back({document_, &item, fmt::format("{}[{}]", key_, items.size())});
+  return items;
+}
+
+int64_t JsonValue::integer(int64_t least, int64_t most) const {
+  if (*this && value_->is_number_integer()) {
+    const auto value = value_->get<int64_t>();
+    const bool wrapped = value_->is_number_unsigned() && value < 0;
+    if (!wrapped && least <= value && value <= most) return value;
+  }
+  reject(fmt::format("it must be an integer from {} to {}", least, most));
+}
+
+double JsonValue::number() const {
+  if (!*this || !value_->is_number()) reject("it must be a number");
+  return value_->get<double>();
+}
+
+double JsonValue::positive_number() const {
+  const double value = number();
+  if (value < std::numeric_limits<float>::min() || value > std::numeric_limits<float>::max()) {
+    reject("it must be a positive number in the range of a float");
+  }
+  return value;
+}
+
+bool JsonValue::boolean() const {
+  if (!*this || !value_->is_boolean()) reject("it must be true or false");
+  return value_->get<bool>();
+}
+
+std::string JsonValue::string() const {
+  if (!*this || !value_->is_string()) reject("it must be a string");
+  return value_->get<std::string>();
+}
+
+void JsonValue::reject(std::string_view objection) const {
+  refuse("{}: {} is {}, but {}", document_->source, key_.empty() ? "the content" : key_, describe(value_),
+         objection);
+}
+
+}  // namespace vdcores

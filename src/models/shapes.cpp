@@ -1,0 +1,62 @@
+#include <fmt/core.h>
+
+#include <array>
+
+#include "models/config.h"
+#include "models/json_value.h"
+
+namespace vdcores {
+namespace {
+
+struct NamedShape {
+  std::string_view name;
+  std::string_view family;
+  int hidden, inner, layers, heads, kv_heads, head_dim, vocab, max_positions;
+  double eps, theta;
+  bool tied;
+  int llama3_factor = 0;
+};
+
+// clang-format off
+constexpr std::array kShapes = {
+    //                                        hidden  inner  layers heads kv  head  vocab   positions eps  theta tied
+    NamedShape{"smollm2-135m",      "llama",   576,   1536,  30,    9,    3,  64,   49152,  8192,    1e-5, 1e5, true},
+    NamedShape{"llama-3.2-1b",      "llama",   2048,  8192,  16,    32,   8,  64,   128256, 131072,  1e-5, 5e5, true, 32},
+    NamedShape{"llama-3.1-8b",      "llama",   4096,  14336, 32,    32,   8,  128,  128256, 131072,  1e-5, 5e5, false, 8},
+    NamedShape{"qwen3-0.6b",        "qwen3",   1024,  3072,  28,    16,   8,  128,  151936, 40960,   1e-6, 1e6, true},
+    NamedShape{"qwen3-1.7b",        "qwen3",   2048,  6144,  28,    16,   8,  128,  151936, 40960,   1e-6, 1e6, true},
+    NamedShape{"qwen3-8b",          "qwen3",   4096,  12288, 36,    32,   8,  128,  151936, 40960,   1e-6, 1e6, false},
+    NamedShape{"qwen2.5-7b",        "qwen2",   3584,  18944, 28,    28,   4,  128,  152064, 32768,   1e-6, 1e6, false},
+    NamedShape{"mistral-small-24b", "mistral", 5120,  32768, 40,    32,   8,  128,  131072, 32768,   1e-5, 1e8, false},
+};
+// clang-format on
+
+std::string config_text(const NamedShape& s) {
+  return fmt::format(
+      R"({{"model_type": "{}", "hidden_size": {}, "intermediate_size": {}, "num_hidden_layers": {},
+           "num_attention_heads": {}, "num_key_value_heads": {}, "head_dim": {}, "vocab_size": {},
+           "max_position_embeddings": {}, "rms_norm_eps": {}, "tie_word_embeddings": {},
+           "sliding_window": null,
+           "rope_parameters": {{"rope_theta": {}, "rope_type": "{}", "factor": {}, "low_freq_factor": 1,
+                                "high_freq_factor": 4, "original_max_position_embeddings": 8192}}}})",
+      s.family, s.hidden, s.inner, s.layers, s.heads, s.kv_heads, s.head_dim, s.vocab, s.max_positions, s.eps,
+      s.tied, s.theta, s.llama3_factor != 0 ? "llama3" : "default", s.llama3_factor);
+}
+
+}  // namespace
+
+std::optional<ModelConfig> named_shape(std::string_view name) {
+  for (const NamedShape& shape : kShapes) {
+    if (shape.name == name) return parse_config(JsonValue::parse(config_text(shape), std::string(name)));
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> shape_names() {
+  std::vector<std::string> names;
+  names.reserve(kShapes.size());
+  for (const NamedShape& shape : kShapes) names.emplace_back(shape.name);
+  return names;
+}
+
+}  // namespace vdcores

@@ -1,0 +1,188 @@
+#include "models/config.h"
+
+#include <map>
+
+#include "checkpoint/model_folder.h"
+
+namespace vdcores {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class Config : public ModelFolderTest {
+ protected:
+  ModelConfig read(const std::string& changes) const {
+    write("config.json", tiny_config(changes));
+    return read_config(folder_);
+  }
+  std::string refusal() const {
+    return refusal_of([&] { read_config(folder_); });
+  }
+};
+
+TEST_F(Config, NullMeansAbsent) {
+  const ModelConfig config = read(R"("head_dim": null, "num_key_value_heads": null, "rope_scaling": null,
+      "torch_dtype": null, "quantization_config": null, "tie_word_embeddings": null, "eos_token_id": null)");
+  EXPECT_EQ(config.head_dim, 16);
+  EXPECT_EQ(config.kv_heads, 4);
+  EXPECT_EQ(config.eps, 1e-6F);
+  EXPECT_FALSE(config.tied_embeddings);
+  EXPECT_THAT(config.eos_token_ids, ElementsAre());
+}
+
+TEST_F(Config, StatedHeadSizeWinsAndQwen3HasItsOwnDefault) {
+  EXPECT_EQ(read(R"("head_dim": 32)").rope_frequencies.size(), 16U);
+  EXPECT_EQ(read(R"("model_type": "qwen3")").head_dim, 128);
+}
+
+TEST_F(Config, EndTokensComeFromBothFiles) {
+  EXPECT_THAT(read(R"("eos_token_id": 7)").eos_token_ids, ElementsAre(7));
+  write("generation_config.json", R"({"eos_token_id": [9, 7, 300]})");
+  EXPECT_THAT(read(R"("eos_token_id": [7, 8])").eos_token_ids, ElementsAre(7, 8, 9));
+}
+
+TEST_F(Config, BiasesAreTheFamilys) {
+  const auto biases = [&](const std::string& family) {
+    const ModelConfig c = read(R"("attention_bias": true, "mlp_bias": true, "model_type": ")" + family + '"');
+    return std::vector{c.qkv_bias, c.output_bias, c.mlp_bias};
+  };
+  EXPECT_THAT(biases("llama"), ElementsAre(true, true, true));
+  EXPECT_THAT(biases("qwen3"), ElementsAre(true, true, false));
+  EXPECT_THAT(biases("qwen2"), ElementsAre(true, false, false));
+  EXPECT_THAT(biases("mistral"), ElementsAre(false, false, false));
+  EXPECT_TRUE(read(R"("model_type": "qwen2")").qkv_bias);
+  EXPECT_FALSE(read("").qkv_bias);
+}
+
+TEST_F(Config, WindowsLieWhereTransformersPutsThem) {
+  const std::string mistral = R"("model_type": "mistral")";
+  const std::string qwen = R"("model_type": "qwen2", "sliding_window": 8)";
+  const std::string enabled = qwen + R"(, "use_sliding_window": true)";
+  const std::string types =
+      R"(, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"])";
+  const std::vector<std::pair<std::string, std::vector<int>>> cases = {
+      {R"("sliding_window": 8)", {0, 0, 0}},
+      {mistral, {4096, 4096, 4096}},
+      {mistral + R"(, "sliding_window": null)", {0, 0, 0}},
+      {mistral + R"(, "sliding_window": 8)", {8, 8, 8}},
+      {mistral + R"(, "sliding_window": 8)" + types, {8, 0, 8}},
+      {qwen + R"(, "max_window_layers": 1)", {0, 0, 0}},
+      {enabled, {0, 0, 0}},
+      {enabled + R"(, "max_window_layers": 1)", {0, 8, 8}},
+      {enabled + R"(, "max_window_layers": 0, "model_type": "qwen3")", {8, 8, 8}},
+      {enabled + types, {8, 0, 8}},
+  };
+  for (const auto& [changes, windows] : cases) EXPECT_EQ(read(changes).windows, windows) << changes;
+}
+
+// The expected values are `inv_freq` and `attention_scaling` of transformers' LlamaRotaryEmbedding.
+TEST_F(Config, RopeMatchesTransformersInEitherSpelling) {
+  struct Case {
+    std::string parameters;
+    std::vector<float> frequencies;
+    float scale;
+    int max_positions;
+  };
+  // clang-format off
+  const std::vector<Case> cases = {
+      {R"("rope_type": "default")",
+       {1, .344848841, .118920714, .0410096683, .0141421361, .00487689860, .00168179278, .000579964253}, 1, 1024},
+      {R"("type": "linear", "factor": 4)",
+       {.25, .0862122104, .0297301784, .0102524171, .00353553402, .00121922465, .000420448196, .000144991063}, 1, 4096},
+      {R"("rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+          "original_max_position_embeddings": 256)",
+       {1, .344848841, .118920714, .0131507572, .00176776701, .000609612325, .000210224098, .0000724955316}, 1, 1024},
+      {R"("rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 256)",
+       {1, .280189663, .0743254423, .0179417301, .00353553402, .00121922465, .000420448196, .000144991063},
+       1.138629436, 1024},
+      {R"("rope_type": "yarn", "factor": 4, "truncate": false, "beta_fast": 16, "beta_slow": 2, "mscale": 1,
+          "mscale_all_dim": 0.5)",
+       {1, .344848841, .118920714, .0280978940, .00425907318, .00121922465, .000420448196, .000144991063},
+       1.064821625, 4096},
+      {R"("rope_type": "yarn", "factor": null, "attention_factor": 1.5, "original_max_position_embeddings": 512)",
+       {1, .310363978, .0951365680, .0287067667, .00848528184, .00243844930, .000840896391, .000289982127}, 1.5, 1024},
+  };
+  // clang-format on
+  for (const Case& c : cases) {
+    for (const char* spelling :
+         {R"("rope_theta": 5000, "rope_scaling": {)", R"("rope_parameters": {"rope_theta": 5000, )"}) {
+      SCOPED_TRACE(spelling + c.parameters);
+      const ModelConfig config = read(spelling + c.parameters + "}");
+      EXPECT_THAT(config.rope_frequencies, testing::Pointwise(testing::FloatEq(), c.frequencies));
+      EXPECT_FLOAT_EQ(config.rope_scale, c.scale);
+      EXPECT_EQ(config.max_positions, c.max_positions);
+    }
+  }
+}
+
+TEST_F(Config, RefusalsNameTheFileKeyAndValue) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"("model_type": "qwen3_moe")", R"(model_type is "qwen3_moe", but the supported types are llama,)"},
+      {R"("model_type": "\u001b[2J")", R"(model_type is "\x1b[2J")"},
+      {R"("num_local_experts": 8)", "num_local_experts is 8, but mixtures of experts"},
+      {R"("quantization_config": {"quant_method": "awq"})", R"(quantization_config.quant_method is "awq")"},
+      {R"("quantization": {"bits": 4})", "quantization is an object, but quantized"},
+      {R"("architectures": ["LlamaForTokenClassification"])", R"(architectures[0] is "LlamaForToken)"},
+      {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
+      {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
+      {R"("rope_parameters": {"partial_rotary_factor": 0.5})",
+       "rope_parameters.partial_rotary_factor is 0.5"},
+      {R"("rope_scaling": {"type": "dynamic"})", R"(rope_scaling.type is "dynamic")"},
+      {R"("rope_scaling": {"rope_type": "linear"})", "rope_scaling.factor is missing"},
+      {R"("rope_scaling": 2)", "rope_scaling is 2, but it must be an object"},
+      {R"("rope_parameters": {"full_attention": {}})", "rope_parameters.full_attention is an object"},
+      {R"("rope_theta": 1e300)", "rope_theta is 1e+300"},
+      {R"("hidden_size": "64")", R"(hidden_size is "64", but it must be an integer)"},
+      {R"("hidden_size": null)", "hidden_size is null"},
+      {R"("vocab_size": 18446744073709551615)", "vocab_size is 18446744073709551615"},
+      {R"("num_hidden_layers": 0)", "num_hidden_layers is 0"},
+      {R"("num_key_value_heads": 3)", "num_key_value_heads is 3, but it must divide"},
+      {R"("head_dim": 15)", "head_dim is 15"},
+      {R"("rms_norm_eps": -1)", "rms_norm_eps is -1"},
+      {R"("tie_word_embeddings": "yes")", R"(tie_word_embeddings is "yes")"},
+      {R"("eos_token_id": [1, "</s>"])", R"(eos_token_id[1] is "</s>")"},
+      {R"("model_type": "mistral", "layer_types": [])", "layer_types is a list, but it has 0 entries"},
+      {R"("vocab_size": )" + std::string(100'000, '[') + std::string(100'000, ']'), "vocab_size is a list"},
+  };
+  for (const auto& [changes, message] : cases) {
+    write("config.json", tiny_config(changes));
+    EXPECT_THAT(refusal(), HasSubstr("config.json: " + message));
+  }
+}
+
+TEST_F(Config, AcceptsAByteOrderMark) {
+  write("config.json", "\xEF\xBB\xBF" + tiny_config());
+  EXPECT_EQ(read_config(folder_).vocab, 300);
+}
+
+TEST_F(Config, NamesAnUnreadableFile) {
+  EXPECT_THAT(refusal(), HasSubstr("has no config.json"));
+  write("adapter_config.json", "{}");
+  EXPECT_THAT(refusal(), HasSubstr("holds a LoRA adapter"));
+  write("config.json", "[]");
+  EXPECT_THAT(refusal(), HasSubstr("config.json: the content is a list"));
+  write("config.json", "");
+  EXPECT_THAT(refusal(), HasSubstr("config.json: is not valid JSON"));
+  write("config.json", tiny_config());
+  write("generation_config.json", "{\n,");
+  EXPECT_THAT(refusal(), HasSubstr("generation_config.json: is not valid JSON: parse error at line 2"));
+}
+
+TEST(NamedShape, HasThePublishedParameterCount) {
+  const std::map<std::string, double> billions = {{"smollm2-135m", 0.1345}, {"llama-3.2-1b", 1.236},
+                                                  {"llama-3.1-8b", 8.03},   {"qwen3-0.6b", 0.596},
+                                                  {"qwen3-1.7b", 1.72},     {"qwen3-8b", 8.19},
+                                                  {"qwen2.5-7b", 7.616},    {"mistral-small-24b", 23.57}};
+  for (const std::string& name : shape_names()) {
+    const ModelConfig c = named_shape(name).value_or(ModelConfig{});
+    const double layer = 2.0 * (c.heads + c.kv_heads) * c.head_dim + 3.0 * c.inner;
+    const double parameters = c.hidden * (c.layers * layer + (c.tied_embeddings ? 1 : 2) * c.vocab);
+    EXPECT_NEAR(parameters / 1e9 / billions.at(name), 1, 1e-3) << name;
+    EXPECT_THAT(c.windows, testing::Each(0)) << name;
+  }
+  EXPECT_FALSE(named_shape("llama"));
+}
+
+}  // namespace
+}  // namespace vdcores
