@@ -18,9 +18,6 @@ endif()
 
 # Designated initializers leave fields at their defaults on purpose.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
-if(VDCORES_WERROR)
-  set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
-endif()
 
 # A program that uses the library and can be copied to a machine with an older C++ runtime.
 function(vdcores_add_executable name)

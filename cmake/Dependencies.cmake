@@ -1,10 +1,47 @@
 # The C++ libraries. All are headers or static archives, so the binaries need none of them at run time.
 
+include(FetchContent)
+set(VDCORES_DEPS "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where missing libraries are unpacked")
+list(APPEND CMAKE_PREFIX_PATH "${VDCORES_DEPS}/usr")
+find_program(VDCORES_APT_GET apt-get)
+
+# Takes the installed library, else the distribution's package, else a release from upstream.
+macro(vdcores_require name)
+  cmake_parse_arguments(library "" "VERSION;URL" "DEBIAN" ${ARGN})
+  find_package(${name} ${library_VERSION} CONFIG QUIET)
+  if(NOT ${name}_FOUND AND VDCORES_APT_GET AND NOT VDCORES_UNPACKED_${name})
+    message(STATUS "VDCores: unpacking ${library_DEBIAN} into ${VDCORES_DEPS}")
+    execute_process(COMMAND sh "${CMAKE_CURRENT_LIST_DIR}/unpack_debian_packages.sh" "${VDCORES_DEPS}"
+                            ${library_DEBIAN})
+    find_package(${name} ${library_VERSION} CONFIG QUIET)
+  endif()
+  if(NOT ${name}_FOUND)
+    message(STATUS "VDCores: taking ${name} from ${library_URL}")
+    FetchContent_Declare(${name} URL "${library_URL}" SYSTEM)
+    FetchContent_MakeAvailable(${name})
+    set(VDCORES_UNPACKED_${name} ON CACHE INTERNAL "The distribution's package was tried in vain")
+  endif()
+endmacro()
+
+set(CMAKE_POLICY_VERSION_MINIMUM 3.5)  # some of these releases predate CMake 4
 find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(CLI11 2 REQUIRED)
+vdcores_require(fmt VERSION 9 DEBIAN libfmt-dev URL https://github.com/fmtlib/fmt/archive/9.1.0.tar.gz)
+vdcores_require(nlohmann_json VERSION 3.11 DEBIAN nlohmann-json3-dev
+                URL https://github.com/nlohmann/json/releases/download/v3.11.2/json.tar.xz)
+vdcores_require(CLI11 VERSION 2 DEBIAN libcli11-dev URL https://github.com/CLIUtils/CLI11/archive/v2.1.2.tar.gz)
 if(VDCORES_TESTS)
-  find_package(GTest 1.12 CONFIG REQUIRED)
-  find_package(rapidcheck REQUIRED)
+  vdcores_require(GTest VERSION 1.12 DEBIAN libgtest-dev libgmock-dev
+                  URL https://github.com/google/googletest/archive/release-1.12.1.tar.gz)
+  vdcores_require(rapidcheck DEBIAN librapidcheck-dev URL https://github.com/emil-e/rapidcheck/archive/08b5058.tar.gz)
+endif()
+
+get_target_property(fmt_type fmt::fmt TYPE)
+if(fmt_type STREQUAL "STATIC_LIBRARY")
+  set(VDCORES_FMT fmt::fmt)
+elseif(fmt_VERSION VERSION_LESS 10)
+  add_library(vdcores_fmt STATIC "${CMAKE_CURRENT_LIST_DIR}/fmt9.cpp")
+  target_include_directories(vdcores_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
+  set(VDCORES_FMT vdcores_fmt)
+else()
+  set(VDCORES_FMT fmt::fmt-header-only)
 endif()

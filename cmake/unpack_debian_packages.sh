@@ -1,0 +1,28 @@
+#!/bin/sh
+# Usage: unpack_debian_packages.sh FOLDER PACKAGE...
+# Unpacks the distribution's packages under FOLDER. It needs no root and changes nothing outside FOLDER.
+set -eu
+
+folder=$1
+shift
+mkdir -p "$folder/apt/lists/partial" "$folder/apt/downloads"
+cd "$folder/apt/downloads"
+rm -f ./*.deb
+
+# The system's lists of packages may be stale or absent, and only root can refresh them.
+cat >../apt.conf <<EOF
+Dir::State::Lists "$folder/apt/lists";
+Dir::Cache "$folder/apt";
+Acquire::Languages "none";
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+EOF
+[ -n "$(find ../lists -name '*Packages*' -cmin -60)" ] || apt-get -c ../apt.conf -qq update
+
+for package; do
+  # The CMake files of libNAME-dev insist on the shared library in libNAME<version>.
+  shared=$(apt-cache -c ../apt.conf depends "$package" | sed -n "s/^ *Depends: \(${package%-dev}[0-9].*\)/\1/p")
+  apt-get -c ../apt.conf -qq download "$package" ${shared:+"$shared"}
+done
+for archive in ./*.deb; do dpkg -x "$archive" "$folder"; done
