@@ -1,0 +1,92 @@
+# make run       Build, and answer a prompt with a small real model
+# make build     Leave .venv/bin/vdcores and build/vdcores-bench
+# make test      Run every test and check; those that need a GPU are skipped without one
+# make test-gpu  Run only the tests that need a GPU
+# make lint      Check formatting, clang-tidy, ruff and mypy
+# make format    Format all C++ and Python
+#
+# Tools go into .venv and missing libraries into .deps, so nothing needs root.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+CMAKE_FLAGS ?=
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in two sentences what a GPU is.
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+# The module is built in build/ with everything else, so pip is told to compile nothing.
+PIP_EDITABLE := $(PIP) --no-build-isolation --config-settings wheel.cmake=false --editable
+CPP_FILES = $(shell find $(wildcard bench cmake examples include python src tests) \
+                -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CTEST = $(BIN)/ctest --test-dir build --output-on-failure --no-tests=error
+
+MAKEFLAGS += --no-print-directory
+.PHONY: run build test test-gpu lint format clean configure product everything test-setup
+
+# Through the environment, so that the shell never parses them.
+run: export VDCORES_RUN_MODEL := $(value MODEL)
+run: export VDCORES_RUN_PROMPT := $(value PROMPT)
+run: build
+	$(BIN)/vdcores generate --model "$$VDCORES_RUN_MODEL" --chat -- "$$VDCORES_RUN_PROMPT"
+
+# Two jobs, here and in test-setup: one downloads while the other compiles.
+build:
+	@$(MAKE) -j2 .venv/package.stamp product
+
+test: test-setup
+	$(CTEST) --parallel $(JOBS)
+	$(BIN)/python scripts/check_spills.py build
+	@$(MAKE) lint
+	$(BIN)/pytest
+
+test-gpu: test-setup
+	$(CTEST) --tests-regex '^[^.]*Gpu'
+	$(BIN)/pytest -m gpu
+
+lint: .venv/test.stamp configure
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python scripts/run_clang_tidy.py build --jobs $(JOBS)
+
+format: .venv/lint.stamp
+	@$(BIN)/clang-format -i $(CPP_FILES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build .deps .venv python/vdcores/_core.*so
+
+test-setup:
+	@$(MAKE) -j2 .venv/test.stamp everything
+
+configure: .venv/build.stamp
+	$(BIN)/cmake -B build -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
+	    -DVDCORES_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_FLAGS)
+
+product: configure
+	MAKEFLAGS= $(BIN)/ninja -C build -j $(JOBS) _core vdcores-bench
+
+everything: configure
+	MAKEFLAGS= $(BIN)/ninja -C build -j $(JOBS)
+
+# Each stamp follows the one before, because two runs of pip must not share an environment.
+.venv/build.stamp: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	$(PIP) --group build
+	@touch $@
+
+.venv/package.stamp: .venv/build.stamp
+	$(PIP_EDITABLE) .
+	@touch $@
+
+.venv/lint.stamp: .venv/package.stamp
+	$(PIP) --group lint
+	@touch $@
+
+.venv/test.stamp: .venv/lint.stamp
+	$(PIP_EDITABLE) '.[test,ray]'
+	@touch $@
