@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -29,6 +30,11 @@ struct RunnerLimits {
   int max_model_len = 0;
   int adapter_slots = 0;
   std::string device;
+  /// Tokens in a step that some sequence waits on for its next token. It bounds that wait.
+  int max_rows_while_decoding = 512;
+  /// For a pool whose memory is committed on first use: with this many idle pages in the prefix cache,
+  /// one of them is reused before the pool grows.
+  int max_idle_pages = std::numeric_limits<int>::max();
 };
 
 /// One sequence's part of a step.
@@ -41,7 +47,7 @@ struct StepSequence {
   int sampled_rows = 0;  ///< How many of the last rows are sampled. Samples are numbered in step order.
 
   // The rest matters only when a row is sampled.
-  const SamplingParams* sampling = nullptr;
+  const SamplingParams* sampling = nullptr;  ///< Checked. `top_k` is 0 or below the vocabulary's size.
   uint64_t seed = 0;
   int draw = 0;  ///< With `seed`, fixes the random numbers. It counts the tokens drawn before.
   bool masked = false;
@@ -110,7 +116,7 @@ class Runner {
   virtual double read_roof_ms(int64_t bytes) = 0;
 };
 
-class ModelSource;
+struct ModelSource;
 
 /// Loads the weights onto the device that `options` names.
 std::unique_ptr<Runner> make_runner(const ModelSource& model, const EngineOptions& options);

@@ -1,0 +1,220 @@
+#include "engine/engine_core.h"
+
+#include <algorithm>
+#include <chrono>
+#include <random>
+#include <thread>
+#include <utility>
+
+#include "base/require.h"
+#include "engine/teacher_forcing.h"
+#include "engine/validation.h"
+
+namespace vdcores {
+namespace {
+
+constexpr std::chrono::microseconds kAdapterPollInterval{200};
+constexpr uint64_t kSeedStride = 0x9E3779B97F4A7C15U;
+
+ModelInfo describe(const RunnerLimits& limits, int vocab_size, std::vector<Token> eos_token_ids) {
+  return {.vocab_size = vocab_size,
+          .max_model_len = limits.max_model_len,
+          .max_num_seqs = std::min(limits.max_sequences, limits.max_rows),
+          .max_num_batched_tokens = limits.max_rows,
+          .kv_cache_tokens = int64_t{limits.pages - 1} * kPageTokens,
+          .max_loras = limits.adapter_slots,
+          .eos_token_ids = std::move(eos_token_ids),
+          .device = limits.device};
+}
+
+uint64_t random_seed() {
+  std::random_device device;
+  return std::uniform_int_distribution<uint64_t>()(device);
+}
+
+void clear_bits_from(int first, std::span<uint32_t> mask) {
+  if (first % 32 != 0) mask[first / 32] &= (1U << first % 32) - 1;
+  std::ranges::fill(mask.subspan(mask_words(first)), 0);
+}
+
+}  // namespace
+
+EngineCore::EngineCore(std::unique_ptr<Runner> runner, int vocab_size, std::vector<Token> eos_token_ids,
+                       const EngineOptions& options)
+    : runner_(std::move(runner)),
+      info_(describe(runner_->limits(), vocab_size, std::move(eos_token_ids))),
+      drawable_tokens_(options.tokenizer_size > 0 ? std::min(options.tokenizer_size, vocab_size)
+                                                  : vocab_size),
+      adapters_(*runner_),
+      pages_(runner_->limits().pages, runner_->limits().max_idle_pages),
+      scheduler_(runner_->limits(), options.enable_prefix_caching, pages_, adapters_),
+      next_seed_(random_seed()) {
+  publish_stats();
+}
+
+RequestId EngineCore::add(Request request) {
+  AdapterRef adapter = adapters_.find(request.adapter);
+  Sequence sequence = checked_sequence(std::move(request), info_);
+  sequence.adapter = std::move(adapter);
+
+  const std::scoped_lock lock(inbox_mutex_);
+  sequence.id = ++last_id_;
+  sequence.seed = sequence.sampling.seed.value_or(next_seed_ += kSeedStride);
+  added_.push_back(std::move(sequence));
+  ++stats_.waiting;
+  has_requests_ = true;
+  return last_id_;
+}
+
+void EngineCore::cancel(RequestId id) {
+  const std::scoped_lock lock(inbox_mutex_);
+  if (has_requests_ && id <= last_id_) cancelled_.push_back(id);
+}
+
+std::vector<Output> EngineCore::step() {
+  const std::scoped_lock lock(step_mutex_);
+  take_inbox();
+  try {
+    advance();
+    adapters_.drop_unloaded();
+  } catch (const DeviceError& error) {
+    record_fault(error);
+  }
+  std::vector<Output> outputs = scheduler_.take_outputs();
+  publish_stats();
+  return outputs;
+}
+
+void EngineCore::advance() {
+  if (in_flight_ == 0) {
+    if (!launch()) {
+      if (scheduler_.waiting() > 0 || adapters_.has_unloaded())
+        std::this_thread::sleep_for(kAdapterPollInterval);
+      return;
+    }
+    submit_masks();
+  }
+  const bool queued_next = launch();
+  collect();
+  if (queued_next) submit_masks();  // They depend on the tokens just collected.
+}
+
+void EngineCore::take_inbox() {
+  std::vector<Sequence> added;
+  std::vector<RequestId> cancelled;
+  {
+    const std::scoped_lock lock(inbox_mutex_);
+    added.swap(added_);
+    cancelled.swap(cancelled_);
+  }
+  for (Sequence& sequence : added) scheduler_.add(std::move(sequence));
+  for (const RequestId id : cancelled) scheduler_.cancel(id);
+}
+
+bool EngineCore::launch() {
+  if (!scheduler_.plan(newest_step_, batch(in_flight_))) return false;
+  try {
+    runner_->submit(newest_step_);
+  } catch (const DeviceError&) {
+    throw;
+  } catch (const std::exception& error) {
+    // The plan cannot be taken back, so a refused step is a fault. The step before it must end first.
+    if (in_flight_ > 0) collect();
+    throw DeviceError(error.what());
+  }
+  ++in_flight_;
+  return true;
+}
+
+void EngineCore::collect() {
+  scheduler_.complete(batch(0), runner_->collect());
+  oldest_batch_ = (oldest_batch_ + 1) % kMaxStepsInFlight;
+  --in_flight_;
+  healthy_ = true;
+}
+
+void EngineCore::submit_masks() {
+  if (!newest_step_.has_masks) return;
+  const size_t words = mask_words(info_.vocab_size);
+  masks_.clear();
+  for (const auto& [sequence, end, sampled] : batch(in_flight_ - 1).entries) {
+    if (!sampled || !sequence->token_mask) continue;
+    masks_.resize(masks_.size() + words);
+    const std::span<uint32_t> mask = std::span(masks_).last(words);
+    if (!sequence->ended) fill_mask(*sequence, mask);
+    if (sequence->ended) mask[0] = 1;  // The device must draw something, though nobody reads it.
+  }
+  runner_->submit_masks(masks_);
+}
+
+void EngineCore::fill_mask(Sequence& sequence, std::span<uint32_t> mask) {
+  const int shown = std::exchange(sequence.tokens_shown_to_mask, sequence.length());
+  try {
+    sequence.token_mask(std::span(sequence.tokens).subspan(shown), mask);
+    clear_bits_from(drawable_tokens_, mask);
+    require(std::ranges::any_of(mask, [](uint32_t word) { return word != 0; }), "it allows no token");
+  } catch (const std::exception& error) {
+    scheduler_.fail(sequence, fmt::format("the token mask failed: {}", error.what()));
+  } catch (...) {
+    scheduler_.fail(sequence, "the token mask failed");
+  }
+}
+
+void EngineCore::record_fault(const DeviceError& error) {
+  scheduler_.abandon_steps(error.what());
+  in_flight_ = 0;
+  ++device_faults_;
+  healthy_ = false;
+}
+
+std::vector<std::vector<float>> EngineCore::logits(const std::vector<std::vector<Token>>& sequences,
+                                                   int rows_per_step,
+                                                   const std::vector<std::string>& adapters) {
+  require(adapters.empty() || adapters.size() == sequences.size(),
+          "there are {} sequences but {} adapter names", sequences.size(), adapters.size());
+  std::vector<ForcedSequence> forced;
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    check_token_ids(sequences[i], "a sequence", info_);
+    forced.push_back({sequences[i], adapters.empty() ? nullptr : adapters_.find(adapters[i])});
+  }
+
+  const std::scoped_lock lock(step_mutex_);
+  require(scheduler_.running() + scheduler_.waiting() == 0, "logits cannot be computed while requests run");
+  try {
+    if (in_flight_ > 0) collect();  // A step that was queued past a stop token.
+    scheduler_.retire_ended();
+    publish_stats();
+    return teacher_forced_logits(forced, rows_per_step, info_.vocab_size, *runner_, pages_, adapters_);
+  } catch (const DeviceError& error) {
+    record_fault(error);
+    publish_stats();
+    throw;
+  }
+}
+
+void EngineCore::publish_stats() {
+  const int running = scheduler_.running();
+  const std::scoped_lock lock(inbox_mutex_);
+  stats_ = {.running = running,
+            .waiting = scheduler_.waiting() + static_cast<int>(added_.size()),
+            .pages_used = pages_.total() - pages_.available(),
+            .pages_free = pages_.available(),
+            .pages_total = pages_.total(),
+            .preemptions = scheduler_.preemptions(),
+            .device_faults = device_faults_,
+            .healthy = healthy_};
+  has_requests_ = !scheduler_.empty() || !added_.empty();
+}
+
+bool EngineCore::has_work() const {
+  if (adapters_.has_unloaded()) return true;
+  const std::scoped_lock lock(inbox_mutex_);
+  return has_requests_;
+}
+
+EngineStats EngineCore::stats() const {
+  const std::scoped_lock lock(inbox_mutex_);
+  return stats_;
+}
+
+}  // namespace vdcores

@@ -1,0 +1,19 @@
+// Joins the engine to a real model and device. The rest of the engine links without either.
+
+#include "engine/engine_core.h"
+#include "engine/validation.h"
+#include "models/checkpoint.h"
+
+namespace vdcores {
+
+std::unique_ptr<EngineCore> open_engine(const std::string& model, const EngineOptions& options) {
+  check_options(options);
+  const ModelSource source = open_model(model);
+  return std::make_unique<EngineCore>(make_runner(source, options), source.config.vocab,
+                                      source.config.eos_token_ids, options);
+}
+
+Engine::Engine(const std::string& model, const EngineOptions& options)
+    : Engine(open_engine(model, options)) {}
+
+}  // namespace vdcores

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/adapter_pool.h"
+#include "engine/page_pool.h"
+#include "engine/runner.h"
+
+namespace vdcores {
+
+struct ForcedSequence {
+  std::span<const Token> tokens;
+  AdapterRef adapter;
+};
+
+/// Runs given sequences together on an idle runner, and returns each one's [length][vocab_size] logits.
+std::vector<std::vector<float>> teacher_forced_logits(std::span<const ForcedSequence> sequences,
+                                                      int rows_per_step, int vocab_size, Runner& runner,
+                                                      PagePool& pages, AdapterPool& adapters);
+
+}  // namespace vdcores

@@ -1,0 +1,207 @@
+#include "engine/fake_runner.h"
+
+#include <gtest/gtest.h>
+
+#include <numeric>
+#include <set>
+#include <source_location>
+#include <stdexcept>
+#include <utility>
+
+#include "engine/page_pool.h"
+#include "engine/toy_model.h"
+
+namespace vdcores {
+namespace {
+
+void expect(bool holds, std::source_location where = std::source_location::current()) {
+  if (!holds)
+    ADD_FAILURE_AT(where.file_name(), static_cast<int>(where.line())) << "Runner's contract was broken";
+}
+
+}  // namespace
+
+FakeRunner::FakeRunner(RunnerLimits limits)
+    : limits_(std::move(limits)),
+      kv_(static_cast<size_t>(limits_.pages) * kPageTokens),
+      penalties_(limits_.max_sequences),
+      adapter_slots_(limits_.adapter_slots) {}
+
+void FakeRunner::submit(const Step& step) {
+  if (std::exchange(refuse_next_submit, false)) throw InputError("the step table is wrong");
+  expect(queue_.size() < kMaxStepsInFlight);
+  expect(queue_.empty() || !queue_.back().awaits_masks);
+  QueuedStep queued{.awaits_masks = step.has_masks, .keeps_logits = step.keeps_logits};
+  StepShape shape{.steps_ahead = static_cast<int>(queue_.size())};
+  int samples = 0;
+  std::set<int> slots;
+  for (const StepSequence& part : step.sequences) {
+    check_part(part);
+    expect(slots.insert(part.slot).second);
+    queued.parts.push_back({part,
+                            {part.tokens.begin(), part.tokens.end()},
+                            {part.pages.begin(), part.pages.end()},
+                            {part.history.begin(), part.history.end()},
+                            part.rows(),
+                            part.sampling->top_logprobs});
+    highest_page = std::max(highest_page, std::ranges::max(part.pages));
+    samples += part.sampled_rows;
+    shape.rows += part.rows();
+    shape.device_tokens += part.previous_sample == kNone ? 0 : 1;
+    ++shape.sequences;
+  }
+  expect(shape.rows > 0 && shape.rows <= limits_.max_rows);
+  expect(std::max(shape.sequences, samples) <= limits_.max_sequences);
+  expect(step.has_masks == std::ranges::any_of(step.sequences, &StepSequence::masked));
+  shapes.push_back(shape);
+  queue_.push_back(std::move(queued));
+  check_writes_are_private(queue_.back());
+}
+
+void FakeRunner::check_part(const StepSequence& part) const {
+  const int end = part.position + part.rows();
+  expect(part.rows() > 0 && part.sampled_rows <= part.rows() && end <= limits_.max_model_len);
+  expect(part.tokens.empty() == (part.previous_sample != kNone));
+  expect(std::ssize(part.pages) == pages_for(end));
+  expect(std::ranges::all_of(part.pages, [&](PageId page) { return page > 0 && page < limits_.pages; }));
+  expect(part.slot >= 0 && part.slot < limits_.max_sequences);
+  expect(!part.slot_is_new || std::ssize(part.history) == end);
+  expect(part.adapter_slot == kNone || adapter_slots_.at(part.adapter_slot).polls_left == 0);
+}
+
+// No other sequence, in this step or the one before, may name a page that a sequence writes.
+void FakeRunner::check_writes_are_private(const QueuedStep& step) const {
+  std::map<PageId, const Part*> writers;
+  for (const Part& part : step.parts) {
+    for (const PageId page : std::span(part.pages).subspan(part.fields.position / kPageTokens)) {
+      writers[page] = &part;
+    }
+  }
+  for (const QueuedStep& other : queue_) {
+    for (const Part& reader : other.parts) {
+      for (const PageId page : reader.pages) {
+        const auto writer = writers.find(page);
+        if (writer == writers.end()) continue;
+        const StepSequence& fields = writer->second->fields;
+        expect(fields.slot == reader.fields.slot && fields.position >= reader.fields.position);
+      }
+    }
+  }
+}
+
+void FakeRunner::submit_masks(std::span<const uint32_t> masks) {
+  QueuedStep& step = queue_.at(queue_.size() - 1);
+  expect(std::exchange(step.awaits_masks, false));
+  step.masks.assign(masks.begin(), masks.end());
+}
+
+std::span<const Sample> FakeRunner::collect() {
+  const QueuedStep step = std::move(queue_.at(0));
+  queue_.pop_front();
+  expect(!step.awaits_masks);
+  const std::vector<Sample> previous = std::exchange(samples_, {});
+  sampled_contexts_.clear();
+  if (std::exchange(fault_next_collect, false)) {
+    queue_.clear();
+    std::ranges::fill(kv_, 0xBAD);
+    throw DeviceError("SM 3 waited too long");
+  }
+  std::span<const uint32_t> masks = step.masks;
+  for (const Part& part : step.parts) run(part, previous, masks);
+  expect(masks.empty());
+  if (!step.keeps_logits) sampled_contexts_.clear();
+  return samples_;
+}
+
+void FakeRunner::run(const Part& part, std::span<const Sample> previous, std::span<const uint32_t>& masks) {
+  const StepSequence& fields = part.fields;
+  const auto entry = [&](int position) -> uint64_t& {
+    return kv_.at(part.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+  };
+  expect(fields.previous_sample < std::ssize(previous));
+  const uint64_t weights =
+      toy::weights_of(fields.adapter_slot == kNone ? "" : adapter_slots_.at(fields.adapter_slot).folder);
+  uint64_t& penalties = penalties_.at(fields.slot);
+  if (fields.slot_is_new)
+    penalties = std::accumulate(part.history.begin(), part.history.end(), uint64_t{0}, toy::mix);
+  const std::span<const uint32_t> mask = masks.first(fields.masked ? mask_words(toy::kVocab) : 0);
+  masks = masks.subspan(mask.size());
+
+  uint64_t context = 0;
+  for (int position = 0; position < fields.position; ++position) context = toy::mix(context, entry(position));
+  for (int row = 0; row < part.rows; ++row) {
+    const Token token = part.tokens.empty() ? previous[fields.previous_sample].token : part.tokens[row];
+    context = toy::mix(context, entry(fields.position + row) = toy::kv_entry(context, weights, token));
+    if (row < part.rows - fields.sampled_rows) continue;
+    Sample& sample = samples_.emplace_back();
+    sample.token = toy::draw(context, penalties, fields.seed, fields.draw, mask);
+    sample.logprob = -toy::logit(context, sample.token);
+    for (Token top = 0; top < part.top_logprobs; ++top) sample.top.at(top) = {top, -toy::logit(context, top)};
+    penalties = toy::mix(penalties, sample.token);
+    sampled_contexts_.push_back(context);
+  }
+}
+
+void FakeRunner::read_logits(int sample, std::span<float> logits) {
+  expect(queue_.empty() && logits.size() == toy::kVocab);
+  for (Token token = 0; token < toy::kVocab; ++token)
+    logits[token] = toy::logit(sampled_contexts_.at(sample), token);
+}
+
+AdapterHandle FakeRunner::register_adapter(const std::string& folder) {
+  if (folder == kUnsupportedFolder) throw InputError("use_dora is not supported");
+  const std::scoped_lock lock(mutex_);
+  folders_[next_handle_] = folder;
+  return next_handle_++;
+}
+
+void FakeRunner::begin_load(AdapterHandle adapter, int slot) {
+  expect(adapter_slots_.at(slot).polls_left == 0 && !is_in_flight(slot));
+  const std::scoped_lock lock(mutex_);
+  adapter_slots_.at(slot) = {adapter, folders_.at(adapter), polls_per_load};
+  ++adapter_loads;
+}
+
+bool FakeRunner::is_loaded(int slot) {
+  AdapterSlot& state = adapter_slots_.at(slot);
+  if (state.polls_left > 0 && --state.polls_left > 0) return false;
+  if (state.folder != kUnreadableFolder) return true;
+  state = {};
+  throw InputError("adapter_model.safetensors was cut short");
+}
+
+void FakeRunner::unregister(AdapterHandle adapter) {
+  for (int slot = 0; slot < limits_.adapter_slots; ++slot) {
+    if (adapter_slots_[slot].adapter != adapter) continue;
+    expect(adapter_slots_[slot].polls_left == 0 && !is_in_flight(slot));
+    adapter_slots_[slot] = {};
+  }
+  const std::scoped_lock lock(mutex_);
+  expect(folders_.erase(adapter) == 1);
+}
+
+int FakeRunner::registered_adapters() const {
+  const std::scoped_lock lock(mutex_);
+  return static_cast<int>(folders_.size());
+}
+
+bool FakeRunner::is_in_flight(int adapter_slot) const {
+  return std::ranges::any_of(queue_, [&](const QueuedStep& step) {
+    return std::ranges::any_of(step.parts,
+                               [&](const Part& p) { return p.fields.adapter_slot == adapter_slot; });
+  });
+}
+
+void FakeRunner::set_schedule(const std::string& /*schedule*/) {
+  throw std::logic_error("only benchmarks may call this");
+}
+
+int64_t FakeRunner::bytes_per_step(std::span<const int> /*contexts*/) const {
+  throw std::logic_error("only benchmarks may call this");
+}
+
+double FakeRunner::read_roof_ms(int64_t /*bytes*/) {
+  throw std::logic_error("only benchmarks may call this");
+}
+
+}  // namespace vdcores

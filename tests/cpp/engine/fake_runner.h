@@ -1,0 +1,91 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "engine/runner.h"
+
+namespace vdcores {
+
+/// Runs the toy model through real pages, each step as late as it may: when it is collected. A breach of
+/// `Runner`'s contract fails the test.
+class FakeRunner final : public Runner {
+ public:
+  struct StepShape {
+    int rows = 0;
+    int sequences = 0;
+    int device_tokens = 0;
+    int steps_ahead = 0;  ///< In flight when it was submitted.
+  };
+
+  /// An adapter's folder is any string, but these two fail.
+  static constexpr const char* kUnsupportedFolder = "unsupported";
+  static constexpr const char* kUnreadableFolder = "unreadable";
+
+  explicit FakeRunner(RunnerLimits limits);
+
+  const RunnerLimits& limits() const override { return limits_; }
+  void submit(const Step& step) override;
+  void submit_masks(std::span<const uint32_t> masks) override;
+  std::span<const Sample> collect() override;
+  void read_logits(int sample, std::span<float> logits) override;
+  AdapterHandle register_adapter(const std::string& folder) override;
+  void begin_load(AdapterHandle adapter, int slot) override;
+  bool is_loaded(int slot) override;
+  void unregister(AdapterHandle adapter) override;
+  void set_schedule(const std::string& schedule) override;
+  int64_t bytes_per_step(std::span<const int> contexts) const override;
+  double read_roof_ms(int64_t bytes) override;
+
+  int registered_adapters() const;
+
+  bool fault_next_collect = false;
+  bool refuse_next_submit = false;
+  int polls_per_load = 3;
+  int adapter_loads = 0;
+  PageId highest_page = 0;
+  std::vector<StepShape> shapes;
+
+ private:
+  struct Part {
+    StepSequence fields;  // Less its spans, which end with `submit`.
+    std::vector<Token> tokens;
+    std::vector<PageId> pages;
+    std::vector<Token> history;
+    int rows = 0;
+    int top_logprobs = 0;
+  };
+  struct QueuedStep {
+    std::vector<Part> parts;
+    std::vector<uint32_t> masks;
+    bool awaits_masks = false;
+    bool keeps_logits = false;
+  };
+  struct AdapterSlot {
+    AdapterHandle adapter = kNone;
+    std::string folder;
+    int polls_left = 0;
+  };
+
+  void check_part(const StepSequence& part) const;
+  void check_writes_are_private(const QueuedStep& step) const;
+  bool is_in_flight(int adapter_slot) const;
+  void run(const Part& part, std::span<const Sample> previous, std::span<const uint32_t>& masks);
+
+  RunnerLimits limits_;
+  std::vector<uint64_t> kv_;
+  std::vector<uint64_t> penalties_;
+  std::vector<AdapterSlot> adapter_slots_;
+  std::deque<QueuedStep> queue_;
+  std::vector<Sample> samples_;
+  std::vector<uint64_t> sampled_contexts_;
+
+  mutable std::mutex mutex_;
+  std::map<AdapterHandle, std::string> folders_;
+  AdapterHandle next_handle_ = 0;
+};
+
+}  // namespace vdcores

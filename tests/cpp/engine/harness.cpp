@@ -1,0 +1,77 @@
+#include "engine/harness.h"
+
+namespace vdcores {
+namespace {
+
+Engine fake_engine(const Sizes& sizes, const EngineOptions& options, FakeRunner*& runner) {
+  auto owned =
+      std::make_unique<FakeRunner>(RunnerLimits{.pages = sizes.pages + 1,
+                                                .max_rows = sizes.max_rows,
+                                                .max_sequences = sizes.max_sequences,
+                                                .max_model_len = sizes.max_model_len,
+                                                .adapter_slots = sizes.adapter_slots,
+                                                .device = "fake",
+                                                .max_rows_while_decoding = sizes.max_rows_while_decoding,
+                                                .max_idle_pages = sizes.max_idle_pages});
+  runner = owned.get();
+  return Engine(std::make_unique<EngineCore>(std::move(owned), toy::kVocab, std::vector{toy::kEos}, options));
+}
+
+}  // namespace
+
+Harness::Harness(const Sizes& sizes, const EngineOptions& options)
+    : engine(fake_engine(sizes, options, runner)) {}
+
+void Harness::load_adapter(const std::string& name, const std::string& folder) {
+  engine.load_adapter(name, folder);
+  folders_[name] = folder;
+}
+
+RequestId Harness::add(Request request) {
+  request.sampling.seed = request.sampling.seed.value_or(replies.size());
+  const RequestId id = engine.add(request);  // A copy, so that the reference has a mask of its own.
+  EXPECT_FALSE(replies.contains(id));
+  replies[id].expected = toy::reply_to(request, folders_[request.adapter]);
+  return id;
+}
+
+void Harness::step(int count) {
+  for (int i = 0; i < count; ++i) {
+    ++steps;
+    for (Output& output : engine.step()) {
+      Reply& reply = replies.at(output.request_id);
+      ASSERT_FALSE(reply.last.finish_reason) << "an output came after the end";
+      if (output.token) {
+        ASSERT_EQ(*output.token, reply.expected.at(reply.tokens.size())) << "request " << output.request_id;
+        reply.tokens.push_back(*output.token);
+      }
+      reply.last = std::move(output);
+      reply.ended_at_step = steps;
+    }
+  }
+}
+
+void Harness::finish() {
+  constexpr int kHang = 100'000;
+  for (int i = 0; i < kHang && engine.has_work() && !testing::Test::HasFailure(); ++i) step();
+  ASSERT_FALSE(engine.has_work());
+  for (const auto& [id, reply] : replies) {
+    ASSERT_TRUE(reply.last.finish_reason) << "request " << id;
+    if (reply.last.finish_reason == FinishReason::kError) {
+      ASSERT_TRUE(expects_errors) << reply.last.error;
+    } else if (reply.last.finish_reason != FinishReason::kCancelled) {
+      ASSERT_EQ(reply.tokens, reply.expected) << "request " << id;
+    }
+  }
+  const EngineStats stats = engine.stats();
+  EXPECT_EQ(stats.running + stats.waiting + stats.pages_used, 0);
+  EXPECT_EQ(stats.pages_free, runner->limits().pages - 1);
+}
+
+const Harness::Reply& Harness::run(Request request) {
+  const RequestId id = add(std::move(request));
+  finish();
+  return replies[id];
+}
+
+}  // namespace vdcores
