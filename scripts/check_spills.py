@@ -43,9 +43,7 @@ def main() -> int:
     faulty = {name: sizes for name, sizes in functions.items() if any(sizes)}
     for name, (stack, stores, loads) in faulty.items():
         print(f"{name}: {stack} bytes of stack, {stores} of spill stores, {loads} of spill loads")
-    print(
-        f"spills: {len(functions) - len(faulty)} of {len(functions)} {ARCHITECTURE} functions use no local memory"
-    )
+    print(f"spills: {len(faulty)} of {len(functions)} {ARCHITECTURE} functions use local memory")
     return 0 if functions and not faulty else 1
 
 

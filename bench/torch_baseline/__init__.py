@@ -1,0 +1,1 @@
+"""The model, attention and adapters that torch_decode.py times."""
