@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <random>
 #include <thread>
 #include <utility>
 
@@ -14,7 +13,6 @@ namespace vdcores {
 namespace {
 
 constexpr std::chrono::microseconds kAdapterPollInterval{200};
-constexpr uint64_t kSeedStride = 0x9E3779B97F4A7C15U;
 
 ModelInfo describe(const RunnerLimits& limits, int vocab_size, std::vector<Token> eos_token_ids) {
   return {.vocab_size = vocab_size,
@@ -25,11 +23,6 @@ ModelInfo describe(const RunnerLimits& limits, int vocab_size, std::vector<Token
           .max_loras = limits.adapter_slots,
           .eos_token_ids = std::move(eos_token_ids),
           .device = limits.device};
-}
-
-uint64_t random_seed() {
-  std::random_device device;
-  return std::uniform_int_distribution<uint64_t>()(device);
 }
 
 void clear_bits_from(int first, std::span<uint32_t> mask) {
@@ -48,7 +41,7 @@ EngineCore::EngineCore(std::unique_ptr<Runner> runner, int vocab_size, std::vect
       adapters_(*runner_),
       pages_(runner_->limits().pages, runner_->limits().max_idle_pages),
       scheduler_(runner_->limits(), options.enable_prefix_caching, pages_, adapters_),
-      next_seed_(random_seed()) {
+      seeds_(std::random_device{}()) {
   publish_stats();
 }
 
@@ -59,7 +52,7 @@ RequestId EngineCore::add(Request request) {
 
   const std::scoped_lock lock(inbox_mutex_);
   sequence.id = ++last_id_;
-  sequence.seed = sequence.sampling.seed.value_or(next_seed_ += kSeedStride);
+  sequence.seed = sequence.sampling.seed.value_or(seeds_());
   added_.push_back(std::move(sequence));
   ++stats_.waiting;
   has_requests_ = true;

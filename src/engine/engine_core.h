@@ -3,6 +3,7 @@
 #include <array>
 #include <memory>
 #include <mutex>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -66,7 +67,7 @@ class EngineCore {
   std::vector<Sequence> added_;
   std::vector<RequestId> cancelled_;
   RequestId last_id_ = 0;
-  uint64_t next_seed_;
+  std::mt19937_64 seeds_;  // For requests that bring none.
   EngineStats stats_;
   bool has_requests_ = false;
 };
