@@ -1,0 +1,141 @@
+// vdcores-bench: times the engine that `vdcores generate` uses. See docs/engine.md.
+
+#include <algorithm>
+#include <cstdio>
+#include <exception>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+#include "base/require.h"
+#include "cases.h"
+#include "engine/engine_core.h"
+#include "models/checkpoint.h"
+#include "random_adapters.h"
+#include "workload.h"
+
+namespace vdcores::bench {
+namespace {
+
+void notify(const std::string& text) { fmt::print(stderr, "vdcores-bench: {}\n", text); }
+
+/// An engine just large enough for every case. Throws if one does not fit the model.
+EngineOptions options_for(const Plan& plan, const std::string& model, const ModelConfig& config) {
+  EngineOptions options{.device = plan.device,
+                        .max_num_batched_tokens = plan.max_num_batched_tokens,
+                        .threads = plan.threads,
+                        .schedule = plan.cases.front().schedule,
+                        .on_notice = notify};
+  for (const Case& one : plan.cases) {
+    const int prompt = std::max(one.prefill, plan.stall);
+    const int context = std::ranges::max(one.contexts);
+    const int needed = std::max(prompt, context + plan.steps) + 1;
+    require(needed <= config.max_positions, "a case needs {} positions, but {} has {}", needed, model,
+            config.max_positions);
+    const int longest = std::min(std::max(prompt, context) + growth_of(plan), config.max_positions);
+    const int sequences = static_cast<int>(one.contexts.size()) + (one.churn || plan.stall > 0 ? 1 : 0);
+    const int64_t kv_tokens = std::accumulate(one.contexts.begin(), one.contexts.end(), int64_t{prompt}) +
+                              int64_t{sequences + 1} * (growth_of(plan) + kPageTokens);
+    options.max_model_len = std::max(options.max_model_len, longest);
+    options.max_num_seqs = std::max(options.max_num_seqs, sequences);
+    options.kv_cache_tokens = std::max(options.kv_cache_tokens, kv_tokens);
+    options.max_loras = std::max(options.max_loras, one.adapters);
+  }
+  require(plan.max_num_batched_tokens == 0 || plan.max_num_batched_tokens >= options.max_num_seqs,
+          "--max-num-batched-tokens is {}, but a case runs {} sequences", plan.max_num_batched_tokens,
+          options.max_num_seqs);
+  if (options.max_loras > 0) options.max_lora_rank = std::ranges::max(plan.ranks);
+  return options;
+}
+
+/// One untimed run comes first, which compiles programs and brings up the clocks.
+double median_of(int repeats, const std::function<double()>& measure) {
+  measure();
+  std::vector<double> times(repeats);
+  std::ranges::generate(times, measure);
+  std::ranges::sort(times);
+  return (times[(repeats - 1) / 2] + times[repeats / 2]) / 2;
+}
+
+/// One model, loaded once for all its cases.
+class ModelBench {
+ public:
+  ModelBench(const Plan& plan, const std::string& model)
+      : ModelBench(plan, model, open_model(model).config) {}
+
+  Result measure(const Case& one) {
+    if (std::exchange(schedule_, one.schedule) != one.schedule) runner_->set_schedule(one.schedule);
+    Workload workload(engine_, one, plan_.steps, next_prompt_seed_);
+    Result result{.model = model_, .device = engine_.info().device};
+    result.ms_per_step = median_of(plan_.repeats, [&] { return workload.ms_per_step(); });
+    result.contexts = workload.contexts();
+    result.bytes_per_step = mean_bytes_per_step(one, result.contexts);
+    result.roof_ms = median_of(plan_.repeats, [&] { return runner_->read_roof_ms(result.bytes_per_step); });
+    if (one.prefill > 0) result.ttft_ms = median_of(plan_.repeats, [&] { return workload.ttft_ms(); });
+    // The worst of all runs, the first included, since a user would wait for a compilation too.
+    for (int i = 0; plan_.stall > 0 && i < plan_.repeats; ++i) {
+      result.stall_ms = std::max(result.stall_ms.value_or(0), workload.stall_ms(plan_.stall));
+    }
+    return result;
+  }
+
+ private:
+  ModelBench(const Plan& plan, const std::string& model, const ModelConfig& config)
+      : plan_(plan), model_(model), schedule_(plan.cases.front().schedule), engine_(open(config)) {
+    for (int i = 0; i < std::ranges::max(plan.cases, {}, &Case::adapters).adapters; ++i) {
+      const auto [folder, weight_bytes] = adapter_files_.write(config, i, plan.rank_of(i));
+      engine_.load_adapter(adapter_name(i), folder.string());
+      adapter_bytes_.push_back(weight_bytes);
+    }
+  }
+
+  Engine open(const ModelConfig& config) {
+    std::unique_ptr<EngineCore> core = open_engine(model_, options_for(plan_, model_, config));
+    runner_ = &core->runner();
+    return Engine(std::move(core));
+  }
+
+  [[nodiscard]] int64_t mean_bytes_per_step(const Case& one, std::vector<int> contexts) const {
+    const int adapters_read = std::min(one.adapters, static_cast<int>(contexts.size()));
+    for (int& context : std::span(contexts).first(contexts.size() - (one.churn ? 1 : 0))) {
+      context += plan_.steps / 2;
+    }
+    return std::accumulate(adapter_bytes_.begin(), adapter_bytes_.begin() + adapters_read,
+                           runner_->bytes_per_step(contexts));
+  }
+
+  const Plan& plan_;
+  std::string model_;
+  std::string schedule_;
+  RandomAdapters adapter_files_;
+  std::vector<int64_t> adapter_bytes_;
+  Runner* runner_ = nullptr;
+  Engine engine_;
+  uint64_t next_prompt_seed_ = 0;
+};
+
+void run(const Plan& plan) {
+  // Loading is slow, so a mistake about the last model is found before the first is loaded.
+  for (const std::string& model : plan.models) options_for(plan, model, open_model(model).config);
+  for (const std::string& model : plan.models) {
+    ModelBench bench(plan, model);
+    for (const Case& one : plan.cases) report(plan, one, bench.measure(one), &one == plan.cases.data());
+  }
+}
+
+}  // namespace
+}  // namespace vdcores::bench
+
+int main(int argc, char** argv) {
+  using namespace vdcores::bench;
+  try {
+    if (const std::optional<Plan> plan = parse_flags(argc, argv)) run(*plan);
+    return 0;
+  } catch (const vdcores::InputError& error) {
+    notify(error.what());
+    return 2;
+  } catch (const std::exception& error) {
+    notify(error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cases.h"
+#include "vdcores/engine.h"
+
+namespace vdcores::bench {
+
+inline std::string adapter_name(int index) { return std::to_string(index); }
+
+/// Tokens that a sequence may add to its context during one measurement.
+int growth_of(const Plan& plan);
+
+/// Puts one case's requests to an idle engine and times them by the wall clock. Each measurement leaves
+/// the engine idle again.
+class Workload {
+ public:
+  /// `next_prompt_seed` counts the prompts that must miss the prefix cache, across workloads.
+  Workload(Engine& engine, const Case& measured, int steps, uint64_t& next_prompt_seed);
+
+  double ms_per_step();
+  double ttft_ms();
+  /// The longest that the batch waits for a token while a prompt prefills beside it.
+  double stall_ms(int prompt_tokens);
+
+  /// Where the sequences stood when `ms_per_step` started its clock.
+  [[nodiscard]] const std::vector<int>& contexts() const { return contexts_; }
+
+ private:
+  [[nodiscard]] Request request(int sequence, int prompt_tokens, uint64_t prompt_seed) const;
+  Request new_prompt(int tokens);
+  void start_batch(bool churn);
+  std::vector<Output> step();
+  void drain();
+  void stop_batch();
+
+  Engine& engine_;
+  const Case& case_;
+  int steps_;
+  uint64_t& next_prompt_seed_;
+  std::vector<RequestId> batch_;
+  std::optional<Request> visitor_;  // Joins before each step, for one token.
+  std::vector<int> contexts_;
+};
+
+}  // namespace vdcores::bench
