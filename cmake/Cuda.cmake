@@ -34,5 +34,7 @@ foreach(architecture IN LISTS VDCORES_CUDA_ARCHITECTURES)
   list(APPEND cuda_options -gencode=arch=compute_${architecture},code=sm_${architecture})
 endforeach()
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+# fmt 9 turns constexpr off under nvcc, and then does not compile as C++20.
+add_compile_definitions($<$<COMPILE_LANGUAGE:CUDA>:FMT_USE_CONSTEXPR=1>)
 
 set(CMAKE_CUDA_COMPILER_LAUNCHER sh "${CMAKE_CURRENT_LIST_DIR}/keep_ptxas_report.sh" ${CMAKE_CXX_COMPILER_LAUNCHER})
