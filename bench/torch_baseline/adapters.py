@@ -65,7 +65,7 @@ class Fused(Projection):
     def __init__(self, base: Projection, adapters: list[Adapter]) -> None:
         super().__init__(with_down_rows(base, adapters), base.widths)
         block = math.gcd(*base.widths)
-        self.up = padded_stack([adapter.up for adapter in adapters]).unflatten(1, (-1, block))
+        self.up = torch.unflatten(padded_stack([adapter.up for adapter in adapters]), 1, (-1, block))
         ranks = [adapter.up.shape[1] for adapter in adapters]
         in_projection = padded_stack(list(torch.arange(sum(ranks)).split(ranks)))
         projection = torch.arange(len(base.widths)).repeat_interleave(torch.tensor(base.widths) // block)

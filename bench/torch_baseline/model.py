@@ -119,7 +119,7 @@ def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def rope(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    swapped = torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2)
     return (x * cos + swapped * signed_sin).to(x.dtype)
 
 
