@@ -1,0 +1,85 @@
+"""Finds the folder of a model or an adapter, downloading it from the Hugging Face Hub if need be."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from vdcores._core import InputError
+from vdcores.files import read_config
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    _INDEX,
+]
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
+
+
+def resolve_model(model: str | Path) -> Path:
+    """The folder of `model`: a path, or a hub id with an optional `@revision`.
+
+    A bare word may be the name of a shape, and is left for the engine to judge.
+    """
+    if folder := _local(model):
+        return folder
+    # Repositories often hold their weights twice, so the index decides which files to fetch.
+    folder = _download(str(model), _SMALL_FILES)
+    shards = read_config(folder / _INDEX).get("weight_map", {})
+    weights = sorted(set(shards.values())) or ["model.safetensors"]
+    if not all((folder / name).exists() for name in weights):
+        folder = _download(str(model), weights)
+    if not shards and not (folder / weights[0]).exists():
+        raise InputError(f"{model} has no model.safetensors; .bin and .gguf files are not read")
+    return folder
+
+
+def resolve_adapter(adapter: str | Path) -> Path:
+    files = ["adapter_config.json", "adapter_model.safetensors"]
+    return _local(adapter) or _download(str(adapter), files)
+
+
+def _local(name: str | Path) -> Path | None:
+    """The folder that `name` means, or None if it is a hub id."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise InputError(f"{name} is a file; give the folder of a Hugging Face checkpoint")
+    if re.fullmatch(r"\w[\w.-]*", str(name)):
+        return path
+    if isinstance(name, Path) or not _HUB_ID.fullmatch(name):
+        raise InputError(f"'{name}' is neither a folder nor a hub id such as Qwen/Qwen3-0.6B")
+    return None
+
+
+def _download(name: str, files: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download  # slow to import, and often not needed
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class QuietWhenCached(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options |= {"delay": 0.5, "leave": False}
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+    repo, _, revision = name.partition("@")
+    try:
+        folder = snapshot_download(
+            repo, revision=revision or None, allow_patterns=files, tqdm_class=QuietWhenCached
+        )
+        return Path(folder)
+    except errors.GatedRepoError:
+        cause = f"it is gated; accept its terms at huggingface.co/{repo} and run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        cause = "the hub has no such repository; for a private one, run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision '{revision}'"
+    except errors.LocalEntryNotFoundError:
+        cause = "it is not in the cache, and the hub cannot be reached or refuses it"
+    except Exception as error:  # the hub's HTTP client, and so its errors, vary by version
+        cause = str(error).partition("\n")[0]
+    raise InputError(f"{name} is not a folder, and cannot be downloaded: {cause}")

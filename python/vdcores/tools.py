@@ -1,0 +1,41 @@
+"""The tools of a chat request, and what its `tool_choice` allows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vdcores._core import InputError
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """A reply may call `functions`, by name. If `offered` and there are none, calls are barred."""
+
+    functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    offered: bool = False
+    required: bool = False
+    parallel: bool = True
+
+
+def choose_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> ToolChoice:
+    if not isinstance(tools, list | tuple | None):
+        raise InputError("tools must be a list")
+    functions = {}
+    for i, tool in enumerate(tools or ()):
+        match tool:
+            case {"type": "function", "function": {"name": str(name)} as function}:
+                if not isinstance(function.get("parameters") or {}, dict):
+                    raise InputError(f"tools[{i}].function.parameters must be a JSON schema")
+                functions[name] = function
+            case _:
+                raise InputError(f"tools[{i}] must have the type 'function', and a function.name")
+    match choice:
+        case "auto":
+            return ToolChoice(functions, bool(functions), False, parallel)
+        case "none":
+            return ToolChoice({}, bool(functions))
+        case "required" if functions:
+            return ToolChoice(functions, True, True, parallel)
+        case {"type": "function", "function": {"name": str(name)}} if name in functions:
+            return ToolChoice({name: functions[name]}, True, True, False)
+    raise InputError("tool_choice must be none, auto or, with tools, required or one of their functions")
