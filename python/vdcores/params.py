@@ -1,0 +1,120 @@
+"""A request's options. Their types are checked here, and their ranges by the engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from vdcores._core import InputError
+from vdcores.files import read_config
+
+MAX_CHOICES = 128
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+_CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def check_integer(name: str, value: object, bits: int = 31) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputError(f"{name} must be an integer, not {value!r:.40}")
+    if int(value).bit_length() > bits:
+        raise InputError(f"{name} is out of range: {value!r:.40}")
+    return int(value)
+
+
+def check_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not max(value, -value) < 1e38:
+        raise InputError(f"{name} must be a finite number, not {value!r:.40}")
+    return float(value)
+
+
+def check_token_ids(name: str, values: Any) -> list[int]:
+    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
+        raise InputError(f"{name} must be a list of token ids, not {values!r:.40}")
+    return [check_integer(f"a token id in {name}", value) for value in values]
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate. docs/python.md explains each option.
+
+    Temperature, the three filters and the repetition penalty default to the checkpoint's.
+    """
+
+    n: int = 1
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    json_schema: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("n", "max_tokens", "top_k", "logprobs", "seed"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, check_integer(name, value, 64 if name == "seed" else 31))
+        penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+        for name in ("temperature", "top_p", "min_p", *penalties):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, check_number(name, value))
+        if not 1 <= self.n <= MAX_CHOICES:
+            raise InputError(f"n must be from 1 to {MAX_CHOICES}, not {self.n}")
+        if not isinstance(self.ignore_eos, bool):
+            raise InputError("ignore_eos must be true or false")
+        if not isinstance(self.logit_bias, Mapping):
+            raise InputError("logit_bias must map token ids to numbers")
+        self.logit_bias = {
+            check_integer("a token id in logit_bias", token): check_number("logit_bias", bias)
+            for token, bias in self.logit_bias.items()
+        }
+        self.stop_token_ids = check_token_ids("stop_token_ids", self.stop_token_ids)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stops, list | tuple) or not all(isinstance(s, str) for s in stops):
+            raise InputError("stop must be a string or a list of strings")
+        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+            raise InputError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} letters")
+        self.stop = [stop for stop in stops if stop]
+
+
+def read_defaults(folder: Path) -> SamplingParams:
+    """The sampling options in the checkpoint's generation_config.json."""
+    path = folder / "generation_config.json"
+    config = read_config(path)
+    options = {name: config[name] for name in _CHECKPOINT_DEFAULTS if name in config}
+    if config.get("do_sample") is False:
+        options.pop("temperature", None)
+    elif config.get("do_sample"):
+        options.setdefault("temperature", 1.0)
+    try:
+        return SamplingParams(**options)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    unset = [name for name in _CHECKPOINT_DEFAULTS if getattr(params, name) is None]
+    result = replace(params, **{name: getattr(defaults, name) for name in unset})
+    if result.temperature is None:  # greedy, as in transformers, unless the request implies a draw
+        options = (params.top_k, params.top_p, params.min_p, params.seed)
+        result.temperature = float(params.n > 1 or any(option is not None for option in options))
+    return result
+
+
+def engine_options(params: SamplingParams, choice: int) -> dict[str, Any]:
+    """The keywords of `Engine.add` for one of the `n` choices."""
+    options = vars(params) | {"top_logprobs": params.logprobs}
+    if params.seed is not None:  # a wide stride keeps choices apart from nearby seeds
+        options["seed"] = (params.seed + choice * 0x9E3779B97F4A7C15) % 2**64
+    for_text = ("n", "logprobs", "stop", "json_schema")
+    return {k: v for k, v in options.items() if v is not None and k not in for_text}
