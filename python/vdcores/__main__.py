@@ -1,0 +1,5 @@
+import sys
+
+from vdcores.cli import main
+
+sys.exit(main())

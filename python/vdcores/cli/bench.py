@@ -1,0 +1,33 @@
+"""Time the engine's steps: runs vdcores-bench, with hub ids resolved."""
+
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from vdcores import _core
+from vdcores._core import InputError
+from vdcores.hub import resolve_model
+
+
+def run(arguments: Sequence[str]) -> int:
+    package = Path(_core.__file__).parent
+    places = (package, package.parent.parent / "build", None)  # a wheel, a checkout, the PATH
+    program = next(filter(None, (shutil.which("vdcores-bench", path=p) for p in places)), None)
+    if not program:
+        raise InputError(f"vdcores-bench is neither in {package} nor on the PATH")
+    return subprocess.call([program, *resolve_models(arguments)])
+
+
+def resolve_models(arguments: Sequence[str]) -> list[str]:
+    """Replaces each value of --model by its folder."""
+    resolved, flag = [], ""
+    for argument in arguments:
+        value = argument
+        if argument.startswith("-"):
+            flag, _, value = argument.partition("=")
+            resolved.append(flag)
+        if value:
+            names = value.split(",") if flag == "--model" else []
+            resolved.append(",".join(str(resolve_model(name)) for name in names) or value)
+    return resolved
