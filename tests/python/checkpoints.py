@@ -1,0 +1,143 @@
+"""Random checkpoints, written by transformers, and its logits on them."""
+
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+
+transformers.logging.disable_progress_bar()
+
+TINY = {
+    "vocab_size": 509,
+    "hidden_size": 128,
+    "intermediate_size": 352,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+TAGGED_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool | tojson }} in <tool_call>\n{% endfor %}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|end|>\n{% endfor %}<|start|>assistant\n{% if think %}<think>\n{% endif %}"
+)
+BARE_TEMPLATE = (
+    '{% for tool in tools or [] %}{{ tool | tojson }} with "parameters"\n{% endfor %}'
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|start|>"
+)
+
+
+def write_checkpoint(folder, family, *, dtype=torch.bfloat16, shard="20GB", device="cpu", **sizes):
+    """Weights are large enough for attention to be sharp, and no gain is 1 or bias 0."""
+    config = transformers.AutoConfig.for_model(family, **(TINY | sizes))
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    # A deep stack of sharp attention is chaotic, and would leave no tolerance to fail.
+    sharpness = 1.4 if config.num_hidden_layers <= 4 else 0.9
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+        elif name.endswith("bias"):
+            weight.data.normal_(std=0.5)
+        else:
+            gain = sharpness if "q_proj" in name or "k_proj" in name else 1
+            gain = 2 if "embed" in name or "lm_head" in name else gain
+            weight.data.normal_(std=gain / weight.shape[1] ** 0.5)
+    model.save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def make_tokenizer():
+    """Bytes and a few merges, so that most characters beyond ASCII take several tokens."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<|bos|>", "<|start|>", "<|end|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = 'the weather in the city is {"name": "weather", "arguments": {"city": "Zürich"}} true é'
+    tokenizer.train_from_iterator([text], trainer)
+    tokenizer.add_tokens(TAGS)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|bos|> $A", special_tokens=[("<|bos|>", 0)]
+    )
+    return tokenizer
+
+
+def write_chat_checkpoint(folder):
+    write_checkpoint(folder, "qwen3")
+    make_tokenizer().save(str(folder / "tokenizer.json"))
+    config = {"chat_template": TAGGED_TEMPLATE, "bos_token": "<|bos|>", "eos_token": "<|end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_adapter(folder, base, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(options["r"])
+    config = peft.LoraConfig(**({"target_modules": "all-linear", "lora_alpha": 8} | options))
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.15)
+    model.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_tokens(length, seed, vocab_size=300):
+    return np.random.default_rng(seed).integers(3, vocab_size, length).tolist()
+
+
+def reference_logits(folder, sequences, dtype, device="cpu", adapter=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    if adapter:
+        peft = pytest.importorskip("peft")
+        model = peft.PeftModel.from_pretrained(
+            model, adapter, autocast_adapter_dtype=False, torch_device=device
+        )
+    with torch.no_grad():
+        outputs = (model(torch.tensor([tokens], device=device)).logits[0] for tokens in sequences)
+        return [logits.float().cpu().numpy() for logits in outputs]
+
+
+class Reference:
+    """Transformers' fp32 logits, with twice the error of its bf16 as the tolerance."""
+
+    def __init__(self, folder, sequences, device="cpu", adapter=None):
+        self.sequences = sequences
+        self.exact = reference_logits(folder, sequences, torch.float32, device, adapter)
+        self.rounded = reference_logits(folder, sequences, torch.bfloat16, device, adapter)
+
+    def excess(self, logits):
+        """The error over that of bf16, for the first positions of the first sequences.
+
+        It is the greater of two ratios: over all positions, and between the worst positions.
+        """
+        ours, theirs = [], []
+        for got, exact, rounded in zip(logits, self.exact, self.rounded, strict=False):
+            ours.append(np.square(got - exact[: len(got)]).mean(axis=1))
+            theirs.append(np.square(rounded[: len(got)] - exact[: len(got)]).mean(axis=1))
+        ours, theirs = np.concatenate(ours), np.concatenate(theirs)
+        return float(np.sqrt(np.max([ours.mean() / theirs.mean(), ours.max() / theirs.max()])))
+
+    def check(self, logits):
+        excess = self.excess(logits)
+        print(f"error: {excess:.2f} times that of transformers' bf16")
+        assert excess <= 2

@@ -1,0 +1,205 @@
+"""The commands, as a user runs them."""
+
+import io
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+from checkpoints import edit_json, make_tokenizer
+from vdcores._core import Engine
+from vdcores.cli import main
+from vdcores.cli.verify import compare
+
+COMMAND = [sys.executable, "-m", "vdcores"]
+SHORT = ["--max-tokens", "6", "--ignore-eos"]
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture
+def run(capsys, folder):
+    def run(command, *arguments, device="cpu"):
+        capsys.readouterr()
+        try:
+            status = main([command, "--model", str(folder), "--device", device, *map(str, arguments)])
+        except SystemExit as usage:
+            status = usage.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def edit_weights(folder, edit):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    edit(weights)
+    (folder / "model.safetensors").unlink()
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+def test_the_real_model_answers(real_model):
+    question = ["--chat", "What is the capital of France?", "--max-tokens", "30"]
+    command = [*COMMAND, "generate", "--model", real_model, *question]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Paris" in done.stdout
+    assert "Running on" in done.stderr
+
+
+def test_start_up_imports_no_heavy_library():
+    code = "import sys, vdcores.cli; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "starlette", "uvicorn", "llguidance", "huggingface_hub"} & set(modules)
+
+
+def test_json_and_streamed_text_agree(run, tmp_path):
+    (tmp_path / "prompt").write_bytes("the\r\ncafé".encode("utf-16"))
+    report = json.loads(run("generate", "--prompt-file", tmp_path / "prompt", "--json", *SHORT)[1])
+    assert report["prompt_token_ids"] == make_tokenizer().encode("the\ncafé").ids
+    assert len(report["token_ids"]) == len(report["logprobs"]) == 6
+    assert report["finish_reason"] == "length"
+    assert report.keys() >= {"device", "ttft_ms", "tpot_ms"}
+    assert run("generate", "the\ncafé", *SHORT)[:2] == (0, report["text"] + "\n")
+
+
+def test_token_ids_need_no_tokenizer(run, folder):
+    (folder / "tokenizer.json").unlink()
+    tokens = json.loads(run("generate", "--token-ids", "1,2,3", "--json", *SHORT)[1])["token_ids"]
+    assert run("generate", "--token-ids", "[1, 2, 3]", *SHORT)[1].split() == [",".join(map(str, tokens))]
+    status, _, error = run("generate", "text")
+    assert (status, "no tokenizer.json" in error) == (2, True)
+
+
+def test_a_bad_line_of_requests_spares_the_others(run, tmp_path):
+    lines = [
+        '{"prompt": "a\u2028b", "max_tokens": 2, "seed": null}',
+        "",
+        "{broken",
+        '{"prompt": [1, 99999]}',
+        '{"prompt": "a", "temprature": 1}',
+        '{"prompt": "a", "adapter": "absent"}',
+        '{"messages": [{"role": "user", "content": "hi"}]}',
+    ]
+    (tmp_path / "r.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    status, out, _ = run("generate", "--requests", tmp_path / "r.jsonl", *SHORT)
+    first, *bad, last = map(json.loads, out.splitlines())
+    assert (status, len(first["token_ids"]), len(last["token_ids"])) == (2, 2, 6)
+    for report, cause in zip(bad, ["line 3", "99999", "temprature", "absent"], strict=True):
+        assert cause in report["error"]
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-1000])
+
+
+DAMAGE = {
+    "cut-off weights": (lambda f: cut(f / "model.safetensors"), "model.safetensors"),
+    "cut-off tokenizer": (lambda f: cut(f / "tokenizer.json"), "tokenizer.json"),
+    "no config": (lambda f: (f / "config.json").unlink(), "config.json"),
+    "a wrong shape": (lambda f: edit_json(f / "config.json", intermediate_size=384), "mlp."),
+    "no head": (lambda f: edit_weights(f, lambda w: w.pop("lm_head.weight")), "lm_head.weight"),
+    "only .bin": (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), ".bin"),
+    "an LFS pointer": (
+        lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"),
+        "LFS",
+    ),
+    "an unknown family": (
+        lambda f: edit_json(f / "config.json", model_type="mamba", architectures=["mamba"]),
+        "mamba",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_checkpoint_is_refused(name, run, folder):
+    damage, cause = DAMAGE[name]
+    damage(folder)
+    status, out, error = run("generate", "--token-ids", "1")
+    assert (status, out) == (2, "")
+    assert cause in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--token-ids", "1,509"], "509"),
+        (["--token-ids", "1,-4"], "-4"),
+        (["--token-ids", str(2**40)], "out of range"),
+        (["--token-ids", "1,x"], "--token-ids"),
+        (["--prompt-file", "absent.txt"], "absent.txt"),
+        (["a", "--token-ids", "1"], "not allowed with"),
+        (["a", "--max-tokens", "0"], "--max-tokens"),
+        (["a", "--max-tokens", "5000"], "max_model_len"),
+        (["a", "--temperature", "-1"], "temperature"),
+        (["a", "--top-p", "nan"], "top_p"),
+        (["a", "--adapter", "x"], "--lora x=DIR"),
+        (["a", "--device", "tpu"], "tpu"),
+        (["a\udcff"], "Unicode"),
+        pytest.param(["a", "--device", "cuda"], "cuda", marks=without_gpu),
+    ],
+)
+def test_bad_usage_names_its_cause(arguments, cause, run):
+    status, out, error = run("generate", *arguments)
+    assert (status, out) == (2, "")
+    assert cause.lower() in error.lower()
+
+
+@pytest.mark.gpu
+def test_too_little_memory_is_refused(run):
+    status, _, error = run("generate", "a", "--kv-cache-tokens", 2_000_000_000, device="cuda")
+    assert (status, "memory" in error) == (2, True)
+
+
+def test_chat_reuses_earlier_turns(run, monkeypatch):
+    turns = ["the city " * 80, "more", "x" * 2000, "/reset", "anew"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(turns)))
+    status, _, error = run("chat", *SHORT)
+    first, second, refused, fresh = error.splitlines()[-4:]
+    assert (status, "tokens/s" in first, "max_model_len" in refused) == (0, True, True)
+    assert ["; 0 of" in line for line in (first, second, fresh)] == [True, False, True]
+
+
+def test_chat_survives_ctrl_c(real_model):
+    command = [*COMMAND, "chat", "--model", real_model, "--max-tokens", "4000", "--ignore-eos"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as chat:
+        for _ in range(2):
+            print("Count.", file=chat.stdin, flush=True)
+            while not chat.stdout.read(1).isalpha():
+                assert chat.poll() is None
+            chat.send_signal(signal.SIGINT)
+            assert any("prompt tokens reused" in line for line in chat.stderr)
+            chat.stdout.buffer.read1()
+        chat.communicate(timeout=60)
+    assert chat.returncode == 0
+
+
+@without_gpu
+def test_verify_needs_a_gpu(run):
+    status, out, error = run("verify", device="auto")
+    assert (status, out, "cuda" in error.lower()) == (2, "", True)
+
+
+@pytest.mark.gpu
+def test_verify_passes_on_the_real_model(real_model):
+    assert main(["verify", "--model", str(real_model)]) == 0
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (0.7, False), (float("nan"), False)])
+def test_verify_tells_right_from_wrong(factor, passes, tiny_model, folder):
+    edit_weights(folder, lambda w: w["model.layers.1.self_attn.v_proj.weight"].mul_(factor))
+    engines = (Engine(str(path), device="cpu") for path in (folder, tiny_model))
+    assert compare(folder, *engines) == passes
+
+
+def test_bench_runs_the_native_program(tiny_model, capfd):
+    assert main(["bench", "--model", str(tiny_model), "--batch", "2", "--steps", "2", "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["batch"] == 2

@@ -1,0 +1,199 @@
+"""Teacher-forced logits are no further from transformers' fp32 than twice its own bf16 error."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from checkpoints import (
+    Reference,
+    edit_json,
+    random_tokens,
+    reference_logits,
+    write_adapter,
+    write_checkpoint,
+)
+from vdcores._core import Engine
+from vdcores.tokenizer import Tokenizer
+
+LONG = 300
+LENGTHS = [LONG, 33, 17, 16, 15, 9, 2, 1]
+PASSAGE = (
+    "The lighthouse stands on a rock two miles from the shore. Its keepers rowed out in 1871 with "
+    "oil, flour and a clock, and wrote down the weather every four hours.\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n\n"
+    "Question: what is 12 times 12? Answer: 144. Le café est fermé le lundi. "
+)
+
+
+def heads(count, kv, size):
+    return {"num_attention_heads": count, "num_key_value_heads": kv, "head_dim": size}
+
+
+def rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e4, **options}}
+
+
+SCALINGS = {
+    "plain": rope("default"),
+    "linear": rope("linear", factor=4.0),
+    "llama3": rope(
+        "llama3",
+        factor=8.0,
+        low_freq_factor=1.0,
+        high_freq_factor=4.0,
+        original_max_position_embeddings=64,
+    ),
+    "yarn": rope("yarn", factor=4.0, original_max_position_embeddings=256),
+}
+CASES = {
+    "llama-hidden576-tied": ("llama", {"hidden_size": 576, "tie_word_embeddings": True}, 9, 3, 64),
+    "llama-group1-biases": ("llama", {"attention_bias": True, "mlp_bias": True}, 4, 4, 32),
+    "llama-group16-f16": ("llama", {"dtype": torch.float16}, 16, 1, 32),
+    "llama-head80-shards": ("llama", {"hidden_size": 320, "shard": "500KB"}, 4, 2, 80),
+    "llama-head128-f32": ("llama", {"dtype": torch.float32, "vocab_size": 4099}, 8, 1, 128),
+    "qwen3-head128-tied": ("qwen3", {"tie_word_embeddings": True}, 4, 2, 128),
+    "qwen3-head96-group5-biases": ("qwen3", {"attention_bias": True}, 5, 1, 96),
+    "qwen3-yarn": ("qwen3", SCALINGS["yarn"], 8, 2, 64),
+    "qwen2-group7": ("qwen2", {"hidden_size": 448}, 7, 1, 64),
+    "qwen2-window-in-one-layer": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+        *(4, 2, 32),
+    ),
+    "mistral-window": ("mistral", {"sliding_window": 21}, 4, 1, 64),
+    "mistral-no-window": ("mistral", {"sliding_window": None}, 4, 2, 32),
+}
+FULL_SHAPES = {
+    "llama-3.2-1b": (
+        "llama",
+        {"vocab_size": 128256, "intermediate_size": 8192, "num_hidden_layers": 16}
+        | heads(32, 8, 64)
+        | rope(
+            "llama3",
+            rope_theta=5e5,
+            factor=32.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=8192,
+        ),
+    ),
+    "qwen3-1.7b": (
+        "qwen3",
+        {"vocab_size": 151936, "intermediate_size": 6144, "num_hidden_layers": 28}
+        | heads(16, 8, 128)
+        | rope("default", rope_theta=1e6),
+    ),
+}
+
+
+def load(folder, device, **options):
+    sizes = {"max_model_len": 512, "kv_cache_tokens": 4096, "max_num_batched_tokens": 512}
+    return Engine(str(folder), device=device, poison_buffers=True, **sizes, **options)
+
+
+def random_sequences(folder):
+    vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    sequences = [random_tokens(length, length, vocab_size) for length in LENGTHS]
+    sequences[0][1:3] = [0, vocab_size - 1]
+    return sequences
+
+
+def check_every_step_shape(engine, reference, decoded=70):
+    """Narrow and wide steps alternate, so that one program's leftovers would show in the next."""
+    whole, short = reference.sequences[0], reference.sequences[0][:decoded]
+    steps = {
+        "1 row": ([short], 1),
+        "1 row of 8 sequences": ([short[:40], *reference.sequences[1:]], 1),
+        "a long chunk": ([whole], len(whole)),
+        "8 rows of one sequence": ([short], 8),
+        "chunks of several sequences": (reference.sequences, 37),
+        "1 row again": ([short[:20]], 1),
+    }
+    for name, (sequences, rows) in steps.items():
+        print(name, end=": ")
+        logits = engine.logits(sequences, rows)
+        assert [len(rows) for rows in logits] == [len(tokens) for tokens in sequences]
+        reference.check(logits)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_random_checkpoint(case, device, tmp_path):
+    family, options, *head_sizes = CASES[case]
+    write_checkpoint(tmp_path, family, **options, **heads(*head_sizes))
+    reference = Reference(tmp_path, random_sequences(tmp_path), device)
+    check_every_step_shape(load(tmp_path, device), reference)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_rope_in_both_spellings(scaling, device, tmp_path):
+    write_checkpoint(tmp_path, "llama", **SCALINGS[scaling])
+    reference = Reference(tmp_path, random_sequences(tmp_path), device)
+    engine = load(tmp_path, device)
+    check_every_step_shape(engine, reference)
+    expected = engine.logits(reference.sequences, 64)
+
+    older = dict(SCALINGS[scaling]["rope_parameters"])
+    theta = older.pop("rope_theta")
+    older = None if scaling == "plain" else older
+    edit_json(tmp_path / "config.json", rope_parameters=None, rope_theta=theta, rope_scaling=older)
+    logits = load(tmp_path, device).logits(reference.sequences, 64)
+    assert all((got == want).all() for got, want in zip(logits, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "mistake"),
+    [
+        ("llama", SCALINGS["plain"], rope("default", rope_theta=1e4)),
+        ("llama", SCALINGS["llama3"], SCALINGS["plain"]),
+        ("qwen3", SCALINGS["yarn"], SCALINGS["plain"]),
+        ("mistral", {"sliding_window": 21}, {"sliding_window": 22}),
+    ],
+)
+def test_the_tolerance_catches_a_small_mistake(family, options, mistake, tmp_path):
+    write_checkpoint(tmp_path, family, **options)
+    reference = Reference(tmp_path, [random_tokens(70, 0)])
+    edit_json(tmp_path / "config.json", **mistake)
+    assert reference.excess(reference_logits(tmp_path, reference.sequences, torch.float32)) > 4
+
+
+def test_real_model(real_model, device):
+    tokens = Tokenizer(real_model / "tokenizer.json").encode(PASSAGE * 2)[:160]
+    sequences = [tokens] + [tokens[9 * i :][:length] for i, length in enumerate(LENGTHS[1:], 1)]
+    reference = Reference(real_model, sequences, device)
+    check_every_step_shape(load(real_model, device), reference, decoded=40)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", FULL_SHAPES)
+def test_full_shape(shape, tmp_path):
+    family, sizes = FULL_SHAPES[shape]
+    common = {"hidden_size": 2048, "tie_word_embeddings": True, "max_position_embeddings": 32768}
+    write_checkpoint(tmp_path, family, device="cuda", **common, **sizes)
+    reference = Reference(tmp_path, random_sequences(tmp_path), "cuda")
+    torch.cuda.empty_cache()
+    check_every_step_shape(load(tmp_path, "cuda"), reference)
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_each_row_of_a_batch_has_its_own_adapter(family, device, tmp_path):
+    base = write_checkpoint(tmp_path / "base", family)
+    options = {
+        "all": {"r": 16},
+        "rank-stabilised": {"r": 64, "use_rslora": True, "lora_alpha": 2},
+        "subset": {"r": 5, "target_modules": ["v_proj", "up_proj"], "layers_to_transform": [0]},
+        "patterns": {"r": 8, "rank_pattern": {"q_proj": 32}, "alpha_pattern": {"down_proj": 24}},
+    }
+    engine = load(base, device, max_lora_rank=64)
+    references = {"": Reference(base, [random_tokens(40, 0)], device)}
+    for name, config in options.items():
+        folder = write_adapter(tmp_path / name, base, **config)
+        engine.load_adapter(name, str(folder))
+        references[name] = Reference(base, references[""].sequences, device, folder)
+        assert references[name].excess(references[""].exact) > 8
+    for rows in (1, 40):
+        logits = engine.logits(references[""].sequences * len(references), rows, list(references))
+        for got, reference in zip(logits, references.values(), strict=True):
+            reference.check([got])

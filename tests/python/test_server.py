@@ -1,0 +1,289 @@
+"""A real server process, through the official client and through plain HTTP."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from checkpoints import BARE_TEMPLATE, make_tokenizer
+from servers import completion, events, run_mixed_load, serve, wait_until
+from vdcores import DeviceError
+from vdcores.model import Model
+from vdcores.server.settings import Settings
+
+openai = pytest.importorskip("openai")
+jsonschema = pytest.importorskip("jsonschema")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
+USER = [{"role": "user", "content": "What is the capital of France?"}]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 8},
+        "days": {"type": "array", "items": {"enum": [1, 2, "all"]}, "maxItems": 3},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+JSON_SCHEMA = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "now"}},
+]
+CHAT = "/v1/chat/completions"
+
+
+def client_of(server, key="none"):
+    return openai.OpenAI(base_url=server.url, api_key=key, max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with serve(tiny_model, "--max-body-bytes", "1000000") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with client_of(server) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def real_server(real_model):
+    with serve(real_model) as server:
+        yield server
+
+
+def chat_both_ways(client, **options):
+    """The plain reply, once the streamed deltas have been seen to add up to it."""
+    options = {"model": "base", "messages": USER} | options
+    plain = client.chat.completions.create(**options).choices[0]
+    choices = [chunk.choices[0] for chunk in client.chat.completions.create(**options, stream=True)]
+    deltas = [choice.delta for choice in choices]
+    assert deltas[0].role == "assistant"
+    for key in ("content", "reasoning_content"):
+        streamed = "".join(getattr(delta, key, None) or "" for delta in deltas)
+        assert streamed == (getattr(plain.message, key, None) or "")
+    calls = [(c.index, c.function.to_dict()) for delta in deltas for c in delta.tool_calls or []]
+    assert calls == list(enumerate(c.function.to_dict() for c in plain.message.tool_calls or []))
+    assert choices[-1].finish_reason == plain.finish_reason
+    return plain
+
+
+def test_the_real_model_plain_and_streamed(real_server):
+    with client_of(real_server) as client:
+        reply = chat_both_ways(client, temperature=0, max_completion_tokens=30, stop=None)
+        assert ("Paris" in reply.message.content, reply.finish_reason) == (True, "stop")
+        cut = chat_both_ways(client, temperature=0, max_tokens=30, stop=["ance is"])
+        assert cut.message.content == reply.message.content.split("ance is")[0]
+        assert cut.message.content != reply.message.content
+
+
+def test_the_real_model_calls_a_tool(real_server):
+    with client_of(real_server) as client:
+        named = {"type": "function", "function": {"name": "now"}}
+        reply = chat_both_ways(client, tools=TOOLS, tool_choice=named, max_tokens=60)
+    assert [call.function.name for call in reply.message.tool_calls] == ["now"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_is_cancelled(stream, real_server):
+    cancelled = 'vdcores_replies_total{finish_reason="cancelled"}'
+    before = real_server.metric(cancelled)
+    with real_server.connect() as connection:
+        connection.request("POST", "/v1/completions", json.dumps(completion(4000, stream=stream)))
+        wait_until(lambda: real_server.metric("vdcores_kv_pages_used"))
+    wait_until(real_server.is_idle)
+    assert real_server.metric(cancelled) == before + 1
+
+
+def test_choices_logprobs_and_usage(client):
+    options = {"model": "base", "max_tokens": 5, "n": 2, "seed": 1, "extra_body": {"ignore_eos": True}}
+    reply = client.completions.create(prompt=[[5, 6], [7]], logprobs=3, **options)
+    assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
+    assert len({choice.text for choice in reply.choices}) == 4
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 20)
+    assert all(len(top) in (3, 4) for top in reply.choices[0].logprobs.top_logprobs)
+
+    reply = client.chat.completions.create(messages=USER, logprobs=True, top_logprobs=2, **options)
+    for scored in reply.choices[1].logprobs.content:
+        first, second = scored.top_logprobs
+        assert 0 >= first.logprob >= max(second.logprob, scored.logprob)
+
+
+def test_bias_and_penalties_reach_the_engine(client):
+    bias = {str(make_tokenizer().token_to_id("z")): 100}
+    options = {"model": "base", "prompt": "the", "temperature": 0, "logit_bias": bias}
+    assert client.completions.create(**options).choices[0].text == "z" * 16
+    penalised = client.completions.create(**options, max_tokens=80, frequency_penalty=2)
+    assert penalised.choices[0].text.count("z") < 70
+
+
+def test_a_warm_prompt_reports_cached_tokens(client):
+    options = {"model": "base", "prompt": list(range(3, 300)), "max_tokens": 1}
+    assert client.completions.create(**options).usage.prompt_tokens_details.cached_tokens == 0
+    stream = client.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    *tokens, last = stream
+    assert (tokens[0].usage, last.choices) == (None, [])
+    assert last.usage.prompt_tokens_details.cached_tokens >= 256
+
+
+@pytest.mark.parametrize("think", [False, True])
+def test_constrained_replies_validate_on_random_weights(think, client):
+    bias = {str(make_tokenizer().token_to_id("</think>")): 5}
+    options = {"response_format": JSON_SCHEMA, "logit_bias": bias, "max_tokens": 400}
+    options["extra_body"] = {"chat_template_kwargs": {"think": think}}
+    replies = [chat_both_ways(client, seed=seed, **options) for seed in range(6)]
+    stopped = [reply.message for reply in replies if reply.finish_reason == "stop"]
+    assert len(stopped) >= 4
+    assert not think or any(hasattr(message, "reasoning_content") for message in stopped)
+    for message in stopped:
+        jsonschema.validate(json.loads(message.content), SCHEMA)
+
+
+def check_required_calls(client):
+    bias = {str(make_tokenizer().token_to_id("<think>")): -100}
+    options = {"tools": TOOLS, "tool_choice": "required", "logit_bias": bias, "max_tokens": 400}
+    replies = [chat_both_ways(client, seed=seed, **options) for seed in range(6)]
+    assert "tool_calls" in {reply.finish_reason for reply in replies}
+    for reply in replies:
+        for call in reply.message.tool_calls:
+            schema = SCHEMA if call.function.name == "weather" else {"const": {}}
+            jsonschema.validate(json.loads(call.function.arguments), schema)
+    return replies[0].message
+
+
+def test_required_calls_and_their_results(client):
+    message = check_required_calls(client)
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "sunny"}
+    chat_both_ways(client, messages=[*USER, message, result], max_tokens=3, seed=0)
+
+
+def test_required_calls_in_llamas_format(tiny_model, tmp_path):
+    (tmp_path / "template").write_text(BARE_TEMPLATE)
+    with serve(tiny_model, "--chat-template", tmp_path / "template") as server:
+        check_required_calls(client_of(server))
+
+
+def test_tokenize_and_detokenize(server):
+    body = {"prompt": "Zürich 世界", "add_special_tokens": False}
+    tokens = server.call("/tokenize", body)[1]["tokens"]
+    assert server.call("/detokenize", {"tokens": tokens}) == (200, {"prompt": body["prompt"]})
+    usage = server.call(CHAT, {"messages": USER, "max_tokens": 1})[1]["usage"]
+    assert server.call("/tokenize", {"messages": USER})[1]["count"] == usage["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "cause"),
+    [
+        (CHAT, "{", 400, "JSON"),
+        (CHAT, "[" * 100_000, 400, "JSON"),
+        (CHAT, {"messages": []}, 400, "messages"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image"),
+        (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
+        (CHAT, {"messages": [{"role": "user", "content": "a b" * 300_000}]}, 400, "too long"),
+        (CHAT, {"model": "other\ud800"}, 404, "other"),
+        (CHAT, {"max_tokens": 5000}, 400, "max_model_len"),
+        (CHAT, {"temperature": "hot"}, 400, "temperature"),
+        (CHAT, {"stream": "yes"}, 400, "stream"),
+        (CHAT, {"n": 1000}, 400, "n must"),
+        (CHAT, {"logit_bias": {"x": 1}}, 400, "logit_bias"),
+        (CHAT, {"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        (CHAT, {"tool_choice": "required"}, 400, "tool_choice"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, 400, "tools[0]"),
+        (CHAT, {"response_format": {"type": "xml"}}, 400, "response_format"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, 400, "chat_template_kwargs"),
+        ("/v1/completions", {"prompt": "a", "echo": True}, 400, "echo"),
+        ("/v1/completions", {"prompt": [1.5]}, 400, "token id"),
+        ("/detokenize", {"tokens": [-1]}, 400, "tokens"),
+        ("/v1/load_lora_adapter", {}, 404, "Not Found"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_bad_request_is_refused_by_name(path, body, status, cause, server):
+    body = {"messages": USER} | body if path == CHAT and isinstance(body, dict) else body
+    got, reply = server.call(path, body)
+    assert got == status
+    assert cause in reply["error"]["message"]
+
+
+def test_a_large_body_is_refused(server):
+    assert server.call(CHAT, "", {"content-length": "1000001"})[0] == 413
+    assert server.call(CHAT, iter([b" " * 1_000_001]))[0] == 413
+
+
+def test_a_key_and_adapter_routes(tiny_model, tiny_adapter):
+    key, tuned = {"authorization": "Bearer secret"}, {"lora_name": "tuned"}
+    with serve(tiny_model, "--api-key", "secret", "--enable-lora-routes") as server:
+        with pytest.raises(openai.AuthenticationError):
+            client_of(server, "wrong").models.list()
+        assert server.call("/tokenize", {"prompt": "a"})[0] == 401
+        assert server.call("/health")[0] == 200
+
+        load, client = "/v1/load_lora_adapter", client_of(server, "secret")
+        assert server.call(load, tuned | {"lora_path": str(tiny_model)}, key)[0] == 400
+        assert server.call(load, tuned | {"lora_path": str(tiny_adapter)}, key)[0] == 200
+        names = [model.id for model in client.models.list()]
+        replies = [client.completions.create(model=name, prompt="the") for name in names]
+        assert names == ["base", "tuned"]
+        assert replies[0].choices[0].text != replies[1].choices[0].text
+        assert server.call("/v1/unload_lora_adapter", tuned, key)[0] == 200
+        with pytest.raises(openai.NotFoundError):
+            client.completions.create(model="tuned", prompt="the")
+
+
+def test_a_full_queue_is_refused_and_sigterm_drains(real_model):
+    with serve(real_model, "--max-num-seqs", "1", "--max-queue", "1") as server, ExitStack() as stack:
+        blocker = stack.enter_context(ExitStack())
+        blocker.enter_context(server.open("/v1/completions", completion(4000)))
+        queued = stack.enter_context(server.open("/v1/completions", completion(20)))
+        assert server.call("/v1/completions", completion(1))[0] == 429
+        server.process.terminate()
+        blocker.close()
+        assert len(events(queued)) == 20
+        server.process.wait(60)
+
+
+def test_stalled_clients_hold_up_nobody(server):
+    unread = completion(900, n=4, logprobs=20)
+    with server.connect() as silent, server.open("/v1/completions", unread):
+        silent.request("POST", CHAT, "{", {"content-length": "100"})
+        wait_until(server.is_idle)
+        assert server.call("/v1/completions", completion(3, stream=False))[0] == 200
+
+
+def test_two_hundred_mixed_clients(server):
+    run_mixed_load(server, range(600))
+    assert server.metric("vdcores_time_to_first_token_seconds_count") > 300
+
+
+def test_health_tells_of_an_engine_that_has_failed(tiny_model):
+    from starlette.testclient import TestClient
+
+    from vdcores.server.app import Server
+
+    class Failing:
+        def __getattr__(self, name):
+            return getattr(engine, name)
+
+        def step(self):
+            raise DeviceError("the card fell off the bus")
+
+    model = Model(tiny_model, device="cpu")
+    engine, model.engine = model.engine, Failing()
+    with TestClient(Server(model, Settings("base")).app) as http:
+        assert http.get("/health").status_code == 200
+        assert "fell off the bus" in http.post("/v1/completions", json=completion(5)).text
+        assert http.get("/health").status_code == 503
+        assert http.post("/v1/completions", json=completion(5)).status_code == 500
+
+
+def test_the_load_benchmark_sees_warm_turns(server):
+    script = Path(__file__).parents[2] / "bench" / "load.py"
+    flags = "--model base --clients 2 --turns 2 --shared-tokens 400 --input-tokens 9 --seed 0"
+    output = subprocess.check_output([sys.executable, script, "--url", server.url, *flags.split()])
+    assert json.loads(output)["warm_turns"]["prefilled_tokens"]["p99"] < 200
