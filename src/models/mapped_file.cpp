@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdint>
 #include <system_error>
 
 #include "base/portable.h"
@@ -48,11 +49,12 @@ MappedFile::~MappedFile() {
 }
 
 void MappedFile::drop_pages(std::string_view part) const {
-  // A fault also maps the pages around it, which would leave a rim behind every piece that is read.
-  constexpr size_t kFaultWindow = size_t{64} << 10;
+  // A fault also maps neighbouring pages, as far as their page table reaches.
+  constexpr size_t kPageTableSpan = size_t{2} << 20;
   const size_t offset = part.data() - data_;
-  const size_t begin = (std::max(offset / kFaultWindow, size_t{1}) - 1) * kFaultWindow;
-  const size_t end = std::min(round_up(offset + part.size(), kFaultWindow) + kFaultWindow, size_);
+  const size_t lead = reinterpret_cast<uintptr_t>(part.data()) % kPageTableSpan;
+  const size_t begin = offset - std::min(lead, offset);
+  const size_t end = std::min(offset + round_up(lead + part.size(), kPageTableSpan) - lead, size_);
   madvise(data_ + begin, end - begin, MADV_DONTNEED);
 }
 
