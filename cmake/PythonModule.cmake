@@ -11,6 +11,7 @@ target_link_libraries(_core PRIVATE vdcores)
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION vdcores COMPONENT python)
+  install(TARGETS vdcores-bench RUNTIME DESTINATION vdcores COMPONENT python)
 else()
   # Beside the Python source, so that a checkout is importable and shares one build with the C++ tests.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/vdcores")

@@ -30,6 +30,7 @@ class Grammar:
     def __init__(self, matcher: LLMatcher, end_tokens: Sequence[int]) -> None:
         self._matcher = matcher
         self.end_tokens = end_tokens
+        self.failure: InputError | None = None  # set when a mask is too costly to compute
 
     def mask(self) -> TokenMask:
         matcher = self._matcher.deep_copy()
@@ -38,7 +39,8 @@ class Grammar:
             matcher.consume_tokens(generated)
             fill_next_token_bitmask(matcher, allowed[None])
             if matcher.is_error():
-                raise InputError(f"the grammar failed: {matcher.get_error():.300}")
+                self.failure = InputError(f"the grammar failed: {matcher.get_error():.300}")
+                raise self.failure
 
         return fill
 

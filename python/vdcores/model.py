@@ -1,7 +1,7 @@
 """A loaded checkpoint: the engine, and what turns prompts into its requests and back."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +63,7 @@ class Job:
 
     result: RequestOutput
     listener: Callable[[Delta | Exception], None]
+    grammar: "Grammar | None" = None
     choices: dict[int, Assembler] = field(default_factory=dict)  # the running ones, by engine id
 
 
@@ -116,8 +117,15 @@ class Model:
         self.tokenizer.refuse_huge(text, self.info.max_model_len)
         return self.tokenizer.encode(text, add_special_tokens)
 
+    def check_tokens(self, name: str, tokens: object) -> list[int]:
+        if isinstance(tokens, Sized) and len(tokens) > (limit := self.info.max_model_len):
+            raise InputError(f"{name} is too long: {len(tokens)} tokens, and max_model_len is {limit}")
+        return check_token_ids(name, tokens)
+
     def prepare(self, prompt: Prompt, params: SamplingParams, adapter: str | None) -> Request:
-        ids = self.encode(prompt) if isinstance(prompt, str) else check_token_ids("prompt", prompt)
+        if isinstance(prompt, str) and not prompt:  # the engine would see a BOS token
+            raise InputError("the prompt is empty")
+        ids = self.encode(prompt) if isinstance(prompt, str) else self.check_tokens("prompt", prompt)
         return self._request(ids, params, adapter, None, ToolChoice())
 
     def prepare_chat(
@@ -164,7 +172,7 @@ class Model:
         return Request(ids, params, adapter, expected, grammar)
 
     def start(self, request: Request, listener: Callable[[Delta | Exception], None]) -> Job:
-        job = Job(RequestOutput(request.prompt_token_ids), listener)
+        job = Job(RequestOutput(request.prompt_token_ids), listener, request.grammar)
         context = () if request.expected else request.prompt_token_ids
         try:
             for index in range(request.params.n):
@@ -196,8 +204,7 @@ class Model:
             if not (job := self._jobs.get(output.request_id)):
                 continue
             if output.token is None:
-                kind = InputError if self.engine.stats().healthy else DeviceError
-                self._fail(job, kind(output.error))
+                self._fail(job, (job.grammar and job.grammar.failure) or DeviceError(output.error))
                 continue
             delta = job.choices[output.request_id].push(output.token, output)
             if delta.index == 0:

@@ -25,7 +25,8 @@ def check_integer(name: str, value: object, bits: int = 31) -> int:
 
 
 def check_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not max(value, -value) < 1e38:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not abs(value) < 1e38:
         raise InputError(f"{name} must be a finite number, not {value!r:.40}")
     return float(value)
 

@@ -7,6 +7,7 @@ from typing import Any
 from vdcores._core import InputError
 from vdcores.model import Model, Request
 from vdcores.params import MAX_CHOICES, SamplingParams
+from vdcores.tokenizer import check_unicode
 
 _SAMPLING_KEYS = {option.name for option in fields(SamplingParams)} - {"json_schema", "logprobs"}
 _CHAT_KEYS: dict[str, type | tuple[type, ...]] = {
@@ -41,7 +42,7 @@ def get(body: Mapping[str, Any], key: str, kind: type | tuple[type, ...], defaul
     if not isinstance(value, kind):
         names = [_TYPE_NAMES[k] for k in (kind if isinstance(kind, tuple) else [kind])]
         raise InputError(f"{key} must be {' or '.join(names)}, not {value!r:.40}")
-    return value
+    return check_unicode(key, value) if isinstance(value, str) else value
 
 
 def chat_request(model: Model, body: Mapping[str, Any], adapter: str | None) -> Request:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -121,7 +121,7 @@ class AsyncStream:
 
 
 class AsyncRunner:
-    """Steps the engine on a thread of its own. All else happens on one event loop."""
+    """Steps the engine on a thread of its own. All else happens on one event loop at a time."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -133,9 +133,9 @@ class AsyncRunner:
     def start(self, requests: Sequence[Request]) -> AsyncStream:
         if self.failure or self._closed:
             raise DeviceError(f"the engine has stopped: {self.failure or 'it was closed'}")
+        self._loop = asyncio.get_running_loop()
         if self._thread is None:
-            loop = asyncio.get_running_loop()
-            self._thread = threading.Thread(target=self._drive, args=(loop,), daemon=True)
+            self._thread = threading.Thread(target=self._drive, daemon=True)
             self._thread.start()
         try:
             return AsyncStream(self.model, requests)
@@ -149,7 +149,7 @@ class AsyncRunner:
         if self._thread:
             self._thread.join()
 
-    def _drive(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _drive(self) -> None:
         engine = self.model.engine
         try:
             while not self._closed:
@@ -157,8 +157,11 @@ class AsyncRunner:
                 self._wake.clear()
                 while engine.has_work():
                     if outputs := engine.step():
-                        loop.call_soon_threadsafe(self.model.deliver, outputs)
+                        self._hand_over(partial(self.model.deliver, outputs))
         except Exception as error:  # nobody may be left waiting
             self.failure = error
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self.model.fail_all, DeviceError(str(error)))
+            self._hand_over(partial(self.model.fail_all, DeviceError(str(error))))
+
+    def _hand_over(self, action: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and its streams with it
+            self._loop.call_soon_threadsafe(action)

@@ -13,6 +13,15 @@ _VISIBLE_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 _INCOMPLETE = "\ufffd"
 
 
+def check_unicode(name: str, text: str) -> str:
+    """JSON and command lines can carry half a surrogate pair, which native code cannot take."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} is not valid Unicode at character {error.start}") from None
+    return text
+
+
 class Tokenizer:
     """A checkpoint's tokenizer.json. It never truncates or pads."""
 
@@ -30,10 +39,7 @@ class Tokenizer:
         self.size: int = max(self._tokenizer.get_vocab_size(), max(added, default=0) + 1)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
+        check_unicode("the prompt", text)
         # Unlike `encode`, the batch form releases the GIL.
         batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)

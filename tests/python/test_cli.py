@@ -135,6 +135,7 @@ def test_a_damaged_checkpoint_is_refused(name, run, folder):
         (["--token-ids", str(2**40)], "out of range"),
         (["--token-ids", "1,x"], "--token-ids"),
         (["--prompt-file", "absent.txt"], "absent.txt"),
+        (["--chat", ""], "empty"),
         (["a", "--token-ids", "1"], "not allowed with"),
         (["a", "--max-tokens", "0"], "--max-tokens"),
         (["a", "--max-tokens", "5000"], "max_model_len"),

@@ -192,7 +192,8 @@ def test_async_streams_outlive_a_cancelled_one(tiny_model, device):
         assert await count(2) == 2
         doomed.cancel()
         assert await asyncio.gather(count(5), count(30)) == [5, 30]
-        llm.close()
 
     asyncio.run(main())
+    assert asyncio.run(count(3)) == 3
+    llm.close()
     assert llm.engine.stats().pages_used == 0

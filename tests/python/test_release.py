@@ -1,4 +1,4 @@
-"""Checks too slow for every commit: `make release-check` runs them."""
+"""Checks too slow for every commit: `pytest -m release` runs them."""
 
 import http.client
 import os

@@ -82,8 +82,8 @@ def test_a_model_is_a_folder_or_a_hub_id(tmp_path):
 
 def test_bench_resolves_only_models(monkeypatch):
     monkeypatch.setattr("vdcores.cli.bench.resolve_model", lambda name: f"/{name}")
-    given = ["--model=a", "b,c", "--batch", "1,2", "--json"]
-    assert resolve_models(given) == ["--model", "/a", "/b,/c", "--batch", "1,2", "--json"]
+    given = ["--model=a", "b", "--batch", "1,2", "--json"]
+    assert resolve_models(given) == ["--model", "/a", "/b", "--batch", "1,2", "--json"]
 
 
 @pytest.mark.parametrize(

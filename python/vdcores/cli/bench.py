@@ -28,6 +28,5 @@ def resolve_models(arguments: Sequence[str]) -> list[str]:
             flag, _, value = argument.partition("=")
             resolved.append(flag)
         if value:
-            names = value.split(",") if flag == "--model" else []
-            resolved.append(",".join(str(resolve_model(name)) for name in names) or value)
+            resolved.append(str(resolve_model(value)) if flag == "--model" else value)
     return resolved

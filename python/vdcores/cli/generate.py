@@ -49,6 +49,8 @@ def run(flags: Namespace) -> int:
     if flags.requests:
         return _run_file(flags, options)
     text = read_text(flags.prompt_file) if flags.prompt_file else flags.prompt
+    if text == "":
+        raise InputError(f"{flags.prompt_file or 'the prompt'} is empty")
     model, params = load_model(flags), SamplingParams(**options)
     if flags.chat:
         request = model.prepare_chat([{"role": "user", "content": text}], params, flags.adapter)

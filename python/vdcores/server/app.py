@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 from vdcores import protocol
 from vdcores._core import DeviceError, InputError
 from vdcores.model import Model
-from vdcores.params import SamplingParams, check_token_ids
+from vdcores.params import SamplingParams
 from vdcores.protocol import get
 from vdcores.server.answers import ChatAnswer, Object, TextAnswer, error_body
 from vdcores.server.metrics import Metrics
@@ -190,10 +190,8 @@ class Server:
         return {"tokens": tokens, "count": len(tokens), "max_model_len": limit}
 
     async def _detokenize(self, body: Object) -> Object:
-        tokenizer, limit = self._model.tokenizer, self._model.info.max_model_len
-        if len(get(body, "tokens", list, [])) > limit:
-            raise InputError(f"tokens is longer than the {limit} tokens of max_model_len")
-        tokens = check_token_ids("tokens", body.get("tokens"))
+        tokenizer = self._model.tokenizer
+        tokens = await asyncio.to_thread(self._model.check_tokens, "tokens", body.get("tokens"))
         if not all(0 <= token < tokenizer.size for token in tokens):
             raise InputError(f"tokens must be from 0 to {tokenizer.size - 1}")
         return {"prompt": await asyncio.to_thread(tokenizer.decode, tokens)}

@@ -67,7 +67,8 @@ class Generation:
             else:
                 async for _ in self.stream:
                     pass
-                await json_response(self.answer.whole(self.stream.results))(scope, receive, send)
+                whole = await asyncio.to_thread(self.answer.whole, self.stream.results)
+                await json_response(whole)(scope, receive, send)
         finally:
             watcher.cancel()
             self.stream.cancel()
