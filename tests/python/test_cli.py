@@ -170,15 +170,15 @@ def test_chat_reuses_earlier_turns(run, monkeypatch):
 
 def test_chat_survives_ctrl_c(real_model):
     command = [*COMMAND, "chat", "--model", real_model, "--max-tokens", "4000", "--ignore-eos"]
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, **pipes) as chat:
+        assert any("Running on" in line for line in chat.stdout)
         for _ in range(2):
             print("Count.", file=chat.stdin, flush=True)
-            while not chat.stdout.read(1).isalpha():
-                assert chat.poll() is None
+            assert chat.stdout.read(1)
             chat.send_signal(signal.SIGINT)
-            assert any("prompt tokens reused" in line for line in chat.stderr)
-            chat.stdout.buffer.read1()
+            summary = next(line for line in chat.stdout if "prompt tokens reused" in line)
+            assert not summary.startswith("[4000 ")
         chat.communicate(timeout=60)
     assert chat.returncode == 0
 

@@ -61,6 +61,8 @@ def real_server(real_model):
 def chat_both_ways(client, **options):
     """The plain reply, once the streamed deltas have been seen to add up to it."""
     options = {"model": "base", "messages": USER} | options
+    # Warms the prefix cache, so that both replies come from steps of the same shapes and round alike.
+    client.chat.completions.create(**options | {"max_completion_tokens": 1})
     plain = client.chat.completions.create(**options).choices[0]
     choices = [chunk.choices[0] for chunk in client.chat.completions.create(**options, stream=True)]
     deltas = [choice.delta for choice in choices]
@@ -97,8 +99,8 @@ def test_a_client_that_leaves_is_cancelled(stream, real_server):
     with real_server.connect() as connection:
         connection.request("POST", "/v1/completions", json.dumps(completion(4000, stream=stream)))
         wait_until(lambda: real_server.metric("vdcores_kv_pages_used"))
+    wait_until(lambda: real_server.metric(cancelled) == before + 1)
     wait_until(real_server.is_idle)
-    assert real_server.metric(cancelled) == before + 1
 
 
 def test_choices_logprobs_and_usage(client):
