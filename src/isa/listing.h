@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "isa/program.h"
+
+namespace vdcores {
+
+/// One core's tasks, each with its loads and stores.
+std::string listing(const Program& program, int core);
+
+/// The program's plan of memory, then every core's listing.
+std::string listing(const Program& program);
+
+/// A memory micro-op, as listings and error messages show it.
+std::string describe(const Program& program, const Load& load);
+
+}  // namespace vdcores

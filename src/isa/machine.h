@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace vdcores {
+
+/// What the compiler knows of a device.
+struct Machine {
+  std::string name;
+  int cores = 1;            // SMs, or CPU threads
+  int shared_bytes = 0;     // on each core, for rings, held ranges and scratch
+  bool polling = true;      // polled links are quicker than counters here
+  bool bulk_copies = true;  // else the memory core copies 16 bytes a thread
+
+  /// The GPU that has `sms` SMs and lets a block use `block_shared_bytes`.
+  static Machine gpu(std::string name, int sms, int block_shared_bytes, bool bulk_copies);
+  static Machine cpu(int threads);
+  /// A known card, such as "h100". Any other name is refused with the list of those known.
+  static Machine named(std::string_view name);
+};
+
+}  // namespace vdcores

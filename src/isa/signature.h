@@ -1,0 +1,41 @@
+// Reads a handler's ports off the parameters of its `run`.
+#pragma once
+
+#include <string>
+#include <type_traits>
+
+#include "isa/ports.h"
+
+namespace vdcores {
+
+template <class... Ts>
+struct TypeList {};
+
+/// A core on which nothing runs. It lets the host name a handler's parameters.
+struct AbstractCore {
+  template <class T>
+  struct Stream {
+    using Element = T;
+    static constexpr PortKind kKind = PortKind::kStream;
+  };
+};
+
+template <class Port>
+constexpr bool kIsOutput = std::is_base_of_v<OutputPort, Port>;
+
+template <class Core, class Args, class... Ports>
+TypeList<Ports...> ports_of(void (*run)(Core&, const Args&, Ports...));
+
+template <class Handler, class Core = AbstractCore>
+using PortsOf = decltype(ports_of(&Handler::template run<Core>));
+
+/// The name by which programs call a handler, such as "linear<8>".
+template <class Handler>
+std::string handler_name() {
+  std::string name = Handler::kName;
+  if constexpr (requires { Handler::kVariant; })
+    name.append("<").append(std::to_string(Handler::kVariant)).append(">");
+  return name;
+}
+
+}  // namespace vdcores

@@ -1,0 +1,35 @@
+#include "isa/tenancy.h"
+
+#include <map>
+#include <tuple>
+
+namespace vdcores {
+
+std::vector<Tenancy> tenancies(const Program& program, const CoreStreams& streams) {
+  std::vector<Tenancy> all;
+  std::map<std::tuple<int, Flow, int>, size_t> known;
+  for (int index = 0; index < std::ssize(streams.tasks); ++index) {
+    const auto touch = [&](int tensor, Flow flow, int load, int64_t bytes) {
+      const auto [entry, is_new] = known.try_emplace({tensor, flow, load}, all.size());
+      if (is_new)
+        all.push_back({tensor, flow, load, static_cast<int>(lesser<int64_t>(bytes, INT32_MAX / 64)), index});
+      all[entry->second].last_task = index;
+    };
+    const auto touch_local = [&](int tensor) {
+      touch(tensor, {}, -1, program.tensors[tensor].layout.bytes());
+    };
+
+    for (const TaskInput& input : streams.tasks[index].inputs) {
+      if (input.local >= 0) touch_local(input.local);
+      const Load* load = streams.load_of(input);
+      if (load != nullptr && load->is_held())
+        touch(load->tensor, input.flow, input.load, program.bytes_of(*load));
+    }
+    for (const TaskOutput& output : streams.tasks[index].outputs)
+      for (const Store& store : output.stores)
+        if (program.tensors[store.tensor].storage == Storage::kLocal) touch_local(store.tensor);
+  }
+  return all;
+}
+
+}  // namespace vdcores
