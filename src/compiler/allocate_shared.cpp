@@ -1,0 +1,155 @@
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "compiler/passes.h"
+#include "isa/tenancy.h"
+
+namespace vdcores::compiler {
+namespace {
+
+constexpr int kAlignment = 128;
+constexpr int kFewestSlots = 2;
+constexpr int kSmallWarps = 3;  // each serves its own slots, so a multiple keeps them equally busy
+
+/// Hands out one core's held memory in a circle, so that what a load replaces is as old as possible
+/// and the load can start early.
+class HeldAllocator {
+ public:
+  explicit HeldAllocator(int capacity) : free_after_(capacity / kAlignment) {}
+
+  struct Place {
+    int offset = 0;
+    int after = 0;  // tasks that must finish before it is free
+  };
+
+  std::optional<Place> take(const Tenancy& tenancy) {
+    const int size = ceil_div(tenancy.bytes, kAlignment), capacity = static_cast<int>(free_after_.size());
+    // Local tensors live long. Keeping them at the top leaves the rest in one piece.
+    const bool is_local = tenancy.load < 0;
+    for (int tried = 0; tried < capacity; ++tried) {
+      const int first = is_local ? capacity - 1 - tried : (next_ + tried) % capacity;
+      if (first + size > capacity) continue;
+      const auto lines = free_after_.begin() + first;
+      if (std::any_of(lines, lines + size, [&](int after) { return after > tenancy.first_task; })) continue;
+      const int after = *std::max_element(lines, lines + size);
+      std::fill_n(lines, size, tenancy.last_task + 1);
+      if (!is_local) next_ = first + size;
+      return Place{first * kAlignment, after};
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::vector<int> free_after_;  // by line of `kAlignment` bytes
+  int next_ = 0;
+};
+
+bool fits(const std::vector<Tenancy>& tenancies, int capacity) {
+  HeldAllocator allocator(capacity);
+  return std::ranges::all_of(tenancies,
+                             [&](const Tenancy& tenancy) { return allocator.take(tenancy).has_value(); });
+}
+
+void assign_held(Program& program, CoreStreams& streams, const std::vector<Tenancy>& tenancies) {
+  HeldAllocator allocator(program.shared.held_bytes);
+  std::array<int, kHeldBarriers> barrier_free_after{};
+  for (const Tenancy& tenancy : tenancies) {
+    const HeldAllocator::Place place = allocator.take(tenancy).value();
+    if (tenancy.load < 0) {
+      program.tensors[tenancy.tensor].offset = place.offset;
+      continue;
+    }
+    const auto barrier = std::ranges::min_element(barrier_free_after);
+    Load& load = streams.flow(tenancy.flow)[tenancy.load];
+    load.held_offset = place.offset;
+    load.barrier = static_cast<int>(barrier - barrier_free_after.begin());
+    load.after = std::max({load.after, place.after, *barrier});
+    *barrier = tenancy.last_task + 1;
+  }
+}
+
+/// The most that is held at once, and the task at which it is.
+struct Peak {
+  int bytes = 0;
+  int core = 0;
+  int task = 0;
+};
+
+Peak peak_of(const std::vector<std::vector<Tenancy>>& cores) {
+  Peak peak;
+  for (int core = 0; core < std::ssize(cores); ++core) {
+    std::vector<const Tenancy*> live;
+    for (const Tenancy& tenancy : cores[core]) {
+      std::erase_if(live, [&](const Tenancy* old) { return old->last_task < tenancy.first_task; });
+      live.push_back(&tenancy);
+      int bytes = 0;
+      for (const Tenancy* held : live) bytes += round_up(held->bytes, kAlignment);
+      if (bytes > peak.bytes) peak = {bytes, core, tenancy.first_task};
+    }
+  }
+  return peak;
+}
+
+/// Sets each ring's slot size, and returns the small flow's part of all that is streamed.
+double size_slots(Program& program) {
+  std::array<double, kFlows> streamed{};
+  for (int flow = 0; flow < kFlows; ++flow) {
+    int64_t largest = kAlignment;
+    for (const CoreStreams& streams : program.cores)
+      for (const Load& load : streams.flows[flow]) {
+        if (load.is_held()) continue;
+        largest = std::max(largest, program.chunk_layout(load).bytes());
+        streamed[flow] += static_cast<double>(program.bytes_of(load));
+      }
+    program.shared.rings[flow].slot_bytes =
+        round_up(static_cast<int>(std::min<int64_t>(largest, 1 << 24)), kAlignment);
+  }
+  return streamed[1] / std::max(1.0, streamed[0] + streamed[1]);
+}
+
+// Both rings should last equally long, so each gets room in proportion to what passes through it.
+void count_slots(SharedPlan& shared, int room, double small_part, const Schedule& schedule) {
+  auto& [bulk, small] = shared.rings;
+  const int most_small = std::min(kMaxSlots, (room - kFewestSlots * bulk.slot_bytes) / small.slot_bytes);
+  small.slots = static_cast<int>(std::lround(room * small_part / small.slot_bytes));
+  if (small.slot_bytes < bulk.slot_bytes) small.slots = round_up(small.slots, kSmallWarps);
+  small.slots = std::min(std::max(small.slots, kSmallWarps), most_small);
+  if (schedule.small_slots > 0) small.slots = schedule.small_slots;
+  bulk.slots = std::min(kMaxSlots, (room - small.bytes()) / bulk.slot_bytes);
+  if (schedule.bulk_slots > 0) bulk.slots = std::min(bulk.slots, schedule.bulk_slots);
+}
+
+}  // namespace
+
+void allocate_shared(Program& program, const Schedule& schedule) {
+  SharedPlan& shared = program.shared;
+  for (const NodeInfo& node : program.nodes)
+    shared.scratch_bytes = std::max(shared.scratch_bytes, node.scratch_bytes);
+  const double small_part = size_slots(program);
+
+  std::vector<std::vector<Tenancy>> held;
+  held.reserve(program.cores.size());
+  for (const CoreStreams& streams : program.cores) held.push_back(tenancies(program, streams));
+  const Peak peak = peak_of(held);
+
+  // Held memory gets what the rings leave, and more until its pieces fit.
+  const int total = program.machine.shared_bytes - shared.scratch_bytes;
+  for (int reserved = peak.bytes;; reserved = shared.held_bytes + kAlignment) {
+    count_slots(shared, total - reserved, small_part, schedule);
+    const auto& [bulk, small] = shared.rings;
+    if (bulk.slots < 1 || small.slots < 1)
+      refuse(
+          "{} bytes of shared memory are too few for slots of {} and {} bytes, {} of scratch and the {} "
+          "held{}",
+          program.machine.shared_bytes, bulk.slot_bytes, small.slot_bytes, shared.scratch_bytes, reserved,
+          peak.bytes > 0 ? " by " + program.describe(peak.core, peak.task) : "");
+    constexpr int kMostUseful = 8;  // times the peak
+    const int left = (total - bulk.bytes() - small.bytes()) / kAlignment * kAlignment;
+    shared.held_bytes = std::min(left, std::max(reserved, kMostUseful * peak.bytes));
+    if (std::ranges::all_of(held, [&](const auto& one) { return fits(one, shared.held_bytes); })) break;
+  }
+  for (size_t core = 0; core < held.size(); ++core) assign_held(program, program.cores[core], held[core]);
+}
+
+}  // namespace vdcores::compiler

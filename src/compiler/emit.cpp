@@ -1,0 +1,109 @@
+#include <utility>
+
+#include "compiler/passes.h"
+
+namespace vdcores::compiler {
+namespace {
+
+/// One core's streams as they grow.
+class CoreEmitter {
+ public:
+  CoreEmitter(const Plan& plan, CoreStreams& streams) : plan_(plan), streams_(streams) {}
+
+  void add(PlannedTask& planned) {
+    if (streams_.tasks.empty() || streams_.tasks.back().node != planned.node) begin_operator();
+    Task task{.node = planned.node,
+              .args = planned.spec.args,
+              .inputs = std::vector<TaskInput>(planned.routes.size()),
+              .outputs = std::move(planned.outputs),
+              .signal = planned.signal};
+    // A handler starts once its held ranges have landed, so no stream may stand in their way.
+    for (const PortKind kind : {PortKind::kRecords, PortKind::kHeld, PortKind::kStream})
+      for (size_t port = 0; port < task.inputs.size(); ++port)
+        if (plan_.ports_of(planned)[port].kind == kind)
+          task.inputs[port] = connect(kind, planned.spec.ports[port], planned.routes[port], port);
+    mark_urgency(task);
+    streams_.tasks.push_back(std::move(task));
+  }
+
+ private:
+  void begin_operator() {
+    first_task_ = static_cast<int>(streams_.tasks.size());
+    first_bulk_load_ = static_cast<int>(streams_.flow(Flow::kBulk).size());
+    urgent_at_ = -1;
+  }
+
+  TaskInput connect(PortKind kind, const Range& range, const Route& route, size_t port) {
+    TaskInput input{.kind = kind, .flow = route.flow, .records = range.records};
+    if (route.link == Link::kLocal) input.local = route.tensor;
+    if (route.tensor < 0 || route.link == Link::kLocal) return input;
+
+    // Polls compete with the weights, and seldom succeed before this core has done its own share.
+    const bool waits = route.link == Link::kPolled ? !plan_.schedule.poll_early : !plan_.schedule.run_ahead;
+    const bool held = kind == PortKind::kHeld;
+    const Load load{.tensor = route.tensor,
+                    .region = range.region,
+                    .gather = range.gather,
+                    .link = route.link,
+                    .counter = route.counter,
+                    .after = waits ? first_task_ : 0,
+                    .chunk_rows = range.chunk_rows,
+                    .chunk_cols = range.chunk_cols,
+                    .held_offset = held ? 0 : -1};
+    if (held && is_held_already(load, port)) return streams_.tasks.back().inputs[port];
+    input.load = static_cast<int>(streams_.flow(route.flow).size());
+    streams_.flow(route.flow).push_back(load);
+    return input;
+  }
+
+  // Tasks of one operator often hold the same range, such as a norm's gain.
+  bool is_held_already(const Load& load, size_t port) const {
+    if (std::ssize(streams_.tasks) == first_task_ || load.gather) return false;
+    const Load* earlier = streams_.load_of(streams_.tasks.back().inputs[port]);
+    return earlier != nullptr && !earlier->gather && earlier->tensor == load.tensor &&
+           earlier->region == load.region;
+  }
+
+  // An operator's bulk loads become urgent when the input that its first task waits for arrives.
+  void mark_urgency(const Task& task) {
+    if (urgent_at_ < 0) {
+      urgent_at_ = 0;
+      for (const TaskInput& input : task.inputs)
+        if (input.flow == Flow::kSmall) urgent_at_ = greater(urgent_at_, input.load + 1);
+    }
+    std::vector<Load>& loads = streams_.flow(Flow::kBulk);
+    for (; first_bulk_load_ < std::ssize(loads); ++first_bulk_load_)
+      loads[first_bulk_load_].urgent_at = urgent_at_;
+  }
+
+  const Plan& plan_;
+  CoreStreams& streams_;
+  int first_task_ = 0;  // of the current operator
+  int first_bulk_load_ = 0;
+  int urgent_at_ = -1;
+};
+
+// What is read once should not push out of L2 what is read again.
+void mark_single_reads(Program& program) {
+  std::vector<int64_t> bytes_read(program.tensors.size());
+  for (const CoreStreams& streams : program.cores)
+    for (const Load& load : streams.flow(Flow::kBulk))
+      if (!load.gather) bytes_read[load.tensor] += program.bytes_of(load);
+  for (CoreStreams& streams : program.cores)
+    for (Load& load : streams.flow(Flow::kBulk))
+      load.read_once =
+          !load.is_held() && bytes_read[load.tensor] <= program.tensors[load.tensor].layout.bytes();
+}
+
+}  // namespace
+
+void emit(Plan& plan) {
+  plan.program.cores.resize(plan.program.machine.cores);
+  std::vector<CoreEmitter> emitters;
+  emitters.reserve(plan.program.cores.size());
+  for (CoreStreams& streams : plan.program.cores) emitters.emplace_back(plan, streams);
+  for (PlannedTask& task : plan.tasks) emitters[task.core].add(task);
+  if (plan.schedule.evict_first) mark_single_reads(plan.program);
+}
+
+}  // namespace vdcores::compiler

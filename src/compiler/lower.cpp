@@ -1,0 +1,24 @@
+#include <utility>
+
+#include "compiler/passes.h"
+
+namespace vdcores::compiler {
+
+void lower(Plan& plan) {
+  constexpr int kScratchAlignment = 128;
+  for (int index = 0; const Node& node : plan.graph.nodes()) {
+    TaskList tasks = node.lower(plan.program.machine, plan.schedule);
+    plan.program.nodes.push_back(
+        {node.name, node.handler, round_up(tasks.scratch_bytes(), kScratchAlignment)});
+    for (TaskSpec& spec : tasks.take()) {
+      for (Range& range : spec.ports) {
+        if (range.chunk_rows == 0) range.chunk_rows = range.region.rows.size;
+        if (range.chunk_cols == 0) range.chunk_cols = range.region.cols.size;
+      }
+      plan.tasks.push_back({.node = index, .spec = std::move(spec)});
+    }
+    ++index;
+  }
+}
+
+}  // namespace vdcores::compiler

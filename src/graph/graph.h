@@ -1,0 +1,106 @@
+// A workload as operators on matrices. It names no core, barrier, slot or link.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/require.h"
+#include "graph/tasks.h"
+
+namespace vdcores {
+
+struct PortInfo {
+  bool is_output = false;
+  PortKind kind = PortKind::kHeld;
+  DType dtype = DType::kF32;
+};
+
+struct Node {
+  std::string name;
+  std::string handler;
+  std::vector<PortInfo> ports;
+  std::function<TaskList(const Machine&, const Schedule&)> lower;
+};
+
+struct ValueInfo {
+  std::string name;
+  int rows = 0;
+  int cols = 0;
+  int external = -1;         // the external tensor that this value is, or is a later state of
+  std::vector<int> exports;  // external tensors that receive a copy
+};
+
+class Graph {
+ public:
+  /// An operator may expand differently for different machines and schedules.
+  explicit Graph(const Machine& machine, const Schedule& schedule = {})
+      : machine_(schedule.narrowed(machine)), schedule_(schedule) {}
+
+  /// Constants and state are bound by name when a program is loaded, and arguments by position, in
+  /// the order declared, when it is launched.
+  Value constant(std::string name, Layout layout) {
+    return external({std::move(name), layout, Storage::kConstant});
+  }
+  Value state(std::string name, Layout layout) {
+    return external({std::move(name), layout, Storage::kState});
+  }
+  Value argument(std::string name, Layout layout);
+
+  /// A value for one operator to write. The compiler stores it in the forms that its readers ask for.
+  Value result(std::string name, int rows, int cols);
+  /// An external tensor once an operator has written to it. Readers of this value wait for that
+  /// operator; readers of `before` see what was there before the run.
+  Value updated(Value before);
+  /// Also stores `value` in the first rows and columns of an external tensor.
+  void export_to(Value value, Value destination);
+  /// Names the state in which negative gather indices are looked up.
+  void carry_indices_in(Value state) { carried_ = values_[state.id].external; }
+
+  /// Adds an operator after those that it reads from. `lower(Tasks<Handler>&)` cuts it into tasks.
+  template <class Handler, class Lower>
+  void add(std::string name, Lower lower) {
+    const auto make_tasks = [lower](const Machine& machine, const Schedule& schedule) -> TaskList {
+      Tasks<Handler> tasks(machine, schedule);
+      lower(tasks);
+      return tasks;
+    };
+    nodes_.push_back({std::move(name), handler_name<Handler>(), describe(PortsOf<Handler>{}), make_tasks});
+  }
+
+  const Machine& machine() const { return machine_; }
+  const Schedule& schedule() const { return schedule_; }
+  const std::string& name_of(Value value) const { return values_[value.id].name; }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<ValueInfo>& values() const { return values_; }
+  const std::vector<Tensor>& externals() const { return externals_; }
+  int carried() const { return carried_; }
+
+ private:
+  template <class Port>
+  static constexpr PortInfo describe_port() {
+    if constexpr (kIsOutput<Port>) {
+      return {.is_output = true, .dtype = std::is_same_v<Port, IndexSink> ? DType::kI32 : DType::kF32};
+    } else {
+      return {.kind = Port::kKind, .dtype = kDTypeOf<typename Port::Element>};
+    }
+  }
+
+  template <class... Ports>
+  static std::vector<PortInfo> describe(TypeList<Ports...> /*ports*/) {
+    return {describe_port<Ports>()...};
+  }
+
+  Value external(Tensor tensor);
+
+  Machine machine_;
+  Schedule schedule_;
+  std::vector<Node> nodes_;
+  std::vector<ValueInfo> values_;
+  std::vector<Tensor> externals_;
+  int arguments_ = 0;
+  int carried_ = -1;
+};
+
+}  // namespace vdcores

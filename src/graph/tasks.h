@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstring>
+#include <initializer_list>
+#include <vector>
+
+#include "graph/schedule.h"
+#include "graph/value.h"
+#include "isa/signature.h"
+
+namespace vdcores {
+
+/// A handler's arguments and one range for each of its ports, inputs first.
+struct TaskSpec {
+  int share = -1;
+  ArgBytes args{};
+  std::vector<Range> ports;
+};
+
+/// Collects the tasks to which an operator is lowered.
+class TaskList {
+ public:
+  TaskList(const Machine& machine, const Schedule& schedule) : machine_(machine), schedule_(schedule) {}
+
+  /// How many tasks can run at once.
+  int cores() const { return machine_.cores; }
+  const Machine& machine() const { return machine_; }
+  const Schedule& schedule() const { return schedule_; }
+
+  /// The tasks added next belong to this share, which is below `cores()`. A share's tasks run on one
+  /// core, in order. An operator that names no shares has its tasks dealt out evenly.
+  void begin_share(int share) { share_ = share; }
+  void need_scratch(int bytes) { scratch_bytes_ = bytes; }
+
+  int scratch_bytes() const { return scratch_bytes_; }
+  std::vector<TaskSpec> take() { return std::move(specs_); }
+
+ protected:
+  TaskSpec& append(std::initializer_list<Range> ports) {
+    return specs_.emplace_back(TaskSpec{share_, {}, ports});
+  }
+
+ private:
+  const Machine& machine_;
+  const Schedule& schedule_;
+  std::vector<TaskSpec> specs_;
+  int share_ = -1;
+  int scratch_bytes_ = 0;
+};
+
+template <class Handler, class Ports = PortsOf<Handler>>
+class Tasks;
+
+template <class Handler, class... Ports>
+class Tasks<Handler, TypeList<Ports...>> : public TaskList {
+  template <class Port>
+  using RangeFor = Range;
+
+ public:
+  using Args = typename Handler::Args;
+  static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= kMaxArgBytes);
+  using TaskList::TaskList;
+
+  void add(const Args& args, const RangeFor<Ports>&... ports) {
+    std::memcpy(append({ports...}).args.data(), &args, std::is_empty_v<Args> ? 0 : sizeof args);
+  }
+};
+
+}  // namespace vdcores
