@@ -30,9 +30,9 @@ concept WarpgroupWidth = N == 16 || N == 32 || N == 64 || N == 128 || N == 256;
 /// The upper half of k lies `k_stride_bytes` on, and the next 8 columns `n_stride_bytes` on. The
 /// address and both strides are multiples of 16.
 template <int N>
-requires WarpgroupWidth<N> VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a,
-                                                                 const void* b, uint32_t k_stride_bytes,
-                                                                 uint32_t n_stride_bytes);
+  requires WarpgroupWidth<N>
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const void* b, uint32_t k_stride_bytes,
+                                      uint32_t n_stride_bytes);
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -84,9 +84,9 @@ VD_DEVICE uint64_t matrix_descriptor(const void* b, uint32_t k_stride_bytes, uin
 // clang-format on
 
 template <int N>
-requires WarpgroupWidth<N> VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a,
-                                                                 const void* b, uint32_t k_stride_bytes,
-                                                                 uint32_t n_stride_bytes) {
+  requires WarpgroupWidth<N>
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const void* b, uint32_t k_stride_bytes,
+                                      uint32_t n_stride_bytes) {
   const uint64_t descriptor = matrix_descriptor(b, k_stride_bytes, n_stride_bytes);
   VD_WGMMA(16, "{%8, %9, %10, %11}, %12");
   VD_WGMMA(32, "{%16, %17, %18, %19}, %20");
@@ -112,12 +112,12 @@ VD_DEVICE void warpgroup_commit() {}
 template <int Pending>
 VD_DEVICE void warpgroup_wait() {}
 template <int Tiles>
-VD_DEVICE void warpgroup_fence(float (&/*sums*/)[Tiles][4]) {}
+VD_DEVICE void warpgroup_fence(float (& /*sums*/)[Tiles][4]) {}
 
 template <int N>
-requires WarpgroupWidth<N> VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a,
-                                                                 const void* b, uint32_t k_stride_bytes,
-                                                                 uint32_t n_stride_bytes) {
+  requires WarpgroupWidth<N>
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const void* b, uint32_t k_stride_bytes,
+                                      uint32_t n_stride_bytes) {
   const uint32_t lane = static_cast<uint32_t>(thread_index()) % kWarpSize;
   const uint32_t row = lane % 8 * 16 + lane / 8 % 2 * k_stride_bytes + lane / 16 * n_stride_bytes;
   VD_UNROLL

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/frame.h"
+#include "runtime/image.h"
+
+namespace vdcores {
+
+/// Memory of a back end, which must outlive it.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+/// A program in a back end's memory.
+class Executable;
+
+/// When every micro-op of a run waited and ran. The cores' streams lie end to end: each core's tasks,
+/// and each core's bulk flow followed by its small flow.
+struct Trace {
+  std::vector<TaskStamp> tasks;
+  std::vector<LoadStamp> loads;
+};
+
+struct Launch {
+  std::span<const int32_t> table;     // copied
+  std::vector<std::byte*> arguments;  // device addresses
+  Trace* trace = nullptr;             // filled by the `wait` for this launch
+};
+
+/// A device that runs programs, in the order launched. Any thread may allocate, copy and load; one
+/// at a time may launch and wait.
+class Backend {
+ public:
+  static constexpr int kMaxInFlight = 8;
+
+  struct Options {
+    std::chrono::microseconds deadline = std::chrono::seconds(10);  // of any one wait
+    bool poison = false;  // fills arenas with NaN before each run, so that a missed dependency shows
+  };
+
+  /// The handlers that one instantiation of a runtime has, in order.
+  using HandlerSet = std::vector<std::string>;
+
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend();
+
+  const Machine& machine() const { return machine_; }
+  void set_options(const Options& options) { options_ = options; }
+
+  /// In words, such as "cuda:0 (NVIDIA H100)".
+  virtual std::string description() const = 0;
+  virtual bool is_gpu() const = 0;
+  virtual int64_t free_bytes() const = 0;
+  virtual int64_t total_bytes() const = 0;
+
+  /// Zeroed. Throws `InputError` if there is not that much.
+  virtual Buffer allocate(int64_t bytes) = 0;
+  /// The same, but the host may read it directly once the run that wrote it has ended.
+  virtual Buffer allocate_results(int64_t bytes) = 0;
+
+  // These are complete when they return, and do not wait for runs.
+  virtual void upload(std::byte* to, const void* from, int64_t bytes) = 0;
+  virtual void download(void* to, const std::byte* from, int64_t bytes) = 0;
+  virtual void fill(std::byte* to, uint8_t value, int64_t bytes) = 0;
+
+  /// The time of a plain read of that many bytes, which bounds any program that needs them.
+  virtual double read_roof_ms(int64_t bytes) = 0;
+
+  std::shared_ptr<Executable> load(const VerifiedProgram& program, const Bindings& bindings);
+
+  /// Makes room for the program's intermediate values now, rather than at its first launch.
+  void reserve_arena(const Executable& executable);
+
+  void launch(const std::shared_ptr<Executable>& executable, const Launch& launch);
+
+  /// Waits for the oldest run. If a wait in it passed its deadline, this throws a `DeviceError` that
+  /// says who waited for what. All runs in flight are then lost, and the next starts clean.
+  void wait();
+
+  int in_flight() const { return static_cast<int>(runs_.size()); }
+
+ protected:
+  Backend(Machine machine, std::vector<HandlerSet> handler_sets);
+
+  /// Queues a run on `cores` cores of the runtime that has handler set `set`. The back end adds the
+  /// table's address to the frame.
+  virtual void start(int set, int cores, Frame frame, std::span<const int32_t> table) = 0;
+  /// Waits for the oldest run that has not been waited for.
+  virtual void finish() = 0;
+  /// As `fill`, but in order with the runs.
+  virtual void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) = 0;
+
+  /// Ends all runs and frees what this class holds. A derived class's destructor calls it first.
+  void shut_down() noexcept;
+
+ private:
+  struct PendingRun {
+    std::shared_ptr<Executable> executable;
+    std::shared_ptr<std::byte> arena;
+    Trace* trace = nullptr;
+    Buffer task_stamps, load_stamps;
+  };
+
+  int choose_handler_set(const Program& program) const;
+  void reset(Executable& executable);
+  [[noreturn]] void recover(const Fault& fault);
+
+  Machine machine_;
+  std::vector<HandlerSet> handler_sets_;
+  Options options_;
+  std::deque<PendingRun> runs_;
+  std::shared_ptr<std::byte> arena_;  // runs follow one another, so all programs share it
+  int64_t arena_bytes_ = 0;
+  Buffer aborted_, faults_;
+  uint64_t launched_ = 0;
+};
+
+}  // namespace vdcores

@@ -1,0 +1,59 @@
+#include "runtime/cpu/thread_pool.h"
+
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+#include <algorithm>
+#include <chrono>
+
+namespace vdcores::cpu {
+namespace {
+
+// Between two steps of a decode loop, falling asleep would cost more than the wait.
+void wait_for_change(const std::atomic<uint32_t>& word, uint32_t old) {
+  const auto sleep_at = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
+  while (word.load() == old && std::chrono::steady_clock::now() < sleep_at) std::this_thread::yield();
+  word.wait(old);
+}
+
+}  // namespace
+
+int available_threads() {
+#ifdef __linux__
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+}
+
+ThreadPool::ThreadPool(int threads) {
+  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::serve, this, thread);
+}
+
+ThreadPool::~ThreadPool() {
+  job_ = nullptr;
+  ++round_;
+  round_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::run(const std::function<void(int)>& job) {
+  job_ = &job;
+  busy_ = workers_.size();
+  ++round_;
+  round_.notify_all();
+  job(0);
+  while (const uint32_t busy = busy_.load()) wait_for_change(busy_, busy);
+}
+
+void ThreadPool::serve(int thread) {
+  for (uint32_t round = 0;; ++round) {
+    wait_for_change(round_, round);
+    if (job_ == nullptr) return;
+    (*job_)(thread);
+    --busy_;
+    busy_.notify_one();
+  }
+}
+
+}  // namespace vdcores::cpu

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <thread>
+#include <vector>
+
+namespace vdcores::cpu {
+
+/// The processors that this process may use.
+int available_threads();
+
+/// Runs one function on all of its threads, the caller's among them.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(workers_.size()) + 1; }
+
+  /// Calls `job(thread)` once on each thread, and returns when all have. `job` must not throw.
+  void run(const std::function<void(int)>& job);
+
+ private:
+  void serve(int thread);
+
+  const std::function<void(int)>* job_ = nullptr;  // none tells the workers to leave
+  std::atomic<uint32_t> round_ = 0;
+  std::atomic<uint32_t> busy_ = 0;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace vdcores::cpu

@@ -1,0 +1,134 @@
+// What a run hands to its virtual cores, on any back end.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/ports.h"
+
+namespace vdcores {
+
+enum class WaitCause : uint32_t {
+  kNone,
+  kPolledData,
+  kCounter,
+  kEarlierTask,  // a load waits for held memory, or for its turn to poll
+  kSlot,         // a load waits for room in its ring
+  kHeld,         // a task waits for a held range
+  kBulkChunk,
+  kSmallChunk,
+};
+
+/// Whether a wait is for another core. The others follow from those, so they get longer deadlines.
+VD_SHARED constexpr bool crosses_cores(WaitCause cause) {
+  return cause == WaitCause::kPolledData || cause == WaitCause::kCounter;
+}
+
+/// The first wait that passed its deadline.
+struct Fault {
+  WaitCause cause;
+  uint32_t core;
+  int32_t flow;    // -1 for the compute core
+  uint32_t index;  // of the micro-op in its stream
+};
+
+/// Times in nanoseconds.
+struct TaskStamp {
+  uint64_t begin, end;
+  uint32_t held_wait;
+  uint32_t chunk_wait[kFlows];
+};
+
+struct LoadStamp {
+  uint64_t reached;  // by its flow
+  uint64_t ready;    // its dependencies were met
+  uint64_t issued;   // its last chunk was on its way
+};
+
+/// A ring's place in shared memory.
+struct RingFrame {
+  uint32_t offset, slots, slot_bytes;
+};
+
+struct Frame {
+  const code::CoreIndex* cores;
+  const code::Task* tasks;
+  const code::Load* loads;
+  const int32_t* table;
+  const int32_t* carried;
+  Bases bases;
+
+  uint32_t* counters;
+  uint32_t epoch;  // counters are never reset: run n waits for n times their arrivals
+
+  uint32_t deadline_us;
+  uint32_t* aborted;  // sticky, so that queued runs leave at once
+  Fault* fault;
+
+  TaskStamp* task_stamps;  // optional, parallel to `tasks`
+  LoadStamp* load_stamps;
+
+  RingFrame rings[kFlows];
+  uint32_t held_offset, scratch_offset, shared_bytes;
+  uint32_t ahead_in_flight, urgent_in_flight, prefetch, prefetch_cycles;
+  bool bulk_copies;
+};
+
+VD_DEVICE uint32_t* counter_word(const Frame& frame, uint32_t counter) {
+  return frame.counters + size_t{counter} * code::kCounterWords;
+}
+
+/// Right across the wrap of 32 bits.
+VD_DEVICE bool counter_reached(const Frame& frame, const code::Load& load, uint32_t value) {
+  return static_cast<int32_t>(value - frame.epoch * load.arrivals) >= 0;
+}
+
+/// The runs of a load or a stream.
+class RunList {
+ public:
+  RunList() = default;
+  VD_DEVICE RunList(const int32_t* table, uint32_t head, int record_words, int run_word)
+      : next_(table + table[head] + run_word), left_(table[head + 1]), record_words_(record_words) {}
+
+  VD_DEVICE bool empty() const { return left_ == 0; }
+  VD_DEVICE Run pop() {
+    const Run run{next_[0], next_[1], next_[2]};
+    next_ += record_words_;
+    --left_;
+    return run;
+  }
+
+ private:
+  const int32_t* next_ = nullptr;
+  int left_ = 0;
+  int record_words_ = 0;
+};
+
+/// Calls `visit(run)` for each run of a load while it returns true, and returns whether it always did.
+template <class Visit>
+VD_DEVICE bool each_run(const Frame& frame, const code::Load& load, Visit visit) {
+  const bool listed = (load.flags & code::Load::kListed) != 0;
+  RunList runs = listed ? RunList(frame.table, load.first, load.record_words, load.run_word) : RunList();
+  Run run{static_cast<int32_t>(load.first), static_cast<int32_t>(load.segments), 0};
+  for (bool pending = !listed; pending || !runs.empty(); pending = false) {
+    if (listed) run = runs.pop();
+    if (!visit(run)) return false;
+  }
+  return true;
+}
+
+VD_DEVICE const std::byte* segment_address(const Frame& frame, const code::Load& load, const Run& run,
+                                           int segment) {
+  int32_t index = run.first + segment;
+  if ((load.flags & code::Load::kIndexed) != 0) {
+    index = frame.table[index];
+    if (index < 0) index = frame.carried[~index];
+  }
+  // A carried index was made on the device, where the host could not check it.
+  const auto row = static_cast<int>(lesser(static_cast<uint32_t>(index), load.last_segment));
+  const uint64_t offset = byte_offset(row, 0, load.row_shift, uint64_t{load.pitch}) +
+                          static_cast<uint64_t>(run.column) * load.column_bytes;
+  return reinterpret_cast<const std::byte*>(reinterpret_cast<uintptr_t>(frame.bases.of[load.base]) +
+                                            load.address + offset);
+}
+
+}  // namespace vdcores

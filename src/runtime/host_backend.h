@@ -1,0 +1,39 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "runtime/backend.h"
+
+namespace vdcores {
+
+/// A back end whose memory is the host's. A run takes place when it is waited for.
+class HostBackend : public Backend {
+ public:
+  int64_t free_bytes() const override;
+  int64_t total_bytes() const override;
+  /// Pages are committed as they are touched.
+  Buffer allocate(int64_t bytes) override;
+  Buffer allocate_results(int64_t bytes) override { return allocate(bytes); }
+  void upload(std::byte* to, const void* from, int64_t bytes) override;
+  void download(void* to, const std::byte* from, int64_t bytes) override;
+  void fill(std::byte* to, uint8_t value, int64_t bytes) override;
+
+ protected:
+  using Backend::Backend;
+
+  virtual void execute(int set, int cores, const Frame& frame) = 0;
+
+ private:
+  void start(int set, int cores, Frame frame, std::span<const int32_t> table) override;
+  void finish() override;
+  void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) override;
+
+  struct Work {
+    std::function<void()> perform;
+    bool is_run = false;
+  };
+  std::deque<Work> queue_;
+};
+
+}  // namespace vdcores
