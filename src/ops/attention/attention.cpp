@@ -1,0 +1,171 @@
+#include "ops/attention/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+
+#include "ops/attention/handlers.h"
+
+namespace vdcores {
+namespace {
+
+template <class Record>
+Gather listed(int list, size_t run_offset) {
+  return {.list = list,
+          .record_words = kWordsOf<Record>,
+          .run_word = static_cast<int>(run_offset / sizeof(int32_t))};
+}
+
+/// Adds attention's operators to a graph.
+class AttentionBuilder {
+ public:
+  AttentionBuilder(Graph& graph, const std::string& name, const AttentionPlan& plan,
+                   const AttentionOperands& operands)
+      : graph_(graph),
+        name_(name),
+        plan_(plan),
+        shape_(plan.shape()),
+        operands_(operands),
+        args_{shape_.group(),      shape_.dim,   shape_.window, 1 / std::sqrt(static_cast<float>(shape_.dim)),
+              operands.rope_scale, operands.eps, plan.splits()} {}
+
+  Value build(Value qkv) {
+    const Value mixed = graph_.result(name_, qkv.rows, shape_.heads * shape_.dim);
+    const Value partials = plan_.splits() ? graph_.result(name_ + ".partials", plan_.partial_rows(),
+                                                          args_.group * args_.partial_pitch())
+                                          : Value{};
+    // Padding rows have pieces only where each row is a sequence.
+    const Range out =
+        plan_.splits() ? partials.all().covering(Coverage::kSparse)
+                       : mixed.all().covering(plan_.is_decode() ? Coverage::kScattered : Coverage::kSparse);
+    if (shape_.dim <= 64) {
+      plan_.is_decode() ? add_decode<64>(qkv, out) : add_causal<64>(qkv, out);
+    } else {
+      plan_.is_decode() ? add_decode<128>(qkv, out) : add_causal<128>(qkv, out);
+    }
+    if (plan_.splits()) add_merge(partials, mixed);
+    return mixed;
+  }
+
+ private:
+  static Range pages_of(Value cache, int list, int dim, int max_dim) {
+    Gather gather = listed<Piece>(list, offsetof(Piece, pages));
+    gather.indexed = gather.whole_groups = true;
+    return cache.col_range({0, 2 * dim})
+        .in_groups(kPageRows)
+        .in_chunks(gpu::blocks_per_chunk(max_dim) * gpu::kBlockPositions, 2 * dim)
+        .gathered(gather);
+  }
+
+  static Range queries_of(Value value, int list, int chunk_rows, int cols) {
+    return value.col_range({0, cols})
+        .in_chunks(chunk_rows, cols)
+        .gathered(listed<Piece>(list, offsetof(Piece, queries)));
+  }
+
+  template <int MaxDim>
+  void add_decode(Value qkv, const Range& out) {
+    using Handler = DecodeAttention<MaxDim>;
+    const Range appended = graph_.updated(operands_.cache).all().covering(Coverage::kSparse);
+    graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
+      tasks.need_scratch(2 * (Handler::staged_elements(args) + gpu::Attend<MaxDim>::spare_elements(args)));
+      for (int share = 0; share < plan.shares(); ++share) {
+        const int list = plan.piece_list(share);
+        tasks.add(args, Range::table(list), pages_of(in.cache, list, args.dim, MaxDim),
+                  queries_of(qkv, list, 1, (args.group + 2) * args.dim), in.frequencies.all(),
+                  in.q_gain.all(), in.k_gain.all(), out, appended);
+      }
+    });
+  }
+
+  template <int MaxDim>
+  void add_causal(Value qkv, const Range& out) {
+    using Handler = CausalAttention<MaxDim>;
+    const Value queries = graph_.result(name_ + ".queries", qkv.rows, shape_.heads * args_.head_pitch());
+    const Value cache = graph_.updated(operands_.cache);
+    add_append(qkv, queries, cache);
+    graph_.add<Handler>(name_, [=, args = args_, plan = plan_](Tasks<Handler>& tasks) {
+      tasks.need_scratch(2 * gpu::Attend<MaxDim>::spare_elements(args));
+      for (int share = 0; share < plan.shares(); ++share) {
+        const int list = plan.piece_list(share);
+        tasks.add(args, Range::table(list), pages_of(cache, list, args.dim, MaxDim),
+                  queries_of(queries, list, args.tile_tokens(), args.group * args.head_pitch()), out);
+      }
+    });
+  }
+
+  void add_append(Value qkv, Value queries, Value cache) {
+    graph_.add<RotateAndAppend>(
+        name_, [=, args = args_, plan = plan_, in = operands_](Tasks<RotateAndAppend>& tasks) {
+          constexpr int kChunkBytes = 16384;
+          const int kv_heads = plan.shape().kv_heads, slice = (args.group + 2) * args.dim;
+          const int chunk_rows =
+              std::clamp(qkv.rows * kv_heads / tasks.cores(), 1, lesser(8, kChunkBytes / (2 * slice)));
+          const int head_blocks = std::clamp(tasks.cores() / ceil_div(qkv.rows, chunk_rows), 1, kv_heads);
+          for (int row = 0; row < qkv.rows; row += chunk_rows)
+            for (int block = 0; block < head_blocks; ++block) {
+              const Span rows = Span{row, chunk_rows}.clipped(qkv.rows),
+                         heads = Span{0, kv_heads}.part(block, head_blocks);
+              tasks.add(
+                  args, Range::table(plan.row_place(row), rows.size),
+                  qkv.at(rows, heads.scaled(slice)).in_chunks(chunk_rows, slice), in.frequencies.all(),
+                  in.q_gain.all(), in.k_gain.all(),
+                  queries.at(rows, heads.scaled(args.group * args.head_pitch())).covering(Coverage::kSparse),
+                  cache.col_range(heads.scaled(2 * args.dim)).covering(Coverage::kSparse));
+            }
+        });
+  }
+
+  void add_merge(Value partials, Value mixed) {
+    graph_.add<MergeAttention>(name_, [=, args = args_, plan = plan_](Tasks<MergeAttention>& tasks) {
+      constexpr int kChunkBytes = 4096;
+      const int kv_heads = plan.shape().kv_heads;
+      // Few rows have many partial results each, so their heads are merged on different cores.
+      const int head_blocks = std::clamp(tasks.cores() / (plan.merge_blocks() * kv_heads), 1, args.group);
+      tasks.need_scratch(ceil_div(args.group, head_blocks) * args.dim / 2 *
+                         int{sizeof(MergeAttention::Running)});
+      for (int block = 0; block < plan.merge_blocks(); ++block)
+        for (int kv_head = 0; kv_head < kv_heads; ++kv_head)
+          for (int part = 0; part < head_blocks; ++part) {
+            const int list = plan.merge_list(block, kv_head);
+            const Span heads = Span{0, args.group}.part(part, head_blocks),
+                       cols = heads.scaled(args.partial_pitch());
+            const Range gathered =
+                partials.col_range(cols).gathered(listed<Merge>(list, offsetof(Merge, partials)));
+            const Range to = mixed.at(plan.merge_rows(block),
+                                      Span{kv_head * args.group + heads.begin, heads.size}.scaled(args.dim));
+            tasks.add(args, Range::table(list),
+                      gathered.in_chunks(greater(1, kChunkBytes / (4 * cols.size)), cols.size),
+                      to.covering(plan.is_decode() ? Coverage::kAll : Coverage::kSparse));
+          }
+    });
+  }
+
+  Graph& graph_;
+  const std::string& name_;
+  const AttentionPlan& plan_;
+  const AttentionShape& shape_;
+  const AttentionOperands& operands_;
+  AttentionArgs args_;
+};
+
+}  // namespace
+
+Value attention(Graph& graph, const std::string& name, Value qkv, const AttentionPlan& plan,
+                const AttentionOperands& operands) {
+  const AttentionShape& shape = plan.shape();
+  const auto check_cols = [&](Value value, int cols) {
+    require(value.cols == cols, "{}: '{}' has {} columns, and should have {}", name,
+            value ? graph.name_of(value) : "", value.cols, cols);
+  };
+  require(qkv.rows == plan.rows(), "{}: '{}' has {} rows, but the plan has {}", name, graph.name_of(qkv),
+          qkv.rows, plan.rows());
+  check_cols(qkv, (shape.heads + 2 * shape.kv_heads) * shape.dim);
+  check_cols(operands.cache, 2 * shape.kv_heads * shape.dim);
+  check_cols(operands.frequencies, shape.dim / 2);
+  if (operands.q_gain || operands.k_gain)
+    check_cols(operands.q_gain, shape.dim), check_cols(operands.k_gain, shape.dim);
+  return AttentionBuilder(graph, name, plan, operands).build(qkv);
+}
+
+}  // namespace vdcores

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "graph/graph.h"
+#include "ops/attention/plan.h"
+
+namespace vdcores {
+
+struct AttentionOperands {
+  Value cache;        // state; see `kPageRows`
+  Value frequencies;  // f32, one row: RoPE's radians per position for each of dim / 2 pairs
+  float rope_scale = 1;
+  Value q_gain, k_gain;  // both or neither
+  float eps = 0;
+};
+
+/// Paged causal attention with RoPE, which appends the rows' keys and values to the cache. For each KV
+/// head, `qkv` has its query heads, its key and its value. Each step's table is written by `plan`.
+Value attention(Graph& graph, const std::string& name, Value qkv, const AttentionPlan& plan,
+                const AttentionOperands& operands);
+
+}  // namespace vdcores

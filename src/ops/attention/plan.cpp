@@ -1,0 +1,221 @@
+#include "ops/attention/plan.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <queue>
+#include <utility>
+#include <vector>
+
+#include "base/require.h"
+
+namespace vdcores {
+namespace {
+
+constexpr int kTilesPerPiece = 8;  // one for each warp
+
+// Costs count positions that a single token reads.
+constexpr int kPieceCost = 96;     // of starting a piece and joining its warps
+constexpr int kCutMultiple = 64;   // a whole chunk, for any head size
+constexpr int kShortestCut = 128;  // below it, the merge costs more than the cut saves
+
+int64_t cost_of(const Piece& piece) {
+  const int positions = piece.end - piece.begin;
+  return kPieceCost + (piece.queries.count > 1 ? 2 * positions : positions);
+}
+
+/// Calls `visit(sequence, row, piece)` for KV head 0 of every uncut piece, with its positions set.
+template <class Visit>
+void each_whole_piece(const AttentionShape& shape, std::span<const AttentionSequence> sequences,
+                      Visit visit) {
+  const int most_tokens = kTilesPerPiece * AttentionArgs{.group = shape.group()}.tile_tokens();
+  int first_row = 0;
+  for (const AttentionSequence& sequence : sequences) {
+    for (int token = 0; token < sequence.rows; token += most_tokens) {
+      Piece piece{.queries = {first_row + token, std::min(most_tokens, sequence.rows - token)},
+                  .cache_row = -1};
+      piece.position = sequence.position + token;
+      piece.begin = std::max(0, piece.position + 1 - shape.window) / kPageRows * kPageRows;
+      piece.end = piece.position + piece.queries.count;
+      piece.pages = {sequence.pages + piece.begin / kPageRows, ceil_div(piece.end - piece.begin, kPageRows)};
+      visit(sequence, piece);
+    }
+    first_row += sequence.rows;
+  }
+}
+
+struct Dealt {
+  int share = 0;
+  int kv_head = 0;
+  Piece piece;
+};
+
+/// Gives the costliest piece left to the share with the least work, until none is left.
+void deal_whole(std::vector<Dealt*> pieces, std::vector<int64_t>& loads) {
+  std::ranges::stable_sort(pieces, std::greater{}, [](const Dealt* dealt) { return cost_of(dealt->piece); });
+  using Entry = std::pair<int64_t, int>;
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> lightest;
+  for (int share = 0; share < std::ssize(loads); ++share) lightest.emplace(0, share);
+  for (Dealt* dealt : pieces) {
+    dealt->share = lightest.top().second;
+    lightest.pop();
+    lightest.emplace(loads[dealt->share] += cost_of(dealt->piece), dealt->share);
+  }
+}
+
+/// Takes the first `positions` off a one-token piece.
+Piece cut_front(Piece& rest, int positions) {
+  Piece front = rest;
+  front.end = rest.begin += positions;
+  front.pages.count = positions / kPageRows;
+  front.cache_row = -1;
+  rest.pages.first += front.pages.count;
+  rest.pages.count -= front.pages.count;
+  return front;
+}
+
+/// Deals prompts whole, then fills each share up to the average with cuts of the single tokens' pieces.
+/// The cuts of a piece follow one another in the result.
+std::vector<Dealt> deal_with_cuts(std::vector<Dealt> pieces, int shares) {
+  std::vector<Dealt*> prompts;
+  int64_t left = 0;
+  for (Dealt& dealt : pieces) {
+    left += cost_of(dealt.piece);
+    if (dealt.piece.queries.count > 1) prompts.push_back(&dealt);
+  }
+  std::vector<int64_t> loads(shares);
+  deal_whole(prompts, loads);
+
+  std::vector<Dealt> all;
+  int share = 0;
+  const auto fair_load = [&] {
+    return std::max<int64_t>(kPieceCost + kShortestCut, left / (shares - share) + kPieceCost);
+  };
+  int64_t limit = fair_load();
+  for (Dealt& rest : pieces) {
+    while (rest.piece.queries.count == 1 && share + 1 < shares &&
+           loads[share] + cost_of(rest.piece) > limit + kCutMultiple / 2) {
+      const int64_t room =
+          (limit - loads[share] - kPieceCost + kCutMultiple / 2) / kCutMultiple * kCutMultiple;
+      if (room >= kShortestCut && room < rest.piece.end - rest.piece.begin) {
+        all.push_back({share, rest.kv_head, cut_front(rest.piece, static_cast<int>(room))});
+        left -= room;
+      }
+      left -= loads[share++];
+      limit = fair_load();
+    }
+    if (rest.piece.queries.count == 1) loads[rest.share = share] += cost_of(rest.piece);
+    all.push_back(rest);
+  }
+  return all;
+}
+
+/// Points the pieces at rows of the partial results, and lists for each row and KV head which it has.
+void write_merges(const AttentionPlan& plan, std::vector<Dealt>& pieces, StepTable& table) {
+  const int kv_heads = plan.shape().kv_heads;
+  std::vector<Run> runs(size_t{1} * plan.rows() * kv_heads);
+  int next_row = 0;
+  for (auto& [share, kv_head, piece] : pieces) {
+    piece.out_row = next_row;
+    piece.out_col = 0;
+    for (int token = 0; token < piece.queries.count; ++token, ++next_row)
+      if (Run& run = runs[(piece.queries.first + token) * kv_heads + kv_head]; run.count++ == 0)
+        run.first = next_row;
+  }
+  std::vector<Merge> merges;
+  for (int block = 0; block < plan.merge_blocks(); ++block)
+    for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
+      const Span rows = plan.merge_rows(block);
+      merges.clear();
+      for (int row = 0; row < rows.size; ++row)
+        if (const Run& run = runs[(rows.begin + row) * kv_heads + kv_head]; run.count > 0)
+          merges.push_back({run, row});
+      table.set_list<Merge>(plan.merge_list(block, kv_head), merges);
+    }
+}
+
+int cache_row(const StepTable& table, const AttentionSequence& sequence, int position) {
+  return table.words()[sequence.pages + position / kPageRows] * kPageRows + position % kPageRows;
+}
+
+}  // namespace
+
+void AttentionShape::check() const {
+  require(kv_heads > 0 && heads % kv_heads == 0 && group() >= 1 && group() <= 16,
+          "attention takes 1 to 16 query heads for each KV head, not {} for {}", heads, kv_heads);
+  require(dim >= 16 && dim <= 128 && dim % 16 == 0,
+          "attention takes heads of 16 to 128 in steps of 16, not {}", dim);
+}
+
+AttentionPlan::AttentionPlan(const AttentionShape& shape, AttentionMode mode, int rows, bool splits,
+                             int cores, TableLayout& layout)
+    : shape_(shape),
+      mode_(mode),
+      rows_(rows),
+      splits_(splits),
+      shares_(splits ? cores : std::min(cores, rows * shape.kv_heads)),
+      piece_lists_(layout.reserve(shares_ * kWordsOf<ListHead>)),
+      merge_lists_(layout.reserve(splits ? merge_blocks() * shape.kv_heads * kWordsOf<ListHead> : 0)),
+      row_places_(layout.reserve(is_decode() ? 0 : rows * kWordsOf<RowPlace>)) {
+  shape.check();
+}
+
+int64_t AttentionPlan::imbalance_bytes(const AttentionShape& shape,
+                                       std::span<const AttentionSequence> sequences, int cores) {
+  int64_t count = 0, total = 0, longest = 0, shortest = INT64_MAX;
+  each_whole_piece(shape, sequences, [&](const AttentionSequence&, const Piece& piece) {
+    total += shape.kv_heads * cost_of(piece);
+    if (piece.queries.count > 1) return;
+    count += shape.kv_heads;
+    longest = std::max(longest, cost_of(piece));
+    shortest = std::min(shortest, cost_of(piece));
+  });
+  if (count == 0) return 0;
+  const int64_t busiest = std::max(longest, ceil_div<int64_t>(count, cores) * shortest);
+  return std::max<int64_t>(0, busiest - total / cores - kPieceCost) * 2 * shape.dim * int{sizeof(bf16)};
+}
+
+void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTable& table) const {
+  const AttentionArgs args{.group = shape_.group(), .dim = shape_.dim};
+  int row = 0;
+  for (const AttentionSequence& sequence : sequences) {
+    require(sequence.rows > 0 && row + sequence.rows <= rows_ && (!is_decode() || sequence.rows == 1),
+            "the step's sequences do not fit its program of {} rows", rows_);
+    for (int position = sequence.position; position < sequence.position + sequence.rows; ++position, ++row)
+      if (!is_decode()) table.set(row_place(row), RowPlace{position, cache_row(table, sequence, position)});
+  }
+  require(!is_decode() || row == rows_, "a decode step needs all of its {} rows", rows_);
+  for (; row < rows_; ++row) table.set(row_place(row), RowPlace{0, -1});
+
+  std::vector<Dealt> pieces;
+  each_whole_piece(shape_, sequences, [&](const AttentionSequence& sequence, Piece piece) {
+    if (is_decode()) piece.cache_row = cache_row(table, sequence, piece.position);
+    piece.out_row = piece.queries.first;
+    for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+      piece.pages.column = kv_head * 2 * args.dim;
+      piece.queries.column =
+          kv_head * (is_decode() ? (args.group + 2) * args.dim : args.group * args.head_pitch());
+      piece.out_col = kv_head * args.group * args.dim;
+      pieces.push_back({0, kv_head, piece});
+    }
+  });
+  if (splits_) {
+    pieces = deal_with_cuts(std::move(pieces), shares_);
+    write_merges(*this, pieces, table);
+  } else {
+    std::vector<Dealt*> all(pieces.size());
+    std::iota(all.begin(), all.end(), pieces.data());
+    std::vector<int64_t> loads(shares_);
+    deal_whole(std::move(all), loads);
+  }
+
+  std::ranges::stable_sort(pieces, {}, &Dealt::share);
+  std::vector<Piece> list;
+  for (auto dealt = pieces.begin(); dealt != pieces.end();) {
+    const int share = dealt->share;
+    for (list.clear(); dealt != pieces.end() && dealt->share == share; ++dealt) list.push_back(dealt->piece);
+    table.set_list<Piece>(piece_list(share), list);
+  }
+}
+
+}  // namespace vdcores

@@ -1,0 +1,78 @@
+// Deals each step's attention over the cores. The program has a task for each share; what the share
+// does is a list in the step table.
+#pragma once
+
+#include <climits>
+#include <span>
+
+#include "base/layout.h"
+#include "graph/step_table.h"
+#include "ops/attention/records.h"
+
+namespace vdcores {
+
+constexpr int kNoWindow = INT_MAX / 2;
+
+struct AttentionShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int dim = 0;
+  int window = kNoWindow;
+
+  int group() const { return heads / kv_heads; }
+  /// Throws `InputError` unless the handlers can do it.
+  void check() const;
+};
+
+/// One sequence's rows in a step. Sequences follow one another from row 0.
+struct AttentionSequence {
+  int rows = 0;
+  int position = 0;  // of the first
+  int pages = 0;     // the word offset of its page list in the step table
+};
+
+enum class AttentionMode : uint8_t {
+  kDecode,  // every row is a sequence, padding included
+  kCausal,  // sequences have any number of rows, and the last rows may belong to none
+};
+
+class AttentionPlan {
+ public:
+  /// With `splits`, long contexts are cut into pieces by their bytes, which costs a merge.
+  AttentionPlan(const AttentionShape& shape, AttentionMode mode, int rows, bool splits, int cores,
+                TableLayout& layout);
+
+  /// How many more bytes the busiest core would read than the average one, if nothing were split.
+  static int64_t imbalance_bytes(const AttentionShape& shape, std::span<const AttentionSequence> sequences,
+                                 int cores);
+
+  void write(std::span<const AttentionSequence> sequences, StepTable& table) const;
+
+  const AttentionShape& shape() const { return shape_; }
+  int rows() const { return rows_; }
+  bool is_decode() const { return mode_ == AttentionMode::kDecode; }
+  bool splits() const { return splits_; }
+  int shares() const { return shares_; }
+  int partial_rows() const { return rows_ * shape_.kv_heads + shares_; }
+  int merge_blocks() const { return lesser(rows_, kMostMergeBlocks); }
+  Span merge_rows(int block) const { return Span{0, rows_}.part(block, merge_blocks()); }
+
+  // Word offsets in the step table.
+  int piece_list(int share) const { return piece_lists_ + share * kWordsOf<ListHead>; }
+  int merge_list(int block, int kv_head) const {
+    return merge_lists_ + (block * shape_.kv_heads + kv_head) * kWordsOf<ListHead>;
+  }
+  int row_place(int row) const { return row_places_ + row * kWordsOf<RowPlace>; }
+
+ private:
+  static constexpr int kMostMergeBlocks = 16;
+
+  AttentionShape shape_;
+  AttentionMode mode_;
+  int rows_;
+  bool splits_;
+  int shares_;
+  int piece_lists_, merge_lists_, row_places_;
+};
+
+}  // namespace vdcores

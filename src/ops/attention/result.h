@@ -1,0 +1,25 @@
+#pragma once
+
+#include "isa/ports.h"
+#include "ops/attention/records.h"
+
+namespace vdcores {
+
+/// Writes a piece's results, whole or partial.
+struct AttentionResult {
+  const AttentionArgs& args;
+  const Piece& piece;
+  const Writer& writer;
+
+  VD_DEVICE void put(int token, int head, int col, Pair values) const {
+    const int pitch = args.split ? args.partial_pitch() : args.dim;
+    writer.put_pair(piece.out_row + token, piece.out_col + head * pitch + col, values);
+  }
+
+  /// `total` is the sum of exp(score - top).
+  VD_DEVICE void put_weight(int token, int head, float top, float total) const {
+    if (args.split) put(token, head, args.dim, {top + logarithm(total), 0});
+  }
+};
+
+}  // namespace vdcores

@@ -1,0 +1,46 @@
+#include "ops/backends/backends.h"
+
+#include <charconv>
+#include <filesystem>
+#include <string_view>
+
+#include "base/require.h"
+#include "ops/backends/kernels.h"
+
+namespace vdcores {
+
+std::unique_ptr<Backend> open_gpu([[maybe_unused]] int index) {
+#ifdef VDCORES_WITH_CUDA
+  return gpu::make_backend({narrow_kernel(), wide_kernel()}, index);
+#else
+  refuse(
+      "this build of VDCores is for the CPU only; put CUDA's nvcc (12.8 or newer) on PATH and build again");
+#endif
+}
+
+std::unique_ptr<Backend> open_device(const std::string& device, int threads,
+                                     const std::function<void(const std::string&)>& on_notice) {
+  if (device == "cpu") return open_cpu(threads);
+  int index = 0;
+  if (device != "auto" && device != "cuda") {
+    constexpr std::string_view kPrefix = "cuda:";
+    const auto parse = [&] {
+      const auto [end, error] =
+          std::from_chars(device.data() + kPrefix.size(), device.data() + device.size(), index);
+      return error == std::errc{} && *end == '\0' && index >= 0;
+    };
+    require(device.starts_with(kPrefix) && parse(), "device must be auto, cpu, cuda or cuda:N, not '{}'",
+            device);
+  }
+  try {
+    return open_gpu(index);
+  } catch (const Error& error) {
+    require(device == "auto", "device '{}' cannot be used: {}", device, error.what());
+    std::error_code ignored;
+    if (on_notice && std::filesystem::exists("/dev/nvidiactl", ignored))
+      on_notice(fmt::format("Running on the CPU although there is a GPU: {}.", error.what()));
+    return open_cpu(threads);
+  }
+}
+
+}  // namespace vdcores

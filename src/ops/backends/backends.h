@@ -1,0 +1,23 @@
+// The runtimes, instantiated for the handlers of ops/registry.h.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "runtime/backend.h"
+
+namespace vdcores {
+
+/// With 0 threads, one for each processor. Programs are compiled for `imitated`, if that is given.
+std::unique_ptr<Backend> open_cpu(int threads = 0, const std::optional<Machine>& imitated = {});
+
+/// Throws `InputError` with the cause if that GPU cannot be used.
+std::unique_ptr<Backend> open_gpu(int index = 0);
+
+/// Opens "cpu", "cuda", "cuda:N" or "auto". When "auto" passes over a GPU that is there, it says why.
+std::unique_ptr<Backend> open_device(const std::string& device, int threads,
+                                     const std::function<void(const std::string&)>& on_notice);
+
+}  // namespace vdcores

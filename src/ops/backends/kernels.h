@@ -1,0 +1,10 @@
+#pragma once
+
+#include "runtime/cuda/cuda_backend.h"
+
+namespace vdcores {
+
+gpu::Kernel narrow_kernel();
+gpu::Kernel wide_kernel();
+
+}  // namespace vdcores

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "isa/ports.h"
+
+namespace vdcores::cpu {
+
+/// x times the transpose of some weight rows, with SIMD. The results last until this thread's next product.
+class Product {
+ public:
+  /// Multiplies x by `gain` first, unless that is empty.
+  Product(const Tile<bf16>& weights, const Tile<bf16>& x, const Tile<bf16>& gain);
+
+  template <class Core, class Chunks>
+  Product(Core& /*core*/, Chunks& weights, Chunks& x, const Tile<bf16>& gain = {})
+      : Product(weights.whole(), x.whole(), gain) {}
+
+  /// Row `row` of x times weight rows `col` and `col + 1`.
+  Pair pair(int row, int col) const { return load_pair(sums_ + (row * pitch_ + col)); }
+  /// The sum of the squares of a row of x, if there was a gain.
+  float squares(int row) const { return squares_[row]; }
+
+ private:
+  const float* sums_;
+  const float* squares_;
+  int pitch_;
+};
+
+}  // namespace vdcores::cpu

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+
+#include "graph/graph.h"
+
+namespace vdcores {
+
+/// Weights are bf16 in groups of this many rows, one tensor-core tile.
+constexpr int kWeightGroup = 16;
+/// A gated weight alternates this many gate rows with as many up rows, so that they share a tile.
+constexpr int kGateRun = kWeightGroup / 2;
+/// Up to this many rows, a product costs the arithmetic of one.
+constexpr int kNarrowRows = 8;
+
+struct Norm {
+  Value gain;
+  float eps = 0;
+};
+
+/// In the order in which they apply.
+struct LinearOptions {
+  Norm norm;          // RMS norm of the input
+  Value bias;         // one row, with a column for each row of the weight
+  bool gate = false;  // silu(gate) * up, which halves the columns
+  Value add;          // of the result's shape
+};
+
+/// x times the transpose of `weight`. The columns of x are a multiple of 16.
+Value linear(Graph& graph, const std::string& name, Value x, Value weight, const LinearOptions& options = {});
+
+}  // namespace vdcores

@@ -1,0 +1,33 @@
+// Every handler. A program runs in the first GPU kernel whose list has all that it calls; the two are
+// apart so that wide tiles do not take decode's registers and instruction cache.
+#pragma once
+
+#include "ops/attention/handlers.h"
+#include "ops/gather_rows.h"
+#include "ops/greedy.h"
+#include "ops/linear/narrow.h"
+#include "ops/linear/wide.h"
+#include "ops/rms_norm.h"
+
+namespace vdcores {
+
+template <class... A, class... B>
+TypeList<A..., B...> concatenate(TypeList<A...>, TypeList<B...>);
+
+template <class A, class B>
+using Joined = decltype(concatenate(A{}, B{}));
+
+using CommonHandlers = TypeList<MergeAttention, GatherRows, SummarizeLogits, ChooseGreedily>;
+
+using NarrowOnly = TypeList<NarrowLinear<1>, NarrowLinear<2>, NarrowLinear<4>, NarrowLinear<8>,  //
+                            DecodeAttention<64>, DecodeAttention<128>>;
+
+using WideOnly =
+    TypeList<WideProduct<16>, WideProduct<32>, WideProduct<64>, WideProduct<128>, WideProduct<256>,
+             FinishProduct, RmsNorm, RotateAndAppend, CausalAttention<64>, CausalAttention<128>>;
+
+using NarrowHandlers = Joined<NarrowOnly, CommonHandlers>;
+using WideHandlers = Joined<WideOnly, CommonHandlers>;
+using AllHandlers = Joined<NarrowOnly, WideHandlers>;
+
+}  // namespace vdcores

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace vdcores {
+
+struct RmsNorm {
+  static constexpr auto kName = "rms_norm";
+  struct Args {
+    float eps;
+  };
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> x, Held<bf16> gain, Sink y) {
+    while (x.has_next()) {
+      const Tile<bf16> row = x.next();
+      float squares = 0;
+      core.each(row.cols / 2, [&](int pair) {
+        const auto [a, b] = row.pair(0, 2 * pair);
+        squares += a * a + b * b;
+      });
+      const float scale = inverse_sqrt(core.sum(squares) / static_cast<float>(row.cols) + args.eps);
+      y.fill(core, row, [&](int /*row*/, int col) { return row.pair(0, col) * scale * gain.pair(0, col); });
+    }
+  }
+};
+
+inline Value rms_norm(Graph& graph, const std::string& name, Value x, Value gain, float eps) {
+  require(gain.rows == 1 && gain.cols == x.cols && x.cols % 2 == 0,
+          "{}: the gain is {} x {}, but '{}' has {} columns, which must be even", name, gain.rows, gain.cols,
+          graph.name_of(x), x.cols);
+  const Value y = graph.result(name, x.rows, x.cols);
+  graph.add<RmsNorm>(name, [=](Tasks<RmsNorm>& tasks) {
+    const int blocks = lesser(x.rows, tasks.cores());
+    for (int block = 0; block < blocks; ++block) {
+      const Span rows = Span{0, x.rows}.part(block, blocks);
+      tasks.add({eps}, x.row_range(rows).in_chunks(1, x.cols), gain.all(), y.row_range(rows));
+    }
+  });
+  return y;
+}
+
+}  // namespace vdcores
