@@ -39,7 +39,7 @@ std::vector<int> parse_contexts(const std::string& list) {
 }
 
 template <class T>
-void multiply(std::vector<Case>& cases, T Case::*field, const std::vector<T>& values) {
+void multiply(std::vector<Case>& cases, T Case::* field, const std::vector<T>& values) {
   std::vector<Case> product;
   for (Case one : cases) {
     for (const T& value : values) {

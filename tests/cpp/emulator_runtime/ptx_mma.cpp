@@ -32,7 +32,7 @@ Quad load_four(const char* name, const void* row) {
     uint16_t matrices[4][8][8];
     for (int i = 0; i < kWarpSize; ++i) std::memcpy(matrices[i / 8][i % 8], lanes[i].row, kRowBytes);
     for (int i = 0; i < kWarpSize; ++i) {
-      const auto fragment = [r = i / 4, c = i % 4 * 2](const uint16_t(&m)[8][8]) {
+      const auto fragment = [r = i / 4, c = i % 4 * 2](const uint16_t (&m)[8][8]) {
         return Transposed ? m[c][r] | uint32_t{m[c + 1][r]} << 16 : m[r][c] | uint32_t{m[r][c + 1]} << 16;
       };
       lanes[i].fragments = {fragment(matrices[0]), fragment(matrices[1]), fragment(matrices[2]),

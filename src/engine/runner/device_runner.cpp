@@ -1,0 +1,207 @@
+#include "engine/runner/device_runner.h"
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include "engine/runner/program_cache.h"
+#include "engine/runner/sizing.h"
+#include "engine/runner/step_writer.h"
+#include "ops/backends/backends.h"
+#include "ops/linear/linear.h"
+
+namespace vdcores {
+namespace {
+
+class DeviceRunner final : public Runner {
+ public:
+  DeviceRunner(const ModelSource& model, const EngineOptions& options, std::unique_ptr<Backend> backend);
+  ~DeviceRunner() override { abandon_steps(); }
+
+  const RunnerLimits& limits() const override { return limits_; }
+  void submit(const Step& step) override;
+  void submit_masks(std::span<const uint32_t> /*masks*/) override { refuse("token masks are not supported"); }
+  std::span<const Sample> collect() override;
+  void read_logits(int sample, std::span<float> logits) override;
+
+  AdapterHandle register_adapter(const std::string& /*folder*/) override {
+    refuse("adapters are not supported");
+  }
+  void begin_load(AdapterHandle /*adapter*/, int /*slot*/) override {}
+  bool is_loaded(int /*slot*/) override { return false; }
+  void unregister(AdapterHandle /*adapter*/) override {}
+
+  void set_schedule(const std::string& schedule) override {
+    programs_->set_schedule(Schedule::parse(schedule));
+  }
+  int64_t bytes_per_step(std::span<const int> contexts) const override;
+  double read_roof_ms(int64_t bytes) override { return backend_->read_roof_ms(bytes); }
+
+ private:
+  /// Where the device leaves one step's results.
+  struct Results {
+    Buffer tokens, logprobs;
+  };
+  struct PendingStep {
+    const Results* results = nullptr;
+    int samples = 0;
+    int launches = 0;
+  };
+
+  const ProgramFacts& facts() const { return programs_->facts(); }
+  std::byte* add_state(const std::string& name, const Layout& layout, bool poison);
+  std::byte* address_of(const Tensor& tensor) const;
+  void launch(const ProgramKey& key, const LoadedProgram& program);
+  void abandon_steps() noexcept;
+
+  std::unique_ptr<Backend> backend_;
+  RunnerLimits limits_;
+  WeightSpecs weight_specs_;
+  DeviceWeights weights_;
+  std::map<std::string, Buffer> state_;
+  std::array<Results, kMaxStepsInFlight> results_;
+  std::optional<ProgramCache> programs_;
+  std::deque<PendingStep> pending_;
+  uint64_t submitted_ = 0;
+  StepTable table_;
+  std::vector<Sample> samples_;
+};
+
+DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& options,
+                           std::unique_ptr<Backend> backend)
+    : backend_(std::move(backend)),
+      limits_(choose_step_limits(model.config, options, *backend_)),
+      weight_specs_(weights_of(model.config)),
+      weights_(weight_specs_, *model.weights, *backend_, options.on_progress) {
+  const ModelConfig& config = model.config;
+  const bool is_gpu = backend_->is_gpu(), poison = options.poison_buffers;
+  Backend::Options run_options{.poison = poison};
+  if (options.device_timeout_s > 0)
+    run_options.deadline =
+        std::chrono::microseconds(static_cast<int64_t>(std::min(options.device_timeout_s, 1e6) * 1e6));
+  backend_->set_options(run_options);
+
+  choose_pool_size(config, options, *backend_, limits_);
+  for (int layer = 0; layer < config.layers; ++layer)
+    add_state(cache_name(layer), cache_layout(config, limits_.pages), poison);
+  const Layout frequencies{DType::kF32, 1, config.head_dim / 2};
+  backend_->upload(add_state(kRopeFrequencies, frequencies, false), config.rope_frequencies.data(),
+                   frequencies.bytes());
+
+  const StepTensors tensors(config, row_bucket(std::max(limits_.max_rows, kNarrowRows + 1), is_gpu),
+                            row_bucket(limits_.max_sequences, is_gpu));
+  add_state(StepTensors::kHidden, tensors.hidden, poison);
+  add_state(StepTensors::kLogits, tensors.logits, poison);
+  add_state(StepTensors::kChosen, tensors.chosen, false);
+  for (Results& results : results_)
+    results = {backend_->allocate_results(tensors.chosen.bytes()),
+               backend_->allocate_results(tensors.logprobs.bytes())};
+
+  const int drawable =
+      options.tokenizer_size > 0 ? std::min(options.tokenizer_size, config.vocab) : config.vocab;
+  programs_.emplace(*backend_,
+                    ProgramFacts{config, tensors, backend_->machine(), Schedule::parse(options.schedule),
+                                 limits_.pages, drawable},
+                    [this](const Tensor& tensor) { return address_of(tensor); });
+  if (is_gpu) programs_->load_all(limits_.max_rows, limits_.max_sequences);
+}
+
+std::byte* DeviceRunner::add_state(const std::string& name, const Layout& layout, bool poison) {
+  std::byte* address = (state_[name] = backend_->allocate(layout.bytes())).get();
+  if (poison) backend_->fill(address, 0xFF, layout.bytes());
+  return address;
+}
+
+std::byte* DeviceRunner::address_of(const Tensor& tensor) const {
+  std::byte* weight = weights_.find(tensor.name);
+  return weight != nullptr ? weight : state_.at(tensor.name).get();
+}
+
+void DeviceRunner::launch(const ProgramKey& key, const LoadedProgram& program) {
+  PendingStep& step = pending_.back();
+  Launch launch{table_.words()};
+  if (key.stage != Stage::kLayers)
+    launch.arguments = {step.results->tokens.get(), step.results->logprobs.get()};
+  backend_->launch(program.executable, launch);
+  ++step.launches;
+}
+
+void DeviceRunner::submit(const Step& step) {
+  try {
+    StepWriter writer(facts(), step, backend_->is_gpu());
+    pending_.push_back({&results_[submitted_++ % kMaxStepsInFlight], writer.samples()});
+    const LoadedProgram& layers = programs_->get(writer.layers_key());
+    writer.write_layers(layers.format, table_);
+    launch(writer.layers_key(), layers);
+    if (writer.needs_head()) {
+      const LoadedProgram& head = programs_->get(writer.head_key());
+      writer.write_head(head.format, table_);
+      launch(writer.head_key(), head);
+    }
+  } catch (...) {
+    abandon_steps();
+    throw;
+  }
+}
+
+std::span<const Sample> DeviceRunner::collect() {
+  const PendingStep step = pending_.front();
+  pending_.pop_front();
+  try {
+    for (int launch = 0; launch < step.launches; ++launch) backend_->wait();
+  } catch (...) {
+    abandon_steps();
+    throw;
+  }
+  samples_.resize(step.samples);
+  for (int index = 0; index < step.samples; ++index) {
+    samples_[index].token = reinterpret_cast<const Token*>(step.results->tokens.get())[index];
+    samples_[index].logprob = *reinterpret_cast<const float*>(step.results->logprobs.get() +
+                                                              facts().tensors.logprobs.offset(index, 0));
+  }
+  return samples_;
+}
+
+void DeviceRunner::abandon_steps() noexcept {
+  pending_.clear();
+  try {
+    while (backend_->in_flight() > 0) backend_->wait();
+  } catch (const std::exception&) {
+    return;  // a failed wait drops the other runs too
+  }
+}
+
+void DeviceRunner::read_logits(int sample, std::span<float> logits) {
+  backend_->download(logits.data(),
+                     state_.at(StepTensors::kLogits).get() + facts().tensors.logits.offset(sample, 0),
+                     static_cast<int64_t>(logits.size_bytes()));
+}
+
+int64_t DeviceRunner::bytes_per_step(std::span<const int> contexts) const {
+  const ModelConfig& config = facts().config;
+  int64_t elements = 0;
+  for (const auto& [name, spec] : weight_specs_) elements += int64_t{spec.rows()} * std::max(spec.cols, 1);
+  // Of a table that is only looked up in, a step reads next to nothing.
+  if (!config.tied_embeddings) elements -= int64_t{config.vocab} * config.hidden;
+  int64_t bytes = elements * int{sizeof(bf16)};
+  for (int layer = 0; layer < config.layers; ++layer)
+    for (const int context : contexts)
+      bytes += std::min(context, attention_shape(config, layer).window) * kv_bytes_per_token(config) /
+               config.layers;
+  return bytes;
+}
+
+}  // namespace
+
+std::unique_ptr<Runner> make_runner(const ModelSource& model, const EngineOptions& options,
+                                    std::unique_ptr<Backend> backend) {
+  Schedule::parse(options.schedule)
+      .narrowed(backend->machine());  // refuses a bad one before the weights load
+  return std::make_unique<DeviceRunner>(model, options, std::move(backend));
+}
+
+std::unique_ptr<Runner> make_runner(const ModelSource& model, const EngineOptions& options) {
+  return make_runner(model, options, open_device(options.device, options.threads, options.on_notice));
+}
+
+}  // namespace vdcores

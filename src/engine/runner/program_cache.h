@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "engine/runner/step_programs.h"
+#include "runtime/backend.h"
+
+namespace vdcores {
+
+struct LoadedProgram {
+  std::shared_ptr<Executable> executable;
+  StepFormat format;
+};
+
+/// The rows of the smallest program that takes `rows`. A GPU has few sizes, so that all can be compiled
+/// ahead. A CPU pays for every padding row, and compiles in milliseconds.
+int row_bucket(int rows, bool is_gpu);
+
+/// Split attention is worth its partial results only where few rows leave cores idle.
+constexpr int kMostSplitRows = 256;
+
+/// A model's programs, each compiled, verified and loaded once.
+class ProgramCache {
+ public:
+  ProgramCache(Backend& backend, ProgramFacts facts, Bindings bindings)
+      : backend_(backend), facts_(std::move(facts)), bindings_(std::move(bindings)) {}
+
+  const ProgramFacts& facts() const { return facts_; }
+  const LoadedProgram& get(const ProgramKey& key);
+
+  /// Loads every program that steps of up to these sizes can need.
+  void load_all(int max_rows, int max_samples);
+
+  void set_schedule(const Schedule& schedule);
+
+ private:
+  LoadedProgram load(const ProgramKey& key) const;
+
+  Backend& backend_;
+  ProgramFacts facts_;
+  Bindings bindings_;
+  std::map<ProgramKey, LoadedProgram> programs_;
+};
+
+}  // namespace vdcores

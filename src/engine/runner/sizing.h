@@ -1,0 +1,21 @@
+// Turns options of 0 into sizes that suit the model and the device.
+#pragma once
+
+#include "engine/runner.h"
+#include "models/config.h"
+#include "runtime/backend.h"
+
+namespace vdcores {
+
+/// All but the KV pool, which needs to know what memory the weights leave.
+RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& options,
+                                const Backend& backend);
+
+/// Sets `pages` and `max_idle_pages`, once the weights are on the device.
+void choose_pool_size(const ModelConfig& config, const EngineOptions& options, const Backend& backend,
+                      RunnerLimits& limits);
+
+/// Of one token, in all layers.
+int64_t kv_bytes_per_token(const ModelConfig& config);
+
+}  // namespace vdcores

@@ -1,0 +1,55 @@
+// The programs that make up a model's steps.
+#pragma once
+
+#include "isa/program.h"
+#include "models/model_graph.h"
+
+namespace vdcores {
+
+enum class Stage : uint8_t {
+  kWhole,   // tokens to chosen tokens, for a few sequences of one row each
+  kLayers,  // tokens to hidden states
+  kHead,    // the hidden states that are sampled, to chosen tokens
+};
+
+struct ProgramKey {
+  Stage stage = Stage::kWhole;
+  StepShape shape;
+
+  auto operator<=>(const ProgramKey&) const = default;
+};
+
+/// The tensors through which programs hand results to each other and to the host.
+struct StepTensors {
+  StepTensors(const ModelConfig& config, int max_rows, int max_samples);
+
+  // State.
+  static constexpr auto kHidden = "hidden", kLogits = "logits", kChosen = "chosen";
+  Layout hidden;
+  Layout logits;
+  Layout chosen;  // each sample's token, which the next step can take without the host
+  // The arguments of a program that chooses: `chosen` again, then this.
+  Layout logprobs;
+};
+
+/// All that fixes a model's programs.
+struct ProgramFacts {
+  ModelConfig config;
+  StepTensors tensors;
+  Machine machine;
+  Schedule schedule;
+  int pages = 0;
+  int drawable_tokens = 0;
+};
+
+struct StepProgram {
+  Program program;
+  StepFormat format;  // for `Stage::kHead`, the "tokens" are the rows that are sampled
+};
+
+StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key);
+
+/// The weights that the model's programs read.
+WeightSpecs weights_of(const ModelConfig& config);
+
+}  // namespace vdcores

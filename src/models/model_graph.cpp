@@ -1,0 +1,43 @@
+#include "models/model_graph.h"
+
+namespace vdcores {
+
+std::string cache_name(int layer) { return fmt::format("kv.{}", layer); }
+
+Layout cache_layout(const ModelConfig& config, int pages) {
+  return {DType::kBf16, pages * kPageRows, 2 * config.kv_heads * config.head_dim, kPageRows};
+}
+
+AttentionShape attention_shape(const ModelConfig& config, int layer) {
+  const int window = config.windows[layer];
+  return {config.heads, config.kv_heads, config.head_dim, window > 0 ? lesser(window, kNoWindow) : kNoWindow};
+}
+
+ModelGraph::ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, int pages)
+    : graph_(graph), config_(config), shape_(shape), pages_(pages) {
+  format_.tokens = format_.layout.reserve(shape.rows);
+}
+
+Value ModelGraph::weight(const std::string& name, const WeightSpec& spec) {
+  Value& value = constants_[name];
+  if (weights_.try_emplace(name, spec).second) value = graph_.constant(name, spec.layout());
+  return value;
+}
+
+const AttentionPlan& ModelGraph::attention_plan(int layer) {
+  const AttentionShape heads = attention_shape(config_, layer);
+  return format_.attention
+      .try_emplace(heads.window, heads, shape_.mode, shape_.rows, shape_.splits, graph_.machine().cores,
+                   format_.layout)
+      .first->second;
+}
+
+Value ModelGraph::cache(int layer) { return graph_.state(cache_name(layer), cache_layout(config_, pages_)); }
+
+Value ModelGraph::rope_frequencies() {
+  Value& value = constants_[kRopeFrequencies];
+  if (!value) value = graph_.constant(kRopeFrequencies, {DType::kF32, 1, config_.head_dim / 2});
+  return value;
+}
+
+}  // namespace vdcores

@@ -1,0 +1,108 @@
+// Teacher-forced logits on every back end, against plain loops. The tolerance is twice the error that
+// those loops make themselves in bf16.
+#include "support/devices.h"
+#include "support/engines.h"
+#include "support/plain_model.h"
+
+namespace vdcores::testing {
+namespace {
+
+class Logits : public DeviceTest {
+ protected:
+  void load(const TinyShape& shape, const EngineOptions& options = {}) {
+    model_ = tiny_model(shape);
+    engine_.reset();
+    engine_.emplace(engine_on(std::move(backend_), model_, options));
+    SetUp();
+  }
+
+  void expect_right(const std::vector<int>& lengths, int rows_per_step) {
+    std::vector<std::vector<Token>> sequences;
+    sequences.reserve(lengths.size());
+    for (const int length : lengths) sequences.push_back(random_tokens(length, model_.config.vocab, ++seed_));
+    const auto logits = engine_->logits(sequences, rows_per_step);
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      const std::vector<float> exact = plain_logits(model_, sequences[i], Precision::kFloat);
+      const double tolerance =
+          2 * relative_error(plain_logits(model_, sequences[i], Precision::kBf16), exact);
+      ASSERT_LT(tolerance, 0.1);
+      EXPECT_LT(relative_error(logits[i], exact), tolerance)
+          << "sequence " << i << " of " << lengths.size() << ", " << rows_per_step << " rows a step";
+    }
+  }
+
+  /// One row a step across a page edge, eight rows of several sequences and of one, and a prompt.
+  void expect_right_in_every_mode() {
+    expect_right({18}, 1);
+    expect_right({1, 2, 2, 2, 3, 3, 4, 4}, 1);
+    expect_right({20}, 8);
+    expect_right({70, 1, 9}, 32);
+  }
+
+  ModelSource model_;
+  std::optional<Engine> engine_;
+  uint64_t seed_ = 0;
+};
+
+TEST_P(Logits, LlamaWithAnOddVocabulary) {
+  load({});
+  expect_right_in_every_mode();
+}
+
+TEST_P(Logits, Qwen3WithHeadsOf128) {
+  load({.family = "qwen3", .heads = 2, .kv_heads = 1, .head_dim = 128, .tied = true});
+  expect_right_in_every_mode();
+}
+
+TEST_P(Logits, HiddenSizeOf576AndGroupsOfThree) {
+  load({.hidden = 576, .inner = 208, .layers = 1, .heads = 9, .kv_heads = 3, .head_dim = 64});
+  expect_right_in_every_mode();
+}
+
+TEST_P(Logits, GroupsOfSixteenAndHeadsOf80) {
+  load({.layers = 1, .heads = 16, .kv_heads = 1, .head_dim = 80});
+  expect_right_in_every_mode();
+}
+
+TEST_P(Logits, GroupsOfOneWithBiasesAndAWindow) {
+  load({.heads = 3, .kv_heads = 3, .head_dim = 48, .bias = true, .window = 7});
+  expect_right_in_every_mode();
+}
+
+TEST_P(Logits, ProductsLongerThanTheRings) {
+  load({.hidden = 96, .inner = 4624, .layers = 1, .vocab = 2309}, {.schedule = "bulk_slots=3"});
+  expect_right({2}, 1);
+  expect_right({1, 1, 1, 1, 1}, 1);
+  expect_right({12}, 12);
+}
+
+TEST_P(Logits, EveryTileWidth) {
+  load({.layers = 1}, {.max_num_seqs = 256, .max_num_batched_tokens = 256});
+  for (const int rows : {16, 17, 64, 100, 256}) expect_right({rows}, rows);
+}
+
+// Arenas that programs shared would go stale here.
+TEST_P(Logits, BatchesOfEightThenOneThenEight) {
+  load({.layers = 1});
+  for (int round = 0; round < 2; ++round) {
+    expect_right(std::vector(8, 1), 1);
+    expect_right({1}, 1);
+    expect_right({12}, 12);
+  }
+}
+
+TEST_P(Logits, EverySchedule) {
+  for (const char* schedule : {"run_ahead=0", "polled_links=0", "local_links=0", "poll_early=1,prefetch=4",
+                               "bulk_copies=0,shared_kib=99", "cores=1", "bulk_slots=1,small_slots=1",
+                               "k_splits=2", "polled_rows=64"}) {
+    SCOPED_TRACE(schedule);
+    load({.hidden = 528, .inner = 64}, {.schedule = schedule});
+    expect_right({2, 1, 1}, 1);
+    expect_right({10}, 10);
+  }
+}
+
+VD_TEST_ON_EVERY_DEVICE(Logits);
+
+}  // namespace
+}  // namespace vdcores::testing

@@ -1,0 +1,173 @@
+#include "support/plain_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <string>
+
+namespace vdcores::testing {
+namespace {
+
+using Row = std::vector<float>;
+using Rows = std::vector<Row>;
+
+class PlainModel {
+ public:
+  PlainModel(const ModelSource& model, Precision precision)
+      : config_(model.config), weights_(*model.weights), precision_(precision) {}
+
+  Rows logits(std::span<const Token> tokens) const {
+    const Rows table = matrix("model.embed_tokens.weight", config_.vocab, config_.hidden);
+    Rows x;
+    for (const Token token : tokens) x.push_back(table[token]);
+    for (int layer = 0; layer < config_.layers; ++layer) {
+      const std::string prefix = "model.layers." + std::to_string(layer) + ".";
+      add(x, attention(prefix + "self_attn.", norm(prefix + "input_layernorm", x, config_.hidden),
+                       config_.windows[layer]));
+      add(x, mlp(prefix + "mlp.", norm(prefix + "post_attention_layernorm", x, config_.hidden)));
+    }
+    return linear(config_.tied_embeddings ? "model.embed_tokens" : "lm_head",
+                  norm("model.norm", x, config_.hidden), config_.vocab, false);
+  }
+
+ private:
+  float round(float value) const { return precision_ == Precision::kBf16 ? bf16(value) : value; }
+
+  Rows matrix(const std::string& name, int rows, int cols) const {
+    std::vector<bf16> values(size_t{1} * rows * cols);
+    weights_.read_rows(name, rows, cols, 0, rows, values.data());
+    Rows result;
+    for (auto row = values.begin(); row != values.end(); row += cols) result.emplace_back(row, row + cols);
+    return result;
+  }
+
+  void add(Rows& x, const Rows& other) const {
+    for (size_t row = 0; row < x.size(); ++row)
+      for (size_t col = 0; col < x[row].size(); ++col) x[row][col] = round(x[row][col] + other[row][col]);
+  }
+
+  /// Of each `width` columns.
+  Rows norm(const std::string& name, Rows x, int width) const {
+    const Row gain = matrix(name + ".weight", 1, width)[0];
+    for (Row& row : x)
+      for (auto part = row.begin(); part != row.end(); part += width) {
+        const float mean = std::inner_product(part, part + width, part, 0.0F) / static_cast<float>(width);
+        for (int col = 0; col < width; ++col)
+          part[col] = round(round(part[col] / std::sqrt(mean + config_.eps)) * gain[col]);
+      }
+    return x;
+  }
+
+  Rows linear(const std::string& name, const Rows& x, int width, bool has_bias) const {
+    const Rows weight = matrix(name + ".weight", width, static_cast<int>(x[0].size()));
+    const Row bias = has_bias ? matrix(name + ".bias", 1, width)[0] : Row(width);
+    Rows y(x.size(), bias);
+    for (size_t row = 0; row < x.size(); ++row)
+      for (int col = 0; col < width; ++col)
+        y[row][col] =
+            round(std::transform_reduce(x[row].begin(), x[row].end(), weight[col].begin(), bias[col]));
+    return y;
+  }
+
+  Rows rotated(const std::string& norm_name, Rows x) const {
+    const int dim = config_.head_dim, half = dim / 2;
+    if (config_.family == "qwen3") x = norm(norm_name, x, dim);
+    for (size_t position = 0; position < x.size(); ++position)
+      for (auto head = x[position].begin(); head != x[position].end(); head += dim)
+        for (int i = 0; i < half; ++i) {
+          const float angle = static_cast<float>(position) * config_.rope_frequencies[i], low = head[i],
+                      high = head[i + half];
+          head[i] = round(config_.rope_scale * (low * std::cos(angle) - high * std::sin(angle)));
+          head[i + half] = round(config_.rope_scale * (high * std::cos(angle) + low * std::sin(angle)));
+        }
+    return x;
+  }
+
+  Rows attention(const std::string& prefix, const Rows& x, int window) const {
+    const int dim = config_.head_dim, width = config_.heads * dim, kv_width = config_.kv_heads * dim;
+    const Rows q = rotated(prefix + "q_norm", linear(prefix + "q_proj", x, width, config_.qkv_bias));
+    const Rows k = rotated(prefix + "k_norm", linear(prefix + "k_proj", x, kv_width, config_.qkv_bias));
+    const Rows v = linear(prefix + "v_proj", x, kv_width, config_.qkv_bias);
+    Rows mixed(x.size(), Row(width));
+    for (int row = 0; row < std::ssize(x); ++row)
+      for (int col = 0; col < width; col += dim) {
+        const int kv_col = col / dim / (config_.heads / config_.kv_heads) * dim;
+        const int first = window > 0 ? std::max(0, row + 1 - window) : 0;
+        Row scores;
+        for (int key = first; key <= row; ++key)
+          scores.push_back(std::transform_reduce(&q[row][col], &q[row][col] + dim, &k[key][kv_col], 0.0F) /
+                           std::sqrt(static_cast<float>(dim)));
+        const float top = std::ranges::max(scores);
+        float total = 0, *out = &mixed[row][col];
+        for (float& score : scores) total += score = std::exp(score - top);
+        for (int key = first; key <= row; ++key)
+          for (int i = 0; i < dim; ++i) out[i] += round(scores[key - first] / total) * v[key][kv_col + i];
+        for (int i = 0; i < dim; ++i) out[i] = round(out[i]);
+      }
+    return linear(prefix + "o_proj", mixed, config_.hidden, config_.output_bias);
+  }
+
+  Rows mlp(const std::string& prefix, const Rows& x) const {
+    const Rows gate = linear(prefix + "gate_proj", x, config_.inner, config_.mlp_bias);
+    Rows inner = linear(prefix + "up_proj", x, config_.inner, config_.mlp_bias);
+    for (size_t row = 0; row < x.size(); ++row)
+      for (int col = 0; col < config_.inner; ++col)
+        inner[row][col] = round(inner[row][col] * round(gate[row][col] / (1 + std::exp(-gate[row][col]))));
+    return linear(prefix + "down_proj", inner, config_.hidden, config_.mlp_bias);
+  }
+
+  const ModelConfig& config_;
+  const WeightSource& weights_;
+  Precision precision_;
+};
+
+}  // namespace
+
+ModelSource tiny_model(const TinyShape& shape) {
+  ModelConfig config{.family = shape.family,
+                     .vocab = shape.vocab,
+                     .hidden = shape.hidden,
+                     .inner = shape.inner,
+                     .layers = shape.layers,
+                     .heads = shape.heads,
+                     .kv_heads = shape.kv_heads,
+                     .head_dim = shape.head_dim,
+                     .max_positions = 1 << 17,
+                     .eps = 1e-5F,
+                     .tied_embeddings = shape.tied,
+                     .qkv_bias = shape.bias,
+                     .output_bias = shape.bias,
+                     .mlp_bias = shape.bias};
+  for (int layer = 0; layer < shape.layers; ++layer)
+    config.windows.push_back(layer % 2 == 0 ? shape.window : 0);
+  for (int col = 0; col < shape.head_dim; col += 2)
+    config.rope_frequencies.push_back(
+        std::pow(1e4F, -static_cast<float>(col) / static_cast<float>(shape.head_dim)));
+  return {config, std::make_shared<RandomWeights>(7)};
+}
+
+std::vector<Token> random_tokens(int count, int vocab, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  std::vector<Token> tokens(count);
+  for (Token& token : tokens) token = static_cast<Token>(random() % vocab);
+  return tokens;
+}
+
+std::vector<float> plain_logits(const ModelSource& model, std::span<const Token> tokens,
+                                Precision precision) {
+  std::vector<float> all;
+  for (const Row& row : PlainModel(model, precision).logits(tokens))
+    all.insert(all.end(), row.begin(), row.end());
+  return all;
+}
+
+double relative_error(std::span<const float> got, std::span<const float> expected) {
+  if (got.size() != expected.size()) return INFINITY;
+  double difference = 0, size = 0;
+  for (size_t i = 0; i < got.size(); ++i)
+    difference += std::pow(got[i] - expected[i], 2), size += std::pow(expected[i], 2);
+  return std::isnan(difference) ? INFINITY : std::sqrt(difference / size);
+}
+
+}  // namespace vdcores::testing
