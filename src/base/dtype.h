@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "base/portable.h"
+#include "vdcores/dtype.h"
 
 namespace vdcores {
 
@@ -19,8 +20,6 @@ struct bf16 {
   }
   VD_SHARED operator float() const { return bit_cast<float>(uint32_t{bits} << 16); }
 };
-
-enum class DType : uint8_t { kBf16, kF32, kI32 };
 
 VD_SHARED constexpr int size_of(DType dtype) { return dtype == DType::kBf16 ? 2 : 4; }
 

@@ -25,10 +25,13 @@ struct Layout {
   DType dtype = DType::kBf16;
   int rows = 0;
   int cols = 0;
-  int group = 1;  // a power of two
+  int group = 1;   // a power of two
+  int stride = 0;  // bytes between the row groups of a user's tensor, in whole units; 0 if they touch
 
   int group_shift() const { return std::countr_zero(static_cast<unsigned>(group)); }
-  int64_t pitch() const { return int64_t{round_up(cols * size_of(dtype), kUnitBytes)} * group; }
+  int64_t pitch() const {
+    return stride > 0 ? stride : int64_t{round_up(cols * size_of(dtype), kUnitBytes)} * group;
+  }
   int64_t bytes() const { return ceil_div(rows, group) * pitch(); }
   int64_t offset(int row, int col) const {
     return byte_offset(row, col * size_of(dtype), group_shift(), pitch());

@@ -56,6 +56,8 @@ class Backend {
   /// In words, such as "cuda:0 (NVIDIA H100)".
   virtual std::string description() const = 0;
   virtual bool is_gpu() const = 0;
+  /// The CUDA device whose memory this is, or -1 for the host's.
+  virtual int cuda_device() const { return -1; }
   virtual int64_t free_bytes() const = 0;
   virtual int64_t total_bytes() const = 0;
 
@@ -68,6 +70,11 @@ class Backend {
   virtual void upload(std::byte* to, const void* from, int64_t bytes) = 0;
   virtual void download(void* to, const std::byte* from, int64_t bytes) = 0;
   virtual void fill(std::byte* to, uint8_t value, int64_t bytes) = 0;
+
+  /// Copies within the device, in order with the runs.
+  virtual void copy_in_order(std::byte* to, const std::byte* from, int64_t bytes) = 0;
+  /// Queues what follows on a `cudaStream_t` of the caller's. It still follows the runs before it.
+  virtual void use_stream(void* /*stream*/) {}
 
   /// The time of a plain read of that many bytes, which bounds any program that needs them.
   virtual double read_roof_ms(int64_t bytes) = 0;

@@ -48,6 +48,10 @@ void HostBackend::fill_in_order(std::byte* to, uint8_t value, int64_t bytes) {
   queue_.push_back({[=, this] { fill(to, value, bytes); }});
 }
 
+void HostBackend::copy_in_order(std::byte* to, const std::byte* from, int64_t bytes) {
+  queue_.push_back({[=] { std::copy_n(from, bytes, to); }});
+}
+
 void HostBackend::start(int set, int cores, Frame frame, std::span<const int32_t> table) {
   const auto run = [=, this, words = std::vector(table.begin(), table.end())] {
     Frame complete = frame;

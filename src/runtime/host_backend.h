@@ -18,6 +18,7 @@ class HostBackend : public Backend {
   void upload(std::byte* to, const void* from, int64_t bytes) override;
   void download(void* to, const std::byte* from, int64_t bytes) override;
   void fill(std::byte* to, uint8_t value, int64_t bytes) override;
+  void copy_in_order(std::byte* to, const std::byte* from, int64_t bytes) override;
 
  protected:
   using Backend::Backend;

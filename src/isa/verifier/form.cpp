@@ -25,7 +25,7 @@ void check_tensors(const Program& program) {
   for (const Tensor& tensor : program.tensors) {
     const Layout& layout = tensor.layout;
     require(layout.rows > 0 && layout.cols > 0 && std::has_single_bit(static_cast<unsigned>(layout.group)) &&
-                layout.pitch() <= INT32_MAX,
+                layout.pitch() <= INT32_MAX && layout.pitch() % kUnitBytes == 0,
             "'{}' has an impossible layout", tensor.name);
     const int64_t room = tensor.storage == Storage::kArena    ? program.arena_bytes
                          : tensor.storage == Storage::kPolled ? program.polled_bytes

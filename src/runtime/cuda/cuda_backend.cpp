@@ -81,6 +81,7 @@ class CudaBackend final : public Backend {
 
   std::string description() const override { return fmt::format("cuda:{} ({})", device_, machine().name); }
   bool is_gpu() const override { return true; }
+  int cuda_device() const override { return device_; }
   int64_t free_bytes() const override { return memory().first; }
   int64_t total_bytes() const override { return memory().second; }
 
@@ -115,6 +116,19 @@ class CudaBackend final : public Backend {
     enter();
     check(cudaMemsetAsync(to, value, bytes, cudaStreamPerThread), "fill memory");
     check(cudaStreamSynchronize(cudaStreamPerThread), "fill memory");
+  }
+
+  void copy_in_order(std::byte* to, const std::byte* from, int64_t bytes) override {
+    enter();
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, run_stream_), "copy memory");
+  }
+
+  void use_stream(void* stream) override {
+    if (std::exchange(run_stream_, static_cast<cudaStream_t>(stream)) == stream || started_ == finished_)
+      return;
+    enter();
+    check(cudaStreamWaitEvent(run_stream_, slots_[(started_ - 1) % kMaxInFlight].ended.get()),
+          "join streams");
   }
 
   double read_roof_ms(int64_t bytes) override;
@@ -161,9 +175,9 @@ class CudaBackend final : public Backend {
     // A cooperative launch makes all blocks resident at once, or fails.
     void* arguments[] = {&frame};
     check(cudaLaunchCooperativeKernel(kernels_[set].function, dim3(cores), dim3(kThreads), arguments,
-                                      frame.shared_bytes, stream_.get()),
+                                      frame.shared_bytes, run_stream_),
           "launch the virtual cores");
-    check(cudaEventRecord(slot.ended.get(), stream_.get()), "record an event");
+    check(cudaEventRecord(slot.ended.get(), run_stream_), "record an event");
     ++started_;
   }
 
@@ -175,12 +189,13 @@ class CudaBackend final : public Backend {
 
   void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) override {
     enter();
-    if (bytes > 0) check(cudaMemsetAsync(to, value, bytes, stream_.get()), "fill memory");
+    if (bytes > 0) check(cudaMemsetAsync(to, value, bytes, run_stream_), "fill memory");
   }
 
   std::vector<Kernel> kernels_;
   int device_;
   StreamHandle stream_ = make_stream();
+  cudaStream_t run_stream_ = stream_.get();
   std::array<Slot, kMaxInFlight> slots_;
   uint64_t started_ = 0, finished_ = 0;
 };
