@@ -44,7 +44,7 @@ struct Tile {
   int first_row = 0;  // where it lies in its port's range
   int first_col = 0;
 
-  VD_DEVICE const T* at(int row, int col) const {
+  VD_SHARED const T* at(int row, int col) const {
     return reinterpret_cast<const T*>(data + byte_offset(row, col * int{sizeof(T)}, group_shift, pitch));
   }
   VD_DEVICE T operator()(int row, int col) const { return *at(row, col); }

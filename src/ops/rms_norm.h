@@ -19,7 +19,7 @@ struct RmsNorm {
         const auto [a, b] = row.pair(0, 2 * pair);
         squares += a * a + b * b;
       });
-      const float scale = inverse_sqrt(core.sum(squares) / static_cast<float>(row.cols) + args.eps);
+      const float scale = inverse_sqrt(quotient(core.sum(squares), static_cast<float>(row.cols)) + args.eps);
       y.fill(core, row, [&](int /*row*/, int col) { return row.pair(0, col) * scale * gain.pair(0, col); });
     }
   }

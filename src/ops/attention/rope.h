@@ -74,7 +74,7 @@ struct RotateAndAppend {
         const RowPlace place = places[row];
         if (place.cache_row < 0) return;
         const bool is_query = index < args.group;
-        const Sink& sink = is_query ? queries : cache;
+        const Sink sink = is_query ? Sink(queries) : Sink(cache);
         const int first_col = is_query ? (kv_head * args.group + index) * args.head_pitch()
                                        : (2 * kv_head + index - args.group) * args.dim;
         rotate(team, tile.at(row, 0), index, place.position, [&](int col, Pair values) {

@@ -10,43 +10,59 @@ namespace vdcores::gpu {
 
 constexpr int kWideTileRows = kComputeWarps * kWeightGroup;
 constexpr int kWideChunkCols = 64;
+constexpr int kStepCols = 16;  // of one MMA
 
 /// Stores a warp's sums. Neighbouring weight rows lie in lanes four apart, which trade one value so
 /// that each has a pair.
 template <int Rows>
 VD_DEVICE void store_wide(float (&sums)[Rows / 8][4], bool gate, const Sink& y) {
-  const int lane = lane_index(), rows = y.rows(), cols = y.cols();
-  const bool is_odd = lane / 4 % 2 != 0;
+  const int rows = y.rows(), cols = y.cols();
+  const bool is_odd = lane_index() / 4 % 2 != 0;
   VD_UNROLL
-  for (float (&block)[4] : sums) {
+  for (int index = 0; index < Rows / 8; ++index) {
+    float (&block)[4] = sums[index];
     if (gate) block[0] = silu(block[0]) * block[2], block[1] = silu(block[1]) * block[3];
     VD_UNROLL
     for (int i = 0; i < 4; i += 2) {
-      const float traded = shuffle_xor(is_odd ? block[i] : block[i + 1], 4);
-      block[i] = is_odd ? traded : block[i];
-      block[i + 1] = is_odd ? block[i + 1] : traded;
+      const float even_row = block[i], odd_row = block[i + 1];
+      const float traded = shuffle_xor(is_odd ? even_row : odd_row, 4);
+      block[i] = is_odd ? traded : even_row;
+      block[i + 1] = is_odd ? odd_row : traded;
     }
   }
-  const int first_row = lane % 4 * 2 + (is_odd ? 1 : 0);
-  const int first_col = Core::warp() * (gate ? kGateRun : kWeightGroup) + lane / 8 * 2;
   y.write([&](const Writer& writer) {
-    VD_NO_UNROLL
-    for (int col = first_col; col < lesser(cols, first_col + (gate ? kGateRun : kWeightGroup));
-         col += kGateRun) {
+    // These are made inside the loop over the stores, or all that follows from them is hoisted and spilled.
+    ptx::warpgroup_fence(sums);
+    const int first_row = lane_index() % 4 * 2 + lane_index() / 4 % 2;
+    const int first_col = Core::warp() * (gate ? kGateRun : kWeightGroup) + lane_index() / 8 * 2;
+    VD_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int col = first_col + half * kGateRun;
+      if (col >= cols || (gate && half > 0)) continue;
       VD_UNROLL
-      for (int block = 0; block < Rows / 8; ++block) {
-        const int row = first_row + 8 * block;
-        const Pair values =
-            col == first_col ? Pair{sums[block][0], sums[block][1]} : Pair{sums[block][2], sums[block][3]};
-        if (row < rows) writer.put_pair(row, col, values);
-      }
+      for (int block = 0; block < Rows / 8; ++block)
+        if (const int row = first_row + 8 * block; row < rows)
+          writer.put_pair(row, col, {sums[block][2 * half], sums[block][2 * half + 1]});
     }
   });
 }
 
+template <int Rows, int Steps>
+VD_DEVICE void multiply_steps(float (&sums)[Rows / 8][4], const ptx::Quad* weights, const bf16* x) {
+  ptx::warpgroup_fence(sums);
+  ptx::warpgroup_begin();
+  VD_UNROLL
+  for (int step = 0; step < Steps; ++step)
+    ptx::warpgroup_multiply_add<Rows>(sums, weights[step], x + step * kStepCols * Rows, Rows * kUnitBytes,
+                                      8 * kUnitBytes);
+  ptx::warpgroup_commit();
+  ptx::warpgroup_wait<0>();
+  ptx::warpgroup_fence(sums);
+}
+
 template <int Rows>
 VD_DEVICE void multiply_wide(Core::Stream<bf16>& weights, Core::Stream<bf16>& x, bool gate, const Sink& y) {
-  constexpr int kStepCols = 16, kSteps = kWideChunkCols / kStepCols;
+  constexpr int kSteps = kWideChunkCols / kStepCols;
   // A warp without weight rows repeats the last, because its warpgroup needs it.
   const int group = lesser(Core::warp(), (weights.rows() - 1) / kWeightGroup);
   const int my_row = group * kWeightGroup * kWideChunkCols + lane_index() * 8;
@@ -62,23 +78,13 @@ VD_DEVICE void multiply_wide(Core::Stream<bf16>& weights, Core::Stream<bf16>& x,
     weights.pop();
 
     const bf16* x_chunk = x.front() + x_col * Rows;
-    const auto multiply = [&](int first, int end) {
-      ptx::warpgroup_fence(sums);
-      ptx::warpgroup_begin();
-      VD_UNROLL
-      for (int step = first; step < end; ++step)
-        ptx::warpgroup_multiply_add<Rows>(sums, fragments[step], x_chunk + step * kStepCols * Rows,
-                                          Rows * kUnitBytes, 8 * kUnitBytes);
-      ptx::warpgroup_commit();
-      ptx::warpgroup_wait<0>();
-      ptx::warpgroup_fence(sums);
-    };
     if (left >= kWideChunkCols) {
-      multiply(0, kSteps);
+      multiply_steps<Rows, kSteps>(sums, fragments, x_chunk);
     } else {
       VD_UNROLL
       for (int step = 0; step < kSteps - 1; ++step)
-        if (step * kStepCols < left) multiply(step, step + 1);
+        if (step * kStepCols < left)
+          multiply_steps<Rows, 1>(sums, fragments + step, x_chunk + step * kStepCols * Rows);
     }
     x_col += kWideChunkCols;
     if (x_col == x.chunk_cols()) x_col = 0, x.pop();

@@ -182,7 +182,6 @@ class Core {
   }
 
   const Frame& frame_;
-  Cursor bulk_, small_;  // where the next task's chunks begin
 };
 
 /// Each warp has its own position in the stream. A slot is free again when all eight have released it.
@@ -193,10 +192,7 @@ class Core::Stream {
   static constexpr PortKind kKind = PortKind::kStream;
 
   VD_DEVICE Stream(Core& core, const code::Input& input)
-      : core_(core),
-        input_(input),
-        is_bulk_(input.flow == Flow::kBulk),
-        at_(is_bulk_ ? core.bulk_ : core.small_) {
+      : core_(core), input_(input), is_bulk_(input.flow == Flow::kBulk), at_(kept_cursor()) {
     if (input.rows < 0) {
       runs_ = RunList(core.frame_.table, input.offset, input.record_words, input.run_word);
     } else {
@@ -215,12 +211,8 @@ class Core::Stream {
       open(runs_.pop());
       skip_rest();
     }
-    if (input_.load == code::kNoLoad) return;
-    if (is_bulk_) {
-      core_.bulk_ = at_;
-    } else {
-      core_.small_ = at_;
-    }
+    ptx::sync_warp();
+    if (input_.load != code::kNoLoad && lane_index() == 0) kept_cursor() = at_;
   }
 
   VD_DEVICE int rows() const { return rows_; }
@@ -291,6 +283,7 @@ class Core::Stream {
   }
 
  private:
+  VD_DEVICE Cursor& kept_cursor() const { return control().cursors[warp()][is_bulk_ ? 0 : 1]; }
   VD_DEVICE const RingFrame& ring() const { return core_.frame_.rings[is_bulk_ ? 0 : 1]; }
   VD_DEVICE WaitCause cause() const { return is_bulk_ ? WaitCause::kBulkChunk : WaitCause::kSmallChunk; }
   VD_DEVICE uint32_t place(Cursor cursor) const { return (is_bulk_ ? 0 : kMaxSlots) + cursor.slot; }

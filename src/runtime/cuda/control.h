@@ -12,7 +12,9 @@ constexpr int kSmallWarps = 3;
 constexpr int kMemoryWarps = kSmallWarps + 1;
 constexpr int kComputeThreads = kComputeWarps * ptx::kWarpSize;
 constexpr int kThreads = (kComputeWarps + kMemoryWarps) * ptx::kWarpSize;
-constexpr int kBlockBarrier = 0, kComputeBarrier = 1;
+constexpr int kBlockBarrier = 0, kComputeBarrier = 1, kMemoryBarrier = 2;
+// Where the card allows it, the memory core passes some of its registers on.
+constexpr int kComputeRegisters = 192, kMemoryRegisters = 120;
 
 /// One warp fetches this many loads at once.
 constexpr int kLoadWindow = ptx::kWarpSize * sizeof(ptx::Quad) / sizeof(code::Load);
@@ -21,10 +23,22 @@ constexpr int kLoadWindow = ptx::kWarpSize * sizeof(ptx::Quad) / sizeof(code::Lo
 constexpr int kFirstHeldPlace = kFlows * kMaxSlots;
 constexpr int kPlaces = kFirstHeldPlace + kHeldBarriers;
 
+/// A position in a ring.
+struct alignas(8) Cursor {
+  uint32_t slot = 0;
+  uint32_t lap = 0;
+
+  VD_DEVICE void advance(uint32_t steps, uint32_t slots) {
+    VD_NO_UNROLL
+    for (slot += steps; slot >= slots; slot -= slots) ++lap;
+  }
+};
+
 struct Control {
   code::Task tasks[2];
   code::Load loads[kMemoryWarps][kLoadWindow];
   Bases bases;
+  Cursor cursors[kComputeWarps][kFlows];  // where each warp's next chunks begin
   ptx::Barrier full[kPlaces];
   ptx::Barrier empty[kFirstHeldPlace];
   /// One more than the lap whose load was last begun. A barrier's parity tells a lap only from its
@@ -41,17 +55,6 @@ static_assert(sizeof(Control) <= code::kControlBytes && code::kControlBytes % 12
 VD_DEVICE Control& control() { return *reinterpret_cast<Control*>(ptx::shared_memory()); }
 VD_DEVICE int lane_index() { return ptx::thread_index() & (ptx::kWarpSize - 1); }
 VD_DEVICE bool is_aborted() { return ptx::load_shared_relaxed(&control().aborted) != 0; }
-
-/// A position in a ring.
-struct Cursor {
-  uint32_t slot = 0;
-  uint32_t lap = 0;
-
-  VD_DEVICE void advance(uint32_t steps, uint32_t slots) {
-    VD_NO_UNROLL
-    for (slot += steps; slot >= slots; slot -= slots) ++lap;
-  }
-};
 
 /// Names a micro-op in a `Fault`.
 struct Waiter {

@@ -58,8 +58,8 @@ struct Transfer {
     auto* target = reinterpret_cast<ptx::Quad*>(to);
     if (segments == 1 && load.row_shift == 0) {
       const auto* source = reinterpret_cast<const ptx::Quad*>(chunk.source(frame, load, run, 0));
-      const auto from = [&](uint32_t unit) { return source + unit; };
-      const auto into = [&](uint32_t unit) { return target + unit; };
+      const auto from = [&](int unit) { return source + unit; };
+      const auto into = [&](int unit) { return target + unit; };
       if (units <= kDeep / 2 * ptx::kWarpSize) {
         poll_and_copy<kDeep / 2>(waiter, units, from, into);
       } else {
@@ -112,7 +112,7 @@ struct Transfer {
   VD_DEVICE void poll_and_copy(Waiter waiter, uint32_t units, From from, Into into) const {
     const bool polled = load.link == Link::kPolled;
     VD_NO_UNROLL
-    for (uint32_t first = lane_index(); first < units; first += Depth * ptx::kWarpSize) {
+    for (int first = lane_index(); first < static_cast<int>(units); first += Depth * ptx::kWarpSize) {
       uint32_t missing =
           (1U << lesser<uint32_t>(Depth, ceil_div<uint32_t>(units - first, ptx::kWarpSize))) - 1;
       const bool arrived = wait_until(frame, waiter, WaitCause::kPolledData, [&] {

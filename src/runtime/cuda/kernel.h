@@ -3,6 +3,7 @@
 
 #include "runtime/cuda/compute_core.h"
 #include "runtime/cuda/memory_core.h"
+#include "runtime/cuda/ptx/warpgroup.h"
 
 namespace vdcores::gpu {
 
@@ -14,6 +15,7 @@ VD_DEVICE void set_up_control(const Frame& frame) {
     shared.begun[thread] = 0;
   }
   if (thread < kFirstHeldPlace) ptx::barrier_init(&shared.empty[thread], kComputeWarps);
+  if (thread < kComputeWarps * kFlows) shared.cursors[thread / kFlows][thread % kFlows] = {};
   if (thread < kSmallWarps) shared.small_loads_begun[thread] = 0;
   if (thread < code::kBases)
     shared.bases.of[thread] =
@@ -28,7 +30,7 @@ VD_DEVICE void set_up_control(const Frame& frame) {
 
 /// A block must not end while copies into its memory are in flight, as they may be after an abort.
 VD_DEVICE void drain_copies() {
-  const int place = ptx::thread_index();
+  const int place = ptx::thread_index() - kComputeThreads;
   if (place >= kPlaces || control().begun[place] == 0) return;
   VD_NO_UNROLL
   while (!ptx::barrier_try_wait(&control().full[place], (control().begun[place] - 1) & 1)) {
@@ -43,14 +45,18 @@ VD_DEVICE void run_block(const Frame& frame) {
 
   const int warp = Core::warp();
   if (warp < kComputeWarps) {
+    ptx::warpgroup_take_registers<kComputeRegisters>();
     Core(frame).run<Handlers>();
-  } else if (warp < kComputeWarps + kSmallWarps) {
+    return;
+  }
+  ptx::warpgroup_give_registers<kMemoryRegisters>();
+  if (warp < kComputeWarps + kSmallWarps) {
     SmallFlow(frame, warp - kComputeWarps).run();
   } else {
     BulkFlow(frame).run();
   }
   ptx::sync_warp();
-  ptx::sync_threads(kBlockBarrier, kThreads);
+  ptx::sync_threads(kMemoryBarrier, kThreads - kComputeThreads);
   drain_copies();
 }
 

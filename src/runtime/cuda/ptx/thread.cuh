@@ -5,7 +5,13 @@ namespace vdcores::ptx {
 
 constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
-VD_PTX int thread_index() { return static_cast<int>(threadIdx.x); }
+// Volatile, or all that every handler derives from it is hoisted out of the task loop and spilled.
+VD_PTX int thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return static_cast<int>(index);
+}
 
 VD_PTX int block_index() { return static_cast<int>(blockIdx.x); }
 

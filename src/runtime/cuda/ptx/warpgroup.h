@@ -36,6 +36,16 @@ VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const voi
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+/// Sets the registers of each of this warpgroup's threads. Taking waits for others to give.
+template <int Registers>
+VD_DEVICE void warpgroup_take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+VD_DEVICE void warpgroup_give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
 /// Orders earlier register accesses before the products that follow.
 VD_DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -107,6 +117,10 @@ VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const voi
 
 #else  // Each product is complete when it returns, so there is nothing to order.
 
+template <int Registers>
+VD_DEVICE void warpgroup_take_registers() {}
+template <int Registers>
+VD_DEVICE void warpgroup_give_registers() {}
 VD_DEVICE void warpgroup_begin() {}
 VD_DEVICE void warpgroup_commit() {}
 template <int Pending>
