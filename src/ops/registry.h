@@ -1,4 +1,4 @@
-// Every handler. A program runs in the first GPU kernel whose list has all that it calls; the two are
+// Every handler. A program runs in the first GPU kernel whose list has all that it calls; they are
 // apart so that wide tiles do not take decode's registers and instruction cache.
 #pragma once
 
@@ -8,6 +8,7 @@
 #include "ops/linear/narrow.h"
 #include "ops/linear/wide.h"
 #include "ops/rms_norm.h"
+#include "ops/sampling/draw.h"
 
 namespace vdcores {
 
@@ -26,8 +27,11 @@ using WideOnly =
     TypeList<WideProduct<16>, WideProduct<32>, WideProduct<64>, WideProduct<128>, WideProduct<256>,
              FinishProduct, RmsNorm, RotateAndAppend, CausalAttention<64>, CausalAttention<128>>;
 
+using SamplingHandlers =
+    TypeList<sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice, sampling::JoinDraws>;
+
 using NarrowHandlers = Joined<NarrowOnly, CommonHandlers>;
 using WideHandlers = Joined<WideOnly, CommonHandlers>;
-using AllHandlers = Joined<NarrowOnly, WideHandlers>;
+using AllHandlers = Joined<Joined<NarrowOnly, WideHandlers>, SamplingHandlers>;
 
 }  // namespace vdcores

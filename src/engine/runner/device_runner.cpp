@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "engine/runner/program_cache.h"
+#include "engine/runner/sampler.h"
 #include "engine/runner/sizing.h"
 #include "engine/runner/step_writer.h"
 #include "ops/backends/backends.h"
@@ -20,7 +21,7 @@ class DeviceRunner final : public Runner {
 
   const RunnerLimits& limits() const override { return limits_; }
   void submit(const Step& step) override;
-  void submit_masks(std::span<const uint32_t> /*masks*/) override { refuse("token masks are not supported"); }
+  void submit_masks(std::span<const uint32_t> masks) override;
   std::span<const Sample> collect() override;
   void read_logits(int sample, std::span<float> logits) override;
 
@@ -33,6 +34,7 @@ class DeviceRunner final : public Runner {
 
   void set_schedule(const std::string& schedule) override {
     programs_->set_schedule(Schedule::parse(schedule));
+    sampler_->set_schedule(facts().schedule);
   }
   int64_t bytes_per_step(std::span<const int> contexts) const override;
   double read_roof_ms(int64_t bytes) override { return backend_->read_roof_ms(bytes); }
@@ -40,18 +42,21 @@ class DeviceRunner final : public Runner {
  private:
   /// Where the device leaves one step's results.
   struct Results {
-    Buffer tokens, logprobs;
+    Buffer tokens, logprobs;  // of the greedy choice
+    Buffer outcomes;          // of the sampler
   };
   struct PendingStep {
     const Results* results = nullptr;
     int samples = 0;
     int launches = 0;
+    bool uses_sampler = false;
   };
 
   const ProgramFacts& facts() const { return programs_->facts(); }
   std::byte* add_state(const std::string& name, const Layout& layout, bool poison);
   std::byte* address_of(const Tensor& tensor) const;
   void launch(const ProgramKey& key, const LoadedProgram& program);
+  void launch_sampler(std::span<const uint32_t> masks);
   void abandon_steps() noexcept;
 
   std::unique_ptr<Backend> backend_;
@@ -61,6 +66,7 @@ class DeviceRunner final : public Runner {
   std::map<std::string, Buffer> state_;
   std::array<Results, kMaxStepsInFlight> results_;
   std::optional<ProgramCache> programs_;
+  std::optional<Sampler> sampler_;
   std::deque<PendingStep> pending_;
   uint64_t submitted_ = 0;
   StepTable table_;
@@ -91,11 +97,8 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   const StepTensors tensors(config, row_bucket(std::max(limits_.max_rows, kNarrowRows + 1), is_gpu),
                             row_bucket(limits_.max_sequences, is_gpu));
   add_state(StepTensors::kHidden, tensors.hidden, poison);
-  add_state(StepTensors::kLogits, tensors.logits, poison);
-  add_state(StepTensors::kChosen, tensors.chosen, false);
-  for (Results& results : results_)
-    results = {backend_->allocate_results(tensors.chosen.bytes()),
-               backend_->allocate_results(tensors.logprobs.bytes())};
+  std::byte* logits = add_state(StepTensors::kLogits, tensors.logits, poison);
+  std::byte* chosen = add_state(StepTensors::kChosen, tensors.chosen, false);
 
   const int drawable =
       options.tokenizer_size > 0 ? std::min(options.tokenizer_size, config.vocab) : config.vocab;
@@ -103,7 +106,14 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
                     ProgramFacts{config, tensors, backend_->machine(), Schedule::parse(options.schedule),
                                  limits_.pages, drawable},
                     [this](const Tensor& tensor) { return address_of(tensor); });
-  if (is_gpu) programs_->load_all(limits_.max_rows, limits_.max_sequences);
+  sampler_.emplace(*backend_, Sampler::Source{tensors.logits, logits, chosen, drawable}, facts().schedule);
+  for (Results& results : results_)
+    results = {backend_->allocate_results(tensors.chosen.bytes()),
+               backend_->allocate_results(tensors.logprobs.bytes()), sampler_->allocate_outcomes()};
+  if (is_gpu) {
+    programs_->load_all(limits_.max_rows, limits_.max_sequences);
+    sampler_->load_all();
+  }
 }
 
 std::byte* DeviceRunner::add_state(const std::string& name, const Layout& layout, bool poison) {
@@ -126,6 +136,13 @@ void DeviceRunner::launch(const ProgramKey& key, const LoadedProgram& program) {
   ++step.launches;
 }
 
+void DeviceRunner::launch_sampler(std::span<const uint32_t> masks) {
+  PendingStep& step = pending_.back();
+  sampler_->launch(masks, step.results->outcomes.get());
+  step.uses_sampler = true;
+  ++step.launches;
+}
+
 void DeviceRunner::submit(const Step& step) {
   try {
     StepWriter writer(facts(), step, backend_->is_gpu());
@@ -138,6 +155,18 @@ void DeviceRunner::submit(const Step& step) {
       writer.write_head(head.format, table_);
       launch(writer.head_key(), head);
     }
+    if (!needs_sampler(step)) return;
+    sampler_->prepare(step);
+    if (!step.has_masks) launch_sampler({});
+  } catch (...) {
+    abandon_steps();
+    throw;
+  }
+}
+
+void DeviceRunner::submit_masks(std::span<const uint32_t> masks) {
+  try {
+    launch_sampler(masks);
   } catch (...) {
     abandon_steps();
     throw;
@@ -155,9 +184,12 @@ std::span<const Sample> DeviceRunner::collect() {
   }
   samples_.resize(step.samples);
   for (int index = 0; index < step.samples; ++index) {
-    samples_[index].token = reinterpret_cast<const Token*>(step.results->tokens.get())[index];
-    samples_[index].logprob = *reinterpret_cast<const float*>(step.results->logprobs.get() +
-                                                              facts().tensors.logprobs.offset(index, 0));
+    const auto [logprob, log_total] = *reinterpret_cast<const Pair*>(
+        step.results->logprobs.get() + facts().tensors.logprobs.offset(index, 0));
+    samples_[index] =
+        step.uses_sampler
+            ? Sampler::read(step.results->outcomes.get(), index, log_total)
+            : Sample{reinterpret_cast<const Token*>(step.results->tokens.get())[index], logprob};
   }
   return samples_;
 }

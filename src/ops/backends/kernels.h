@@ -6,5 +6,6 @@ namespace vdcores {
 
 gpu::Kernel narrow_kernel();
 gpu::Kernel wide_kernel();
+gpu::Kernel sampling_kernel();
 
 }  // namespace vdcores

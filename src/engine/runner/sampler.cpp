@@ -1,0 +1,189 @@
+#include "engine/runner/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+
+#include "base/parallel.h"
+#include "compiler/compiler.h"
+#include "engine/runner/program_cache.h"
+#include "ops/sampling/sampling.h"
+
+namespace vdcores {
+namespace {
+
+using sampling::Entry;
+using sampling::kTableRowWords;
+using sampling::Outcome;
+using sampling::TableRow;
+
+static_assert(sampling::kMostRanked == kMaxTopLogprobs);
+
+bool has_penalties(const SamplingParams& params) {
+  return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
+}
+
+bool is_plain(const StepSequence& sequence) {
+  if (sequence.sampled_rows == 0) return true;
+  const SamplingParams& params = *sequence.sampling;
+  return params.temperature == 0 && !sequence.masked && !has_penalties(params) && params.logit_bias.empty() &&
+         params.top_logprobs == 0;
+}
+
+/// SplitMix64's step, so that neighbouring seeds and draws give unrelated keys.
+uint64_t scramble(uint64_t bits) {
+  bits += 0x9E3779B97F4A7C15;
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+  return bits ^ bits >> 31;
+}
+
+sampling::Options options_of(const StepSequence& sequence) {
+  const SamplingParams& params = *sequence.sampling;
+  const bool is_random = params.temperature > 0, penalized = has_penalties(params);
+  const uint64_t noise = scramble(scramble(sequence.seed) + static_cast<uint64_t>(sequence.draw));
+  return {.temperature = params.temperature,
+          .coldness = is_random ? 1 / params.temperature : 0,
+          .top_k = is_random ? params.top_k : 0,
+          .top_p = is_random && params.top_p < 1 ? params.top_p : 0,
+          .min_p_reach = -std::log(params.min_p),
+          .noise = {static_cast<uint32_t>(noise), static_cast<uint32_t>(noise >> 32)},
+          .ranked = params.top_logprobs,
+          .biases = static_cast<int32_t>(params.logit_bias.size()),
+          .penalized = penalized ? 1 : 0,
+          .slot = sequence.slot,
+          .is_new = penalized && sequence.slot_is_new ? 1 : 0,
+          .repetition = params.repetition_penalty,
+          .presence = params.presence_penalty,
+          .frequency = params.frequency_penalty};
+}
+
+void append_usages(const StepSequence& sequence, std::vector<Entry>& entries) {
+  std::map<Token, int32_t> usages;
+  for (int position = 0; const Token token : sequence.history) {
+    if (position++ < sequence.prompt_tokens) {
+      usages[token] = sampling::Usage::kInPrompt;
+    } else {
+      usages[token] += sampling::Usage::kInReply;
+    }
+  }
+  for (const auto& [token, usage] : usages) entries.push_back({token, usage});
+}
+
+template <class Record>
+ListHead append_list(StepTable& table, std::span<const Record> records) {
+  return {table.append(records), static_cast<int32_t>(records.size())};
+}
+
+}  // namespace
+
+bool needs_sampler(const Step& step) { return !std::ranges::all_of(step.sequences, is_plain); }
+
+Sampler::Sampler(Backend& backend, const Source& source, const Schedule& schedule)
+    : backend_(backend),
+      source_(source),
+      schedule_(schedule),
+      scores_layout_{DType::kF32, source.layout.rows, sampling::padded_vocab(source.layout.cols)},
+      usages_layout_{DType::kI32, scores_layout_.rows, scores_layout_.cols},
+      tokens_layout_{DType::kI32, 1, source.layout.rows},
+      outcomes_layout_{DType::kF32, source.layout.rows, Outcome::kWords},
+      scores_(backend.allocate(scores_layout_.bytes())),
+      usages_(backend.allocate(usages_layout_.bytes())),
+      last_drawn_(backend.allocate(tokens_layout_.bytes())) {}
+
+std::shared_ptr<Executable> Sampler::load(const Key& key) const {
+  Graph graph(backend_.machine(), schedule_);
+  std::map<std::string, std::byte*> addresses;
+  const auto state = [&](const std::string& name, const Layout& layout, std::byte* address) {
+    addresses[name] = address;
+    return graph.state(name, layout);
+  };
+  const sampling::Tensors tensors{.logits = state("logits", source_.layout, source_.logits),
+                                  .scores = state("scores", scores_layout_, scores_.get()),
+                                  .usages = state("usages", usages_layout_, usages_.get()),
+                                  .last_drawn = state("last_drawn", tokens_layout_, last_drawn_.get()),
+                                  .tokens = state("chosen", tokens_layout_, source_.chosen),
+                                  .outcomes = graph.argument("outcomes", outcomes_layout_)};
+  sampling::draw_tokens(graph, tensors, key.rows, key.searches, source_.drawable);
+  return backend_.load(VerifiedProgram(compile(graph)),
+                       [&](const Tensor& tensor) { return addresses.at(tensor.name); });
+}
+
+void Sampler::load_all() {
+  std::vector<Key> keys;
+  for (int rows = 1; rows <= source_.layout.rows; rows = row_bucket(rows + 1, backend_.is_gpu()))
+    for (int searches = 0; searches <= sampling::kMostSearches; ++searches) keys.push_back({rows, searches});
+  std::vector<std::shared_ptr<Executable>> loaded(keys.size());
+  parallel_for(keys.size(), [&](size_t index) { loaded[index] = load(keys[index]); });
+  for (size_t index = 0; index < keys.size(); ++index) {
+    backend_.reserve_arena(*loaded[index]);
+    programs_[keys[index]] = loaded[index];
+  }
+}
+
+void Sampler::set_schedule(const Schedule& schedule) {
+  schedule_ = schedule;
+  programs_.clear();
+}
+
+Buffer Sampler::allocate_outcomes() const { return backend_.allocate_results(outcomes_layout_.bytes()); }
+
+void Sampler::prepare(const Step& step) {
+  int samples = 0;
+  for (const StepSequence& sequence : step.sequences) samples += sequence.sampled_rows;
+  key_ = {.rows = row_bucket(samples, backend_.is_gpu())};
+  require(samples > 0 && key_.rows <= source_.layout.rows,
+          "a step of {} samples is beyond the sampler's limits", samples);
+
+  TableLayout layout;
+  layout.reserve(key_.rows * kTableRowWords);
+  table_.reset(layout);
+  masked_rows_.clear();
+  for (int row = 0; const StepSequence& sequence : step.sequences) {
+    if (!is_plain(sequence)) write_row(row, sequence);
+    row += sequence.sampled_rows;
+  }
+}
+
+void Sampler::write_row(int row, const StepSequence& sequence) {
+  const sampling::Options options = options_of(sequence);
+  // The verifier cannot see what a table points at.
+  require(sequence.sampled_rows == 1 && options.slot >= 0 && options.slot < usages_layout_.rows &&
+              options.ranked >= 0 && options.ranked <= kMaxTopLogprobs,
+          "a step's sequence draws more than one token, or has a slot or top_logprobs out of range");
+  key_.searches = std::max(key_.searches, options.searches());
+  if (sequence.masked) masked_rows_.push_back(row);
+
+  std::vector<Entry> entries;
+  for (const auto& [token, bias] : sequence.sampling->logit_bias)
+    entries.push_back({token, bit_cast<int32_t>(bias)});
+  if (options.is_new != 0) append_usages(sequence, entries);
+  TableRow record{.options = options, .entries = append_list<Entry>(table_, entries)};
+  const Run usages[] = {{options.slot, 1, 0}};
+  if (options.penalized != 0 && options.is_new == 0) record.usages = append_list<Run>(table_, usages);
+  table_.set(row * kTableRowWords, record);
+}
+
+void Sampler::launch(std::span<const uint32_t> masks, std::byte* outcomes) {
+  constexpr int kMaskWord = offsetof(TableRow, mask) / sizeof(int32_t);
+  const size_t words = mask_words(source_.layout.cols);
+  require(masks.size() == masked_rows_.size() * words,
+          "{} masked samples need {} words each, but there are {} in all", masked_rows_.size(), words,
+          masks.size());
+  for (size_t index = 0; index < masked_rows_.size(); ++index)
+    table_.set_list(masked_rows_[index] * kTableRowWords + kMaskWord, masks.subspan(index * words, words));
+  std::shared_ptr<Executable>& program = programs_[key_];
+  if (!program) program = load(key_);
+  backend_.launch(program, {table_.words(), {outcomes}});
+}
+
+Sample Sampler::read(const std::byte* outcomes, int sample, float log_total) {
+  const Outcome& outcome = reinterpret_cast<const Outcome*>(outcomes)[sample];
+  Sample result{static_cast<Token>(outcome.drawn.token), outcome.logit - log_total};
+  std::ranges::transform(outcome.highest, result.top.begin(), [&](const sampling::Ranked& ranked) {
+    return TokenLogprob{static_cast<Token>(ranked.token), ranked.value - log_total};
+  });
+  return result;
+}
+
+}  // namespace vdcores
