@@ -188,7 +188,7 @@ struct WeighTokens {
   }
 
  private:
-  VD_HANDLER uint32_t fixed_point(float share) { return static_cast<uint32_t>(share * 0x1p31F + 0.5F); }
+  VD_HANDLER uint32_t fixed_point(float share) { return static_cast<uint32_t>(rintf(share * 0x1p31F)); }
 };
 
 }  // namespace vdcores::sampling

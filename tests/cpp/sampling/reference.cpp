@@ -5,6 +5,7 @@
 #include <limits>
 #include <map>
 #include <numeric>
+#include <utility>
 
 namespace vdcores::testing {
 
@@ -28,7 +29,7 @@ std::vector<double> reference_scores(std::span<const float> logits, const Sampli
 std::vector<Token> sorted_tokens(std::span<const double> scores) {
   std::vector<Token> tokens(scores.size());
   std::iota(tokens.begin(), tokens.end(), 0);
-  std::ranges::stable_sort(tokens, [&](Token a, Token b) { return scores[a] > scores[b]; });
+  std::ranges::sort(tokens, {}, [&](Token token) { return std::pair(-scores[token], token); });
   return tokens;
 }
 
