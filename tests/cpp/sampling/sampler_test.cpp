@@ -103,7 +103,7 @@ class Sampling : public DeviceTest {
     }
   }
 
-  /// Pearson's test, five deviations out. Tokens that are expected rarely are pooled with their neighbours.
+  /// Pearson's test, five deviations out. Few large pools of like tokens show a slight slope best.
   void expect_frequencies(Row row, int draws) {
     const std::vector<double> expected = reference_distribution(scores_of(row), row.params);
     std::vector<int> counts(expected.size());
@@ -118,7 +118,7 @@ class Sampling : public DeviceTest {
       ASSERT_TRUE(expected[token] > 0 || counts[token] == 0) << token;
       due += expected[token] * draws;
       seen += counts[token];
-      if (due < 10) continue;
+      if (due < draws / 16.0) continue;
       chi_square += (seen - due) * (seen - due) / due;
       due = seen = 0;
       ++pools;
