@@ -1,5 +1,6 @@
 #include "compiler/compiler.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "compiler/passes.h"
@@ -14,9 +15,10 @@ Program compile(const Graph& graph) {
   program.tensors = graph.externals();
   program.carried = graph.carried();
   program.pacing = schedule.pacing;
-  if (!schedule.run_ahead) program.pacing = {0, schedule.pacing.urgent_in_flight, 0};
 
   compiler::lower(plan);
+  if (std::ranges::none_of(plan.node_schedules, &Schedule::run_ahead))
+    program.pacing.ahead_in_flight = program.pacing.prefetch = 0;
   compiler::place(plan);
   compiler::link(plan);
   compiler::emit(plan);

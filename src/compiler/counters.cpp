@@ -13,9 +13,9 @@ int CounterGroups::root_of(int task) {
   return task;
 }
 
-void CounterGroups::join(std::span<const int> tasks) {
-  const int root = root_of(tasks.front());
-  for (const int task : tasks) parents_[root_of(task)] = root;
+void CounterGroups::join(const Sources& sources) {
+  const int root = root_of(sources.front()->task);
+  for (const Source* source : sources) parents_[root_of(source->task)] = root;
 }
 
 void CounterGroups::assign(Plan& plan) {

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
-#include "compiler/passes.h"
+#include "compiler/sources.h"
 
 namespace vdcores::compiler {
 
@@ -13,7 +12,7 @@ class CounterGroups {
  public:
   explicit CounterGroups(size_t tasks);
 
-  void join(std::span<const int> tasks);
+  void join(const Sources& sources);
 
   /// Makes a counter of each group, and has the group's last task on each core signal it. A route's
   /// `counter` holds any task of its group before, and the counter after.

@@ -1,3 +1,4 @@
+#include <map>
 #include <utility>
 
 #include "compiler/passes.h"
@@ -20,9 +21,12 @@ class CoreEmitter {
     // A handler starts once its held ranges have landed, so no stream may stand in their way.
     for (const PortKind kind : {PortKind::kRecords, PortKind::kHeld, PortKind::kStream})
       for (size_t port = 0; port < task.inputs.size(); ++port)
-        if (plan_.ports_of(planned)[port].kind == kind)
-          task.inputs[port] = connect(kind, planned.spec.ports[port], planned.routes[port], port);
+        if (plan_.ports_of(planned)[port].kind == kind) task.inputs[port] = connect(planned, kind, port);
     mark_urgency(task);
+    for (const TaskOutput& output : task.outputs)
+      for (const Store& store : output.stores)
+        if (plan_.program.tensors[store.tensor].storage == Storage::kLocal)
+          complete_after_[store.tensor] = static_cast<int>(streams_.tasks.size()) + 1;
     streams_.tasks.push_back(std::move(task));
   }
 
@@ -33,20 +37,20 @@ class CoreEmitter {
     urgent_at_ = -1;
   }
 
-  TaskInput connect(PortKind kind, const Range& range, const Route& route, size_t port) {
+  TaskInput connect(const PlannedTask& task, PortKind kind, size_t port) {
+    const Range& range = task.spec.ports[port];
+    const Route& route = task.routes[port];
     TaskInput input{.kind = kind, .flow = route.flow, .records = range.records};
-    if (route.link == Link::kLocal) input.local = route.tensor;
-    if (route.tensor < 0 || route.link == Link::kLocal) return input;
+    if (route.link == Link::kLocal && !route.copied) input.local = route.tensor;
+    if (route.tensor < 0 || input.local >= 0) return input;
 
-    // Polls compete with the weights, and seldom succeed before this core has done its own share.
-    const bool waits = route.link == Link::kPolled ? !plan_.schedule.poll_early : !plan_.schedule.run_ahead;
     const bool held = kind == PortKind::kHeld;
     const Load load{.tensor = route.tensor,
-                    .region = range.region,
+                    .region = route.copied.value_or(range.region),
                     .gather = range.gather,
                     .link = route.link,
                     .counter = route.counter,
-                    .after = waits ? first_task_ : 0,
+                    .after = earliest_start(route, plan_.schedule_of(task)),
                     .chunk_rows = range.chunk_rows,
                     .chunk_cols = range.chunk_cols,
                     .held_offset = held ? 0 : -1};
@@ -54,6 +58,13 @@ class CoreEmitter {
     input.load = static_cast<int>(streams_.flow(route.flow).size());
     streams_.flow(route.flow).push_back(load);
     return input;
+  }
+
+  int earliest_start(const Route& route, const Schedule& schedule) const {
+    // Polls compete with the weights, and seldom succeed before this core has done its own share.
+    const bool waits = route.link == Link::kPolled ? !schedule.poll_early : !schedule.run_ahead;
+    if (waits) return first_task_;
+    return route.link == Link::kLocal ? complete_after_.at(route.tensor) : 0;
   }
 
   // Tasks of one operator often hold the same range, such as a norm's gain.
@@ -81,6 +92,7 @@ class CoreEmitter {
   int first_task_ = 0;  // of the current operator
   int first_bulk_load_ = 0;
   int urgent_at_ = -1;
+  std::map<int, int> complete_after_;  // tasks, by local tensor
 };
 
 // What is read once should not push out of L2 what is read again.

@@ -1,26 +1,18 @@
 #include <algorithm>
 #include <map>
+#include <set>
 #include <tuple>
 #include <utility>
 
 #include "compiler/counters.h"
-#include "compiler/passes.h"
+#include "compiler/local_links.h"
 
 namespace vdcores::compiler {
 namespace {
 
-/// What one task writes of a value.
-struct Source {
-  int task = 0;
-  int port = 0;  // among the outputs
-  Region region;
-  Coverage coverage = Coverage::kAll;
-};
-
 /// The sources that one region of a value needs.
 struct Needs {
-  std::vector<int> tasks;
-  const Source* exact = nullptr;  // if one source writes just this region
+  Sources sources;
   bool has_counter = false;
 };
 
@@ -29,16 +21,20 @@ struct ValueState {
   bool holds_integers = false;
   std::map<Region, Needs> needs;
   std::map<std::tuple<DType, int, Storage>, int> tensors;  // by dtype, row group and storage
-  std::map<int, int64_t> local_bytes;                      // by core
 };
 
 class Linker {
  public:
   explicit Linker(Plan& plan)
-      : plan_(plan), values_(plan.graph.values().size()), groups_(plan.tasks.size()) {}
+      : plan_(plan),
+        values_(plan.graph.values().size()),
+        groups_(plan.tasks.size()),
+        spare_stores_(plan.tasks.size()),
+        local_links_(plan, spare_stores_) {}
 
   void run() {
     for (int task = 0; task < std::ssize(plan_.tasks); ++task) record_outputs(task);
+    reserve_stores();
     for (PlannedTask& task : plan_.tasks) route_inputs(task);
     groups_.assign(plan_);
   }
@@ -71,6 +67,20 @@ class Linker {
         output.stores.push_back({id, rows.begin, cols.begin});
       }
     }
+  }
+
+  void reserve_stores() {
+    std::vector<std::set<std::pair<DType, int>>> forms(values_.size());
+    for (const PlannedTask& task : plan_.tasks)
+      for (size_t port = 0; port < task.spec.ports.size() - task.outputs.size(); ++port) {
+        const Range& range = task.spec.ports[port];
+        const Layout form{.dtype = plan_.ports_of(task)[port].dtype, .group = range.group};
+        if (range.value >= 0 && info(range).external < 0 && exported_as(info(range), form) < 0)
+          forms[range.value].emplace(form.dtype, form.group);
+      }
+    for (size_t id = 0; id < values_.size(); ++id)
+      for (const Source& source : values_[id].sources)
+        spare_stores_.reserve(source, static_cast<int>(stores_of(source).size() + forms[id].size()));
   }
 
   bool picks_rows(const Range& range) const {
@@ -110,21 +120,24 @@ class Linker {
       if (values_[range.value].sources.empty()) return {value.external, flow};
     }
     Needs& needs = needs_of(range);
-    require(!needs.tasks.empty(), "{} reads a part of '{}' that has no writer", name_of(task), value.name);
-    require(plan_.tasks[needs.tasks.back()].node < task.node, "{} reads '{}' before it is written",
-            name_of(task), value.name);
+    require(!needs.sources.empty(), "{} reads a part of '{}' that has no writer", name_of(task), value.name);
+    require(plan_.tasks[needs.sources.back()->task].node < task.node,
+            "{} reads '{}' before {} writes it: they are in a cycle, or out of order", name_of(task),
+            value.name, name_of(plan_.tasks[needs.sources.back()->task]));
     require(values_[range.value].holds_integers == (port.dtype == DType::kI32), "{} cannot read '{}' as {}",
             name_of(task), value.name, vdcores::name_of(port.dtype));
 
-    if (port.kind == PortKind::kHeld && !range.gather && value.external < 0)
-      if (const int local = local_tensor(task, range, needs, layout); local >= 0)
-        return {local, flow, Link::kLocal};
+    if (const std::optional<Route> local = local_links_.route(task, port, range, needs.sources, flow))
+      return *local;
     int tensor = value.external >= 0 ? value.external : exported_as(value, layout);
-    if (tensor < 0 && flow == Flow::kSmall && can_poll(values_[range.value], layout))
-      return {global_tensor(range, layout, Storage::kPolled), flow, Link::kPolled};
-    if (tensor < 0) tensor = global_tensor(range, layout, Storage::kArena);
-    if (!std::exchange(needs.has_counter, true)) groups_.join(needs.tasks);
-    return {tensor, flow, Link::kCounter, needs.tasks.front()};
+    if (tensor < 0) {
+      const bool polls =
+          flow == Flow::kSmall && can_poll(plan_.schedule_of(task), values_[range.value], layout);
+      tensor = global_tensor(range, layout, polls ? Storage::kPolled : Storage::kArena, flow);
+    }
+    if (plan_.program.tensors[tensor].storage == Storage::kPolled) return {tensor, flow, Link::kPolled};
+    if (!std::exchange(needs.has_counter, true)) groups_.join(needs.sources);
+    return {tensor, flow, Link::kCounter, needs.sources.front()->task};
   }
 
   Needs& needs_of(const Range& range) {
@@ -133,11 +146,8 @@ class Linker {
     const auto [entry, is_new] = value.needs.try_emplace(region);
     Needs& needs = entry->second;
     if (!is_new) return needs;
-    for (const Source& source : value.sources) {
-      if (source.region.overlap(region) == 0) continue;
-      needs.tasks.push_back(source.task);
-      if (source.region == region && source.coverage == Coverage::kAll) needs.exact = &source;
-    }
+    for (const Source& source : value.sources)
+      if (source.region.overlap(region) > 0) needs.sources.push_back(&source);
     return needs;
   }
 
@@ -150,10 +160,13 @@ class Linker {
   }
 
   // Polls read whole units and stores publish whole words, so every byte must be written, in pairs.
-  bool can_poll(const ValueState& value, const Layout& layout) const {
-    if (!plan_.program.machine.polling || !plan_.schedule.polled_links || value.holds_integers) return false;
+  bool can_poll(const Schedule& schedule, const ValueState& value, const Layout& layout) const {
+    const bool suits = plan_.program.machine.polling && layout.rows <= schedule.polled_rows;
+    const bool wanted =
+        schedule.link == LinkChoice::kPolled || (schedule.link != LinkChoice::kCounter && suits);
     const int64_t elements = int64_t{layout.rows} * layout.cols;
-    if (layout.rows > plan_.schedule.polled_rows || layout.bytes() != elements * size_of(layout.dtype))
+    if (!wanted || !schedule.polled_links || value.holds_integers ||
+        layout.bytes() != elements * size_of(layout.dtype))
       return false;
     int64_t written = 0;
     for (const Source& source : value.sources) {
@@ -163,51 +176,39 @@ class Linker {
     return written >= elements;
   }
 
-  int add_tensor(Tensor tensor) {
-    plan_.program.tensors.push_back(std::move(tensor));
-    return static_cast<int>(plan_.program.tensors.size()) - 1;
-  }
-
   std::vector<Store>& stores_of(const Source& source) {
     return plan_.tasks[source.task].outputs[source.port].stores;
   }
 
-  int global_tensor(const Range& range, const Layout& layout, Storage storage) {
+  // A layout's first link is paid for. Its second needs spare stores, or else the first must do.
+  int global_tensor(const Range& range, const Layout& layout, Storage storage, Flow flow) {
     ValueState& value = values_[range.value];
-    const auto [entry, is_new] = value.tensors.try_emplace({layout.dtype, layout.group, storage});
-    if (!is_new) return entry->second;
-    entry->second = add_tensor({info(range).name, layout, storage});
+    const auto existing = [&](Storage kind) {
+      const auto entry = value.tensors.find({layout.dtype, layout.group, kind});
+      return entry == value.tensors.end() ? -1 : entry->second;
+    };
+    if (existing(storage) >= 0) return existing(storage);
+    if (const int other = existing(storage == Storage::kPolled ? Storage::kArena : Storage::kPolled);
+        other >= 0) {
+      const bool can_share = storage == Storage::kPolled || flow == Flow::kSmall;
+      if (!spare_stores_.take(needs_of({range.value, {{0, layout.rows}, {0, layout.cols}}}).sources) &&
+          can_share)
+        return other;
+    }
+    const int tensor = plan_.add_tensor({info(range).name, layout, storage});
     for (const Source& source : value.sources) {
       // Other cores may be polling for it, so it goes before local stores.
       std::vector<Store>& stores = stores_of(source);
-      stores.insert(stores.begin(), {entry->second, source.region.rows.begin, source.region.cols.begin});
+      stores.insert(stores.begin(), {tensor, source.region.rows.begin, source.region.cols.begin});
     }
-    return entry->second;
-  }
-
-  int local_tensor(const PlannedTask& task, const Range& range, const Needs& needs, Layout layout) {
-    if (!plan_.schedule.local_links || needs.exact == nullptr ||
-        plan_.tasks[needs.exact->task].core != task.core)
-      return -1;
-    layout.rows = range.region.rows.size;
-    layout.cols = range.region.cols.size;
-    std::vector<Store>& stores = stores_of(*needs.exact);
-    for (const Store& store : stores) {
-      const Tensor& tensor = plan_.program.tensors[store.tensor];
-      if (tensor.storage == Storage::kLocal && tensor.layout == layout) return store.tensor;
-    }
-    // What is kept between tasks is taken from the rings, so one value may have only a small part.
-    constexpr int kLargestFraction = 16;
-    int64_t& kept = values_[range.value].local_bytes[task.core];
-    if (kept + layout.bytes() > plan_.program.machine.shared_bytes / kLargestFraction) return -1;
-    kept += layout.bytes();
-    stores.push_back({add_tensor({info(range).name, layout, Storage::kLocal})});
-    return stores.back().tensor;
+    return value.tensors[{layout.dtype, layout.group, storage}] = tensor;
   }
 
   Plan& plan_;
   std::vector<ValueState> values_;
   CounterGroups groups_;
+  SpareStores spare_stores_;
+  LocalLinks local_links_;
 };
 
 }  // namespace

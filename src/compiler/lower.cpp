@@ -7,7 +7,8 @@ namespace vdcores::compiler {
 void lower(Plan& plan) {
   constexpr int kScratchAlignment = 128;
   for (int index = 0; const Node& node : plan.graph.nodes()) {
-    TaskList tasks = node.lower(plan.program.machine, plan.schedule);
+    const Schedule& schedule = plan.node_schedules.emplace_back(plan.schedule.of(node.name));
+    TaskList tasks = node.lower(plan.program.machine, schedule);
     plan.program.nodes.push_back(
         {node.name, node.handler, round_up(tasks.scratch_bytes(), kScratchAlignment)});
     for (TaskSpec& spec : tasks.take()) {

@@ -1,6 +1,8 @@
 // The compiler's passes, in the order in which they run.
 #pragma once
 
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "graph/graph.h"
@@ -14,6 +16,7 @@ struct Route {
   Flow flow = Flow::kBulk;
   Link link = Link::kNone;
   int counter = -1;
+  std::optional<Region> copied;  // what the memory core copies out of a local tensor
 };
 
 struct PlannedTask {
@@ -31,10 +34,29 @@ struct Plan {
   const Graph& graph;
   const Schedule& schedule;
   Program program;
+  std::vector<Schedule> node_schedules;
   std::vector<PlannedTask> tasks;
 
   const std::vector<PortInfo>& ports_of(const PlannedTask& task) const {
     return graph.nodes()[task.node].ports;
+  }
+  const Schedule& schedule_of(const PlannedTask& task) const { return node_schedules[task.node]; }
+
+  bool allows_fusion(const PlannedTask& task) const {
+    const LinkChoice link = schedule_of(task).link;
+    return schedule.local_links && (link == LinkChoice::kAuto || link == LinkChoice::kLocal);
+  }
+  bool seeks_fusion(const PlannedTask& task) const {
+    return allows_fusion(task) && (graph.seeks_fusion() || schedule_of(task).link == LinkChoice::kLocal);
+  }
+  /// Whether a range is a fixed part of a value that lives within the run.
+  bool can_be_local(const Range& range) const {
+    return range.value >= 0 && !range.gather && graph.values()[range.value].external < 0;
+  }
+
+  int add_tensor(Tensor tensor) {
+    program.tensors.push_back(std::move(tensor));
+    return static_cast<int>(program.tensors.size()) - 1;
   }
 };
 

@@ -57,6 +57,9 @@ class Graph {
   void export_to(Value value, Value destination);
   /// Names the state in which negative gather indices are looked up.
   void carry_indices_in(Value state) { carried_ = values_[state.id].external; }
+  /// For a graph whose placement is tuned: unless the schedule says `link=local`, no task moves to its
+  /// producer's core, and the only local links are those that hold just what one task wrote.
+  void fuse_only_on_request() { seeks_fusion_ = false; }
 
   /// Adds an operator after those that it reads from. `lower(Tasks<Handler>&)` cuts it into tasks.
   template <class Handler, class Lower>
@@ -76,6 +79,7 @@ class Graph {
   const std::vector<ValueInfo>& values() const { return values_; }
   const std::vector<Tensor>& externals() const { return externals_; }
   int carried() const { return carried_; }
+  bool seeks_fusion() const { return seeks_fusion_; }
 
  private:
   template <class Port>
@@ -101,6 +105,7 @@ class Graph {
   std::vector<Tensor> externals_;
   int arguments_ = 0;
   int carried_ = -1;
+  bool seeks_fusion_ = true;
 };
 
 }  // namespace vdcores

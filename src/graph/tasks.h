@@ -15,6 +15,7 @@ struct TaskSpec {
   int share = -1;
   ArgBytes args{};
   std::vector<Range> ports;
+  std::optional<int> core;  // if it is placed by hand
 };
 
 /// Collects the tasks to which an operator is lowered.
@@ -23,13 +24,16 @@ class TaskList {
   TaskList(const Machine& machine, const Schedule& schedule) : machine_(machine), schedule_(schedule) {}
 
   /// How many tasks can run at once.
-  int cores() const { return machine_.cores; }
+  int cores() const { return schedule_.cores_on(machine_); }
   const Machine& machine() const { return machine_; }
+  /// With the rules for this operator applied.
   const Schedule& schedule() const { return schedule_; }
 
   /// The tasks added next belong to this share, which is below `cores()`. A share's tasks run on one
   /// core, in order. An operator that names no shares has its tasks dealt out evenly.
   void begin_share(int share) { share_ = share; }
+  /// The tasks added next run on this core of the machine, whatever the schedule says.
+  void pin_to(int core) { core_ = core; }
   void need_scratch(int bytes) { scratch_bytes_ = bytes; }
 
   int scratch_bytes() const { return scratch_bytes_; }
@@ -37,7 +41,7 @@ class TaskList {
 
  protected:
   TaskSpec& append(std::initializer_list<Range> ports) {
-    return specs_.emplace_back(TaskSpec{share_, {}, ports});
+    return specs_.emplace_back(TaskSpec{share_, {}, ports, core_});
   }
 
  private:
@@ -45,6 +49,7 @@ class TaskList {
   const Schedule& schedule_;
   std::vector<TaskSpec> specs_;
   int share_ = -1;
+  std::optional<int> core_;
   int scratch_bytes_ = 0;
 };
 

@@ -44,6 +44,7 @@ std::string describe(const Program& program, const Load& load) {
   std::string text = fmt::format("{}[{}, {}]", tensor.name, rows_of(load, tensor.layout.rows),
                                  slice(load.region.cols, tensor.layout.cols));
   text += load.is_held() ? " held" : fmt::format(" by {}x{}", load.chunk_rows, load.chunk_cols);
+  if (load.link == Link::kLocal) text += " local";
   if (load.link == Link::kPolled) text += " polled";
   if (load.link == Link::kCounter) text += fmt::format(" counter {}", load.counter);
   if (load.after > 0) text += fmt::format(" after {}", load.after);
@@ -67,12 +68,16 @@ std::string listing(const Program& program, int core) {
   return text;
 }
 
-std::string listing(const Program& program) {
+std::string memory_plan(const Program& program) {
   const auto& [bulk, small] = program.shared.rings;
-  std::string text = fmt::format(
+  return fmt::format(
       "{}: {} cores, each with bulk ring {}x{}, small ring {}x{}, held {}, scratch {}; arena {}, polled {}\n",
       program.machine.name, program.cores.size(), bulk.slots, bulk.slot_bytes, small.slots, small.slot_bytes,
       program.shared.held_bytes, program.shared.scratch_bytes, program.arena_bytes, program.polled_bytes);
+}
+
+std::string listing(const Program& program) {
+  std::string text = memory_plan(program);
   for (int core = 0; core < std::ssize(program.cores); ++core) text += listing(program, core);
   return text;
 }

@@ -9,6 +9,9 @@ namespace vdcores {
 /// One core's tasks, each with its loads and stores.
 std::string listing(const Program& program, int core);
 
+/// The machine, and how its memory is divided.
+std::string memory_plan(const Program& program);
+
 /// The program's plan of memory, then every core's listing.
 std::string listing(const Program& program);
 

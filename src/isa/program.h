@@ -42,7 +42,8 @@ struct Gather {
   bool whole_groups = false;  // rows are counted in row groups, as pages are
 };
 
-/// A memory micro-op: brings a region of a tensor into ring slots or held memory.
+/// A memory micro-op: brings a region of a tensor into ring slots or held memory. With a local link,
+/// the tensor is in this core's held memory, and complete `after` so many tasks.
 struct Load {
   int tensor = -1;
   Region region;

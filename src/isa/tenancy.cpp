@@ -22,6 +22,7 @@ std::vector<Tenancy> tenancies(const Program& program, const CoreStreams& stream
     for (const TaskInput& input : streams.tasks[index].inputs) {
       if (input.local >= 0) touch_local(input.local);
       const Load* load = streams.load_of(input);
+      if (load != nullptr && load->link == Link::kLocal) touch_local(load->tensor);
       if (load != nullptr && load->is_held())
         touch(load->tensor, input.flow, input.load, program.bytes_of(*load));
     }

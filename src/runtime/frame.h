@@ -116,6 +116,7 @@ VD_DEVICE bool each_run(const Frame& frame, const code::Load& load, Visit visit)
   return true;
 }
 
+/// For a local link this is an offset into held memory, which each core has its own of.
 VD_DEVICE const std::byte* segment_address(const Frame& frame, const code::Load& load, const Run& run,
                                            int segment) {
   int32_t index = run.first + segment;

@@ -62,22 +62,24 @@ class DependencyCheck {
     for_each_task(program_, [&](const CoreStreams& streams, const Task& task, const TaskCheck& check) {
       for (const TaskInput& input : task.inputs) {
         if (const Load* load = streams.load_of(input)) check_load(*load, check);
-        if (input.local >= 0) check_local(input.local, check);
+        if (input.local >= 0)
+          check_local(input.local, whole(program_.tensors[input.local]), check.task.index, check);
       }
     });
   }
 
  private:
-  void check_local(int id, const TaskCheck& check) const {
+  void check_local(int id, const Region& region, int finished_tasks, const TaskCheck& check) const {
     const Tensor& tensor = program_.tensors[id];
     const auto is_earlier_here = [&](const Write& write) {
-      return write.task.core == check.task.core && write.task.index < check.task.index;
+      return write.task.core == check.task.core && write.task.index < finished_tasks;
     };
-    check(covers(writes_[id], whole(tensor)) && std::ranges::all_of(writes_[id], is_earlier_here),
-          "reads the local '{}', which no earlier task of its core writes", tensor.name);
+    check(covers(writes_[id], region) && std::ranges::all_of(writes_[id], is_earlier_here),
+          "reads the local '{}' without waiting for earlier tasks of its core to write it", tensor.name);
   }
 
   void check_load(const Load& load, const TaskCheck& check) {
+    if (load.link == Link::kLocal) return check_local(load.tensor, load.region, load.after, check);
     const Tensor& tensor = program_.tensors[load.tensor];
     const Region region = load.gather ? whole(tensor) : load.region;
     if (!checked_.emplace(load.tensor, region, load.link, load.counter).second) return;

@@ -56,9 +56,11 @@ void check_plan(const Program& program) {
 }
 
 void check_load(const Program& program, const TaskInput& input, const Load& load, const TaskCheck& check) {
-  check(is_index(load.tensor, program.tensors) && program.tensors[load.tensor].storage != Storage::kLocal,
-        "loads a tensor that is not in global memory");
+  check(is_index(load.tensor, program.tensors), "loads no tensor");
   const Tensor& tensor = program.tensors[load.tensor];
+  check((load.link == Link::kLocal) == (tensor.storage == Storage::kLocal) &&
+            (load.link != Link::kLocal || !load.gather),
+        "can load '{}' by a local link only if it is local and not gathered, and must then", tensor.name);
   const Layout chunk = program.chunk_layout(load);
   const auto [rows, cols] = load.region;
   check_bounds(tensor, load.region, load.gather.has_value(), check);
@@ -69,7 +71,8 @@ void check_load(const Program& program, const TaskInput& input, const Load& load
             (load.gather || rows.begin % chunk.group == 0) &&
             (chunk.rows % chunk.group == 0 || (!load.gather && chunk.rows >= rows.size)),
         "cuts '{}' inside a 16-byte unit or a row group", tensor.name);
-  check(load.after <= check.task.index, "loads '{}' only after it has itself finished", tensor.name);
+  check(load.after >= 0 && load.after <= check.task.index, "loads '{}' only after it has itself finished",
+        tensor.name);
   check(load.link != Link::kCounter || is_index(load.counter, program.counters), "waits on no counter");
   const bool by_threads = load.link == Link::kPolled || chunk.group != tensor.layout.group;
   check(!by_threads || input.flow == Flow::kSmall, "polls or picks rows of '{}' on the bulk flow",
@@ -88,6 +91,21 @@ void check_load(const Program& program, const TaskInput& input, const Load& load
     check(chunk.bytes() <= slot_bytes && chunk.rows <= UINT16_MAX && chunk.cols <= UINT16_MAX,
           "streams '{}' in chunks of {} bytes, larger than its slots of {}", tensor.name, chunk.bytes(),
           slot_bytes);
+  }
+}
+
+// Without run-ahead a bulk load stands still until it is urgent, so a later task must not decide that.
+void check_urgency(const Program& program, int core) {
+  const CoreStreams& streams = program.cores[core];
+  int small_loads = 0;
+  for (int index = 0; const Task& task : streams.tasks) {
+    const TaskCheck check{program, {core, index++}};
+    for (const TaskInput& input : task.inputs)
+      if (input.flow == Flow::kSmall) small_loads = std::max(small_loads, input.load + 1);
+    for (const TaskInput& input : task.inputs)
+      if (const Load* load = streams.load_of(input))
+        check(load->urgent_at >= 0 && load->urgent_at <= small_loads,
+              "wants '{}' only once a later task's input has come", program.tensors[load->tensor].name);
   }
 }
 
@@ -152,8 +170,10 @@ void check_form(const Program& program) {
     }
     check_outputs(program, task, check);
   });
-  for (int core = 0; core < std::ssize(program.cores); ++core)
+  for (int core = 0; core < std::ssize(program.cores); ++core) {
     for (const Flow flow : {Flow::kBulk, Flow::kSmall}) check_flow_order(program, core, flow);
+    check_urgency(program, core);
+  }
 }
 
 }  // namespace vdcores::verifier

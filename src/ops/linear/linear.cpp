@@ -42,13 +42,14 @@ void lower_narrow(Tasks<NarrowLinear<Rows>>& tasks, const Operands& operands) {
                                                options.gate};
   tasks.need_scratch(sizeof(typename gpu::NarrowProduct<Rows>::Scratch));
 
+  const int tile = tasks.schedule().tile;
+  const int at_once = tile > 0 ? lesser(ceil_div(tile, kWeightGroup), gpu::kNarrowTiles) : gpu::kNarrowTiles;
   const int tiles = ceil_div(weight.rows, kWeightGroup), shares = lesser(tiles, tasks.cores());
   for (int share = 0; share < shares; ++share) {
     tasks.begin_share(share);
     const Span mine = Span{0, tiles}.part(share, shares);
-    for (int first = mine.begin; first < mine.end(); first += gpu::kNarrowTiles) {
-      const Span rows =
-          Span{first, gpu::kNarrowTiles}.clipped(mine.end()).scaled(kWeightGroup).clipped(weight.rows);
+    for (int first = mine.begin; first < mine.end(); first += at_once) {
+      const Span rows = Span{first, at_once}.clipped(mine.end()).scaled(kWeightGroup).clipped(weight.rows);
       const Span cols = operands.y_cols(rows);
       tasks.add(args,
                 weight.row_range(rows).in_groups(kWeightGroup).in_chunks(kWeightGroup, gpu::kNarrowChunkCols),
@@ -62,16 +63,18 @@ void lower_narrow(Tasks<NarrowLinear<Rows>>& tasks, const Operands& operands) {
 struct WideTiling {
   static constexpr int kMostRows = 256, kMostParts = 8, kShortestPart = 256;
 
-  WideTiling(const Graph& graph, Value x, Value weight) : row_blocks(ceil_div(x.rows, kMostRows)) {
-    const int cores = graph.machine().cores,
+  WideTiling(const Machine& machine, const Schedule& schedule, Value x, Value weight)
+      : row_blocks(ceil_div(x.rows, kMostRows)) {
+    const int cores = schedule.cores_on(machine),
               full_tiles = ceil_div(weight.rows, gpu::kWideTileRows) * row_blocks;
     // Too few tiles to go round are cut along k as well.
-    const int wanted =
-        graph.schedule().k_splits > 0 ? graph.schedule().k_splits : lesser(cores / full_tiles, kMostParts);
-    parts = std::clamp(wanted, 1, ceil_div(x.cols, kShortestPart));
+    const int enough = std::clamp(cores / full_tiles, schedule.split == Split::kK ? 2 : 1, kMostParts);
+    const int wanted = schedule.k_splits > 0 ? schedule.k_splits : enough;
+    parts = schedule.split == Split::kRows ? 1 : std::clamp(wanted, 1, ceil_div(x.cols, kShortestPart));
     // Lower tiles fill the last wave.
     const int places = greater(1, round_up(full_tiles * parts, cores) / (parts * row_blocks));
-    height = lesser(gpu::kWideTileRows, round_up(ceil_div(weight.rows, places), kWeightGroup));
+    const int tile = schedule.tile > 0 ? schedule.tile : ceil_div(weight.rows, places);
+    height = lesser(gpu::kWideTileRows, round_up(tile, kWeightGroup));
     tiles = ceil_div(weight.rows, height);
   }
 
@@ -130,7 +133,7 @@ void lower_finish(Tasks<FinishProduct>& tasks, const Operands& operands, Value p
 void add_wide(Graph& graph, const std::string& name, Operands operands) {
   auto& [x, weight, y, options] = operands;
   if (options.norm.gain) x = rms_norm(graph, name + ".norm", x, options.norm.gain, options.norm.eps);
-  const WideTiling tiling(graph, x, weight);
+  const WideTiling tiling(graph.machine(), graph.schedule().of(name), x, weight);
   // The product stores whole pairs, so an odd last column needs the second operator too.
   const bool is_direct = tiling.parts == 1 && !options.bias && !options.add && y.cols % 2 == 0;
   Operands product = operands;
@@ -164,7 +167,7 @@ Value linear(Graph& graph, const std::string& name, Value x, Value weight, const
   check_shape(options.add, x.rows, cols);
 
   const Operands operands{x, weight, graph.result(name, x.rows, cols), options};
-  if (x.rows > kNarrowRows) {
+  if (x.rows > kNarrowRows || graph.schedule().of(name).split == Split::kK) {
     add_wide(graph, name, operands);
   } else {
     with_variant<1, 2, 4, kNarrowRows>(x.rows, [&]<int Rows>() {

@@ -63,7 +63,7 @@ class Core {
     const code::Load& load = load_of(input);
     const Run run{static_cast<int32_t>(load.first), static_cast<int32_t>(load.segments), 0};
     if (is_regular(load)) {
-      tile.data = segment_address(frame_, load, run, 0);
+      tile.data = address(load, run, 0);
       tile.pitch = static_cast<int>(load.pitch);
       return tile;
     }
@@ -78,8 +78,14 @@ class Core {
     return (load.flags & code::Load::kIndexed) == 0 && load.row_shift == 0;
   }
 
+  const std::byte* address(const code::Load& load, const Run& run, int segment) const {
+    const std::byte* found = segment_address(frame_, load, run, segment);
+    return load.link == Link::kLocal ? bases_.of[code::kHeldMemory] + reinterpret_cast<uintptr_t>(found)
+                                     : found;
+  }
+
   void copy_segment(std::byte* to, const code::Load& load, const Run& run, int segment) const {
-    const std::byte* from = segment_address(frame_, load, run, segment);
+    const std::byte* from = address(load, run, segment);
     for (size_t byte = 0; byte < load.segment_bytes; byte += kUnitBytes)
       std::memcpy(to + byte, from + (byte << load.row_shift), kUnitBytes);
   }
@@ -113,7 +119,7 @@ class Core::Stream {
 
   /// All of a run that is not indexed, at once.
   Tile<T> whole() const {
-    return {segment_address(core_.frame(), load(), run_, 0), rows_, cols(), static_cast<int>(load().pitch),
+    return {core_.address(load(), run_, 0), rows_, cols(), static_cast<int>(load().pitch),
             input_.group_shift};
   }
 
@@ -139,7 +145,7 @@ class Core::Stream {
   const code::Load& load() const { return core_.load_of(input_); }
 
   const std::byte* segment(int index) {
-    if (load().row_shift == 0) return segment_address(core_.frame(), load(), run_, index);
+    if (load().row_shift == 0) return core_.address(load(), run_, index);
     picked_.resize(load().segment_bytes);
     core_.copy_segment(picked_.data(), load(), run_, index);
     return picked_.data();

@@ -1,4 +1,4 @@
-// The three ways in which a warp of the memory core moves one chunk into shared memory.
+// The ways in which a warp of the memory core moves one chunk into shared memory.
 #pragma once
 
 #include "runtime/cuda/control.h"
@@ -44,7 +44,9 @@ struct Transfer {
   VD_DEVICE void copy_asynchronously() const {
     const ptx::Eviction eviction =
         (load.flags & code::Load::kEvictFirst) != 0 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
-    if (frame.bulk_copies) {
+    if (load.link == Link::kLocal) {
+      copy_within_core();
+    } else if (frame.bulk_copies) {
       copy_in_bulk(eviction);
     } else {
       copy_by_units(eviction);
@@ -82,6 +84,22 @@ struct Transfer {
   }
 
  private:
+  VD_DEVICE void copy_within_core() const {
+    const uint32_t segments = chunk.segments(load, run), units = chunk.bytes(load) / kUnitBytes;
+    const std::byte* from = ptx::shared_memory() + frame.held_offset + chunk.first_byte +
+                            static_cast<uint32_t>(load.address) +
+                            size_t{(run.first + chunk.first_segment) * load.pitch};
+    VD_NO_UNROLL
+    for (uint32_t segment = 0; segment < segments; ++segment) {
+      const auto* source = reinterpret_cast<const ptx::Quad*>(from + size_t{segment * load.pitch});
+      auto* target = reinterpret_cast<ptx::Quad*>(to + size_t{segment * load.piece_bytes});
+      VD_NO_UNROLL
+      for (uint32_t unit = lane_index(); unit < units; unit += ptx::kWarpSize) target[unit] = source[unit];
+    }
+    ptx::sync_warp();
+    if (lane_index() == 0) ptx::barrier_arrive(full);
+  }
+
   VD_DEVICE void copy_in_bulk(ptx::Eviction eviction) const {
     const uint32_t segments = chunk.segments(load, run), bytes = chunk.bytes(load);
     if (lane_index() == 0) ptx::barrier_arrive_expect(full, segments * bytes);
