@@ -114,6 +114,7 @@ std::optional<Plan> parse_flags(int argc, const char* const* argv) {
   Axes axes;
   CLI::App app("Times the engine's steps against a plain read of the same bytes.", "vdcores-bench");
   declare_flags(app, plan, axes);
+  app.footer("See also: vdcores-bench inspect --help, vdcores-bench trace --help.");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& done) {

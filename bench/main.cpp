@@ -10,6 +10,7 @@
 #include "base/require.h"
 #include "cases.h"
 #include "engine/engine_core.h"
+#include "examine.h"
 #include "models/checkpoint.h"
 #include "random_adapters.h"
 #include "workload.h"
@@ -129,6 +130,7 @@ void run(const Plan& plan) {
 int main(int argc, char** argv) {
   using namespace vdcores::bench;
   try {
+    if (run_inspect_or_trace(argc, argv)) return 0;
     if (const std::optional<Plan> plan = parse_flags(argc, argv)) run(*plan);
     return 0;
   } catch (const vdcores::InputError& error) {

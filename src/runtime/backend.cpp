@@ -13,6 +13,7 @@ class Executable {
   explicit Executable(const Program& program) : reporter(program) {}
 
   FaultReporter reporter;
+  std::optional<Program> observed;
   Frame frame{};  // all that is the same in every run
   int handler_set = 0;
   int cores = 0;
@@ -92,6 +93,7 @@ std::shared_ptr<Executable> Backend::load(const VerifiedProgram& program, const 
 
   auto executable = std::make_shared<Executable>(*program);
   Executable& loaded = *executable;
+  if (observer_) loaded.observed = *program;
   loaded.handler_set = choose_handler_set(*program);
   const Image image = encode(program, handler_sets_[loaded.handler_set], bindings);
   const auto place = [&]<class T>(const std::vector<T>& items) {
@@ -144,11 +146,10 @@ void Backend::launch(const std::shared_ptr<Executable>& executable, const Launch
   }
   reserve_arena(loaded);
   PendingRun run{executable, arena_, launch.trace};
-  if (launch.trace != nullptr) {
-    launch.trace->tasks.resize(loaded.tasks);
-    launch.trace->loads.resize(loaded.loads);
-    run.task_stamps = allocate(bytes_of(launch.trace->tasks));
-    run.load_stamps = allocate(bytes_of(launch.trace->loads));
+  if (loaded.observed) run.table.assign(launch.table.begin(), launch.table.end());
+  if (launch.trace != nullptr || loaded.observed) {
+    run.task_stamps = allocate(static_cast<int64_t>(loaded.tasks * sizeof(TaskStamp)));
+    run.load_stamps = allocate(static_cast<int64_t>(loaded.loads * sizeof(LoadStamp)));
   }
 
   Frame frame = loaded.frame;
@@ -181,12 +182,18 @@ void Backend::wait() {
     throw;
   }
   if (fault.cause != WaitCause::kNone) recover(std::exchange(fault, {}));
-  const PendingRun& run = runs_.front();
-  if (run.trace != nullptr) {
-    download(run.trace->tasks.data(), run.task_stamps.get(), bytes_of(run.trace->tasks));
-    download(run.trace->loads.data(), run.load_stamps.get(), bytes_of(run.trace->loads));
-  }
+  const PendingRun run = std::move(runs_.front());
   runs_.pop_front();
+  if (run.trace != nullptr || run.executable->observed) deliver_trace(run);
+}
+
+void Backend::deliver_trace(const PendingRun& run) {
+  const Executable& loaded = *run.executable;
+  Trace trace{std::vector<TaskStamp>(loaded.tasks), std::vector<LoadStamp>(loaded.loads)};
+  download(trace.tasks.data(), run.task_stamps.get(), bytes_of(trace.tasks));
+  download(trace.loads.data(), run.load_stamps.get(), bytes_of(trace.loads));
+  if (loaded.observed && observer_) observer_(*loaded.observed, run.table, trace);
+  if (run.trace != nullptr) *run.trace = std::move(trace);
 }
 
 void Backend::recover(const Fault& fault) {

@@ -43,6 +43,8 @@ class Backend {
     bool poison = false;  // fills arenas with NaN before each run, so that a missed dependency shows
   };
 
+  using Observer = std::function<void(const Program&, std::span<const int32_t> table, const Trace&)>;
+
   /// The handlers that one instantiation of a runtime has, in order.
   using HandlerSet = std::vector<std::string>;
 
@@ -52,6 +54,8 @@ class Backend {
 
   const Machine& machine() const { return machine_; }
   void set_options(const Options& options) { options_ = options; }
+  /// Traces every run of the programs that are loaded from now on, and has `wait` pass it to `observer`.
+  void observe(Observer observer) { observer_ = std::move(observer); }
 
   /// In words, such as "cuda:0 (NVIDIA H100)".
   virtual std::string description() const = 0;
@@ -112,15 +116,18 @@ class Backend {
     std::shared_ptr<std::byte> arena;
     Trace* trace = nullptr;
     Buffer task_stamps, load_stamps;
+    std::vector<int32_t> table;  // if it is observed
   };
 
   int choose_handler_set(const Program& program) const;
   void reset(Executable& executable);
+  void deliver_trace(const PendingRun& run);
   [[noreturn]] void recover(const Fault& fault);
 
   Machine machine_;
   std::vector<HandlerSet> handler_sets_;
   Options options_;
+  Observer observer_;
   std::deque<PendingRun> runs_;
   std::shared_ptr<std::byte> arena_;  // runs follow one another, so all programs share it
   int64_t arena_bytes_ = 0;

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from vdcores._core import DeviceError, InputError
-from vdcores.cli import bench, chat, generate, serve, verify
+from vdcores.cli import bench, chat, generate, inspect, serve, trace, verify
 from vdcores.cli.flags import make_parser
 
 
@@ -15,10 +15,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     commands = {"generate": generate, "chat": chat, "serve": serve, "verify": verify}
+    native = {"bench": bench, "inspect": inspect, "trace": trace}  # vdcores-bench has their flags
     try:
-        if arguments and arguments[0] == "bench":
-            return bench.run(arguments[1:])
-        flags = make_parser(commands | {"bench": bench}).parse_args(arguments)
+        if arguments and arguments[0] in native:
+            return bench.run(arguments[1:] if arguments[0] == "bench" else arguments)
+        flags = make_parser(commands | native).parse_args(arguments)
         status: int = commands[flags.command].run(flags)
         sys.stdout.flush()
         return status

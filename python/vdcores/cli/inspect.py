@@ -1,0 +1,1 @@
+"""Print a step's program, with its bytes and balance, for any named machine."""

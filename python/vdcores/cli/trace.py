@@ -1,0 +1,1 @@
+"""Record when each micro-op of a step waited and ran."""

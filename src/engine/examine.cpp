@@ -1,0 +1,114 @@
+#include "engine/examine.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/require.h"
+#include "engine/runner/device_runner.h"
+#include "engine/runner/program_cache.h"
+#include "engine/runner/step_writer.h"
+#include "ops/linear/linear.h"
+#include "trace/inspect.h"
+
+namespace vdcores {
+namespace {
+
+/// A greedy step in which every sequence has pages of its own.
+class MadeUpStep {
+ public:
+  MadeUpStep(const ModelConfig& config, const StepCase& wanted) : tokens_(std::max(wanted.prefill, 1)) {
+    const std::vector<int> positions = wanted.prefill > 0 ? std::vector{0} : wanted.contexts;
+    require(!positions.empty() && positions.size() <= kMaxNumSeqs, "a step has 1 to {} sequences, not {}",
+            kMaxNumSeqs, positions.size());
+    const int rows = static_cast<int>(tokens_.size());
+    for (int row = 0; row < rows; ++row) tokens_[row] = row % config.vocab;
+    for (const int position : positions) {
+      require(position >= 0 && position + rows <= config.max_positions,
+              "the step needs {} positions, but the model has {}", position + rows, config.max_positions);
+      std::vector<PageId>& pages = pages_.emplace_back(ceil_div(position + rows, kPageTokens));
+      std::iota(pages.begin(), pages.end(), page_count_);
+      page_count_ += static_cast<int>(pages.size());
+      step_.sequences.push_back({.tokens = tokens_,
+                                 .position = position,
+                                 .pages = pages,
+                                 .sampled_rows = 1,
+                                 .sampling = &sampling_,
+                                 .slot = sequences()});
+    }
+  }
+  MadeUpStep(const MadeUpStep&) = delete;
+  MadeUpStep& operator=(const MadeUpStep&) = delete;
+
+  const Step& step() const { return step_; }
+  int sequences() const { return static_cast<int>(step_.sequences.size()); }
+  int rows() const { return sequences() * static_cast<int>(tokens_.size()); }
+  int pages() const { return page_count_; }
+
+ private:
+  SamplingParams sampling_{.temperature = 0};
+  std::vector<Token> tokens_;
+  std::vector<std::vector<PageId>> pages_;
+  int page_count_ = 1;  // page 0 is the runner's
+  Step step_;
+};
+
+void report_idle_rules(const EngineOptions& options, const std::vector<NodeInfo>& nodes) {
+  if (!options.on_notice) return;
+  for (const std::string& pattern : Schedule::parse(options.schedule).unmatched(nodes))
+    options.on_notice(fmt::format("The schedule's [{}] matches no operator of this step.", pattern));
+}
+
+}  // namespace
+
+std::string inspect_step(const ModelConfig& config, const StepCase& step, const Machine& machine,
+                         const EngineOptions& options, const std::vector<int>& cores) {
+  const MadeUpStep made_up(config, step);
+  const bool is_gpu = machine.name != "cpu";
+  const StepTensors tensors(config, row_bucket(std::max(made_up.rows(), kNarrowRows + 1), is_gpu),
+                            row_bucket(made_up.sequences(), is_gpu));
+  const ProgramFacts facts{config,          tensors,     machine, Schedule::parse(options.schedule),
+                           made_up.pages(), config.vocab};
+  StepWriter writer(facts, made_up.step(), is_gpu);
+
+  std::string text;
+  std::vector<NodeInfo> nodes;
+  const auto describe = [&](const ProgramKey& key, auto write_table) {
+    StepProgram compiled = compile_step(facts, key);
+    StepTable table;
+    std::invoke(write_table, writer, compiled.format, table);
+    const VerifiedProgram program(std::move(compiled.program));
+    nodes.insert(nodes.end(), program->nodes.begin(), program->nodes.end());
+    text.append(text.empty() ? "" : "\n").append(inspect(*program, table.words(), cores));
+  };
+  describe(writer.layers_key(), &StepWriter::write_layers);
+  if (writer.needs_head()) describe(writer.head_key(), &StepWriter::write_head);
+  report_idle_rules(options, nodes);
+  return text;
+}
+
+Timeline trace_step(const ModelSource& model, const StepCase& step, std::unique_ptr<Backend> backend,
+                    EngineOptions options) {
+  const MadeUpStep made_up(model.config, step);
+  options.max_num_seqs = made_up.sequences();
+  options.max_num_batched_tokens = made_up.rows();
+  options.kv_cache_tokens = int64_t{made_up.pages()} * kPageTokens;
+
+  Timeline timeline;
+  std::vector<NodeInfo> nodes;
+  int steps_left = backend->is_gpu() ? 20 : 2;
+  backend->observe([&](const Program& program, std::span<const int32_t> table, const Trace& trace) {
+    if (steps_left > 1) return;
+    timeline.add(program, table, trace);
+    nodes.insert(nodes.end(), program.nodes.begin(), program.nodes.end());
+  });
+  const std::unique_ptr<Runner> runner = make_runner(model, options, std::move(backend));
+  for (; steps_left > 0; --steps_left) {
+    runner->submit(made_up.step());
+    runner->collect();
+  }
+  report_idle_rules(options, nodes);
+  return timeline;
+}
+
+}  // namespace vdcores

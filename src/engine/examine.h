@@ -1,0 +1,28 @@
+// One step of a model under `inspect` and `trace`. See docs/tracing.md.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "models/checkpoint.h"
+#include "runtime/backend.h"
+#include "trace/timeline.h"
+#include "vdcores/engine.h"
+
+namespace vdcores {
+
+struct StepCase {
+  std::vector<int> contexts = {128};  // of the sequences that decode a token each
+  int prefill = 0;                    // if not 0, the step is a prompt of this length instead
+};
+
+/// Compiles and verifies the step's programs for `machine`, and reads no weights. `cores` are listed.
+std::string inspect_step(const ModelConfig& config, const StepCase& step, const Machine& machine,
+                         const EngineOptions& options, const std::vector<int>& cores);
+
+/// Runs the step until the device is warm, and returns the last run. Its KV cache holds zeros.
+Timeline trace_step(const ModelSource& model, const StepCase& step, std::unique_ptr<Backend> backend,
+                    EngineOptions options);
+
+}  // namespace vdcores
