@@ -12,7 +12,10 @@ class CoreEmitter {
   CoreEmitter(const Plan& plan, CoreStreams& streams) : plan_(plan), streams_(streams) {}
 
   void add(PlannedTask& planned) {
-    if (streams_.tasks.empty() || streams_.tasks.back().node != planned.node) begin_operator();
+    const std::vector<Node>& nodes = plan_.graph.nodes();
+    if (streams_.tasks.empty() || nodes[streams_.tasks.back().node].phase != nodes[planned.node].phase)
+      begin_phase();
+    continues_operator_ = !streams_.tasks.empty() && streams_.tasks.back().node == planned.node;
     Task task{.node = planned.node,
               .args = planned.spec.args,
               .inputs = std::vector<TaskInput>(planned.routes.size()),
@@ -31,7 +34,7 @@ class CoreEmitter {
   }
 
  private:
-  void begin_operator() {
+  void begin_phase() {
     first_task_ = static_cast<int>(streams_.tasks.size());
     first_bulk_load_ = static_cast<int>(streams_.flow(Flow::kBulk).size());
     urgent_at_ = -1;
@@ -69,13 +72,13 @@ class CoreEmitter {
 
   // Tasks of one operator often hold the same range, such as a norm's gain.
   bool is_held_already(const Load& load, size_t port) const {
-    if (std::ssize(streams_.tasks) == first_task_ || load.gather) return false;
+    if (!continues_operator_ || load.gather) return false;
     const Load* earlier = streams_.load_of(streams_.tasks.back().inputs[port]);
     return earlier != nullptr && !earlier->gather && earlier->tensor == load.tensor &&
            earlier->region == load.region;
   }
 
-  // An operator's bulk loads become urgent when the input that its first task waits for arrives.
+  // A phase's bulk loads become urgent when the input that its first task waits for arrives.
   void mark_urgency(const Task& task) {
     if (urgent_at_ < 0) {
       urgent_at_ = 0;
@@ -89,7 +92,8 @@ class CoreEmitter {
 
   const Plan& plan_;
   CoreStreams& streams_;
-  int first_task_ = 0;  // of the current operator
+  bool continues_operator_ = false;
+  int first_task_ = 0;  // of the current phase
   int first_bulk_load_ = 0;
   int urgent_at_ = -1;
   std::map<int, int> complete_after_;  // tasks, by local tensor

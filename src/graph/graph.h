@@ -22,6 +22,7 @@ struct Node {
   std::string handler;
   std::vector<PortInfo> ports;
   std::function<TaskList(const Machine&, const Schedule&)> lower;
+  int phase = 0;  // its first node
 };
 
 struct ValueInfo {
@@ -69,7 +70,14 @@ class Graph {
       lower(tasks);
       return tasks;
     };
-    nodes_.push_back({std::move(name), handler_name<Handler>(), describe(PortsOf<Handler>{}), make_tasks});
+    nodes_.push_back({std::move(name), handler_name<Handler>(), describe(PortsOf<Handler>{}), make_tasks,
+                      static_cast<int>(nodes_.size())});
+  }
+
+  /// Makes one phase of the operators from `nodes()[first]` on. A core polls for an operator's inputs
+  /// once it has reached the operator's phase, so these do not wait for each other's tasks to end.
+  void join_phase(size_t first) {
+    for (size_t node = first; node < nodes_.size(); ++node) nodes_[node].phase = static_cast<int>(first);
   }
 
   const Machine& machine() const { return machine_; }

@@ -51,6 +51,8 @@ JsonValue JsonValue::parse(std::string_view text, const std::string& source) {
 
 JsonValue::operator bool() const { return value_ != nullptr && !value_->is_null(); }
 
+bool JsonValue::is_string() const { return *this && value_->is_string(); }
+
 bool JsonValue::is_list() const { return *this && value_->is_array(); }
 
 bool JsonValue::is_object() const { return *this && value_->is_object(); }

@@ -21,6 +21,7 @@ class JsonValue {
   /// False for a missing key and for null.
   explicit operator bool() const;
   bool is_missing() const { return value_ == nullptr; }
+  bool is_string() const;
   bool is_list() const;
   bool is_object() const;
 

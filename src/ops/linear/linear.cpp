@@ -44,10 +44,8 @@ void lower_narrow(Tasks<NarrowLinear<Rows>>& tasks, const Operands& operands) {
 
   const int tile = tasks.schedule().tile;
   const int at_once = tile > 0 ? lesser(ceil_div(tile, kWeightGroup), gpu::kNarrowTiles) : gpu::kNarrowTiles;
-  const int tiles = ceil_div(weight.rows, kWeightGroup), shares = lesser(tiles, tasks.cores());
-  for (int share = 0; share < shares; ++share) {
-    tasks.begin_share(share);
-    const Span mine = Span{0, tiles}.part(share, shares);
+  for (int share = 0; const Span mine : narrow_shares(weight.rows, tasks.cores())) {
+    tasks.begin_share(share++);
     for (int first = mine.begin; first < mine.end(); first += at_once) {
       const Span rows = Span{first, at_once}.clipped(mine.end()).scaled(kWeightGroup).clipped(weight.rows);
       const Span cols = operands.y_cols(rows);
@@ -149,6 +147,13 @@ void add_wide(Graph& graph, const std::string& name, Operands operands) {
 }
 
 }  // namespace
+
+std::vector<Span> narrow_shares(int weight_rows, int cores) {
+  const int tiles = ceil_div(weight_rows, kWeightGroup), count = lesser(tiles, cores);
+  std::vector<Span> shares(count);
+  for (int share = 0; share < count; ++share) shares[share] = Span{0, tiles}.part(share, count);
+  return shares;
+}
 
 Value linear(Graph& graph, const std::string& name, Value x, Value weight, const LinearOptions& options) {
   require(x.cols == weight.cols && x.cols % 16 == 0,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "graph/graph.h"
 
@@ -28,5 +29,9 @@ struct LinearOptions {
 
 /// x times the transpose of `weight`. The columns of x are a multiple of 16.
 Value linear(Graph& graph, const std::string& name, Value x, Value weight, const LinearOptions& options = {});
+
+/// The weight tiles of each share of a narrow product. An operator that is cut in the same way reads the
+/// product by local links.
+std::vector<Span> narrow_shares(int weight_rows, int cores);
 
 }  // namespace vdcores
