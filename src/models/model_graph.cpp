@@ -13,8 +13,8 @@ AttentionShape attention_shape(const ModelConfig& config, int layer) {
   return {config.heads, config.kv_heads, config.head_dim, window > 0 ? lesser(window, kNoWindow) : kNoWindow};
 }
 
-ModelGraph::ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, int pages)
-    : graph_(graph), config_(config), shape_(shape), pages_(pages) {
+ModelGraph::ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, int pages, int lora_tiles)
+    : graph_(graph), config_(config), shape_(shape), pages_(pages), lora_tiles_(lora_tiles) {
   format_.tokens = format_.layout.reserve(shape.rows);
 }
 
@@ -22,6 +22,20 @@ Value ModelGraph::weight(const std::string& name, const WeightSpec& spec) {
   Value& value = constants_[name];
   if (weights_.try_emplace(name, spec).second) value = graph_.constant(name, spec.layout());
   return value;
+}
+
+Value ModelGraph::project(const std::string& name, const Projection& projection, Value x, Value weight,
+                          const LinearOptions& options) {
+  projections_.emplace(name, projection);
+  if (shape_.lora_depth == 0) return linear(graph_, name, x, weight, options);
+  const LoraPlan& plan = format_.lora
+                             .try_emplace(projection.kind, shape_.rows, shape_.lora_depth, projection.parts(),
+                                          graph_.machine().cores, format_.layout)
+                             .first->second;
+  return adapted_linear(
+      graph_, name, x, weight, options, plan,
+      {graph_.constant(name + kDownPool, projection.down_layout(lora_tiles_)),
+       graph_.constant(name + kUpPool, projection.up_layout(lora_tiles_)), projection.part_map()});
 }
 
 const AttentionPlan& ModelGraph::attention_plan(int layer) {

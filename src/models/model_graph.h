@@ -5,9 +5,11 @@
 #include <string>
 
 #include "graph/graph.h"
+#include "models/adapter.h"
 #include "models/config.h"
 #include "models/weights.h"
 #include "ops/attention/plan.h"
+#include "ops/lora/lora.h"
 
 namespace vdcores {
 
@@ -16,6 +18,7 @@ struct StepShape {
   int rows = 1;  // a row is a token
   AttentionMode mode = AttentionMode::kDecode;
   bool splits = false;
+  int lora_depth = 0;  // see `LoraPlan`; 0 without adapters
 
   auto operator<=>(const StepShape&) const = default;
 };
@@ -25,6 +28,7 @@ struct StepFormat {
   TableLayout layout;
   int tokens = 0;                          // a word for each row
   std::map<int, AttentionPlan> attention;  // by window
+  std::map<std::string, LoraPlan> lora;    // by kind of projection
 };
 
 // The names under which the runner binds what is not a weight.
@@ -38,10 +42,14 @@ AttentionShape attention_shape(const ModelConfig& config, int layer);
 /// What all scopes of one graph share.
 class ModelGraph {
  public:
-  ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, int pages);
+  /// `pages` and `lora_tiles` are the sizes of the KV cache and of the adapters' pools.
+  ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, int pages, int lora_tiles = 0);
 
   /// Declares a constant, once however often it is asked for.
   Value weight(const std::string& name, const WeightSpec& spec);
+  /// A product that adapters may change; they do if the step's shape has any.
+  Value project(const std::string& name, const Projection& projection, Value x, Value weight,
+                const LinearOptions& options);
   const AttentionPlan& attention_plan(int layer);
   Value cache(int layer);
   Value rope_frequencies();
@@ -51,14 +59,16 @@ class ModelGraph {
   const StepShape& shape() const { return shape_; }
   StepFormat& format() { return format_; }
   const WeightSpecs& weights() const { return weights_; }
+  const Projections& projections() const { return projections_; }
 
  private:
   Graph& graph_;
   const ModelConfig& config_;
   StepShape shape_;
-  int pages_;
+  int pages_, lora_tiles_;
   StepFormat format_;
   WeightSpecs weights_;
+  Projections projections_;
   std::map<std::string, Value> constants_;
 };
 

@@ -31,8 +31,14 @@ Value Scope::gain(const std::string& name, int size) const { return weight({{nam
 Value Scope::linear(Value x, const std::vector<WeightPart>& parts, const ProjectionOptions& options) const {
   const int runs = options.gate ? ceil_div(parts.front().rows, kGateRun) : options.runs;
   const Value bias = options.bias ? weight(parts, ".bias", 0, runs) : Value{};
-  return vdcores::linear(model_->graph(), joined_name(parts), x, weight(parts, ".weight", x.cols, runs),
-                         {options.norm, bias, options.gate, options.add});
+  const Value matrix = weight(parts, ".weight", x.cols, runs);
+  const LinearOptions resolved{options.norm, bias, options.gate, options.add};
+  const std::string name = joined_name(parts);
+  // The root's only product is the head, which adapters leave alone.
+  if (prefix_.empty()) return vdcores::linear(model_->graph(), name, x, matrix, resolved);
+  Projection projection{name.substr(prefix_.size()), {parts, x.cols, runs}};
+  for (WeightPart& part : projection.weight.parts) part.name.insert(0, prefix_);
+  return model_->project(name, projection, x, matrix, resolved);
 }
 
 Value Scope::attention(Value qkv, int layer, const HeadNorms& norms) const {

@@ -37,7 +37,7 @@ class Scope {
     return {gain(name, model_->config().hidden), model_->config().eps};
   }
 
-  /// One product for all of `parts`, which are modules of this one.
+  /// One product for all of `parts`, which are modules of this one, with each row's adapter.
   Value linear(Value x, const std::vector<WeightPart>& parts, const ProjectionOptions& options = {}) const;
 
   /// Causal attention with RoPE, over the pages of `layer`. `qkv` has a run for each KV head.

@@ -7,6 +7,7 @@
 #include "ops/greedy.h"
 #include "ops/linear/narrow.h"
 #include "ops/linear/wide.h"
+#include "ops/lora/handlers.h"
 #include "ops/rms_norm.h"
 #include "ops/sampling/draw.h"
 
@@ -30,8 +31,13 @@ using WideOnly =
 using SamplingHandlers =
     TypeList<sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice, sampling::JoinDraws>;
 
+using NarrowLora = TypeList<NarrowLoraDown, NarrowLoraUp>;
+using WideLora = TypeList<WideLoraDown, WideLoraUp>;
+
 using NarrowHandlers = Joined<NarrowOnly, CommonHandlers>;
 using WideHandlers = Joined<WideOnly, CommonHandlers>;
-using AllHandlers = Joined<Joined<NarrowOnly, WideHandlers>, SamplingHandlers>;
+using NarrowLoraHandlers = Joined<NarrowLora, NarrowHandlers>;
+using WideLoraHandlers = Joined<WideLora, WideHandlers>;
+using AllHandlers = Joined<Joined<Joined<NarrowOnly, NarrowLora>, WideLoraHandlers>, SamplingHandlers>;
 
 }  // namespace vdcores

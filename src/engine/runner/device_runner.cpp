@@ -4,6 +4,7 @@
 #include <deque>
 #include <utility>
 
+#include "engine/runner/adapter_slots.h"
 #include "engine/runner/program_cache.h"
 #include "engine/runner/sampler.h"
 #include "engine/runner/sizing.h"
@@ -25,12 +26,12 @@ class DeviceRunner final : public Runner {
   std::span<const Sample> collect() override;
   void read_logits(int sample, std::span<float> logits) override;
 
-  AdapterHandle register_adapter(const std::string& /*folder*/) override {
-    refuse("adapters are not supported");
+  AdapterHandle register_adapter(const std::string& folder) override {
+    return adapters_.register_adapter(folder);
   }
-  void begin_load(AdapterHandle /*adapter*/, int /*slot*/) override {}
-  bool is_loaded(int /*slot*/) override { return false; }
-  void unregister(AdapterHandle /*adapter*/) override {}
+  void begin_load(AdapterHandle adapter, int slot) override { adapters_.begin_load(adapter, slot); }
+  bool is_loaded(int slot) override { return adapters_.is_loaded(slot); }
+  void unregister(AdapterHandle adapter) override { adapters_.unregister(adapter); }
 
   void set_schedule(const std::string& schedule) override {
     programs_->set_schedule(Schedule::parse(schedule));
@@ -63,6 +64,7 @@ class DeviceRunner final : public Runner {
   RunnerLimits limits_;
   WeightSpecs weight_specs_;
   DeviceWeights weights_;
+  AdapterSlots adapters_;
   std::map<std::string, Buffer> state_;
   std::array<Results, kMaxStepsInFlight> results_;
   std::optional<ProgramCache> programs_;
@@ -78,7 +80,8 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
     : backend_(std::move(backend)),
       limits_(choose_step_limits(model.config, options, *backend_)),
       weight_specs_(weights_of(model.config)),
-      weights_(weight_specs_, *model.weights, *backend_, options.on_progress) {
+      weights_(weight_specs_, *model.weights, *backend_, options.on_progress),
+      adapters_(projections_of(model.config), options, *backend_) {
   const ModelConfig& config = model.config;
   const bool is_gpu = backend_->is_gpu(), poison = options.poison_buffers;
   Backend::Options run_options{.poison = poison};
@@ -87,6 +90,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
         std::chrono::microseconds(static_cast<int64_t>(std::min(options.device_timeout_s, 1e6) * 1e6));
   backend_->set_options(run_options);
 
+  limits_.adapter_slots = adapters_.slots();
   choose_pool_size(config, options, *backend_, limits_);
   for (int layer = 0; layer < config.layers; ++layer)
     add_state(cache_name(layer), cache_layout(config, limits_.pages), poison);
@@ -104,7 +108,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
       options.tokenizer_size > 0 ? std::min(options.tokenizer_size, config.vocab) : config.vocab;
   programs_.emplace(*backend_,
                     ProgramFacts{config, tensors, backend_->machine(), Schedule::parse(options.schedule),
-                                 limits_.pages, drawable},
+                                 limits_.pages, drawable, adapters_.pool_tiles()},
                     [this](const Tensor& tensor) { return address_of(tensor); });
   sampler_.emplace(*backend_, Sampler::Source{tensors.logits, logits, chosen, drawable}, facts().schedule);
   for (Results& results : results_)
@@ -123,6 +127,7 @@ std::byte* DeviceRunner::add_state(const std::string& name, const Layout& layout
 }
 
 std::byte* DeviceRunner::address_of(const Tensor& tensor) const {
+  if (std::byte* pool = adapters_.find(tensor.name)) return pool;
   std::byte* weight = weights_.find(tensor.name);
   return weight != nullptr ? weight : state_.at(tensor.name).get();
 }
@@ -145,7 +150,7 @@ void DeviceRunner::launch_sampler(std::span<const uint32_t> masks) {
 
 void DeviceRunner::submit(const Step& step) {
   try {
-    StepWriter writer(facts(), step, backend_->is_gpu());
+    StepWriter writer(facts(), step, backend_->is_gpu(), &adapters_);
     pending_.push_back({&results_[submitted_++ % kMaxStepsInFlight], writer.samples()});
     const LoadedProgram& layers = programs_->get(writer.layers_key());
     writer.write_layers(layers.format, table_);

@@ -30,7 +30,7 @@ class ProgramCache {
   const ProgramFacts& facts() const { return facts_; }
   const LoadedProgram& get(const ProgramKey& key);
 
-  /// Loads every program that steps of up to these sizes can need.
+  /// Loads every program that steps of up to these sizes can need without adapters.
   void load_all(int max_rows, int max_samples);
 
   void set_schedule(const Schedule& schedule);

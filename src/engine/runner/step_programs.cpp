@@ -17,7 +17,7 @@ StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
   const StepTensors& tensors = facts.tensors;
   Graph graph(facts.machine, facts.schedule);
   graph.fuse_only_on_request();
-  ModelGraph model(graph, facts.config, key.shape, facts.pages);
+  ModelGraph model(graph, facts.config, key.shape, facts.pages, facts.lora_tiles);
   const Scope root(model);
   const Value saved = graph.state(StepTensors::kHidden, tensors.hidden);
   const Value chosen = graph.state(StepTensors::kChosen, tensors.chosen);
@@ -45,6 +45,13 @@ WeightSpecs weights_of(const ModelConfig& config) {
   const Scope root(model);
   language_head(root, config, hidden_states(root, config));
   return model.weights();
+}
+
+Projections projections_of(const ModelConfig& config) {
+  Graph graph(Machine::cpu(1));
+  ModelGraph model(graph, config, {}, 1);
+  hidden_states(Scope(model), config);
+  return model.projections();
 }
 
 }  // namespace vdcores

@@ -40,6 +40,7 @@ struct ProgramFacts {
   Schedule schedule;
   int pages = 0;
   int drawable_tokens = 0;
+  int lora_tiles = 0;  // in each of the adapters' pools
 };
 
 struct StepProgram {
@@ -51,5 +52,7 @@ StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key);
 
 /// The weights that the model's programs read.
 WeightSpecs weights_of(const ModelConfig& config);
+/// The products that adapters may change.
+Projections projections_of(const ModelConfig& config);
 
 }  // namespace vdcores

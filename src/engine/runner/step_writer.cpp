@@ -38,12 +38,13 @@ bool should_split(const ProgramFacts& facts, std::span<const AttentionSequence> 
 
 }  // namespace
 
-StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu)
+StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu, const AdapterSlots* adapters)
     : step_(step), is_gpu_(is_gpu) {
   int rows = 0;
   for (const StepSequence& sequence : step.sequences) {
     check(facts, sequence);
     sequences_.push_back({sequence.rows(), sequence.position});
+    if (sequence.adapter_slot != kNone) add_adapter(adapters, sequence.adapter_slot, {rows, sequence.rows()});
     rows += sequence.rows();
     for (int row = rows - sequence.sampled_rows; row < rows; ++row) sampled_rows_.push_back(row);
   }
@@ -56,6 +57,17 @@ StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu)
   layers_key_ = {decodes ? Stage::kWhole : Stage::kLayers,
                  {bucket, decodes ? AttentionMode::kDecode : AttentionMode::kCausal,
                   bucket <= kMostSplitRows && should_split(facts, sequences_)}};
+  int& depth = layers_key_.shape.lora_depth;
+  for (const auto& [kind, tiles] : lora_tiles_) depth = std::max(depth, LoraPlan::depth_for(bucket, tiles));
+}
+
+void StepWriter::add_adapter(const AdapterSlots* adapters, int slot, Span rows) {
+  require(adapters != nullptr, "a step names adapter slot {}, and there are no slots", slot);
+  for (const auto& [kind, tiles] : adapters->tiles(slot)) {
+    std::vector<Span>& by_row = lora_tiles_[kind];
+    by_row.resize(rows.begin);
+    by_row.resize(rows.end(), tiles);
+  }
 }
 
 void StepWriter::write_layers(const StepFormat& format, StepTable& table) {
@@ -73,6 +85,7 @@ void StepWriter::write_layers(const StepFormat& format, StepTable& table) {
     for (const Token token : sequence.tokens) table.set(word++, token);
   }
   for (const auto& [window, plan] : format.attention) plan.write(sequences_, table);
+  for (const auto& [kind, plan] : format.lora) plan.write(lora_tiles_.at(kind), table);
 }
 
 ProgramKey StepWriter::head_key() const { return {Stage::kHead, {row_bucket(samples(), is_gpu_)}}; }

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/runner.h"
+#include "engine/runner/adapter_slots.h"
 #include "engine/runner/step_programs.h"
 #include "graph/step_table.h"
 
@@ -12,8 +15,10 @@ namespace vdcores {
 /// Turns a step into the programs that run it and their tables.
 class StepWriter {
  public:
-  /// Checks the step: the verifier cannot see what a table points at.
-  StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu);
+  /// Checks the step: the verifier cannot see what a table points at. Only a step with adapters needs
+  /// `adapters`.
+  StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu,
+             const AdapterSlots* adapters = nullptr);
 
   int samples() const { return static_cast<int>(sampled_rows_.size()); }
 
@@ -26,11 +31,14 @@ class StepWriter {
   void write_head(const StepFormat& format, StepTable& table) const;
 
  private:
+  void add_adapter(const AdapterSlots* adapters, int slot, Span rows);
+
   const Step& step_;
   bool is_gpu_;
   ProgramKey layers_key_;
   std::vector<AttentionSequence> sequences_;  // with those that pad a decode step
   std::vector<int> sampled_rows_;
+  std::map<std::string, std::vector<Span>> lora_tiles_;  // by kind of projection, then by row
 };
 
 }  // namespace vdcores

@@ -11,7 +11,8 @@ namespace vdcores {
 
 std::unique_ptr<Backend> open_gpu([[maybe_unused]] int index) {
 #ifdef VDCORES_WITH_CUDA
-  return gpu::make_backend({narrow_kernel(), wide_kernel(), sampling_kernel()}, index);
+  return gpu::make_backend(
+      {narrow_kernel(), wide_kernel(), sampling_kernel(), narrow_lora_kernel(), wide_lora_kernel()}, index);
 #else
   refuse(
       "this build of VDCores is for the CPU only; put CUDA's nvcc (12.8 or newer) on PATH and build again");

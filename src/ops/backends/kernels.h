@@ -7,5 +7,7 @@ namespace vdcores {
 gpu::Kernel narrow_kernel();
 gpu::Kernel wide_kernel();
 gpu::Kernel sampling_kernel();
+gpu::Kernel narrow_lora_kernel();
+gpu::Kernel wide_lora_kernel();
 
 }  // namespace vdcores

@@ -1,0 +1,139 @@
+#include "models/adapter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "base/require.h"
+#include "models/json_value.h"
+
+namespace vdcores {
+namespace {
+
+namespace fs = std::filesystem;
+using lora::kRankTile;
+
+constexpr int kUnitCols = kUnitBytes / sizeof(bf16);
+
+std::string down_name(const std::string& module) { return "base_model.model." + module + ".lora_A.weight"; }
+std::string up_name(const std::string& module) { return "base_model.model." + module + ".lora_B.weight"; }
+
+std::vector<std::string> modules_of(const Projections& projections) {
+  std::vector<std::string> modules;
+  for (const auto& [name, projection] : projections)
+    for (const WeightPart& part : projection.weight.parts) modules.push_back(part.name);
+  return modules;
+}
+
+/// The least time if there is no such file.
+fs::file_time_type time_written(const fs::path& folder) {
+  std::error_code ignored;
+  return fs::last_write_time(folder / "adapter_model.safetensors", ignored);
+}
+
+size_t index_in(const Layout& layout, int row, int col) { return layout.offset(row, col) / sizeof(bf16); }
+
+}  // namespace
+
+lora::PartMap Projection::part_map() const {
+  const auto begin_of = [&](int part) {
+    int rows = 0;
+    for (int before = 0; before < lesser(part, parts()); ++before) rows += weight.parts[before].rows;
+    return rows / weight.runs;
+  };
+  return {begin_of(parts()), begin_of(1), begin_of(2)};
+}
+
+Layout Projection::down_layout(int tiles) const {
+  return {DType::kBf16, tiles * parts() * kRankTile, weight.cols, kRankTile};
+}
+
+Layout Projection::up_layout(int tiles) const {
+  return {DType::kBf16, tiles * kRankTile, weight.rows(), kRankTile};
+}
+
+Adapter::Adapter(const fs::path& folder, const Projections& projections)
+    : folder_(folder),
+      settings_(read_lora_settings(folder, modules_of(projections))),
+      weights_(folder, "adapter_model"),
+      written_(time_written(folder)) {
+  std::set<std::string> applied;
+  for (const auto& [name, projection] : projections) {
+    int& tiles = tiles_[projection.kind];
+    for (const auto& [module, rows] : projection.weight.parts) {
+      if (!weights_.contains(down_name(module)) && !weights_.contains(up_name(module))) {
+        settings_.erase(module);
+        continue;
+      }
+      const int rank = settings_.at(module).rank;
+      weights_.check(down_name(module), rank, projection.weight.cols);
+      weights_.check(up_name(module), rows, rank);
+      applied.insert({down_name(module), up_name(module)});
+      tiles = std::max(tiles, ceil_div(rank, kRankTile));
+      rank_ = std::max(rank_, rank);
+    }
+  }
+  for (const std::string& tensor : weights_.names())
+    require(applied.contains(tensor),
+            "{}: tensor {} is not the lora_A or lora_B of a projection in one of this model's layers",
+            folder.string(), printable(tensor));
+  require(!applied.empty(), "{}: the adapter has no tensors", folder.string());
+}
+
+void Adapter::check_unchanged() const {
+  // A file that was only deleted is still mapped.
+  const fs::file_time_type now = time_written(folder_);
+  require(now == written_ || now == fs::file_time_type::min(),
+          "{}: adapter_model.safetensors has changed since the adapter was loaded; load it again",
+          folder_.string());
+}
+
+std::vector<bf16> Adapter::read(const std::string& tensor, int rows, int cols, float scale) const {
+  std::vector<bf16> values(size_t{1} * rows * cols);
+  weights_.read_rows(tensor, rows, cols, 0, rows, values.data());
+  for (bf16& value : values) value = bf16(value * scale);
+  // Rows with other adapters multiply these by zero, so a NaN would reach them too.
+  require(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
+          "{}: tensor {} has a value that is not finite", folder_.string(), tensor);
+  return values;
+}
+
+std::vector<bf16> Adapter::pack_down(const Projection& projection) const {
+  const Layout layout = projection.down_layout(tiles(projection.kind));
+  std::vector<bf16> packed(layout.bytes() / sizeof(bf16));
+  for (int part = 0; part < projection.parts(); ++part) {
+    const auto setting = settings_.find(projection.weight.parts[part].name);
+    if (setting == settings_.end()) continue;
+    const std::vector<bf16> plain = read(down_name(setting->first), setting->second.rank, layout.cols, 1);
+    for (int rank = 0; rank < setting->second.rank; ++rank) {
+      const int row = (rank / kRankTile * projection.parts() + part) * kRankTile + rank % kRankTile;
+      for (int col = 0; col < layout.cols; col += kUnitCols)
+        std::copy_n(&plain[size_t{1} * rank * layout.cols + col], kUnitCols,
+                    &packed[index_in(layout, row, col)]);
+    }
+  }
+  return packed;
+}
+
+std::vector<bf16> Adapter::pack_up(const Projection& projection) const {
+  const Layout layout = projection.up_layout(tiles(projection.kind));
+  std::vector<bf16> packed(layout.bytes() / sizeof(bf16));
+  const int runs = projection.weight.runs, period = layout.cols / runs;
+  int run_end = 0;  // within a period
+  for (const auto& [module, rows] : projection.weight.parts) {
+    const int run_size = rows / runs, run_begin = std::exchange(run_end, run_end + run_size);
+    const auto setting = settings_.find(module);
+    if (setting == settings_.end()) continue;
+    const auto [ranks, scale] = setting->second;
+    const std::vector<bf16> plain = read(up_name(module), rows, ranks, scale);
+    for (int row = 0; row < rows; ++row) {
+      const int col = row / run_size * period + run_begin + row % run_size;
+      for (int rank = 0; rank < ranks; ++rank)
+        packed[index_in(layout, rank, col)] = plain[size_t{1} * row * ranks + rank];
+    }
+  }
+  return packed;
+}
+
+}  // namespace vdcores

@@ -1,0 +1,87 @@
+#include "models/adapter_config.h"
+
+#include <cmath>
+#include <regex>
+#include <utility>
+
+#include "base/require.h"
+#include "models/json_value.h"
+#include "models/mapped_file.h"
+#include "vdcores/engine.h"
+
+namespace vdcores {
+namespace {
+
+bool is_set(const JsonValue& value) { return value && !(value.is_list() && value.items().empty()); }
+
+void refuse_other_computations(const JsonValue& json) {
+  if (!json["peft_type"] || json["peft_type"].string() != "LORA")
+    json["peft_type"].reject("only LORA adapters are supported");
+  if (json["use_dora"].boolean_or(false)) json["use_dora"].reject("DoRA is not supported");
+  for (const char* key : {"lora_bias", "use_qalora"})
+    if (json[key].boolean_or(false)) json[key].reject("only plain LoRA is supported");
+  for (const char* key : {"alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication",
+                          "target_parameters", "use_bdlora"})
+    if (is_set(json[key])) json[key].reject("only plain LoRA is supported");
+  for (const char* key : {"modules_to_save", "trainable_token_indices"})
+    if (is_set(json[key])) json[key].reject("an adapter cannot replace the base model's weights");
+  if (json["bias"] && json["bias"].string() != "none")
+    json["bias"].reject("an adapter cannot replace the base model's biases");
+
+  if (const JsonValue init = json["init_lora_weights"]; init.is_string()) {
+    const std::string method = init.string();
+    if (method != "gaussian" && method != "eva" && method != "orthogonal")
+      init.reject("that method changes the base weights; convert the adapter to plain LoRA when saving it");
+  }
+}
+
+/// A setting and its exceptions, whose keys are regular expressions for the end of a module's name.
+class PerModule {
+ public:
+  PerModule(JsonValue usual, const JsonValue& exceptions) : usual_(std::move(usual)) {
+    constexpr size_t kLongestKey = 256;  // std::regex recurses
+    if (!exceptions) return;
+    for (const auto& [key, value] : exceptions.members()) {
+      if (key.size() > kLongestKey) value.reject("its key is too long for a module's name");
+      try {
+        exceptions_.emplace_back(std::regex("(.*\\.)?(" + key + ")"), value);
+      } catch (const std::regex_error&) {
+        value.reject("its key is not a regular expression that can be read");
+      }
+    }
+  }
+
+  const JsonValue& of(const std::string& module) const {
+    for (const auto& [pattern, value] : exceptions_)
+      if (std::regex_match(module, pattern)) return value;
+    return usual_;
+  }
+
+ private:
+  JsonValue usual_;
+  std::vector<std::pair<std::regex, JsonValue>> exceptions_;
+};
+
+}  // namespace
+
+std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::path& folder,
+                                                      const std::vector<std::string>& modules) {
+  constexpr int kPeftDefault = 8;  // of both rank and alpha
+  require(is_listed(folder / "adapter_config.json"),
+          "{}: has no adapter_config.json; an adapter is a folder that PEFT saved", folder.string());
+  const JsonValue json = JsonValue::read(folder / "adapter_config.json");
+  refuse_other_computations(json);
+
+  const PerModule ranks(json["r"], json["rank_pattern"]), alphas(json["lora_alpha"], json["alpha_pattern"]);
+  const bool is_stabilized = json["use_rslora"].boolean_or(false);
+  std::map<std::string, LoraSetting> settings;
+  for (const std::string& module : modules) {
+    const JsonValue &stated_rank = ranks.of(module), &stated_alpha = alphas.of(module);
+    const int rank = stated_rank ? static_cast<int>(stated_rank.integer(1, kMaxLoraRank)) : kPeftDefault;
+    const double alpha = stated_alpha ? stated_alpha.number() : kPeftDefault;
+    settings[module] = {rank, static_cast<float>(alpha / (is_stabilized ? std::sqrt(rank) : rank))};
+  }
+  return settings;
+}
+
+}  // namespace vdcores

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace vdcores {
+
+/// What PEFT makes of its configuration for one module.
+struct LoraSetting {
+  int rank = 0;
+  float scale = 0;
+};
+
+/// Reads `adapter_config.json`, and resolves it for modules such as "model.layers.0.mlp.up_proj". Throws
+/// `InputError` for an adapter that is more than a low-rank term added to unchanged weights.
+std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::path& folder,
+                                                      const std::vector<std::string>& modules);
+
+}  // namespace vdcores

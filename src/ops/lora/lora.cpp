@@ -1,0 +1,175 @@
+#include "ops/lora/lora.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <utility>
+
+#include "ops/lora/handlers.h"
+#include "ops/rms_norm.h"
+
+namespace vdcores {
+namespace {
+
+using namespace lora;
+
+constexpr int kSlotBytes = 16384;
+
+/// Row groups, which the `Run` at `run_offset` of each record of a list names.
+template <class Record>
+Gather listed_groups(int list, size_t run_offset) {
+  return {.list = list,
+          .record_words = sizeof(Record) / sizeof(int32_t),
+          .run_word = static_cast<int>(run_offset / sizeof(int32_t)),
+          .whole_groups = true};
+}
+
+/// One adapted projection. Its members add its operators, or lower them.
+struct Projection {
+  std::string name;
+  Value x;
+  Norm norm;
+  bool gate;
+  LoraPlan plan;
+  LoraOperands adapters;
+
+  Span y_cols(Span cols) const { return gate ? Span{cols.begin / 2, cols.size / 2} : cols; }
+
+  UpArgs up_args(Span cols) const {
+    return {.map = adapters.map,
+            .first_col = cols.begin,
+            .parts = static_cast<uint8_t>(plan.parts()),
+            .gate = gate};
+  }
+
+  /// Many tiles share a chunk, because a chunk costs a slot however small it is.
+  Range up_matrices(int block, Span cols) const {
+    Gather gather = listed_groups<Run>(plan.tile_list(block), 0);
+    gather.indexed = true;
+    const int chunk_cols = lesser(cols.size, kUpChunkCols);
+    const int tiles = kSlotBytes / (chunk_cols * kRankTile * int{sizeof(bf16)});
+    return adapters.up.col_range(cols)
+        .in_groups(kRankTile)
+        .in_chunks(tiles * kRankTile, chunk_cols)
+        .gathered(gather);
+  }
+
+  template <class Record>
+  Range down_matrix(int list, Span k) const {
+    return adapters.down.col_range(k)
+        .in_groups(kRankTile)
+        .in_chunks(kRankTile, kDownChunkCols)
+        .gathered(listed_groups<Record>(list, offsetof(Record, matrix)));
+  }
+
+  // Every factor is cut along k until each core has a slice. The slices' sums are a few kilobytes in all,
+  // and reach every core while the base product runs.
+  Value add_narrow_down(Graph& graph) const {
+    constexpr int kMostSlices = 16, kShortestSlice = 64;
+    const int slices = std::clamp(graph.machine().cores / plan.factor_lists(), 1,
+                                  lesser(kMostSlices, ceil_div(x.cols, kShortestSlice)));
+    const Value partials = graph.result(name + ".lora", 1, plan.factor_lists() * slices * kPartialCols);
+    graph.add<NarrowLoraDown>(name, [*this, slices, partials](Tasks<NarrowLoraDown>& tasks) {
+      const auto group = static_cast<int>(std::bit_ceil(static_cast<unsigned>(x.rows)));
+      tasks.need_scratch(sizeof(GpuDown<1>::Scratch));
+      for (int factor = 0; factor < plan.factor_lists(); ++factor)
+        for (int slice = 0; slice < slices; ++slice) {
+          const int list = plan.factor_list(factor);
+          const Span k = Span{0, x.cols / 16}.part(slice, slices).scaled(16);
+          tasks.add({}, Range::table(list), down_matrix<RowFactor>(list, k),
+                    x.col_range(k).in_groups(group).in_chunks(group, kDownChunkCols), norm.gain.col_range(k),
+                    partials.col_range(Span{factor * slices + slice, 1}.scaled(kPartialCols)));
+        }
+    });
+    return partials;
+  }
+
+  // A core finishes the columns whose base product it made, in one task if it can hold them.
+  void add_narrow_up(Graph& graph, Value partials, Value base, Value y) const {
+    graph.add<NarrowLoraUp>(name, [*this, partials, base, y](Tasks<NarrowLoraUp>& tasks) {
+      constexpr int kMostTiles = 32;
+      tasks.need_scratch(plan.rows() * plan.depth() * int{sizeof(NarrowLoraUp::Coefficients)});
+      for (int share = 0; const Span mine : narrow_shares(base.cols, tasks.cores())) {
+        tasks.begin_share(share++);
+        for (int first = mine.begin; first < mine.end(); first += kMostTiles) {
+          const Span cols = Span{first, kMostTiles}.clipped(mine.end()).scaled(kWeightGroup);
+          UpArgs args = up_args(cols);
+          args.slices = static_cast<uint16_t>(partials.cols / kPartialCols / plan.factor_lists());
+          args.eps = norm.eps;
+          args.inverse_cols = norm.gain ? 1.0F / static_cast<float>(x.cols) : 0;
+          tasks.add(args, Range::table(plan.use_list(0)), up_matrices(0, cols), partials.all(),
+                    base.col_range(cols), y.col_range(y_cols(cols)));
+        }
+      }
+    });
+  }
+
+  Value add_wide_down(Graph& graph) const {
+    const Value reduced =
+        graph.result(name + ".lora", plan.blocks() * kBlockRows, plan.parts() * plan.depth() * kRankTile);
+    graph.add<WideLoraDown>(name, [*this, reduced](Tasks<WideLoraDown>& tasks) {
+      tasks.need_scratch(sizeof(GpuDown<kBlockRows>::Scratch));
+      for (int index = 0; index < plan.factor_lists(); ++index) {
+        const int list = plan.factor_list(index);
+        tasks.add({}, Range::table(list), down_matrix<BlockFactor>(list, {0, x.cols}),
+                  x.all()
+                      .in_groups(kBlockRows)
+                      .in_chunks(kBlockRows, kDownChunkCols)
+                      .gathered(listed_groups<BlockFactor>(list, offsetof(BlockFactor, block))),
+                  reduced.all().covering(Coverage::kSparse));
+      }
+    });
+    return reduced;
+  }
+
+  void add_wide_up(Graph& graph, Value reduced, Value base, Value y) const {
+    graph.add<WideLoraUp>(name, [*this, reduced, base, y](Tasks<WideLoraUp>& tasks) {
+      const int chunks = ceil_div(base.cols, kUpChunkCols);
+      const int col_blocks = std::clamp(tasks.cores() / plan.blocks(), 1, chunks);
+      for (int block = 0; block < plan.blocks(); ++block)
+        for (int col_block = 0; col_block < col_blocks; ++col_block) {
+          const Span whole = Span{block, 1}.scaled(kBlockRows), rows = whole.clipped(base.rows);
+          const Span cols =
+              Span{0, chunks}.part(col_block, col_blocks).scaled(kUpChunkCols).clipped(base.cols);
+          tasks.add(up_args(cols), Range::table(plan.use_list(block)), up_matrices(block, cols),
+                    reduced.row_range(whole),
+                    base.at(rows, cols).in_groups(kBlockRows).in_chunks(kBlockRows, kUpChunkCols),
+                    y.at(rows, y_cols(cols)));
+        }
+    });
+  }
+};
+
+}  // namespace
+
+Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weight, LinearOptions options,
+                     const LoraPlan& plan, const LoraOperands& adapters) {
+  const auto [period, second, third] = adapters.map;
+  require(x.rows == plan.rows() && adapters.down.cols == x.cols && adapters.up.cols == weight.rows &&
+              !(options.gate && options.add),
+          "{}: the adapters' plan or pools do not suit the product", name);
+  require(plan.parts() <= kMostParts && weight.rows % kWeightGroup == 0 && (period | second | third) % 8 == 0,
+          "{}: adapters need a multiple of {} outputs, from at most {} parts in runs of a multiple of 8",
+          name, kWeightGroup, kMostParts);
+  // A wide product normalizes first, and both products can read that.
+  if (!plan.is_narrow() && options.norm.gain) {
+    const Norm norm = std::exchange(options.norm, {});
+    x = rms_norm(graph, name + ".norm", x, norm.gain, norm.eps);
+  }
+  // Bias and addend commute with the adapters' term, so the base product keeps them.
+  const Projection projection{name, x, options.norm, std::exchange(options.gate, false), plan, adapters};
+  const size_t first_node = graph.nodes().size();
+  const Value reduced =
+      plan.is_narrow() ? projection.add_narrow_down(graph) : projection.add_wide_down(graph);
+  const Value base = linear(graph, name + ".base", x, weight, options);
+  const Value y = graph.result(name, x.rows, projection.y_cols({0, base.cols}).size);
+  if (plan.is_narrow()) {
+    projection.add_narrow_up(graph, reduced, base, y);
+    graph.join_phase(first_node);
+  } else {
+    projection.add_wide_up(graph, reduced, base, y);
+  }
+  return y;
+}
+
+}  // namespace vdcores

@@ -1,0 +1,85 @@
+#include "ops/lora/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "ops/linear/linear.h"
+
+namespace vdcores {
+namespace {
+
+using namespace lora;
+
+/// The tiles that one block of rows uses.
+struct BlockTiles {
+  /// With `shared`, a tile is listed once for all its rows, and otherwise once for each.
+  BlockTiles(std::span<const Span> tiles_by_row, int block, bool shared) {
+    const Span rows = Span{block, 1}.scaled(kBlockRows).clipped(static_cast<int>(tiles_by_row.size()));
+    for (int row = 0; row < rows.size; ++row) {
+      const Span mine = tiles_by_row[rows.begin + row];
+      const auto first = (shared ? std::ranges::find(tiles, mine.begin) : tiles.end()) - tiles.begin();
+      const bool is_new = first == std::ssize(tiles);
+      for (int tile = 0; tile < mine.size; ++tile) {
+        if (is_new) {
+          tiles.push_back(mine.begin + tile);
+          uses.push_back({0, tile * kRankTile});
+        }
+        uses[first + tile].rows |= 1 << row;
+      }
+    }
+  }
+
+  std::vector<int32_t> tiles;
+  std::vector<TileUse> uses;
+};
+
+}  // namespace
+
+LoraPlan::LoraPlan(int rows, int depth, int parts, int cores, TableLayout& layout)
+    : rows_(rows),
+      depth_(depth),
+      parts_(parts),
+      factor_lists_(is_narrow() ? rows * depth * parts : lesser(cores, rows * depth * parts)),
+      first_head_(layout.reserve((factor_lists_ + 2 * blocks()) * kHeadWords)) {}
+
+bool LoraPlan::is_narrow() const { return rows_ <= kNarrowRows; }
+
+int LoraPlan::depth_for(int program_rows, std::span<const Span> tiles_by_row) {
+  int total = 0, most = 0;
+  for (const Span tiles : tiles_by_row) {
+    total += tiles.size;
+    most = greater(most, tiles.size);
+  }
+  const int needed = program_rows <= kNarrowRows ? ceil_div(total, program_rows) : most;
+  return needed == 0 ? 0 : static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)));
+}
+
+void LoraPlan::write(std::span<const Span> tiles_by_row, StepTable& table) const {
+  require(std::ssize(tiles_by_row) <= rows_ && depth_for(rows_, tiles_by_row) <= depth_,
+          "a step's adapters do not fit a program for {} rows of {} rank tiles", rows_, depth_);
+  std::vector<std::vector<BlockFactor>> dealt(is_narrow() ? 0 : factor_lists_);
+  int factors = 0;
+  for (int block = 0; block < blocks(); ++block) {
+    const auto [tiles, uses] = BlockTiles(tiles_by_row, block, !is_narrow());
+    const Run run{table.append<int32_t>(tiles), static_cast<int32_t>(tiles.size()), 0};
+    table.set_list<Run>(tile_list(block), {&run, 1});
+    table.set_list<TileUse>(use_list(block), uses);
+    for (size_t index = 0; index < tiles.size(); ++index)
+      for (int part = 0; part < parts_; ++part, ++factors) {
+        const Run matrix{tiles[index] * parts_ + part, 1, 0};
+        const auto [rows, rank] = uses[index];
+        if (is_narrow()) {
+          const RowFactor factor{matrix, std::countr_zero(static_cast<unsigned>(rows))};
+          table.set_list<RowFactor>(factor_list(factors), {&factor, 1});
+        } else {
+          dealt[factors % factor_lists_].push_back(
+              {matrix, {block, 1, 0}, rows, part * depth_ * kRankTile + rank});
+        }
+      }
+  }
+  for (int list = 0; list < std::ssize(dealt); ++list)
+    table.set_list<BlockFactor>(factor_list(list), dealt[list]);
+}
+
+}  // namespace vdcores

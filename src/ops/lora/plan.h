@@ -1,0 +1,49 @@
+#pragma once
+
+#include <span>
+
+#include "base/layout.h"
+#include "graph/step_table.h"
+#include "ops/lora/records.h"
+
+namespace vdcores {
+
+/// Where a step table says which adapters a projection applies to which rows. Projections of one kind
+/// share a plan in all layers.
+///
+/// A step gives each row its tiles in the pools, or none. A narrow program has room for `depth` tiles a
+/// row on average, and a wide one for `depth` in every row.
+class LoraPlan {
+ public:
+  LoraPlan(int rows, int depth, int parts, int cores, TableLayout& layout);
+
+  /// The least depth, a power of two, at which a program of `program_rows` takes these rows; 0 if they
+  /// have no tiles.
+  static int depth_for(int program_rows, std::span<const Span> tiles_by_row);
+
+  int rows() const { return rows_; }
+  int depth() const { return depth_; }
+  int parts() const { return parts_; }
+  bool is_narrow() const;
+  int blocks() const { return ceil_div(rows_, lora::kBlockRows); }
+
+  /// Lists of at most one `RowFactor`, by tile and then part; in a wide program, of `BlockFactor`s.
+  int factor_lists() const { return factor_lists_; }
+  int factor_list(int index) const { return first_head_ + index * kHeadWords; }
+  /// A list of one `Run`, which indexes the tiles that a block's rows use.
+  int tile_list(int block) const { return factor_list(factor_lists_ + 2 * block); }
+  /// A `TileUse` for each of those.
+  int use_list(int block) const { return tile_list(block) + kHeadWords; }
+
+  /// Rows past those given have no adapter.
+  void write(std::span<const Span> tiles_by_row, StepTable& table) const;
+
+ private:
+  static constexpr int kHeadWords = sizeof(ListHead) / sizeof(int32_t);
+
+  int rows_, depth_, parts_;
+  int factor_lists_;
+  int first_head_;
+};
+
+}  // namespace vdcores

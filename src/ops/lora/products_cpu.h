@@ -1,0 +1,68 @@
+// The CPU's forms of the classes in products_gpu.h.
+#pragma once
+
+#include "ops/linear/cpu_product.h"
+#include "ops/linear/epilogue.h"
+#include "ops/lora/records.h"
+
+namespace vdcores::lora {
+
+template <int Rows>
+class CpuDown {
+ public:
+  template <class Core, class Chunks>
+  CpuDown(Core& /*core*/, Chunks& matrix, Chunks& x, int first_row, const bf16* gains)
+      : product_(matrix.whole(), rows_of(x.whole(), first_row),
+                 {reinterpret_cast<const std::byte*>(gains), gains != nullptr ? 1 : 0, x.cols()}) {}
+
+  Pair pair(int row, int rank) const { return product_.pair(row, rank); }
+  float squares() const { return product_.squares(0); }
+
+ private:
+  static Tile<bf16> rows_of(Tile<bf16> x, int first_row) {
+    x.data = reinterpret_cast<const std::byte*>(x.at(first_row, 0));
+    x.rows = Rows;
+    return x;
+  }
+
+  cpu::Product product_;
+};
+
+template <int Rows>
+class CpuUp {
+  static constexpr int kUnitCols = kUnitBytes / sizeof(bf16);
+
+ public:
+  CpuUp(const PartMap& parts, Span cols) : parts_(parts), cols_(cols) {}
+
+  template <class Coefficients>
+  void add(const Tile<bf16>& chunk, int first, const Coefficients& coefficients) {
+    for (int tile = 0; tile < chunk.rows / kRankTile; ++tile)
+      for (int row = 0; row < Rows; ++row) {
+        if ((coefficients.rows(first + tile) >> row & 1) == 0) continue;
+        for (int col = 0; col < cols_.size; col += kUnitCols)
+          add_unit(coefficients.of(first + tile, parts_.part_of(cols_.begin + col), row),
+                   chunk.at(tile * kRankTile, col), &sums_[row][col]);
+      }
+  }
+
+  void finish(const Tile<float>& base, bool gate, const Sink& y, int y_col) const {
+    for (int row = 0; row < base.rows; ++row) {
+      const auto product = [&](int at) { return base.pair(row, at) + load_pair(&sums_[row][at]); };
+      for (int col = 0; col < (gate ? cols_.size / 2 : cols_.size); col += 2)
+        y.put_pair(row, y_col + col, bias_and_gate(product, nullptr, gate, col));
+    }
+  }
+
+ private:
+  static void add_unit(const bf16* coefficients, const bf16* factors, float* sums) {
+    for (int rank = 0; rank < kRankTile; ++rank, factors += kUnitCols)
+      for (int col = 0; col < kUnitCols; ++col) sums[col] += coefficients[rank] * factors[col];
+  }
+
+  PartMap parts_;
+  Span cols_;
+  alignas(Pair) float sums_[Rows][kUpChunkCols] = {};
+};
+
+}  // namespace vdcores::lora

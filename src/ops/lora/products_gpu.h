@@ -1,0 +1,155 @@
+// An adapter's two products on tensor cores. The rows of x are the MMA's rows, so a lane ends with
+// neighbouring columns of one row, and every eight columns may belong to another part.
+#pragma once
+
+#include "ops/linear/epilogue.h"
+#include "ops/lora/records.h"
+#include "runtime/cuda/compute_core.h"
+
+namespace vdcores::lora {
+
+/// Up to `Rows` rows of x times one tile of A. The warps take turns along k.
+template <int Rows>
+class GpuDown {
+  static constexpr int kStepCols = 16;
+  static constexpr int kWarpSteps = kDownChunkCols / kStepCols / gpu::kComputeWarps;
+
+ public:
+  struct Scratch {
+    float sums[gpu::kComputeWarps][Rows][kRankTile];
+    float squares[gpu::kComputeWarps];
+  };
+
+  /// Multiplies the rows from `first_row` on. `gains` may be null.
+  VD_DEVICE GpuDown(gpu::Core& core, gpu::Core::Stream<bf16>& matrix, gpu::Core::Stream<bf16>& x,
+                    int first_row, const bf16* gains)
+      : scratch_(*core.scratch<Scratch>()) {
+    const int lane = gpu::lane_index(), warp = gpu::Core::warp();
+    const int x_row = first_row + lane % Rows, x_col = lane / 16 * 8;
+    float low[4] = {}, high[4] = {}, squares[4] = {};
+    VD_NO_UNROLL
+    while (matrix.has_next()) {
+      const Tile<bf16> factors = matrix.next(), inputs = x.next();
+      VD_UNROLL
+      for (int step = 0; step < kWarpSteps; ++step) {
+        const int col = (step * gpu::kComputeWarps + warp) * kStepCols;
+        if (col >= factors.cols) break;
+        const ptx::Quad b = ptx::load_matrices(factors.at(0, col) + lane * 8);
+        ptx::Quad a = ptx::load_matrices(inputs.at(x_row, col + x_col));
+        if (gains != nullptr) {
+          ptx::multiply_add(squares, a, a.x, a.z);
+          const ptx::Quad g = ptx::load_matrices(gains + (factors.first_col + col + x_col));
+          a = {ptx::multiply_pairs(a.x, g.x), ptx::multiply_pairs(a.y, g.y), ptx::multiply_pairs(a.z, g.z),
+               ptx::multiply_pairs(a.w, g.w)};
+        }
+        ptx::multiply_add(low, a, b.x, b.z);
+        ptx::multiply_add(high, a, b.y, b.w);
+      }
+    }
+    // Their slots can be refilled while the warps add up.
+    matrix.skip_rest();
+    x.skip_rest();
+    VD_UNROLL
+    for (int half = 0; half * 8 < Rows; ++half) {
+      const int row = lane / 4 + half * 8;
+      if (row >= Rows) break;
+      Pair* to = reinterpret_cast<Pair*>(scratch_.sums[warp][row]) + lane % 4;
+      to[0] = {low[2 * half], low[2 * half + 1]};
+      to[4] = {high[2 * half], high[2 * half + 1]};
+    }
+    if (lane == 0) scratch_.squares[warp] = squares[0];
+    core.sync();
+  }
+
+  /// Ranks `rank` and `rank + 1` of a row, counted from the first.
+  VD_DEVICE Pair pair(int row, int rank) const {
+    Pair total{0, 0};
+    VD_UNROLL
+    for (const auto& sums : scratch_.sums) total = total + load_pair(&sums[row][rank]);
+    return total;
+  }
+
+  /// Of the first row, if there were gains.
+  VD_DEVICE float squares() const {
+    float total = 0;
+    VD_UNROLL
+    for (const float part : scratch_.squares) total += part;
+    return total;
+  }
+
+ private:
+  Scratch& scratch_;
+};
+
+/// What the adapters add to up to `kUpChunkCols` columns of up to `Rows` rows. A warp has 16 columns.
+template <int Rows>
+class GpuUp {
+  static_assert(kUpChunkCols == gpu::kComputeWarps * kWeightGroup);
+
+ public:
+  VD_DEVICE GpuUp(const PartMap& parts, Span cols)
+      : col_(gpu::Core::warp() * kWeightGroup),
+        is_idle_(col_ >= cols.size),
+        low_part_(parts.part_of(cols.begin + col_)),
+        high_part_(parts.part_of(cols.begin + col_ + 8)) {}
+
+  /// Adds the tiles of a chunk, of which the first is the list's tile `first`.
+  template <class Coefficients>
+  VD_DEVICE void add(const Tile<bf16>& chunk, int first, const Coefficients& coefficients) {
+    if (is_idle_) return;
+    const int lane = gpu::lane_index(), tiles = chunk.rows / kRankTile;
+    const auto add_tile = [&](int tile) {
+      const ptx::Quad b = ptx::load_matrices_transposed(chunk.at(tile * kRankTile, col_) + lane * 8);
+      const int rows = coefficients.rows(first + tile) >> (lane / 4);
+      // Selects, because what another row's adapter left unwritten may be NaN.
+      const auto fragment = [&](int part) {
+        const auto word = [&](int half, int index) {
+          if (half * 8 >= Rows) return 0U;
+          const bf16* values = coefficients.of(first + tile, part, lane / 4 + half * 8);
+          const uint32_t pair = reinterpret_cast<const uint32_t*>(values)[index + lane % 4];
+          return (rows >> (half * 8) & 1) != 0 ? pair : 0U;
+        };
+        return ptx::Quad{word(0, 0), word(1, 0), word(0, 4), word(1, 4)};
+      };
+      ptx::multiply_add(low_, fragment(low_part_), b.x, b.y);
+      ptx::multiply_add(high_, fragment(high_part_), b.z, b.w);
+    };
+    // Several at a time hide the latency of shared memory.
+    constexpr int kAtOnce = 4;
+    int tile = 0;
+    VD_NO_UNROLL
+    for (; tile + kAtOnce <= tiles; tile += kAtOnce) {
+      VD_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) add_tile(tile + i);
+    }
+    VD_NO_UNROLL
+    for (; tile < tiles; ++tile) add_tile(tile);
+  }
+
+  /// Adds the base product of these columns, and writes the result from `y_col` on.
+  VD_DEVICE void finish(const Tile<float>& base, bool gate, const Sink& y, int y_col) const {
+    if (is_idle_) return;
+    const int lane = gpu::lane_index(), pair_col = lane % 4 * 2;
+    const int first_col = y_col + (gate ? col_ / 2 : col_) + pair_col;
+    VD_UNROLL
+    for (int half = 0; half * 8 < Rows; ++half) {
+      const int row = lane / 4 + half * 8;
+      if (row >= base.rows) break;
+      const Pair low = base.pair(row, col_ + pair_col) + Pair{low_[2 * half], low_[2 * half + 1]};
+      const Pair high = base.pair(row, col_ + pair_col + 8) + Pair{high_[2 * half], high_[2 * half + 1]};
+      const Pair first = bias_and_gate([&](int at) { return at < 8 ? low : high; }, nullptr, gate, 0);
+      y.write([&](const Writer& writer) {
+        writer.put_pair(row, first_col, first);
+        if (!gate) writer.put_pair(row, first_col + 8, high);
+      });
+    }
+  }
+
+ private:
+  int col_;
+  bool is_idle_;
+  int low_part_, high_part_;
+  float low_[4] = {}, high_[4] = {};
+};
+
+}  // namespace vdcores::lora

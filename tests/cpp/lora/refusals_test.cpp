@@ -1,0 +1,114 @@
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+
+#include <chrono>
+#include <cmath>
+
+#include "lora/peft_folder.h"
+#include "ops/backends/backends.h"
+#include "support/engines.h"
+#include "support/plain_model.h"
+#include "vdcores/error.h"
+
+namespace vdcores::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+
+constexpr auto kUp = "base_model.model.model.layers.1.mlp.up_proj.lora_B.weight";
+
+class AdapterRefusals : public ::testing::Test {
+ protected:
+  /// Why the adapter cannot be loaded or used. The engine must go on.
+  std::string refusal_of(const std::string& folder, const std::function<void()>& after_loading = [] {}) {
+    const std::string name = std::to_string(++adapters_);
+    try {
+      engine_.load_adapter(name, folder);
+      after_loading();
+      engine_.logits({{1, 2}}, 1, {name});
+    } catch (const InputError& error) {
+      EXPECT_EQ(engine_.logits({{1, 2}}, 1), base_logits_);
+      return error.what();
+    }
+    return "";
+  }
+
+  ModelSource model_ = tiny_model({});
+  Engine engine_ = engine_on(open_cpu(2), model_, {.max_loras = 1, .max_lora_rank = 20});
+  std::vector<std::vector<float>> base_logits_ = engine_.logits({{1, 2}}, 1);
+  PeftFolder folder_{model_.config, 8};
+  int adapters_ = 0;
+};
+
+TEST_F(AdapterRefusals, SettingsThatAreNotPlainLora) {
+  for (const auto& [key, value] : std::map<std::string, std::string>{{"peft_type", R"("IA3")"},
+                                                                     {"use_dora", "true"},
+                                                                     {"modules_to_save", R"(["lm_head"])"},
+                                                                     {"bias", R"("all")"},
+                                                                     {"lora_bias", "true"},
+                                                                     {"layer_replication", "[[0, 1]]"},
+                                                                     {"alora_invocation_tokens", "[5]"},
+                                                                     {"trainable_token_indices", "[5]"},
+                                                                     {"init_lora_weights", R"("pissa")"},
+                                                                     {"rank_pattern", R"({"(": 4})"},
+                                                                     {"lora_alpha", R"("many")"},
+                                                                     {"r", "257"}}) {
+    folder_.write_config(fmt::format(R"("{}": {})", key, value));
+    EXPECT_THAT(refusal_of(folder_.path()), HasSubstr("adapter_config.json: " + key));
+  }
+}
+
+TEST_F(AdapterRefusals, NotThoseThatAreOff) {
+  folder_.write_config(R"("use_dora": false, "modules_to_save": [], "bias": "none", "rank_pattern": {},
+                          "layer_replication": null, "init_lora_weights": true, "lora_dropout": 0.1)");
+  EXPECT_EQ(refusal_of(folder_.path()), "");
+}
+
+TEST_F(AdapterRefusals, AnotherBaseModel) {
+  EXPECT_THAT(refusal_of(PeftFolder(tiny_model({.inner = 128}).config, 8).path()),
+              AllOf(HasSubstr("layers.0.mlp.down_proj.lora_A"), HasSubstr("128")));
+  EXPECT_THAT(refusal_of(PeftFolder(tiny_model({.layers = 3}).config, 8).path()), HasSubstr("layers.2."));
+}
+
+TEST_F(AdapterRefusals, ARankAboveTheLimit) {
+  EXPECT_EQ(refusal_of(PeftFolder(model_.config, 20).path()), "");
+  EXPECT_THAT(refusal_of(PeftFolder(model_.config, 21).path()),
+              HasSubstr("rank 21, but max_lora_rank is 20"));
+}
+
+TEST_F(AdapterRefusals, MissingAndSpareTensors) {
+  auto entry = folder_.tensors().extract(kUp);
+  folder_.write_tensors();
+  EXPECT_THAT(refusal_of(folder_.path()), HasSubstr(std::string("has no tensor ") + kUp));
+
+  folder_.tensors()["base_model.model.lm_head.lora_B.weight"] = folder_.tensors()[kUp] = entry.mapped();
+  folder_.write_tensors();
+  EXPECT_THAT(refusal_of(folder_.path()), HasSubstr("lm_head.lora_B"));
+
+  folder_.tensors().clear();
+  folder_.write_tensors();
+  EXPECT_THAT(refusal_of(folder_.path()), HasSubstr("has no tensors"));
+  EXPECT_THAT(refusal_of(folder_.path() + "/absent"), HasSubstr("has no adapter_config.json"));
+}
+
+TEST_F(AdapterRefusals, AValueThatWouldSpoilOtherRows) {
+  folder_.tensors()[kUp].values[3] = bf16(NAN);
+  folder_.write_tensors();
+  EXPECT_THAT(refusal_of(folder_.path()), AllOf(HasSubstr(kUp), HasSubstr("not finite")));
+  EXPECT_EQ(refusal_of(PeftFolder(model_.config, 8).path()), "");
+}
+
+TEST_F(AdapterRefusals, AFileThatWasCutAfterLoading) {
+  const std::filesystem::path file = folder_.path() + "/adapter_model.safetensors";
+  std::filesystem::last_write_time(file, std::filesystem::last_write_time(file) - std::chrono::hours(1));
+  EXPECT_THAT(refusal_of(folder_.path(), [&] { std::filesystem::resize_file(file, 0); }),
+              HasSubstr("has changed"));
+}
+
+TEST_F(AdapterRefusals, NotAFolderThatWasDeletedAfterLoading) {
+  EXPECT_EQ(refusal_of(folder_.path(), [&] { std::filesystem::remove_all(folder_.path()); }), "");
+}
+
+}  // namespace
+}  // namespace vdcores::testing
