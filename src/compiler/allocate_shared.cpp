@@ -111,7 +111,7 @@ double size_slots(Program& program) {
 // Both rings should last equally long, so each gets room in proportion to what passes through it.
 void count_slots(SharedPlan& shared, int room, double small_part, const Schedule& schedule) {
   auto& [bulk, small] = shared.rings;
-  const int most_small = std::min(kMaxSlots, (room - kFewestSlots * bulk.slot_bytes) / small.slot_bytes);
+  const int most_small = std::clamp((room - kFewestSlots * bulk.slot_bytes) / small.slot_bytes, 1, kMaxSlots);
   small.slots = static_cast<int>(std::lround(room * small_part / small.slot_bytes));
   if (small.slot_bytes < bulk.slot_bytes) small.slots = round_up(small.slots, kSmallWarps);
   small.slots = std::min(std::max(small.slots, kSmallWarps), most_small);
