@@ -56,10 +56,12 @@ std::byte* AdapterSlots::find(const std::string& name) const {
   return entry == offsets_.end() ? nullptr : memory_.get() + entry->second;
 }
 
-AdapterHandle AdapterSlots::register_adapter(const std::string& folder) {
+AdapterHandle AdapterSlots::register_adapter(const std::string& folder,
+                                             const std::function<void(int)>& prepare) {
   auto adapter = std::make_shared<const Adapter>(folder, projections_);
   require(adapter->rank() <= max_rank_, "{}: the adapter has rank {}, but max_lora_rank is {}", folder,
           adapter->rank(), max_rank_);
+  prepare(adapter->rank());
   const std::scoped_lock lock(registry_mutex_);
   registered_[next_handle_] = std::move(adapter);
   return next_handle_++;

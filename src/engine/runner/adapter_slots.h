@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <future>
 #include <map>
 #include <memory>
@@ -26,7 +27,8 @@ class AdapterSlots {
   /// A pool's address, or null for an unknown name.
   std::byte* find(const std::string& name) const;
 
-  AdapterHandle register_adapter(const std::string& folder);
+  /// Calls `prepare(rank)` once the folder has passed its checks.
+  AdapterHandle register_adapter(const std::string& folder, const std::function<void(int)>& prepare);
   void begin_load(AdapterHandle adapter, int slot);
   bool is_loaded(int slot);
   void unregister(AdapterHandle adapter);

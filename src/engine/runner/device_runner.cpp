@@ -27,7 +27,7 @@ class DeviceRunner final : public Runner {
   void read_logits(int sample, std::span<float> logits) override;
 
   AdapterHandle register_adapter(const std::string& folder) override {
-    return adapters_.register_adapter(folder);
+    return adapters_.register_adapter(folder, [this](int rank) { programs_->load_for_adapters(rank); });
   }
   void begin_load(AdapterHandle adapter, int slot) override { adapters_.begin_load(adapter, slot); }
   bool is_loaded(int slot) override { return adapters_.is_loaded(slot); }

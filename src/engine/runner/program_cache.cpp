@@ -22,8 +22,21 @@ LoadedProgram ProgramCache::load(const ProgramKey& key) const {
 }
 
 const LoadedProgram& ProgramCache::get(const ProgramKey& key) {
-  const auto found = programs_.find(key);
-  return found != programs_.end() ? found->second : programs_.emplace(key, load(key)).first->second;
+  std::unique_lock lock(mutex_);
+  if (const auto found = programs_.find(key); found != programs_.end()) return found->second;
+  lock.unlock();
+  LoadedProgram loaded = load(key);
+  lock.lock();
+  return programs_.try_emplace(key, std::move(loaded)).first->second;
+}
+
+void ProgramCache::load_missing(std::vector<ProgramKey> keys) {
+  const std::scoped_lock compiling(compiling_);
+  std::erase_if(keys, [&](const ProgramKey& key) {
+    const std::scoped_lock lock(mutex_);
+    return programs_.contains(key);
+  });
+  parallel_for(keys.size(), [&](size_t index) { get(keys[index]); });
 }
 
 void ProgramCache::load_all(int max_rows, int max_samples) {
@@ -41,16 +54,26 @@ void ProgramCache::load_all(int max_rows, int max_samples) {
     }
   }
   std::ranges::reverse(keys);  // the slowest first
-  std::vector<LoadedProgram> loaded(keys.size());
-  parallel_for(keys.size(), [&](size_t index) { loaded[index] = load(keys[index]); });
-  for (size_t index = 0; index < keys.size(); ++index) {
-    backend_.reserve_arena(*loaded[index].executable);
-    programs_[keys[index]] = std::move(loaded[index]);
+  load_missing(keys);
+  for (const ProgramKey& key : keys) backend_.reserve_arena(*get(key).executable);
+  base_keys_ = std::move(keys);
+}
+
+void ProgramCache::load_for_adapters(int rank) {
+  std::vector<ProgramKey> keys;
+  for (ProgramKey key : base_keys_) {
+    if (key.stage == Stage::kHead) continue;
+    for (const int depth : LoraPlan::depths_for(key.shape.rows, ceil_div(rank, lora::kRankTile))) {
+      key.shape.lora_depth = depth;
+      keys.push_back(key);
+    }
   }
+  load_missing(std::move(keys));
 }
 
 void ProgramCache::set_schedule(const Schedule& schedule) {
   schedule.narrowed(facts_.machine);  // refuses what the machine cannot do
+  const std::scoped_lock lock(compiling_, mutex_);
   facts_.schedule = schedule;
   programs_.clear();
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "engine/runner/step_programs.h"
@@ -33,14 +34,23 @@ class ProgramCache {
   /// Loads every program that steps of up to these sizes can need without adapters.
   void load_all(int max_rows, int max_samples);
 
+  /// Loads what `load_all` did, for adapters of up to this rank, so that no step waits for a compiler. Any
+  /// thread may call it, while steps run.
+  void load_for_adapters(int rank);
+
   void set_schedule(const Schedule& schedule);
 
  private:
   LoadedProgram load(const ProgramKey& key) const;
+  /// Those that are not loaded yet, side by side.
+  void load_missing(std::vector<ProgramKey> keys);
 
   Backend& backend_;
   ProgramFacts facts_;
   Bindings bindings_;
+  std::vector<ProgramKey> base_keys_;  // of `load_all`
+  std::mutex compiling_;               // held throughout `load_missing`, and to change the schedule
+  std::mutex mutex_;                   // guards the map, and is held only briefly
   std::map<ProgramKey, LoadedProgram> programs_;
 };
 

@@ -34,6 +34,14 @@ struct BlockTiles {
   std::vector<TileUse> uses;
 };
 
+// A narrow program deals its cores out by depth. A wide one only holds more, so it needs fewer sizes.
+int round_depth(int program_rows, int needed) {
+  const bool is_narrow = program_rows <= kNarrowRows;
+  int depth = is_narrow ? 1 : 4;
+  while (depth < needed) depth *= is_narrow ? 2 : 4;
+  return depth;
+}
+
 }  // namespace
 
 LoraPlan::LoraPlan(int rows, int depth, int parts, int cores, TableLayout& layout)
@@ -52,7 +60,13 @@ int LoraPlan::depth_for(int program_rows, std::span<const Span> tiles_by_row) {
     most = greater(most, tiles.size);
   }
   const int needed = program_rows <= kNarrowRows ? ceil_div(total, program_rows) : most;
-  return needed == 0 ? 0 : static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)));
+  return needed == 0 ? 0 : round_depth(program_rows, needed);
+}
+
+std::vector<int> LoraPlan::depths_for(int program_rows, int most_tiles) {
+  std::vector<int> depths{round_depth(program_rows, 1)};
+  while (depths.back() < most_tiles) depths.push_back(round_depth(program_rows, depths.back() + 1));
+  return depths;
 }
 
 void LoraPlan::write(std::span<const Span> tiles_by_row, StepTable& table) const {

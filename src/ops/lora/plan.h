@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "base/layout.h"
 #include "graph/step_table.h"
@@ -17,9 +18,12 @@ class LoraPlan {
  public:
   LoraPlan(int rows, int depth, int parts, int cores, TableLayout& layout);
 
-  /// The least depth, a power of two, at which a program of `program_rows` takes these rows; 0 if they
-  /// have no tiles.
+  /// The least of a few depths at which a program of `program_rows` takes these rows; 0 if they have no
+  /// tiles.
   static int depth_for(int program_rows, std::span<const Span> tiles_by_row);
+
+  /// All that `depth_for` can give, but 0, if no row has more than `most_tiles`.
+  static std::vector<int> depths_for(int program_rows, int most_tiles);
 
   int rows() const { return rows_; }
   int depth() const { return depth_; }

@@ -2,6 +2,7 @@
 // is twice the error that those loops make themselves in bf16.
 #include <fmt/core.h>
 
+#include <future>
 #include <list>
 
 #include "lora/peft_folder.h"
@@ -121,6 +122,18 @@ TEST_P(AdaptedLogits, EvictionAndReload) {
   engine_->unload_adapter("1");
   add("1", 5);
   expect_right({"1", "0"}, 3, 1);
+}
+
+TEST_P(AdaptedLogits, LoadingWhileStepsRun) {
+  load({.layers = 1});
+  add("first", 8);
+  const PeftFolder late(models_[""].config, 72);
+  models_["late"] = late.merged_into(models_[""]);
+  std::future<void> loading =
+      std::async(std::launch::async, [&] { engine_->load_adapter("late", late.path()); });
+  expect_right({"first", ""}, 4, 1);
+  loading.get();
+  expect_right({"first", "late"}, 3, 1);
 }
 
 TEST_P(AdaptedLogits, EverySchedule) {

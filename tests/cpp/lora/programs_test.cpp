@@ -9,16 +9,20 @@
 namespace vdcores::testing {
 namespace {
 
-Program decode_program(int lora_depth) {
+Program compile_for(const char* machine, const ProgramKey& key) {
   ModelConfig config = named_shape("llama-3.1-8b").value();
   config.layers = 2;
   const ProgramFacts facts{.config = config,
-                           .tensors = {config, 16, 8},
-                           .machine = Machine::named("h100"),
+                           .tensors = {config, 256, 8},
+                           .machine = Machine::named(machine),
                            .pages = 8,
                            .drawable_tokens = config.vocab,
                            .lora_tiles = 128};
-  return compile_step(facts, {Stage::kWhole, {.rows = 8, .lora_depth = lora_depth}}).program;
+  return compile_step(facts, key).program;
+}
+
+Program decode_program(int lora_depth) {
+  return compile_for("h100", {Stage::kWhole, {.rows = 8, .lora_depth = lora_depth}});
 }
 
 int slots_of(const Program& program) { return program.shared.rings[static_cast<int>(Flow::kBulk)].slots; }
@@ -43,6 +47,22 @@ TEST(AdapterPrograms, ACoreHasTwoMoreTasksInAPhaseAndWaitsForNoCounter) {
       EXPECT_GE(task.inputs[3].local, 0);
     }
   }
+}
+
+TEST(AdapterPrograms, TheLargestRankFitsASmallCard) {
+  EXPECT_NO_THROW(VerifiedProgram(compile_for("rtx-4090", {Stage::kWhole, {.rows = 8, .lora_depth = 16}})));
+  EXPECT_NO_THROW(VerifiedProgram(compile_for(
+      "rtx-4090", {Stage::kLayers, {.rows = 256, .mode = AttentionMode::kCausal, .lora_depth = 16}})));
+}
+
+TEST(AdapterPrograms, EveryDepthThatAStepNeedsIsLoadedAhead) {
+  for (const int rows : {1, 8, 16})
+    for (int most = 1; most <= 16; ++most)
+      for (int tiles = 1; tiles <= most; ++tiles)
+        for (const int users : {1, rows}) {
+          const int depth = LoraPlan::depth_for(rows, std::vector<Span>(users, {0, tiles}));
+          EXPECT_EQ(std::ranges::count(LoraPlan::depths_for(rows, most), depth), 1);
+        }
 }
 
 }  // namespace
