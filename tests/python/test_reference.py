@@ -177,7 +177,7 @@ def test_full_shape(shape, tmp_path):
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_each_row_of_a_batch_has_its_own_adapter(family, device, tmp_path):
     base = write_checkpoint(tmp_path / "base", family)
     options = {
