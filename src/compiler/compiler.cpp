@@ -22,6 +22,7 @@ Program compile(const Graph& graph) {
   compiler::place(plan);
   compiler::link(plan);
   compiler::emit(plan);
+  compiler::check_working_sets(program);
   compiler::allocate_shared(program, schedule);
   compiler::allocate_arenas(program);
   return std::move(program);

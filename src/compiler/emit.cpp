@@ -66,8 +66,8 @@ class CoreEmitter {
   int earliest_start(const Route& route, const Schedule& schedule) const {
     // Polls compete with the weights, and seldom succeed before this core has done its own share.
     const bool waits = route.link == Link::kPolled ? !schedule.poll_early : !schedule.run_ahead;
-    if (waits) return first_task_;
-    return route.link == Link::kLocal ? complete_after_.at(route.tensor) : 0;
+    return greater(waits ? first_task_ : 0,
+                   route.link == Link::kLocal ? complete_after_.at(route.tensor) : 0);
   }
 
   // Tasks of one operator often hold the same range, such as a norm's gain.

@@ -1,7 +1,5 @@
 #include <algorithm>
 #include <map>
-#include <set>
-#include <tuple>
 #include <utility>
 
 #include "compiler/counters.h"
@@ -16,11 +14,18 @@ struct Needs {
   bool has_counter = false;
 };
 
+/// A type and row group in which a value is read, and the tensors that carry it so.
+struct Form {
+  bool is_read_in_bulk = false;  // where it cannot be polled
+  int polled = -1;
+  int counted = -1;
+};
+
 struct ValueState {
   std::vector<Source> sources;
   bool holds_integers = false;
   std::map<Region, Needs> needs;
-  std::map<std::tuple<DType, int, Storage>, int> tensors;  // by dtype, row group and storage
+  std::map<std::pair<DType, int>, Form> forms;
 };
 
 class Linker {
@@ -34,6 +39,7 @@ class Linker {
 
   void run() {
     for (int task = 0; task < std::ssize(plan_.tasks); ++task) record_outputs(task);
+    for (PlannedTask& task : plan_.tasks) choose_flows(task);
     reserve_stores();
     for (PlannedTask& task : plan_.tasks) route_inputs(task);
     groups_.assign(plan_);
@@ -70,17 +76,20 @@ class Linker {
   }
 
   void reserve_stores() {
-    std::vector<std::set<std::pair<DType, int>>> forms(values_.size());
     for (const PlannedTask& task : plan_.tasks)
-      for (size_t port = 0; port < task.spec.ports.size() - task.outputs.size(); ++port) {
+      for (size_t port = 0; port < task.routes.size(); ++port) {
         const Range& range = task.spec.ports[port];
-        const Layout form{.dtype = plan_.ports_of(task)[port].dtype, .group = range.group};
-        if (range.value >= 0 && info(range).external < 0 && exported_as(info(range), form) < 0)
-          forms[range.value].emplace(form.dtype, form.group);
+        const Layout layout{.dtype = plan_.ports_of(task)[port].dtype, .group = range.group};
+        if (range.value < 0 || info(range).external >= 0 || exported_as(info(range), layout) >= 0) continue;
+        form_of(range, layout).is_read_in_bulk |= task.routes[port].flow == Flow::kBulk;
       }
-    for (size_t id = 0; id < values_.size(); ++id)
-      for (const Source& source : values_[id].sources)
-        spare_stores_.reserve(source, static_cast<int>(stores_of(source).size() + forms[id].size()));
+    for (const ValueState& value : values_)
+      for (const Source& source : value.sources)
+        spare_stores_.reserve(source, static_cast<int>(stores_of(source).size() + value.forms.size()));
+  }
+
+  Form& form_of(const Range& range, const Layout& layout) {
+    return values_[range.value].forms[{layout.dtype, layout.group}];
   }
 
   bool picks_rows(const Range& range) const {
@@ -91,7 +100,7 @@ class Linker {
 
   // External tensors go on the bulk flow and computed values on the small one, but each of a task's
   // streams needs a flow to itself.
-  void route_inputs(PlannedTask& task) {
+  void choose_flows(PlannedTask& task) const {
     const std::vector<PortInfo>& ports = plan_.ports_of(task);
     task.routes.resize(ports.size() - task.outputs.size());
     bool streaming[kFlows] = {};
@@ -104,8 +113,14 @@ class Linker {
         require(!std::exchange(streaming[static_cast<int>(flow)], true), "{} has more than {} streams",
                 name_of(task), kFlows);
       }
-      task.routes[port] = route(task, ports[port], range, flow);
+      task.routes[port].flow = flow;
     }
+  }
+
+  void route_inputs(PlannedTask& task) {
+    for (size_t port = 0; port < task.routes.size(); ++port)
+      if (const Range& range = task.spec.ports[port]; range.value >= 0)
+        task.routes[port] = route(task, plan_.ports_of(task)[port], range, task.routes[port].flow);
   }
 
   Route route(const PlannedTask& task, const PortInfo& port, const Range& range, Flow flow) {
@@ -133,7 +148,7 @@ class Linker {
     if (tensor < 0) {
       const bool polls =
           flow == Flow::kSmall && can_poll(plan_.schedule_of(task), values_[range.value], layout);
-      tensor = global_tensor(range, layout, polls ? Storage::kPolled : Storage::kArena, flow);
+      tensor = global_tensor(range, layout, polls);
     }
     if (plan_.program.tensors[tensor].storage == Storage::kPolled) return {tensor, flow, Link::kPolled};
     if (!std::exchange(needs.has_counter, true)) groups_.join(needs.sources);
@@ -180,28 +195,23 @@ class Linker {
     return plan_.tasks[source.task].outputs[source.port].stores;
   }
 
-  // A layout's first link is paid for. Its second needs spare stores, or else the first must do.
-  int global_tensor(const Range& range, const Layout& layout, Storage storage, Flow flow) {
-    ValueState& value = values_[range.value];
-    const auto existing = [&](Storage kind) {
-      const auto entry = value.tensors.find({layout.dtype, layout.group, kind});
-      return entry == value.tensors.end() ? -1 : entry->second;
-    };
-    if (existing(storage) >= 0) return existing(storage);
-    if (const int other = existing(storage == Storage::kPolled ? Storage::kArena : Storage::kPolled);
-        other >= 0) {
-      const bool can_share = storage == Storage::kPolled || flow == Flow::kSmall;
-      if (!spare_stores_.take(needs_of({range.value, {{0, layout.rows}, {0, layout.cols}}}).sources) &&
-          can_share)
-        return other;
-    }
-    const int tensor = plan_.add_tensor({info(range).name, layout, storage});
-    for (const Source& source : value.sources) {
+  // One link of each form has a store reserved. The other needs a spare one, or else the first must do.
+  int global_tensor(const Range& range, const Layout& layout, bool polls) {
+    Form& form = form_of(range, layout);
+    const auto tensor = [&](bool polled) -> int& { return polled ? form.polled : form.counted; };
+    const bool is_reserved = form.is_read_in_bulk ? !polls : tensor(!polls) < 0;
+    if (tensor(polls) < 0 && !is_reserved &&
+        !spare_stores_.take(needs_of({range.value, {{0, layout.rows}, {0, layout.cols}}}).sources))
+      polls = !polls;
+    if (tensor(polls) >= 0) return tensor(polls);
+
+    tensor(polls) = plan_.add_tensor({info(range).name, layout, polls ? Storage::kPolled : Storage::kArena});
+    for (const Source& source : values_[range.value].sources) {
       // Other cores may be polling for it, so it goes before local stores.
       std::vector<Store>& stores = stores_of(source);
-      stores.insert(stores.begin(), {tensor, source.region.rows.begin, source.region.cols.begin});
+      stores.insert(stores.begin(), {tensor(polls), source.region.rows.begin, source.region.cols.begin});
     }
-    return value.tensors[{layout.dtype, layout.group, storage}] = tensor;
+    return tensor(polls);
   }
 
   Plan& plan_;

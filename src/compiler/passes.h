@@ -68,6 +68,8 @@ void place(Plan& plan);
 void link(Plan& plan);
 /// Writes each core's streams.
 void emit(Plan& plan);
+/// Refuses a task that no division of shared memory could serve.
+void check_working_sets(const Program& program);
 /// Divides shared memory into rings, scratch and held ranges.
 void allocate_shared(Program& program, const Schedule& schedule);
 /// Gives tensors their places in the arenas.

@@ -59,7 +59,7 @@ class Graph {
   /// Names the state in which negative gather indices are looked up.
   void carry_indices_in(Value state) { carried_ = values_[state.id].external; }
   /// For a graph whose placement is tuned: unless the schedule says `link=local`, no task moves to its
-  /// producer's core, and the only local links are those that hold just what one task wrote.
+  /// producer's core, and the only local links are those that need no copy.
   void fuse_only_on_request() { seeks_fusion_ = false; }
 
   /// Adds an operator after those that it reads from. `lower(Tasks<Handler>&)` cuts it into tasks.
