@@ -53,12 +53,6 @@ class MadeUpStep {
   Step step_;
 };
 
-void report_idle_rules(const EngineOptions& options, const std::vector<NodeInfo>& nodes) {
-  if (!options.on_notice) return;
-  for (const std::string& pattern : Schedule::parse(options.schedule).unmatched(nodes))
-    options.on_notice(fmt::format("The schedule's [{}] matches no operator of this step.", pattern));
-}
-
 }  // namespace
 
 std::string inspect_step(const ModelConfig& config, const StepCase& step, const Machine& machine,
@@ -72,18 +66,16 @@ std::string inspect_step(const ModelConfig& config, const StepCase& step, const 
   StepWriter writer(facts, made_up.step(), is_gpu);
 
   std::string text;
-  std::vector<NodeInfo> nodes;
   const auto describe = [&](const ProgramKey& key, auto write_table) {
     StepProgram compiled = compile_step(facts, key);
     StepTable table;
     std::invoke(write_table, writer, compiled.format, table);
     const VerifiedProgram program(std::move(compiled.program));
-    nodes.insert(nodes.end(), program->nodes.begin(), program->nodes.end());
     text.append(text.empty() ? "" : "\n").append(inspect(*program, table.words(), cores));
   };
   describe(writer.layers_key(), &StepWriter::write_layers);
   if (writer.needs_head()) describe(writer.head_key(), &StepWriter::write_head);
-  report_idle_rules(options, nodes);
+  report_idle_rules(facts, options.on_notice);
   return text;
 }
 
@@ -95,19 +87,15 @@ Timeline trace_step(const ModelSource& model, const StepCase& step, std::unique_
   options.kv_cache_tokens = int64_t{made_up.pages()} * kPageTokens;
 
   Timeline timeline;
-  std::vector<NodeInfo> nodes;
   int steps_left = backend->is_gpu() ? 20 : 2;
   backend->observe([&](const Program& program, std::span<const int32_t> table, const Trace& trace) {
-    if (steps_left > 1) return;
-    timeline.add(program, table, trace);
-    nodes.insert(nodes.end(), program.nodes.begin(), program.nodes.end());
+    if (steps_left == 1) timeline.add(program, table, trace);
   });
   const std::unique_ptr<Runner> runner = make_runner(model, options, std::move(backend));
   for (; steps_left > 0; --steps_left) {
     runner->submit(made_up.step());
     runner->collect();
   }
-  report_idle_rules(options, nodes);
   return timeline;
 }
 

@@ -1,7 +1,7 @@
 #include "trace/inspect.h"
 
 #include <algorithm>
-#include <numeric>
+#include <sstream>
 
 #include "base/require.h"
 #include "isa/listing.h"
@@ -124,7 +124,8 @@ std::string inspect(const Program& program, std::span<const int32_t> table, cons
   for (const int core : cores) {
     require(core >= 0 && core < std::ssize(program.cores), "there is no core {} to list: {} has {}", core,
             program.machine.name, program.cores.size());
-    text += listing(program, core) + "\n";
+    std::istringstream lines(listing(program, core) + "\n");
+    for (std::string line; std::getline(lines, line);) text += trace::shown(line) + "\n";
   }
   const Tallies tallies = tally(program, table);
   return text + memory_plan(program) + "\n" + by_operator(program, tallies) + "\n" + by_core(tallies);

@@ -38,7 +38,7 @@ _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "max_loras": (positive, "N", "adapters on the device at once"),
     "max_lora_rank": (positive, "N", "the highest rank of an adapter"),
     "chat_template": (str, "FILE", "a Jinja template to use instead of the checkpoint's"),
-    "schedule": (str, "S", "options of the compiler's schedule"),
+    "schedule": (str, "S", "schedule options, or a schedule file"),
 }
 _SAMPLING_FLAGS: dict[str, tuple[Any, str, str]] = {
     "max_tokens": (positive, "N", "the longest reply (default: until the context is full)"),

@@ -110,6 +110,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
                     ProgramFacts{config, tensors, backend_->machine(), Schedule::parse(options.schedule),
                                  limits_.pages, drawable, adapters_.pool_tiles()},
                     [this](const Tensor& tensor) { return address_of(tensor); });
+  report_idle_rules(facts(), options.on_notice);
   sampler_.emplace(*backend_, Sampler::Source{tensors.logits, logits, chosen, drawable}, facts().schedule);
   for (Results& results : results_)
     results = {backend_->allocate_results(tensors.chosen.bytes()),

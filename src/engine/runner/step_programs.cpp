@@ -39,6 +39,12 @@ StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
   return {compile(graph), model.format()};
 }
 
+void report_idle_rules(const ProgramFacts& facts, const std::function<void(const std::string&)>& on_notice) {
+  if (facts.schedule.rules.empty() || !on_notice) return;
+  for (const std::string& pattern : facts.schedule.unmatched(compile_step(facts, {}).program.nodes))
+    on_notice(fmt::format("The schedule's [{}] matches no operator of a plain decode step.", pattern));
+}
+
 WeightSpecs weights_of(const ModelConfig& config) {
   Graph graph(Machine::cpu(1));
   ModelGraph model(graph, config, {}, 1);

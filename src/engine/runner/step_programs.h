@@ -50,6 +50,9 @@ struct StepProgram {
 
 StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key);
 
+/// Tells of each rule of the schedule that has no part in a plain decode step, since it may be a typo.
+void report_idle_rules(const ProgramFacts& facts, const std::function<void(const std::string&)>& on_notice);
+
 /// The weights that the model's programs read.
 WeightSpecs weights_of(const ModelConfig& config);
 /// The products that adapters may change.
