@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import safetensors.torch
@@ -199,6 +200,24 @@ def test_verify_tells_right_from_wrong(factor, passes, tiny_model, folder):
     edit_weights(folder, lambda w: w["model.layers.1.self_attn.v_proj.weight"].mul_(factor))
     engines = (Engine(str(path), device="cpu") for path in (folder, tiny_model))
     assert compare(folder, *engines) == passes
+
+
+def test_inspect_and_trace_take_a_saved_schedule(tiny_model, tmp_path, capfd):
+    model, saved = ["--model", str(tiny_model)], str(tmp_path / "mine.schedule")
+    rule = ["--schedule", "[*.down_proj] sms=0", "--save-schedule", saved]
+    assert main(["inspect", *model, "--machine", "rtx-pro-6000", *rule]) == 0
+    assert "rtx-pro-6000: 188 cores" in capfd.readouterr().out
+
+    events, picture = tmp_path / "trace.json", tmp_path / "trace.svg"
+    files = ["--output", str(events), "--picture", str(picture)]
+    assert main(["trace", *model, "--context", "8", "--schedule", saved, *files]) == 0
+    assert "model.layers.*.mlp.down_proj" in capfd.readouterr().out
+    slices = json.loads(events.read_text())["traceEvents"]
+    assert len({event["pid"] for event in slices if event["name"].endswith("down_proj")}) == 1
+    assert ElementTree.parse(picture).getroot().tag.endswith("svg")
+
+    assert main(["trace", *model, "--context", "8", "--output", str(tmp_path / "no" / "t")]) == 2
+    assert "--output" in capfd.readouterr().err
 
 
 def test_bench_runs_the_native_program(tiny_model, capfd):

@@ -1,0 +1,198 @@
+// What the verifier refuses, and that it names the task.
+#include <algorithm>
+#include <functional>
+
+#include "compiler/listings.h"
+#include "ops/linear/linear.h"
+#include "support/random_graph.h"
+
+namespace vdcores::testing {
+namespace {
+
+/// "x" is 2 x 32, and "a" and "b" are for tasks to write.
+class ByHand : public ::testing::Test {
+ protected:
+  ByHand() { output(graph_, "y", b_); }
+
+  auto verifying() {
+    return [this] { verified(graph_); };
+  }
+
+  Graph graph_ = graph_on(3, "link=counter");
+  Value x_ = bf16_input(graph_, "x", 2, 32), a_ = graph_.result("a", 2, 32), b_ = graph_.result("b", 2, 32);
+};
+
+TEST_F(ByHand, ACycle) {
+  copy_on(graph_, 0, "one", b_.all(), a_.all());
+  copy_on(graph_, 1, "other", a_.all(), b_.all());
+  EXPECT_THAT(verifying(), refuses("one reads 'b' before other writes it: they are in a cycle"));
+}
+
+TEST_F(ByHand, ACycleAmongTheStreams) {
+  copy_on(graph_, 0, "writer", x_.all(), a_.all());
+  copy_on(graph_, 0, "reader", a_.all(), b_.all());
+  Program program = verified(graph_);
+  std::ranges::reverse(program.cores[0].tasks);
+  EXPECT_THAT([&] { VerifiedProgram{program}; },
+              refuses("would deadlock: task 0 of core 0 (gather_rows 'reader') waits for 'a'"));
+}
+
+TEST_F(ByHand, AReadWithNoWriter) {
+  copy_on(graph_, 1, "reader", a_.all(), b_.all());
+  EXPECT_THAT(verifying(), refuses("reader reads a part of 'a' that has no writer"));
+}
+
+TEST_F(ByHand, AReadOfWhichAPartHasNoWriter) {
+  copy_on(graph_, 0, "writer", x_.col_range({0, 24}), a_.col_range({0, 24}));
+  copy_on(graph_, 1, "reader", a_.all(), b_.all());
+  EXPECT_THAT(verifying(),
+              refuses("task 0 of core 1 (gather_rows 'reader') reads a part of 'a' that has no writer"));
+}
+
+TEST_F(ByHand, TwoWriters) {
+  copy_on(graph_, 0, "left", x_.col_range({0, 24}), b_.col_range({0, 24}));
+  copy_on(graph_, 2, "right", x_.col_range({16, 16}), b_.col_range({16, 16}));
+  EXPECT_THAT(verifying(),
+              refuses("'y' has two writers: task 0 of core 0 (gather_rows 'left') and task 0 of core 2 "
+                      "(gather_rows 'right')"));
+}
+
+TEST_F(ByHand, AReadOutOfBounds) {
+  copy_on(graph_, 0, "reader", x_.row_range({1, 2}), b_.all());
+  EXPECT_THAT(verifying(),
+              refuses("(gather_rows 'reader') uses [1:3, 0:32] of 'x', out of its bounds of 2 x 32"));
+}
+
+TEST_F(ByHand, AWriteOutOfBounds) {
+  copy_on(graph_, 0, "writer", x_.all(), b_.col_range({-8, 32}));
+  EXPECT_THAT(verifying(), refuses("(gather_rows 'writer') uses [0:2, -8:24] of 'y', out of its bounds"));
+}
+
+TEST_F(ByHand, AWriteToAConstant) {
+  copy_on(graph_, 0, "writer", {}, x_.all());
+  EXPECT_THAT(verifying(), refuses("(gather_rows 'writer') writes the constant 'x'"));
+}
+
+TEST_F(ByHand, ACoreThatIsNotThere) {
+  copy_on(graph_, 3, "lost", x_.all(), b_.all());
+  EXPECT_THAT(verifying(), refuses("lost places a task on core 3, but h100 has 3 cores"));
+}
+
+TEST_F(ByHand, AChunkLargerThanSharedMemory) {
+  copy_on(graph_, 1, "greedy", bf16_input(graph_, "large", 512, 512).all(),
+          graph_.result("c", 512, 512).all());
+  EXPECT_THAT(verifying(), refuses("task 0 of core 1 (gather_rows 'greedy') needs 524288 bytes at once"));
+}
+
+TEST_F(ByHand, AChunkLargerThanItsSlots) {
+  copy_on(graph_, 1, "greedy", x_.all(), b_.all());
+  Program program = verified(graph_);
+  program.shared.rings[0].slot_bytes = 64;
+  EXPECT_THAT(
+      [&] { VerifiedProgram{program}; },
+      refuses("(gather_rows 'greedy') streams 'x' in chunks of 128 bytes, larger than its slots of 64"));
+}
+
+/// Breaks random programs in one place at a time.
+class Mutants : public ::testing::Test {
+ protected:
+  /// `mutate(streams, load)` returns whether it changed anything.
+  template <class Mutate>
+  void mutate_each_load(const std::string& schedule, const std::string& refusal, Mutate mutate) {
+    each_core(schedule, [&](const Program& program, size_t core) {
+      for (int flow = 0; flow < kFlows; ++flow)
+        for (size_t load = 0; load < program.cores[core].flows[flow].size(); ++load)
+          if (Program mutant = program; mutate(mutant.cores[core], mutant.cores[core].flows[flow][load]))
+            expect_refused(mutant, refusal);
+    });
+  }
+
+  void each_core(const std::string& schedule, const std::function<void(const Program&, size_t core)>& visit) {
+    for (uint64_t seed = 1; seed < 16; ++seed) {
+      SCOPED_TRACE(seed);
+      const Program program =
+          verified(RandomGraph(seed, random_machine(seed), Schedule::parse(schedule)).graph());
+      for (size_t core = 0; core < program.cores.size(); ++core) visit(program, core);
+    }
+  }
+
+  void TearDown() override { EXPECT_GE(mutants_, 20); }
+
+  void expect_refused(const Program& mutant, const std::string& refusal) {
+    ++mutants_;
+    EXPECT_THAT([&] { VerifiedProgram{mutant}; }, refuses(refusal));
+  }
+
+ private:
+  int mutants_ = 0;
+};
+
+TEST_F(Mutants, ADroppedLink) {
+  mutate_each_load("", "of core", [](CoreStreams&, Load& load) {
+    return std::exchange(load.link, Link::kNone) != Link::kNone;
+  });
+}
+
+TEST_F(Mutants, AWaitForAnotherCounter) {
+  mutate_each_load("link=counter", "without waiting for its writer", [](CoreStreams&, Load& load) {
+    return load.link == Link::kCounter && std::exchange(load.counter, 0) != 0;
+  });
+}
+
+TEST_F(Mutants, ALocalCopyThatStartsOneTaskEarly) {
+  mutate_each_load("", "without waiting for earlier tasks of its core", [](CoreStreams&, Load& load) {
+    return load.link == Link::kLocal && !load.is_held() && --load.after >= 0;
+  });
+}
+
+TEST_F(Mutants, AHeldLoadThatDoesNotWaitForItsPlace) {
+  constexpr int kTasks = 40, kCols = kTasks * kWeightGroup;
+  Graph graph = graph_on(1, "tile=16");
+  output(graph, "out",
+         linear(graph, "y", bf16_input(graph, "x", 1, 16), weight(graph, "w", kCols, 16),
+                {.bias = bf16_input(graph, "bias", 1, kCols)}));
+  const Program program = verified(graph);
+  for (size_t load = 0; load < program.cores[0].flow(Flow::kBulk).size(); ++load)
+    if (Program mutant = program; --mutant.cores[0].flow(Flow::kBulk)[load].after >= 0)
+      expect_refused(mutant, "(linear<1> 'y') still holds 'bias' when 'bias' takes its place");
+}
+
+TEST_F(Mutants, ALoadThatWaitsForItsOwnTask) {
+  mutate_each_load("", "only after it has itself finished", [](CoreStreams& streams, Load& load) {
+    load.after = static_cast<int>(streams.tasks.size());
+    return true;
+  });
+}
+
+TEST_F(Mutants, ALoadThatNeverBecomesUrgent) {
+  mutate_each_load("run_ahead=0", "only once a later task's input has come",
+                   [](CoreStreams& streams, Load& load) {
+                     load.urgent_at = static_cast<int>(streams.flow(Flow::kSmall).size()) + 1;
+                     return true;
+                   });
+}
+
+TEST_F(Mutants, ADroppedSignal) {
+  each_core("link=counter", [&](const Program& program, size_t core) {
+    for (size_t task = 0; task < program.cores[core].tasks.size(); ++task) {
+      Program mutant = program;
+      const int counter = std::exchange(mutant.cores[core].tasks[task].signal, -1);
+      if (counter < 0) continue;
+      expect_refused(mutant, "signals and gets");
+      --mutant.counters[counter];
+      expect_refused(mutant, "without waiting for its writer");
+    }
+  });
+}
+
+TEST_F(Mutants, AnArenaInWhichEverythingSharesOnePlace) {
+  each_core("link=counter", [&](Program mutant, size_t /*core*/) {
+    bool moved = false;
+    for (Tensor& tensor : mutant.tensors)
+      if (tensor.storage == Storage::kArena) moved = std::exchange(tensor.offset, 0) > 0 || moved;
+    if (moved) expect_refused(mutant, "share memory while both may be in use");
+  });
+}
+
+}  // namespace
+}  // namespace vdcores::testing
