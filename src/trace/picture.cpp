@@ -171,7 +171,7 @@ class Page {
 }  // namespace
 
 std::string picture(const Timeline& timeline, const PictureOptions& options) {
-  constexpr int kPanelHeight = 200;
+  constexpr int kPanelHeight = 270;
   require(options.window_us >= 0 && options.window_us <= 1e9, "a picture cannot show {} microseconds",
           options.window_us);
   const Window window = choose_window(timeline, options.window_us);
