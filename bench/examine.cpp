@@ -2,6 +2,7 @@
 #include "examine.h"
 
 #include <CLI/CLI.hpp>
+#include <filesystem>
 #include <fstream>
 #include <numeric>
 
@@ -112,8 +113,9 @@ std::string title_of(const Command& command, const Backend& backend) {
   const std::string step =
       prefill > 0 ? fmt::format("prefill {}", prefill) : fmt::format("batch {}", contexts.size());
   const std::string& schedule = command.options.schedule;
-  return fmt::format("{}, {}, {}{}{}", command.model, step, backend.description(),
-                     schedule.empty() ? "" : ", ", schedule);
+  const std::string model = (std::filesystem::path(command.model) / "").parent_path().filename().string();
+  return fmt::format("{}, {}, {}{}{}", model, step, backend.description(), schedule.empty() ? "" : ", ",
+                     schedule);
 }
 
 void trace(int argc, const char* const* argv) {

@@ -81,7 +81,7 @@ class Placer {
       if (!plan_.ports_of(task)[port].is_output && plan_.can_be_local(task.spec.ports[port]) &&
           !writes(port).empty())
         ports.push_back(port);
-    std::ranges::stable_sort(ports, std::greater{}, [&](size_t port) { return writes(port).back().node; });
+    std::ranges::sort(ports, {}, [&](size_t port) { return std::pair{-writes(port).back().node, port}; });
     return ports;
   }
 

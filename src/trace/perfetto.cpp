@@ -47,7 +47,7 @@ void add_loads(const Timeline& timeline, EventList& events) {
   std::vector<const Timeline::LoadEvent*> loads;
   loads.reserve(timeline.loads().size());
   for (const Timeline::LoadEvent& load : timeline.loads()) loads.push_back(&load);
-  std::ranges::stable_sort(loads, {}, [](const Timeline::LoadEvent* load) { return load->issued; });
+  std::ranges::sort(loads, {}, [](const Timeline::LoadEvent* load) { return std::pair{load->issued, load}; });
   std::vector<std::array<int64_t, kFlows>> free_from(timeline.cores());
   for (const Timeline::LoadEvent* load : loads) {
     const int track = static_cast<int>(load->flow);
