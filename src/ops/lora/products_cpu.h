@@ -8,6 +8,14 @@
 namespace vdcores::lora {
 
 template <int Rows>
+class CpuDown;
+template <int Rows>
+class CpuUp;
+
+// nvcc refuses host code that calls the ports' device functions, even if nothing uses it.
+#ifndef __CUDACC__
+
+template <int Rows>
 class CpuDown {
  public:
   template <class Core, class Chunks>
@@ -64,5 +72,7 @@ class CpuUp {
   Span cols_;
   alignas(Pair) float sums_[Rows][kUpChunkCols] = {};
 };
+
+#endif
 
 }  // namespace vdcores::lora
