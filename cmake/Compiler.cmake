@@ -19,11 +19,12 @@ endif()
 # Designated initializers leave fields at their defaults on purpose.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
-# A program that uses the library and can be copied to a machine with an older C++ runtime.
+# A program that uses the library and can be copied to a machine with an older C++ runtime. The unwinder
+# stays shared, or a plugin's exceptions could not be caught.
 function(vdcores_add_executable name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE vdcores)
   if(LINUX)
-    target_link_options(${name} PRIVATE -static-libstdc++ -static-libgcc)
+    target_link_options(${name} PRIVATE -static-libstdc++)
   endif()
 endfunction()

@@ -1,4 +1,5 @@
 # Installs the library and its public headers, for find_package(vdcores) and the target vdcores::vdcores.
+# The target vdcores::experimental adds the internal headers, which operators are written against.
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
@@ -7,6 +8,25 @@ set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/vdcores")
 install(TARGETS vdcores EXPORT vdcores-targets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(TARGETS vdcores-bench)
 install(DIRECTORY include/ TYPE INCLUDE)
+
+set(experimental_folder "${CMAKE_INSTALL_INCLUDEDIR}/vdcores/experimental")
+add_library(experimental INTERFACE)
+target_link_libraries(experimental INTERFACE vdcores)
+target_include_directories(experimental INTERFACE "$<INSTALL_INTERFACE:${experimental_folder}>")
+target_compile_definitions(experimental INTERFACE $<$<VERSION_GREATER_EQUAL:${fmt_VERSION},10>:FMT_HEADER_ONLY>)
+if(VDCORES_WITH_CUDA)
+  set_target_properties(experimental PROPERTIES VDCORES_NVCC_OPTIONS "${cuda_options};-DFMT_USE_CONSTEXPR=1"
+                                                EXPORT_PROPERTIES VDCORES_NVCC_OPTIONS)
+endif()
+install(TARGETS experimental EXPORT vdcores-targets)
+install(DIRECTORY src/ DESTINATION "${experimental_folder}" FILES_MATCHING PATTERN *.h PATTERN *.cuh)
+# They include fmt, which must be the version that the library was built with.
+get_target_property(fmt_folders fmt::fmt-header-only INTERFACE_INCLUDE_DIRECTORIES)
+find_path(VDCORES_FMT_HEADERS fmt/core.h HINTS "${fmt_SOURCE_DIR}/include" ${fmt_folders}
+          NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH REQUIRED)
+install(DIRECTORY "${VDCORES_FMT_HEADERS}/fmt" DESTINATION "${experimental_folder}")
+
+install(FILES cmake/Plugin.cmake DESTINATION "${package_folder}")
 install(EXPORT vdcores-targets NAMESPACE vdcores:: DESTINATION "${package_folder}")
 
 file(CONFIGURE OUTPUT vdcores-config.cmake @ONLY CONTENT [[
@@ -16,6 +36,7 @@ if(@CUDAToolkit_FOUND@)
   find_dependency(CUDAToolkit @CUDAToolkit_VERSION_MAJOR@)
 endif()
 include("${CMAKE_CURRENT_LIST_DIR}/vdcores-targets.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/Plugin.cmake")
 ]])
 write_basic_package_version_file(vdcores-config-version.cmake COMPATIBILITY SameMinorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/vdcores-config.cmake" "${PROJECT_BINARY_DIR}/vdcores-config-version.cmake"

@@ -218,6 +218,9 @@ void bind_engine(nb::module_& module) {
 }
 
 }  // namespace
+
+void bind_graph(nb::module_& module);
+
 }  // namespace vdcores
 
 NB_MODULE(_core, module) {
@@ -228,4 +231,5 @@ NB_MODULE(_core, module) {
   module.attr("MAX_TOP_LOGPROBS") = vdcores::kMaxTopLogprobs;
   vdcores::bind_results(module);
   vdcores::bind_engine(module);
+  vdcores::bind_graph(module);
 }

@@ -1,5 +1,7 @@
 #include "models/model_graph.h"
 
+#include "ops/plugin.h"
+
 namespace vdcores {
 
 std::string cache_name(int layer) { return fmt::format("kv.{}", layer); }
@@ -27,7 +29,7 @@ Value ModelGraph::weight(const std::string& name, const WeightSpec& spec) {
 Value ModelGraph::project(const std::string& name, const Projection& projection, Value x, Value weight,
                           const LinearOptions& options) {
   projections_.emplace(name, projection);
-  if (shape_.lora_depth == 0) return linear(graph_, name, x, weight, options);
+  if (shape_.lora_depth == 0) return plugin().linear(graph_, name, x, weight, options);
   const LoraPlan& plan = format_.lora
                              .try_emplace(projection.kind, shape_.rows, shape_.lora_depth, projection.parts(),
                                           graph_.machine().cores, format_.layout)

@@ -2,6 +2,7 @@
 
 #include "ops/attention/attention.h"
 #include "ops/gather_rows.h"
+#include "ops/plugin.h"
 
 namespace vdcores {
 
@@ -35,7 +36,7 @@ Value Scope::linear(Value x, const std::vector<WeightPart>& parts, const Project
   const LinearOptions resolved{options.norm, bias, options.gate, options.add};
   const std::string name = joined_name(parts);
   // The root's only product is the head, which adapters leave alone.
-  if (prefix_.empty()) return vdcores::linear(model_->graph(), name, x, matrix, resolved);
+  if (prefix_.empty()) return plugin().linear(model_->graph(), name, x, matrix, resolved);
   Projection projection{name.substr(prefix_.size()), {parts, x.cols, runs}};
   for (WeightPart& part : projection.weight.parts) part.name.insert(0, prefix_);
   return model_->project(name, projection, x, matrix, resolved);
@@ -43,7 +44,7 @@ Value Scope::linear(Value x, const std::vector<WeightPart>& parts, const Project
 
 Value Scope::attention(Value qkv, int layer, const HeadNorms& norms) const {
   const ModelConfig& config = model_->config();
-  return vdcores::attention(model_->graph(), prefix_ + "attention", qkv, model_->attention_plan(layer),
+  return plugin().attention(model_->graph(), prefix_ + "attention", qkv, model_->attention_plan(layer),
                             {model_->cache(layer), model_->rope_frequencies(), config.rope_scale,
                              norms.q_gain, norms.k_gain, config.eps});
 }

@@ -11,6 +11,7 @@
 #include "engine/runner/step_writer.h"
 #include "ops/backends/backends.h"
 #include "ops/linear/linear.h"
+#include "ops/plugin.h"
 
 namespace vdcores {
 namespace {
@@ -27,6 +28,8 @@ class DeviceRunner final : public Runner {
   void read_logits(int sample, std::span<float> logits) override;
 
   AdapterHandle register_adapter(const std::string& folder) override {
+    require(!plugin().changes_models, "the adapter '{}' cannot be used while a plugin replaces operators",
+            folder);
     return adapters_.register_adapter(folder, [this](int rank) { programs_->load_for_adapters(rank); });
   }
   void begin_load(AdapterHandle adapter, int slot) override { adapters_.begin_load(adapter, slot); }

@@ -23,17 +23,13 @@ void check(const ProgramFacts& facts, const StepSequence& sequence) {
           "a step has a token outside the vocabulary of {}", facts.config.vocab);
 }
 
-// A merge is one more hop. A core reads about this much in that time.
 bool should_split(const ProgramFacts& facts, std::span<const AttentionSequence> sequences) {
-  constexpr int kDefaultKib = 256;
-  if (!facts.schedule.balance_attention) return false;
   const int cores = facts.schedule.cores > 0 ? facts.schedule.cores : facts.machine.cores;
-  const int64_t kib = facts.schedule.split_above_kib > 0 ? facts.schedule.split_above_kib : kDefaultKib;
   const std::vector<int>& windows = facts.config.windows;
   const auto widest =
       std::ranges::max_element(windows, {}, [](int window) { return window > 0 ? window : kNoWindow; });
   const AttentionShape shape = attention_shape(facts.config, static_cast<int>(widest - windows.begin()));
-  return AttentionPlan::imbalance_bytes(shape, sequences, cores) > kib * 1024;
+  return AttentionPlan::is_worth_splitting(shape, sequences, cores, facts.schedule);
 }
 
 }  // namespace

@@ -175,6 +175,15 @@ int64_t AttentionPlan::imbalance_bytes(const AttentionShape& shape,
   return std::max<int64_t>(0, busiest - total / cores - kPieceCost) * 2 * shape.dim * int{sizeof(bf16)};
 }
 
+// A merge is one more hop. A core reads about this much in that time.
+bool AttentionPlan::is_worth_splitting(const AttentionShape& shape,
+                                       std::span<const AttentionSequence> sequences, int cores,
+                                       const Schedule& schedule) {
+  constexpr int kDefaultKib = 256;
+  const int64_t kib = schedule.split_above_kib > 0 ? schedule.split_above_kib : kDefaultKib;
+  return schedule.balance_attention && imbalance_bytes(shape, sequences, cores) > kib * 1024;
+}
+
 void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTable& table) const {
   const AttentionArgs args{.group = shape_.group(), .dim = shape_.dim};
   int row = 0;

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/layout.h"
+#include "graph/schedule.h"
 #include "graph/step_table.h"
 #include "ops/attention/records.h"
 
@@ -45,6 +46,9 @@ class AttentionPlan {
   /// How many more bytes the busiest core would read than the average one, if nothing were split.
   static int64_t imbalance_bytes(const AttentionShape& shape, std::span<const AttentionSequence> sequences,
                                  int cores);
+
+  static bool is_worth_splitting(const AttentionShape& shape, std::span<const AttentionSequence> sequences,
+                                 int cores, const Schedule& schedule);
 
   void write(std::span<const AttentionSequence> sequences, StepTable& table) const;
 

@@ -6,13 +6,21 @@
 
 #include "base/require.h"
 #include "ops/backends/kernels.h"
+#include "ops/plugin.h"
 
 namespace vdcores {
 
-std::unique_ptr<Backend> open_gpu([[maybe_unused]] int index) {
 #ifdef VDCORES_WITH_CUDA
-  return gpu::make_backend(
-      {narrow_kernel(), wide_kernel(), sampling_kernel(), narrow_lora_kernel(), wide_lora_kernel()}, index);
+std::vector<gpu::Kernel> built_in_kernels() {
+  return {narrow_kernel(),      wide_kernel(),      sampling_kernel(),
+          narrow_lora_kernel(), wide_lora_kernel(), general_kernel()};
+}
+#endif
+
+std::unique_ptr<Backend> open_gpu(int index) {
+  if (plugin().open_gpu != nullptr) return plugin().open_gpu(index);
+#ifdef VDCORES_WITH_CUDA
+  return gpu::make_backend(built_in_kernels(), index);
 #else
   refuse(
       "this build of VDCores is for the CPU only; put CUDA's nvcc (12.8 or newer) on PATH and build again");

@@ -1,4 +1,4 @@
-// The runtimes, instantiated for the handlers of ops/registry.h.
+// The runtimes, instantiated for the handlers of ops/registry.h, or those of the plugin that is loaded.
 #pragma once
 
 #include <functional>
@@ -9,6 +9,12 @@
 #include "runtime/backend.h"
 
 namespace vdcores {
+
+namespace cpu {
+struct Handlers;
+}
+
+cpu::Handlers built_in_cpu_handlers();
 
 /// With 0 threads, one for each processor. Programs are compiled for `imitated`, if that is given.
 std::unique_ptr<Backend> open_cpu(int threads = 0, const std::optional<Machine>& imitated = {});

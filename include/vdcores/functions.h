@@ -1,0 +1,31 @@
+// The functions that a graph can map over a matrix, and those by which it can reduce one.
+#pragma once
+
+#include <cstdint>
+
+namespace vdcores {
+
+enum class Function : uint8_t {
+  // Of two operands.
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMaximum,
+  kMinimum,
+  // Of one.
+  kAbs,
+  kExp,
+  kLog,
+  kSqrt,
+  kRsqrt,
+  kTanh,
+  kSigmoid,
+  kSilu,
+  kGelu,
+  kRelu,
+};
+
+enum class Reduction : uint8_t { kSum, kMean, kMax, kMin };
+
+}  // namespace vdcores

@@ -1,0 +1,223 @@
+// Composes operators on matrices, compiles them into one program for a device, and runs it. See
+// docs/graph-api.md. Whatever is refused throws `InputError`, naming the operator and the value.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "vdcores/dtype.h"
+#include "vdcores/error.h"
+#include "vdcores/functions.h"
+#include "vdcores/plugin.h"
+
+namespace vdcores {
+class Backend;
+}
+
+namespace vdcores::graph {
+
+/// How a tensor's elements are ordered. Only a `Device` makes the forms other than plain.
+enum class Form : uint8_t { kPlain, kPacked, kGated, kPaged };
+
+/// A view of a matrix, as in DLPack. A run needs each row to begin at a multiple of 16 bytes.
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int rows = 0;
+  int cols = 0;
+  int64_t row_stride = 0;  ///< In elements; 0 stands for `cols`.
+  int cuda_device = -1;    ///< -1 for host memory.
+  bool read_only = false;
+  Form form = Form::kPlain;
+  std::shared_ptr<void> owner;  ///< If set, it is kept for as long as a graph or a run needs the data.
+};
+
+/// A CPU or a GPU. Copies share it, and any thread may use it.
+class Device {
+ public:
+  /// "auto", "cpu", "cuda" or "cuda:N". On the CPU, 0 threads take one for each processor.
+  explicit Device(const std::string& name = "auto", int threads = 0);
+  explicit Device(std::unique_ptr<Backend> backend);
+
+  [[nodiscard]] std::string description() const;
+  [[nodiscard]] int cuda_device() const;
+
+  /// Zeros, with rows padded as a run needs them.
+  [[nodiscard]] Tensor allocate(DType dtype, int rows, int cols) const;
+  /// Between plain tensors of the host or this device, and between bf16 and f32. It waits for all runs.
+  void copy(const Tensor& from, const Tensor& to) const;
+  [[nodiscard]] Tensor upload(const Tensor& from, DType dtype) const;
+
+  /// Makes one weight for `linear` of the rows of `parts`, which alternate in `runs` equal runs.
+  [[nodiscard]] Tensor pack(const std::vector<Tensor>& parts, int runs = 1) const;
+  /// A weight with which `linear` gives silu(x gate^T) * (x up^T).
+  [[nodiscard]] Tensor pack_gated(const Tensor& gate, const Tensor& up) const;
+  /// Pages of 16 positions, for one `attention`.
+  [[nodiscard]] Tensor kv_cache(int pages, int kv_heads, int head_dim) const;
+
+  /// Waits for all runs, and throws `DeviceError` if one failed.
+  void synchronize() const;
+
+  struct State;
+
+ private:
+  friend class Graph;
+  std::shared_ptr<State> state_;
+};
+
+struct Recording;
+
+/// A matrix in a graph. The default one stands for "none".
+class Value {
+ public:
+  Value() = default;
+
+  explicit operator bool() const { return recording_ != nullptr; }
+  [[nodiscard]] int rows() const;
+  [[nodiscard]] int cols() const;
+  [[nodiscard]] std::string name() const;
+
+ private:
+  friend struct Recording;
+  std::shared_ptr<Recording> recording_;
+  int id_ = -1;
+};
+
+/// The rows that one sequence has in a run of `attention`. Sequences follow one another from row 0.
+struct Sequence {
+  int rows = 1;
+  int position = 0;            ///< Of its first row.
+  std::vector<int32_t> pages;  ///< In order, up to the one that takes its last row.
+};
+
+struct RunOptions {
+  void* stream = nullptr;  ///< A `cudaStream_t`.
+  std::vector<Sequence> sequences;
+};
+
+/// Inputs and outputs by name.
+using Tensors = std::map<std::string, Tensor>;
+
+/// When each micro-op of a run waited and ran. See docs/tracing.md.
+struct Profile {
+  std::string summary;  ///< By operator: time, bytes, and stalls by cause.
+  std::string perfetto_json;
+  std::string svg;
+};
+
+/// A graph, compiled for one device.
+class Program {
+ public:
+  /// Reads and writes the tensors where they lie. On a GPU it returns once the run is queued.
+  void run(const Tensors& tensors, const RunOptions& options = {}) const;
+  /// Allocates the outputs that `tensors` lacks, runs, waits, and returns all outputs.
+  Tensors operator()(Tensors tensors, const RunOptions& options = {}) const;
+
+  /// Runs, waits, and tells where the time went.
+  [[nodiscard]] Profile trace(const Tensors& tensors, const RunOptions& options = {}) const;
+
+  [[nodiscard]] Device device() const;
+
+  class State;
+
+ private:
+  friend class Graph;
+  Program() = default;
+  std::shared_ptr<State> state_;
+};
+
+class Graph {
+ public:
+  Graph();
+
+  /// A tensor that each run is given. One of i32 holds indices, in one row.
+  Value input(const std::string& name, DType dtype, int rows, int cols);
+  /// A tensor that is the same in every run. It is not copied.
+  Value constant(const std::string& name, const Tensor& tensor);
+  /// Stores `value` in the tensor that each run is given by this name. The default type is f32, or i32 for
+  /// indices.
+  void output(const std::string& name, const Value& value, std::optional<DType> dtype = {});
+
+  /// The micro-ops of `cores`, and the bytes that each operator and core reads, on a machine that need not be
+  /// here.
+  [[nodiscard]] std::string inspect(const std::string& machine = "h100", const std::string& schedule = "",
+                                    const std::vector<int>& cores = {0}) const;
+
+  /// `schedule` is text or a file, as in docs/schedules.md. Later changes to the graph do not reach the
+  /// program.
+  [[nodiscard]] Program compile(const Device& device, const std::string& schedule = "") const;
+
+ private:
+  std::shared_ptr<Recording> recording_;
+};
+
+// Operators. The last argument names one in schedules, listings and errors; the default is like "linear_3".
+
+/// In the order in which they apply. Up to 8 rows, all are one operator.
+struct LinearOptions {
+  Value rms_gain;  ///< If given, x is RMS-normed first.
+  float eps = 1e-5F;
+  Value bias;  ///< One row, in the order of the weight's rows.
+  Value add;   ///< Of the result's shape.
+};
+
+/// x times the transpose of a packed constant.
+Value linear(const Value& x, const Value& weight, const LinearOptions& options = {},
+             const std::string& name = "");
+/// a times b, or times its transpose. Both may be computed.
+Value matmul(const Value& a, const Value& b, bool transpose_b = false, const std::string& name = "");
+
+Value rms_norm(const Value& x, const Value& gain, float eps = 1e-5F, const std::string& name = "");
+Value layer_norm(const Value& x, const Value& gain, const Value& bias = {}, float eps = 1e-5F,
+                 const std::string& name = "");
+/// Of each row.
+Value softmax(const Value& x, const std::string& name = "");
+
+struct AttentionOptions {
+  int heads = 0;
+  int kv_heads = 0;
+  int window = 0;  ///< Positions that a token sees; 0 for all.
+  float rope_scale = 1;
+  Value q_gain, k_gain;  ///< Of an RMS norm of each head; both or neither.
+  float eps = 1e-5F;
+};
+
+/// Causal attention with RoPE, which appends the rows' keys and values to `cache`. For each KV head, `qkv`
+/// has its query heads, its key and its value. `frequencies` is one row: radians per position for each pair.
+Value attention(const Value& qkv, const Value& cache, const Value& frequencies,
+                const AttentionOptions& options, const std::string& name = "");
+
+/// The rows of `table` that an i32 input names.
+Value gather(const Value& table, const Value& indices, const std::string& name = "");
+/// One row of i32: for each row of x, the first column at which it is largest.
+Value argmax(const Value& x, const std::string& name = "");
+
+/// A value or a number. A value with one row or one column stands for all of them.
+struct Operand {
+  Operand(Value matrix) : value(std::move(matrix)) {}  // NOLINT(google-explicit-constructor)
+  Operand(float scalar) : number(scalar) {}            // NOLINT(google-explicit-constructor)
+
+  Value value;
+  float number = 0;
+};
+
+Value map(Function function, const Value& x, const std::string& name = "");
+Value map(Function function, const Operand& a, const Operand& b, const std::string& name = "");
+inline Value operator+(const Operand& a, const Operand& b) { return map(Function::kAdd, a, b); }
+inline Value operator-(const Operand& a, const Operand& b) { return map(Function::kSubtract, a, b); }
+inline Value operator*(const Operand& a, const Operand& b) { return map(Function::kMultiply, a, b); }
+inline Value operator/(const Operand& a, const Operand& b) { return map(Function::kDivide, a, b); }
+
+/// Axis 1 leaves one column, and axis 0 one row.
+Value reduce(Reduction reduction, const Value& x, int axis = 1, const std::string& name = "");
+
+/// An operator of the plugin that is loaded.
+Value call(const std::string& op, const std::vector<Value>& inputs, const std::vector<float>& parameters = {},
+           const std::string& name = "");
+
+}  // namespace vdcores::graph

@@ -1,0 +1,248 @@
+// The graph API, which python/vdcores/graph.py exports. Its signatures are in python/vdcores/_core.pyi.
+
+#include "vdcores/graph.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/dtype.h"
+#include "base/require.h"
+#include "graph_tensors.h"
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+namespace vdcores::graph {
+namespace {
+
+using Maybe = std::optional<Value>;
+using ValueOrNumber = std::variant<Value, float>;
+using Sequences = std::vector<std::tuple<int, int, std::vector<int32_t>>>;
+
+// In the order of their enumerators.
+constexpr std::array kFunctions = {"add",     "subtract", "multiply", "divide", "maximum", "minimum",
+                                   "abs",     "exp",      "log",      "sqrt",   "rsqrt",   "tanh",
+                                   "sigmoid", "silu",     "gelu",     "relu"};
+constexpr std::array kReductions = {"sum", "mean", "max", "min"};
+static_assert(kFunctions.size() == static_cast<size_t>(Function::kRelu) + 1);
+static_assert(kReductions.size() == static_cast<size_t>(Reduction::kMin) + 1);
+
+template <class Enum, class Names>
+Enum named(const Names& names, const std::string& name) {
+  std::string known;
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (name == names[index]) return static_cast<Enum>(index);
+    known.append(index > 0 ? ", " : "").append(names[index]);
+  }
+  refuse("'{}' is not one of {}", name, known);
+}
+
+Operand to_operand(const ValueOrNumber& operand) {
+  return std::visit([](const auto& either) { return Operand(either); }, operand);
+}
+
+/// Does work that reads or writes arrays from the host, once PyTorch has finished with them.
+template <class Work>
+auto from_host(const Device& device, Work work) {
+  if (const nb::object stream = torch_stream(device); !stream.is_none()) stream.attr("synchronize")();
+  const nb::gil_scoped_release no_gil;
+  return work();
+}
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def_prop_ro("shape", [](const Tensor& self) { return std::pair(self.rows, self.cols); })
+      .def_prop_ro("dtype", [](const Tensor& self) { return name_of(self.dtype); })
+      .def("__dlpack__",
+           [](const Tensor& self, const nb::kwargs& options) {
+             return to_array(self).attr("__dlpack__")(**options);
+           })
+      .def("__dlpack_device__",
+           [](const Tensor& self) { return to_array(self).attr("__dlpack_device__")(); });
+}
+
+void bind_device(nb::module_& module) {
+  const auto allocate = [](const Device& self, std::pair<int, int> shape, const std::string& dtype) {
+    return self.allocate(to_dtype(dtype), shape.first, shape.second);
+  };
+  const auto copy = [](const Device& self, nb::handle source, nb::handle target) {
+    const Tensor from = to_tensor("source", source), to = to_tensor("target", target);
+    from_host(self, [&] { self.copy(from, to); });
+  };
+  const auto upload = [](const Device& self, nb::handle array, const std::optional<std::string>& dtype) {
+    const Tensor from = to_tensor("array", array);
+    return from_host(self, [&] { return self.upload(from, dtype ? to_dtype(*dtype) : from.dtype); });
+  };
+  const auto pack = [](const Device& self, const nb::args& arrays, int runs) {
+    std::vector<Tensor> parts;
+    for (const nb::handle array : arrays)
+      parts.push_back(to_tensor(fmt::format("part {}", parts.size()), array));
+    return from_host(self, [&] { return self.pack(parts, runs); });
+  };
+  const auto pack_gated = [](const Device& self, nb::handle gate, nb::handle up) {
+    const Tensor gates = to_tensor("gate", gate), ups = to_tensor("up", up);
+    return from_host(self, [&] { return self.pack_gated(gates, ups); });
+  };
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>(), "name"_a = "auto", "threads"_a = 0)
+      .def("__str__", &Device::description)
+      .def("allocate", allocate, "shape"_a, "dtype"_a = "f32")
+      .def("copy", copy, "source"_a, "target"_a)
+      .def("upload", upload, "array"_a, "dtype"_a = nb::none())
+      .def("pack", pack, "parts"_a, "runs"_a = 1)
+      .def("pack_gated", pack_gated, "gate"_a, "up"_a)
+      .def("kv_cache", &Device::kv_cache, "pages"_a, "kv_heads"_a, "head_dim"_a)
+      .def("synchronize", &Device::synchronize, nb::call_guard<nb::gil_scoped_release>());
+}
+
+/// Makes a method of `(program, tensors, options)` take tensors as keywords, and leaves the GIL while it
+/// runs.
+template <class Method>
+auto with_keywords(Method method) {
+  return [method](const Program& self, const Sequences& sequences, std::optional<uintptr_t> stream,
+                  const nb::kwargs& arrays) {
+    Tensors tensors;
+    for (const auto [key, array] : arrays) {
+      const auto name = nb::cast<std::string>(key);
+      tensors[name] = to_tensor(name, array);
+    }
+    if (!stream)
+      if (const nb::object current = torch_stream(self.device()); !current.is_none())
+        stream = nb::cast<uintptr_t>(current.attr("cuda_stream"));
+    RunOptions options{reinterpret_cast<void*>(stream.value_or(0))};
+    for (const auto& [rows, position, pages] : sequences)
+      options.sequences.push_back({rows, position, pages});
+    const nb::gil_scoped_release no_gil;
+    return (self.*method)(tensors, options);
+  };
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Profile>(module, "Profile")
+      .def_ro("summary", &Profile::summary)
+      .def_ro("perfetto_json", &Profile::perfetto_json)
+      .def_ro("svg", &Profile::svg);
+  nb::class_<Program>(module, "Program")
+      .def("run", with_keywords(&Program::run), "sequences"_a = nb::tuple(), "stream"_a = nb::none(),
+           "tensors"_a)
+      .def("__call__", with_keywords(&Program::operator()), "sequences"_a = nb::tuple(),
+           "stream"_a = nb::none(), "tensors"_a)
+      .def("trace", with_keywords(&Program::trace), "sequences"_a = nb::tuple(), "stream"_a = nb::none(),
+           "tensors"_a);
+
+  const auto input = [](Graph& self, const std::string& name, std::pair<int, int> shape,
+                        const std::string& dtype) {
+    return self.input(name, to_dtype(dtype), shape.first, shape.second);
+  };
+  const auto constant = [](Graph& self, const std::string& name, nb::handle array) {
+    return self.constant(name, to_tensor(name, array));
+  };
+  const auto output = [](Graph& self, const std::string& name, const Value& value,
+                         const std::optional<std::string>& dtype) {
+    self.output(name, value, dtype ? std::optional(to_dtype(*dtype)) : std::nullopt);
+  };
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def("input", input, "name"_a, "shape"_a, "dtype"_a = "f32")
+      .def("constant", constant, "name"_a, "array"_a)
+      .def("output", output, "name"_a, "value"_a, "dtype"_a = nb::none())
+      .def("inspect", &Graph::inspect, "machine"_a = "h100", "schedule"_a = "", "cores"_a = nb::make_tuple(0))
+      .def("compile", &Graph::compile, "device"_a, "schedule"_a = "");
+}
+
+void bind_value(nb::module_& module) {
+  nb::class_<Value> value(module, "Value");
+  value.def_prop_ro("shape", [](const Value& self) { return std::pair(self.rows(), self.cols()); })
+      .def_prop_ro("name", &Value::name)
+      .def(
+          "__matmul__", [](const Value& a, const Value& b) { return matmul(a, b); }, nb::is_operator())
+      .def("__neg__", [](const Value& self) { return self * -1.0F; });
+  const auto arithmetic = [&](const char* method, const char* reflected, Function function) {
+    value.def(
+        method, [=](const Value& a, const ValueOrNumber& b) { return map(function, a, to_operand(b)); },
+        nb::is_operator());
+    value.def(reflected, [=](const Value& b, float a) { return map(function, a, b); }, nb::is_operator());
+  };
+  arithmetic("__add__", "__radd__", Function::kAdd);
+  arithmetic("__sub__", "__rsub__", Function::kSubtract);
+  arithmetic("__mul__", "__rmul__", Function::kMultiply);
+  arithmetic("__truediv__", "__rtruediv__", Function::kDivide);
+}
+
+void bind_operators(nb::module_& module) {
+  static const Value kNone;
+  const float eps = LinearOptions{}.eps;
+  const auto name = "name"_a = "";
+  module.def(
+      "linear",
+      [](const Value& x, const Value& weight, const Maybe& gain, float epsilon, const Maybe& bias,
+         const Maybe& add, const std::string& as) {
+        return linear(x, weight, {gain.value_or(kNone), epsilon, bias.value_or(kNone), add.value_or(kNone)},
+                      as);
+      },
+      "x"_a, "weight"_a, nb::kw_only(), "rms_gain"_a = nb::none(), "eps"_a = eps, "bias"_a = nb::none(),
+      "add"_a = nb::none(), name);
+  module.def("matmul", matmul, "a"_a, "b"_a, nb::kw_only(), "transpose_b"_a = false, name);
+  module.def("rms_norm", rms_norm, "x"_a, "gain"_a, nb::kw_only(), "eps"_a = eps, name);
+  module.def(
+      "layer_norm",
+      [](const Value& x, const Value& gain, const Maybe& bias, float epsilon, const std::string& as) {
+        return layer_norm(x, gain, bias.value_or(kNone), epsilon, as);
+      },
+      "x"_a, "gain"_a, "bias"_a = nb::none(), nb::kw_only(), "eps"_a = eps, name);
+  module.def("softmax", softmax, "x"_a, nb::kw_only(), name);
+  module.def(
+      "attention",
+      [](const Value& qkv, const Value& cache, const Value& frequencies, int heads, int kv_heads, int window,
+         float rope_scale, const Maybe& q_gain, const Maybe& k_gain, float epsilon, const std::string& as) {
+        return attention(
+            qkv, cache, frequencies,
+            {heads, kv_heads, window, rope_scale, q_gain.value_or(kNone), k_gain.value_or(kNone), epsilon},
+            as);
+      },
+      "qkv"_a, "cache"_a, "frequencies"_a, nb::kw_only(), "heads"_a, "kv_heads"_a, "window"_a = 0,
+      "rope_scale"_a = 1.0, "q_gain"_a = nb::none(), "k_gain"_a = nb::none(), "eps"_a = eps, name);
+  module.def("gather", gather, "table"_a, "indices"_a, nb::kw_only(), name);
+  module.def("argmax", argmax, "x"_a, nb::kw_only(), name);
+  module.def(
+      "map",
+      [](const std::string& function, const ValueOrNumber& a, const std::optional<ValueOrNumber>& b,
+         const std::string& as) {
+        const auto which = named<Function>(kFunctions, function);
+        return b ? map(which, to_operand(a), to_operand(*b), as) : map(which, to_operand(a).value, as);
+      },
+      "function"_a, "a"_a, "b"_a = nb::none(), nb::kw_only(), name);
+  module.def(
+      "reduce",
+      [](const std::string& reduction, const Value& x, int axis, const std::string& as) {
+        return reduce(named<Reduction>(kReductions, reduction), x, axis, as);
+      },
+      "reduction"_a, "x"_a, nb::kw_only(), "axis"_a = 1, name);
+  module.def("call", call, "op"_a, "inputs"_a, "parameters"_a = nb::tuple(), nb::kw_only(), name);
+  module.def("load_plugin", [](const std::filesystem::path& path) { load_plugin(path); }, "path"_a);
+}
+
+}  // namespace
+}  // namespace vdcores::graph
+
+namespace vdcores {
+
+void bind_graph(nb::module_& module) {
+  graph::bind_tensor(module);
+  graph::bind_device(module);
+  graph::bind_value(module);
+  graph::bind_program(module);
+  graph::bind_operators(module);
+}
+
+}  // namespace vdcores

@@ -1,0 +1,43 @@
+"""Compose operators, compile them into one program, and run it. See docs/graph-api.md."""
+
+from vdcores._core import (
+    Device,
+    Graph,
+    Profile,
+    Program,
+    Tensor,
+    Value,
+    argmax,
+    attention,
+    call,
+    gather,
+    layer_norm,
+    linear,
+    load_plugin,
+    map,
+    matmul,
+    reduce,
+    rms_norm,
+    softmax,
+)
+
+__all__ = [
+    "Device",
+    "Graph",
+    "Profile",
+    "Program",
+    "Tensor",
+    "Value",
+    "argmax",
+    "attention",
+    "call",
+    "gather",
+    "layer_norm",
+    "linear",
+    "load_plugin",
+    "map",
+    "matmul",
+    "reduce",
+    "rms_norm",
+    "softmax",
+]

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "runtime/backend.h"
+#include "vdcores/graph.h"
+
+namespace vdcores::graph {
+
+/// A back end, and what its runs in flight must keep alive.
+struct Device::State {
+  using Owners = std::vector<std::shared_ptr<const void>>;
+
+  explicit State(std::unique_ptr<Backend> opened) : backend(std::move(opened)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State();
+
+  /// Waits until no more than `runs` are in flight. The caller holds `mutex`.
+  void drain_to(int runs);
+
+  std::shared_ptr<Backend> backend;  // tensors that it allocated share it
+  std::mutex mutex;
+  std::deque<Owners> in_flight;
+};
+
+}  // namespace vdcores::graph

@@ -1,0 +1,111 @@
+"""The graph API's Python side. tests/cpp/graph_api checks each operator's numbers."""
+
+import gc
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from vdcores import InputError
+from vdcores import graph as vg
+
+
+def doubler(shape, dtype="f32", device="cpu"):
+    graph = vg.Graph()
+    graph.output("y", graph.input("x", shape, dtype) * 2, dtype)
+    return graph.compile(vg.Device(device))
+
+
+def test_numpy_slices_are_read_and_written_in_place():
+    array = np.arange(6 * 32, dtype=np.float32).reshape(6, 32)
+    expected = array.copy()
+    expected[::2, 16:23] = 2 * array[::2, 4:11]
+    doubler((3, 7)).run(x=array[::2, 4:11], y=array[::2, 16:23])
+    assert np.array_equal(array, expected)
+
+
+def test_results_leave_by_dlpack_and_outlive_their_program():
+    x = np.ones((2, 8), np.float32)
+    x.flags.writeable = False
+    result = doubler((2, 8))(x=x)["y"]
+    first, second = np.from_dlpack(result), torch.from_dlpack(result)
+    del result
+    gc.collect()
+    second += 1
+    assert np.array_equal(first, 3 * x)
+
+
+def test_bf16_tensors_of_torch(device):
+    x = torch.randn(5, 64, device=device).bfloat16()[:, 8:40]
+    assert torch.equal(torch.from_dlpack(doubler((5, 32), "bf16", device)(x=x)["y"]), 2 * x)
+
+
+def test_attention_written_out_matches_torch(device):
+    torch.manual_seed(0)
+    table, gain = torch.randn(50, 32, device=device), torch.rand(32, device=device) + 0.5
+    picks = torch.randint(50, (12,), dtype=torch.int32, device=device)
+    graph = vg.Graph()
+    gains = graph.constant("gain", gain)
+    x = vg.layer_norm(vg.gather(graph.constant("table", table), graph.input("picks", (1, 12), "i32")), gains)
+    mixed = vg.softmax(vg.matmul(x, x, transpose_b=True) / 16) @ vg.map("gelu", x)
+    graph.output("y", -vg.rms_norm(1 - vg.map("maximum", mixed, 0) + vg.reduce("mean", x, axis=0), gains))
+    y = torch.from_dlpack(graph.compile(vg.Device(device))(picks=picks)["y"])
+
+    F = torch.nn.functional
+    x = F.layer_norm(table[picks], (32,), gain)
+    expected = -F.rms_norm(1 - ((x @ x.T / 16).softmax(1) @ F.gelu(x)).relu() + x.mean(0), (32,), gain)
+    torch.testing.assert_close(y, expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+def test_a_run_takes_its_turn_on_the_current_stream():
+    program = doubler((8, 64), device="cuda")
+    x, y = torch.zeros(8, 64, device="cuda"), torch.zeros(8, 64, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        x += 1
+        program.run(x=x, y=y)
+        assert torch.equal(y, 2 * x) and y.all()
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (np.zeros((4, 4)), "'x' is float64"),
+        (torch.zeros(4, 4, dtype=torch.int64), "'x' is torch.int64"),
+        (np.zeros((4, 4), np.float32).T, "the elements of a row of 'x' are 4 apart"),
+        (torch.zeros(4).expand(4, 4), "'x' repeats one row"),
+        (np.zeros((4, 4), np.float32)[::-1], "overlap or go backwards"),
+        (np.zeros((4, 5), np.float32)[:, :4], "the rows of 'x' are 20 bytes apart"),
+        (np.zeros((1, 4, 4), np.float32), "'x' has 3 dimensions"),
+        (np.zeros((0, 4), np.float32), "'x' is 0 x 4"),
+        ([[0.0] * 4] * 4, "'x' is a list that DLPack cannot export"),
+    ],
+)
+def test_what_needs_a_copy_is_refused_by_name(x, message):
+    with pytest.raises(InputError, match=message):
+        doubler((4, 4))(x=x)
+
+
+def test_a_schedule_changes_the_listing_and_not_the_result(device, tmp_path):
+    x = torch.randn(40, 64, device=device)
+    graph = vg.Graph()
+    graph.output("y", vg.softmax(vg.map("tanh", graph.input("x", (40, 64)), name="squash"), name="p"))
+    file = tmp_path / "apart.schedule"
+    file.write_text("vdcores-schedule 1\n[squash] sms=0\n[p] sms=1\n")
+    assert graph.inspect() != graph.inspect("h100", "local_links=0") != graph.inspect("h100", str(file))
+    target = vg.Device(device, threads=2)
+    usual = torch.from_dlpack(graph.compile(target)(x=x)["y"])
+    assert torch.equal(torch.from_dlpack(graph.compile(target, "local_links=0")(x=x)["y"]), usual)
+
+    y = torch.empty_like(x)
+    profile = graph.compile(target, str(file)).trace(x=x, y=y)
+    torch.testing.assert_close(y, usual)
+    assert "squash" in profile.summary and "squash" in profile.svg
+    assert any(
+        "squash" in event.get("name", "") for event in json.loads(profile.perfetto_json)["traceEvents"]
+    )
+    with pytest.raises(InputError, match=r"\[sqash\] matches no operator"):
+        graph.compile(target, "[sqash] sms=0")
