@@ -1,0 +1,264 @@
+"""Times programs built with the public graph API against their baselines. See docs/graph-api.md.
+
+Prints a line of JSON for each measurement. Each case runs in a process of its own, so it fails alone.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vdcores import _core
+from vdcores import graph as vg
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+from fused_mlp import fused_mlp, torch_mlp
+from llama import llama
+
+Results = Iterator[dict[str, Any]]
+Work = Callable[[], object]
+
+
+class Bench:
+    def __init__(self, place: str, tiny: bool) -> None:
+        self.place, self.tiny, self.device = place, tiny, vg.Device(place)
+        self.is_gpu = place.startswith("cuda")
+
+    def random(self, *shape: int, scale: float = 1) -> torch.Tensor:
+        return (torch.randn(shape, device=self.place) * scale).bfloat16()
+
+    def compare(self, calls: int, **contenders: Work) -> dict[str, float]:
+        """Median microseconds a call, by the wall clock. Contenders take turns, after an untimed round."""
+        calls = 2 if self.tiny else calls
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        for _, (name, work) in itertools.product(range(6), contenders.items()):
+            start = time.perf_counter()
+            for _ in range(calls):
+                work()
+            self.device.synchronize()
+            if self.is_gpu:
+                torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) / calls * 1e6)
+        return {f"{name}_us": round(statistics.median(values[1:]), 2) for name, values in times.items()}
+
+    def on_and_off(
+        self, graph: vg.Graph, option: str, x: torch.Tensor
+    ) -> tuple[dict[str, float], torch.Tensor]:
+        """Times a graph from x to y with and without an option of the schedule, which must not change y."""
+        on, off = graph.compile(self.device), graph.compile(self.device, f"{option}=0")
+        y, other = torch.empty_like(x), torch.empty_like(x)
+        times = self.compare(100, on=lambda: on.run(x=x, y=y), off=lambda: off.run(x=x, y=other))
+        assert torch.equal(y, other), f"{option} changes the result"
+        return times | {f"{option}_speedup": round(times["off_us"] / times["on_us"], 3)}, y
+
+    def captured(self, work: Work) -> Work:
+        work()
+        if not self.is_gpu:
+            return work
+        cuda_graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(cuda_graph):
+            work()
+        return cuda_graph.replay
+
+
+def error_of(actual: torch.Tensor, expected: torch.Tensor, limit: float) -> float:
+    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    assert error < limit, f"the result is off by {error}"
+    return round(error, 6)
+
+
+def solver(bench: Bench) -> Results:
+    """Twelve conjugate gradient steps, as in examples/solver.cpp."""
+    for size in [64] if bench.tiny else [4096, 8192]:
+        index = torch.arange(size, device=bench.place)
+        a, b = 0.5 ** (index[:, None] - index).abs().float(), bench.random(1, size).float()
+        graph = vg.Graph()
+        matrix = graph.constant("a", bench.device.pack(a.bfloat16().cpu()))
+        residual = direction = graph.input("x", (1, size))
+        x, norm = residual * 0, vg.reduce("sum", residual * residual)
+        for left in reversed(range(12)):
+            product = vg.linear(direction, matrix)
+            step = norm / vg.reduce("sum", direction * product)
+            x = x + step * direction
+            if left:
+                residual = residual - step * product
+                last_norm, norm = norm, vg.reduce("sum", residual * residual)
+                direction = residual + norm / last_norm * direction
+        graph.output("y", x)
+        times, y = bench.on_and_off(graph, "run_ahead", b)
+        yield {"size": size, "residual": error_of(y @ a, b, 0.02)} | times
+
+
+def chain(bench: Bench) -> Results:
+    """Eight rounds of layer norm, GELU, softmax and a residual add."""
+    for shape in [(12, 32)] if bench.tiny else [(128, 1024), (1024, 1024)]:
+        start, gain = bench.random(*shape).float(), bench.random(shape[1]).float()
+        graph = vg.Graph()
+        x, gains, expected = graph.input("x", shape), graph.constant("gain", gain), start
+        for _ in range(8):
+            x = x + vg.softmax(vg.map("gelu", vg.layer_norm(x, gains)))
+            normed = torch.nn.functional.layer_norm(expected, gain.shape, gain)
+            expected = expected + torch.nn.functional.gelu(normed).softmax(1)
+        graph.output("y", x)
+        times, y = bench.on_and_off(graph, "local_links", start)
+        yield {"shape": shape, "error": error_of(y, expected, 1e-3)} | times
+
+
+def product(bench: Bench) -> Results:
+    """a times the transpose of b, with b packed beforehand and as it lies. The baseline is cuBLAS."""
+    size = 64 if bench.tiny else 4096
+    a, b = bench.random(size, size), bench.random(size, size)
+    y, other, expected = (torch.empty_like(a) for _ in range(3))
+
+    def program(packs: bool) -> vg.Program:
+        graph = vg.Graph()
+        weight = graph.constant("b", bench.device.pack(b.cpu()) if packs else b)
+        graph.output("y", vg.matmul(graph.input("a", (size, size), "bf16"), weight, transpose_b=True), "bf16")
+        return graph.compile(bench.device)
+
+    packed, plain = program(True), program(False)
+    times = bench.compare(
+        30,
+        packed=lambda: packed.run(a=a, y=y),
+        plain=lambda: plain.run(a=a, y=other),
+        torch=lambda: torch.mm(a, b.T, out=expected),
+    )
+    rates = {name.replace("_us", "_tflops"): round(2e-6 * size**3 / us, 1) for name, us in times.items()}
+    yield {"size": size, "error": max(error_of(out, expected, 0.01) for out in (y, other))} | times | rates
+
+
+def built_in_step_us(bench: Bench, model: str, context: int, steps: int) -> float:
+    engine = _core.Engine(model, device=bench.place, max_model_len=512, max_num_seqs=1, kv_cache_tokens=2048)
+    times = []
+    for first in range(4):
+        engine.add(range(first, first + context), max_tokens=steps + 8, temperature=0, ignore_eos=True)
+        arrivals = []
+        while engine.has_work():
+            arrivals += [time.perf_counter() for _ in engine.step()]
+        times.append((arrivals[4 + steps] - arrivals[4]) / steps * 1e6)
+    return round(statistics.median(times[1:]), 2)
+
+
+def rebuilt_llama(bench: Bench) -> Results:
+    """examples/llama.py against the engine, decoding one sequence. Its tokens stay on the device."""
+    model, context, steps = ("smollm2-135m", 2, 2) if bench.tiny else ("llama-3.2-1b", 128, 64)
+    sizes = (576, 1536, 30, 9, 3, 49152) if bench.tiny else (2048, 8192, 16, 32, 8, 128256)
+    hidden, inner, layers, heads, kv_heads, vocab = sizes
+    config = {"hidden_size": hidden, "num_hidden_layers": layers, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
+    config |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "tie_word_embeddings": True}
+    shapes = {f"self_attn.{name}_proj": (hidden, hidden) for name in "qo"}
+    shapes |= {f"self_attn.{name}_proj": (hidden // heads * kv_heads, hidden) for name in "kv"}
+    shapes |= {
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    # Every layer has the same values, but is packed into memory of its own.
+    layer = {name: bench.random(*shape, scale=shape[1] ** -0.5).cpu() for name, shape in shapes.items()}
+    layer |= {f"{name}_layernorm": torch.ones(hidden) for name in ("input", "post_attention")}
+    weights = {
+        f"model.layers.{i}.{name}.weight": value for i in range(layers) for name, value in layer.items()
+    }
+    weights["model.norm.weight"] = torch.ones(hidden)
+    weights["model.embed_tokens.weight"] = bench.random(vocab, hidden, scale=0.02).cpu()
+
+    pages = list(range(16))
+    step = llama(bench.device, config, weights, 1, len(pages)).compile(bench.device)
+    token = bench.device.allocate((1, 1), "i32")
+    for position in range(context + 4):
+        step.run(tokens=token, next=token, sequences=[(1, position, pages)])
+    positions = itertools.cycle(range(context + 4, context + 4 + steps))
+
+    def decode() -> None:
+        step.run(tokens=token, next=token, sequences=[(1, next(positions), pages)])
+
+    ours, theirs = bench.compare(steps, rebuilt=decode), built_in_step_us(bench, model, context, steps)
+    yield {"model": model, "built_in_us": theirs, "ratio": round(ours["rebuilt_us"] / theirs, 3)} | ours
+
+
+def one_mlp(
+    bench: Bench, batch: int, copies: list[list[torch.Tensor]], on_host: list[torch.Tensor]
+) -> dict[str, float]:
+    x = bench.random(batch, on_host[1].shape[1])
+    y, compiled = torch.empty_like(x), torch.compile(torch_mlp, dynamic=False, disable=bench.tiny)
+
+    def ours(group: list[list[torch.Tensor]]) -> Work:
+        graph = vg.Graph()
+        value = graph.input("x", (batch, x.shape[1]), "bf16")
+        for index, weights in enumerate(group):
+            value = fused_mlp(graph, bench.device, f"mlp.{index}", value, weights[0], *on_host[1:])
+        graph.output("y", value, "bf16")
+        program = graph.compile(bench.device)
+        return lambda: program.run(x=x, y=y)
+
+    def theirs(group: list[list[torch.Tensor]]) -> torch.Tensor:
+        value = x
+        for weights in group:
+            value = compiled(value, *weights)
+        return value
+
+    def in_turn(works: list[Work]) -> Work:
+        return lambda: [work() for work in works]
+
+    times = bench.compare(
+        50,
+        vdcores=in_turn([ours([weights]) for weights in copies]),
+        torch=in_turn([bench.captured(functools.partial(theirs, [weights])) for weights in copies]),
+        vdcores_chained=ours(copies),
+        torch_chained=bench.captured(lambda: theirs(copies)),
+    )
+    return {"error": error_of(y, theirs(copies), 0.03)} | {
+        name: round(us / len(copies), 2) for name, us in times.items()
+    }
+
+
+def mlp(bench: Bench) -> Results:
+    """examples/fused_mlp.py against torch.compile in CUDA graphs: a launch for each MLP, and one for a chain.
+
+    Four copies of the weights take turns, so that none stays in L2.
+    """
+    for hidden, inner in [(32, 64)] if bench.tiny else [(2048, 8192), (4096, 14336)]:
+        shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+        weights = [bench.random(hidden), *(bench.random(*shape, scale=shape[1] ** -0.5) for shape in shapes)]
+        copies = [[weight.clone() for weight in weights] for _ in range(4)]
+        for batch in (1, 8):
+            yield {"hidden": hidden, "batch": batch} | one_mlp(
+                bench, batch, copies, [w.cpu() for w in weights]
+            )
+
+
+CASES = {"chain": chain, "solver": solver, "product": product, "llama": rebuilt_llama, "mlp": mlp}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument(
+        "--tiny", action="store_true", help="small sizes and no torch.compile, to try the script"
+    )
+    args = parser.parse_args()
+    if len(args.case) > 1:
+        command = [sys.executable, __file__, "--device", args.device, *["--tiny"] * args.tiny, "--case"]
+        failed = [case for case in args.case if subprocess.call([*command, case]) != 0]
+        for case in failed:
+            print(json.dumps({"case": case, "failed": True}))
+        return 1 if failed else 0
+    torch.manual_seed(0)
+    bench = Bench(args.device, args.tiny)
+    for result in CASES[args.case[0]](bench):
+        print(json.dumps({"case": args.case[0], "device": str(bench.device)} | result), flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""Counts what a model family or an operator takes, and fails if one is over its limit.
+
+Every line of a formatted file counts, blank ones and comments too; `make lint` checks the formatting.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): path.read_text().splitlines()
+    for folder in ("src", "examples")
+    for path in sorted((ROOT / folder).rglob("*"))
+    if path.suffix in (".h", ".cpp", ".cu", ".py", ".txt")
+}
+REGISTRY = "src/ops/registry.h"
+CONFIG = ("src/models/config.cpp", "src/models/families/families.h", "src/models/families/families.cpp")
+
+
+def mentions(pattern: str, files: tuple[str, ...]) -> dict[str, int]:
+    counts = {file: sum(bool(re.search(pattern, line)) for line in SOURCES[file]) for file in files}
+    return {file: count for file, count in counts.items() if count}
+
+
+def report(what: str, file: str, elsewhere: dict[str, int], limit: int) -> bool:
+    total = len(SOURCES[file]) + sum(elsewhere.values())
+    parts = ", ".join(f"{name} {count}" for name, count in ({file: len(SOURCES[file])} | elsewhere).items())
+    print(f"{what}: {total} lines of at most {limit} ({parts})")
+    return total <= limit
+
+
+def is_in_one_place(handler: str, file: str) -> bool:
+    """Whether the library names the handler only in its own file and on one line of the registry."""
+    others = tuple(name for name in SOURCES if name.startswith("src/") and name != file)
+    elsewhere = mentions(rf"^(?!\s*//).*\b{handler}\b", others)
+    print(f"{handler}: {file} {len(SOURCES[file])}, and elsewhere {elsewhere}")
+    return elsewhere == {REGISTRY: 1}
+
+
+def main() -> int:
+    plugin = mentions("vdcores_add_plugin", ("examples/own_operator/CMakeLists.txt",))
+    results = [
+        report(family, f"src/models/families/{family}.cpp", mentions(f"(?i){family}", CONFIG), 100)
+        for family in ("llama", "qwen3")
+    ]
+    results += [
+        report("llama in Python", "examples/llama.py", {}, 100),
+        report("own operator", "examples/own_operator/my_norm.h", plugin, 60),
+        is_in_one_place("Softmax", "src/ops/softmax.h"),
+        is_in_one_place("LayerNorm", "src/ops/layer_norm.h"),
+        is_in_one_place("RmsNorm", "src/ops/rms_norm.h"),
+    ]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
