@@ -1,9 +1,10 @@
-# make run       Build, and answer a prompt with a small real model
-# make build     Leave .venv/bin/vdcores and build/vdcores-bench
-# make test      Run every test and check; those that need a GPU are skipped without one
-# make test-gpu  Run only the tests that need a GPU
-# make lint      Check formatting, clang-tidy, ruff and mypy
-# make format    Format all C++ and Python
+# make run            Build, and answer a prompt with a small real model
+# make build          Leave .venv/bin/vdcores and build/vdcores-bench
+# make test           Run every test and check; those that need a GPU are skipped without one
+# make test-gpu       Run only the tests that need a GPU
+# make release-check  Run the checks that are too slow for every commit
+# make lint           Check formatting, clang-tidy, ruff and mypy
+# make format         Format all C++ and Python
 #
 # Tools go into .venv and missing libraries into .deps, so nothing needs root.
 
@@ -19,9 +20,13 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 PIP_EDITABLE := $(PIP) --no-build-isolation --config-settings wheel.cmake=false --editable
 CPP_FILES = $(shell find $(wildcard bench cmake examples include python src tests) \
                 -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
-CTEST = $(BIN)/ctest --test-dir build --output-on-failure --no-tests=error
+CTEST_IN = $(BIN)/ctest --output-on-failure --no-tests=error --test-dir
+CTEST = $(CTEST_IN) build
+CONFIGURE_IN = $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -B
+NINJA_IN = MAKEFLAGS= $(BIN)/ninja -j $(JOBS) -C
 
 MAKEFLAGS += --no-print-directory
+.PHONY: release-check check-slow-tests check-cpu-only check-architectures check-aarch64
 .PHONY: run build test test-gpu lint format clean configure product everything test-setup
 
 # Through the environment, so that the shell never parses them.
@@ -44,6 +49,30 @@ test-gpu: test-setup
 	$(CTEST) --tests-regex '^[^.]*Gpu'
 	$(BIN)/pytest -m gpu
 
+release-check: check-cpu-only check-architectures check-aarch64 check-slow-tests
+
+check-cpu-only: .venv/build.stamp
+	$(CONFIGURE_IN) build/cpu-only -DVDCORES_CUDA=OFF
+	$(NINJA_IN) build/cpu-only
+	$(CTEST_IN) build/cpu-only --parallel $(JOBS)
+
+check-architectures: .venv/build.stamp
+	$(CONFIGURE_IN) build/architectures -DVDCORES_CUDA=ON -DVDCORES_TESTS=OFF \
+	    -DVDCORES_CUDA_ARCHITECTURES='80;90a;100;120'
+	$(NINJA_IN) build/architectures
+	$(BIN)/python scripts/check_spills.py build/architectures
+
+# Without the emulated GPU, which is slow inside an emulated CPU.
+check-aarch64: .venv/build.stamp
+	@command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64 || \
+	    { echo "Install g++-aarch64-linux-gnu, qemu-user, libfmt-dev and googletest." >&2; exit 2; }
+	$(CONFIGURE_IN) build/aarch64 -DVDCORES_CUDA=OFF --toolchain cmake/aarch64.cmake
+	$(NINJA_IN) build/aarch64
+	$(CTEST_IN) build/aarch64 --parallel $(JOBS) --exclude-regex '^(Emulator|Gpu)/'
+
+check-slow-tests: test-setup
+	$(BIN)/pytest -m release
+
 lint: .venv/test.stamp configure
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
@@ -63,14 +92,13 @@ test-setup:
 	@$(MAKE) -j2 .venv/test.stamp everything
 
 configure: .venv/build.stamp
-	$(BIN)/cmake -B build -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
-	    -DVDCORES_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_FLAGS)
+	$(CONFIGURE_IN) build -DVDCORES_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_FLAGS)
 
 product: configure
-	MAKEFLAGS= $(BIN)/ninja -C build -j $(JOBS) _core vdcores-bench
+	$(NINJA_IN) build _core vdcores-bench
 
 everything: configure
-	MAKEFLAGS= $(BIN)/ninja -C build -j $(JOBS)
+	$(NINJA_IN) build
 
 # Each stamp follows the one before, because two runs of pip must not share an environment.
 .venv/build.stamp: pyproject.toml
