@@ -32,7 +32,6 @@ vdcores_require(CLI11 VERSION 2 DEBIAN libcli11-dev URL https://github.com/CLIUt
 if(VDCORES_TESTS)
   vdcores_require(GTest VERSION 1.12 DEBIAN libgtest-dev libgmock-dev
                   URL https://github.com/google/googletest/archive/release-1.12.1.tar.gz)
-  vdcores_require(rapidcheck DEBIAN librapidcheck-dev URL https://github.com/emil-e/rapidcheck/archive/08b5058.tar.gz)
 endif()
 
 add_library(vdcores_dependencies INTERFACE)

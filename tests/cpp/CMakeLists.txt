@@ -4,7 +4,7 @@ set(shared_folders support emulator_runtime)
 include(GoogleTest)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
 include_directories(.)
-link_libraries(GTest::gmock GTest::gtest_main rapidcheck)
+link_libraries(GTest::gmock GTest::gtest_main)
 
 function(glob_sources result)
   list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
