@@ -83,9 +83,6 @@ def generate(device: vg.Device, folder: Path, prompt: list[int], count: int) -> 
 
 
 if __name__ == "__main__":
+    device = vg.Device(sys.argv[3] if len(sys.argv) > 3 else "auto")
     tokenizer = Tokenizer.from_file(f"{sys.argv[1]}/tokenizer.json")
-    print(
-        tokenizer.decode(
-            generate(vg.Device(*sys.argv[3:]), Path(sys.argv[1]), tokenizer.encode(sys.argv[2]).ids, 8)
-        )
-    )
+    print(tokenizer.decode(generate(device, Path(sys.argv[1]), tokenizer.encode(sys.argv[2]).ids, 8)))

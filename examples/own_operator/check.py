@@ -7,7 +7,7 @@ import numpy as np
 from vdcores import graph as vg
 
 vg.load_plugin(sys.argv[1])
-device, graph = vg.Device(*sys.argv[2:]), vg.Graph()
+device, graph = vg.Device(sys.argv[2] if len(sys.argv) > 2 else "auto"), vg.Graph()
 x = np.random.default_rng(0).standard_normal((20, 301), np.float32)
 gain = np.arange(301, dtype=np.float32) % 7
 

@@ -26,13 +26,18 @@ inline Value copy(Graph& graph, const std::string& name, Value source, DType dty
                   int indices = -1) {
   const Value y = graph.result(name, rows, source.cols);
   const auto lower = [=](auto& tasks) {
-    each_tile(tasks, y, [&](Span tile_rows, Span cols) {
+    const auto add = [&](Span to_rows, Span cols) {
+      const int chunk_rows = lesser(to_rows.size, kNarrowRows);
+      const int chunk_cols = lesser(cols.size, kTileElements / chunk_rows / kWeightGroup * kWeightGroup);
       const Range from =
-          indices < 0
-              ? source.at(tile_rows, cols)
-              : source.at({indices + tile_rows.begin, tile_rows.size}, cols).gathered({.indexed = true});
-      tasks.add({}, from.in_chunks(tile_rows.size, lesser(cols.size, kTileElements)), y.at(tile_rows, cols));
-    });
+          indices < 0 ? source.at(to_rows, cols)
+                      : source.at({indices + to_rows.begin, to_rows.size}, cols).gathered({.indexed = true});
+      tasks.add({}, from.in_chunks(chunk_rows, chunk_cols), y.at(to_rows, cols));
+    };
+    if (rows <= kNarrowRows) return each_tile(tasks, y, add);
+    // A stream has no limit of size, so one task takes all the rows that `each_tile` would give its core.
+    const int shares = lesser(rows, tasks.cores());
+    for (int share = 0; share < shares; ++share) add(Span{0, rows}.part(share, shares), {0, y.cols});
   };
   dtype == DType::kBf16 ? graph.add<GatherRows>(name, lower) : graph.add<CopyFloats>(name, lower);
   return y;
