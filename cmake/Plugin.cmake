@@ -37,7 +37,7 @@ extern "C" const vdcores::Plugin* vdcores_plugin() {
   endif()
   file(CONFIGURE OUTPUT "${stem}.cu" @ONLY CONTENT [[
 @includes@#include "ops/backends/kernels.h"
-#include "ops/registry.h"
+#include "ops/general_registry.h"
 #include "runtime/cuda/kernel.h"
 
 using Handlers = vdcores::Joined<vdcores::GeneralHandlers, vdcores::TypeList<@operators@>>;

@@ -14,7 +14,7 @@ SOURCES = {
     for path in sorted((ROOT / folder).rglob("*"))
     if path.suffix in (".h", ".cpp", ".cu", ".py", ".txt")
 }
-REGISTRY = "src/ops/registry.h"
+REGISTRIES = ("src/ops/registry.h", "src/ops/general_registry.h")
 CONFIG = ("src/models/config.cpp", "src/models/families/families.h", "src/models/families/families.cpp")
 
 
@@ -31,11 +31,11 @@ def report(what: str, file: str, elsewhere: dict[str, int], limit: int) -> bool:
 
 
 def is_in_one_place(handler: str, file: str) -> bool:
-    """Whether the library names the handler only in its own file and on one line of the registry."""
+    """Whether the library names the handler only in its own file and on one line of a registry."""
     others = tuple(name for name in SOURCES if name.startswith("src/") and name != file)
     elsewhere = mentions(rf"^(?!\s*//).*\b{handler}\b", others)
     print(f"{handler}: {file} {len(SOURCES[file])}, and elsewhere {elsewhere}")
-    return elsewhere == {REGISTRY: 1}
+    return any(elsewhere == {registry: 1} for registry in REGISTRIES)
 
 
 def main() -> int:

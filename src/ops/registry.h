@@ -3,17 +3,13 @@
 #pragma once
 
 #include "ops/attention/handlers.h"
-#include "ops/copy.h"
 #include "ops/gather_rows.h"
 #include "ops/greedy.h"
-#include "ops/layer_norm.h"
 #include "ops/linear/narrow.h"
 #include "ops/linear/wide.h"
 #include "ops/lora/handlers.h"
-#include "ops/matmul.h"
 #include "ops/rms_norm.h"
 #include "ops/sampling/draw.h"
-#include "ops/softmax.h"
 
 namespace vdcores {
 
@@ -35,8 +31,6 @@ using WideOnly =
 using SamplingHandlers =
     TypeList<sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice, sampling::JoinDraws>;
 
-using GeneralOnly = TypeList<Map, ReduceRows, ReduceColumns, Softmax, LayerNorm, Arrange, CopyFloats>;
-
 using NarrowLora = TypeList<NarrowLoraDown, NarrowLoraUp>;
 using WideLora = TypeList<WideLoraDown, WideLoraUp>;
 
@@ -44,7 +38,6 @@ using NarrowHandlers = Joined<NarrowOnly, CommonHandlers>;
 using WideHandlers = Joined<WideOnly, CommonHandlers>;
 using NarrowLoraHandlers = Joined<NarrowLora, NarrowHandlers>;
 using WideLoraHandlers = Joined<WideLora, WideHandlers>;
-using GeneralHandlers = Joined<Joined<NarrowOnly, WideHandlers>, GeneralOnly>;
-using AllHandlers = Joined<Joined<GeneralHandlers, SamplingHandlers>, Joined<NarrowLora, WideLora>>;
+using AllHandlers = Joined<Joined<Joined<NarrowOnly, NarrowLora>, WideLoraHandlers>, SamplingHandlers>;
 
 }  // namespace vdcores

@@ -1,4 +1,4 @@
-// The runtimes, instantiated for the handlers of ops/registry.h, or those of the plugin that is loaded.
+// The runtimes, instantiated for the built-in handlers and those of the plugin that is loaded.
 #pragma once
 
 #include <functional>

@@ -1,11 +1,11 @@
 #include "ops/backends/backends.h"
+#include "ops/general_registry.h"
 #include "ops/plugin.h"
-#include "ops/registry.h"
 #include "runtime/cpu/cpu_backend.h"
 
 namespace vdcores {
 
-cpu::Handlers built_in_cpu_handlers() { return cpu::instantiate(AllHandlers{}); }
+cpu::Handlers built_in_cpu_handlers() { return cpu::instantiate(BuiltInHandlers{}); }
 
 std::unique_ptr<Backend> open_cpu(int threads, const std::optional<Machine>& imitated) {
   if (plugin().open_cpu != nullptr) return plugin().open_cpu(threads, imitated);

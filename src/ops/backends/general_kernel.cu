@@ -1,5 +1,5 @@
 #include "ops/backends/kernels.h"
-#include "ops/registry.h"
+#include "ops/general_registry.h"
 #include "runtime/cuda/kernel.h"
 
 namespace vdcores {

@@ -1,7 +1,7 @@
 #include "support/devices.h"
 
 #include "ops/backends/backends.h"
-#include "ops/registry.h"
+#include "ops/general_registry.h"
 #include "support/emulated_backend.h"
 
 namespace vdcores::testing {
@@ -16,7 +16,7 @@ std::unique_ptr<Backend> open(Device device, const Machine& imitated, uint64_t s
   switch (device) {
     case Device::kCpu: return open_cpu(2);
     case Device::kCpuAsGpu: return open_cpu(2, imitated);
-    case Device::kEmulator: return std::make_unique<EmulatedBackend<AllHandlers>>(imitated, seed);
+    case Device::kEmulator: return std::make_unique<EmulatedBackend<BuiltInHandlers>>(imitated, seed);
     default: try { return open_gpu();
       } catch (const InputError&) {
         return nullptr;
