@@ -150,11 +150,11 @@ class CudaBackend final : public Backend {
     return {free, total};
   }
 
-  void copy(void* to, const void* from, int64_t bytes) const {
+  void copy(void* to, const void* from, int64_t bytes, cudaStream_t stream = cudaStreamPerThread) const {
     if (bytes == 0) return;
     enter();
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copy memory");
-    check(cudaStreamSynchronize(cudaStreamPerThread), "copy memory");
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy memory");
+    check(cudaStreamSynchronize(stream), "copy memory");
   }
 
   // The table goes up while the run before is still going, so that nothing stands between two kernels.
@@ -169,7 +169,7 @@ class CudaBackend final : public Backend {
       slot.capacity = capacity;
     }
     std::ranges::copy(table, reinterpret_cast<int32_t*>(slot.staging.get()));
-    copy(slot.table.get(), slot.staging.get(), static_cast<int64_t>(table.size_bytes()));
+    copy(slot.table.get(), slot.staging.get(), static_cast<int64_t>(table.size_bytes()), table_stream_.get());
     frame.table = reinterpret_cast<const int32_t*>(slot.table.get());
 
     // A cooperative launch makes all blocks resident at once, or fails.
@@ -195,6 +195,7 @@ class CudaBackend final : public Backend {
   std::vector<Kernel> kernels_;
   int device_;
   StreamHandle stream_ = make_stream();
+  StreamHandle table_stream_ = make_stream();  // a thread's own would wait for runs on the default stream
   cudaStream_t run_stream_ = stream_.get();
   std::array<Slot, kMaxInFlight> slots_;
   uint64_t started_ = 0, finished_ = 0;
