@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._inductor.config
 
 from vdcores import _core
 from vdcores import graph as vg
@@ -231,9 +232,11 @@ def mlp(bench: Bench) -> Results:
         weights = [bench.random(hidden), *(bench.random(*shape, scale=shape[1] ** -0.5) for shape in shapes)]
         copies = [[weight.clone() for weight in weights] for _ in range(4)]
         for batch in (1, 8):
-            yield {"hidden": hidden, "batch": batch} | one_mlp(
-                bench, batch, copies, [w.cpu() for w in weights]
-            )
+            yield {
+                "hidden": hidden,
+                "batch": batch,
+                "tuned": torch._inductor.config.coordinate_descent_tuning,
+            } | one_mlp(bench, batch, copies, [w.cpu() for w in weights])
 
 
 CASES = {"chain": chain, "solver": solver, "product": product, "llama": rebuilt_llama, "mlp": mlp}
@@ -246,9 +249,19 @@ def main() -> int:
     parser.add_argument(
         "--tiny", action="store_true", help="small sizes and no torch.compile, to try the script"
     )
+    parser.add_argument("--tune", action="store_true", help="let Inductor generate and tune its own products")
     args = parser.parse_args()
+    torch._inductor.config.coordinate_descent_tuning = args.tune
     if len(args.case) > 1:
-        command = [sys.executable, __file__, "--device", args.device, *["--tiny"] * args.tiny, "--case"]
+        command = [
+            sys.executable,
+            __file__,
+            "--device",
+            args.device,
+            *["--tiny"] * args.tiny,
+            *["--tune"] * args.tune,
+            "--case",
+        ]
         failed = [case for case in args.case if subprocess.call([*command, case]) != 0]
         for case in failed:
             print(json.dumps({"case": case, "failed": True}))

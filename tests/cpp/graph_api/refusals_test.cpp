@@ -1,7 +1,5 @@
 #include <gmock/gmock.h>
 
-#include "ops/backends/backends.h"
-#include "support/devices.h"
 #include "vdcores/graph.h"
 
 namespace vdcores::graph {
