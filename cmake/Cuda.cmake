@@ -29,7 +29,7 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
-set(cuda_options --expt-relaxed-constexpr -lineinfo -Xptxas=-v -Xcompiler=-Wall)
+set(cuda_options --expt-relaxed-constexpr -ftz=true -lineinfo -Xptxas=-v -Xcompiler=-Wall)
 foreach(architecture IN LISTS VDCORES_CUDA_ARCHITECTURES)
   list(APPEND cuda_options -gencode=arch=compute_${architecture},code=sm_${architecture})
 endforeach()

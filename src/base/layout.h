@@ -14,11 +14,11 @@ namespace vdcores {
 constexpr int kUnitBytes = 16;
 
 /// The offset of byte `column_byte` of `row`, in groups of `1 << group_shift` rows `pitch` apart.
-template <class Offset>
-VD_SHARED constexpr Offset byte_offset(int row, int column_byte, int group_shift, Offset pitch) {
-  const int row_in_group = row & ((1 << group_shift) - 1);
-  const int within_group = ((column_byte & -kUnitBytes) << group_shift) + row_in_group * kUnitBytes;
-  return (row >> group_shift) * pitch + within_group + (column_byte & (kUnitBytes - 1));
+template <class Index, class Offset>
+VD_SHARED constexpr Offset byte_offset(Index row, Index column_byte, int group_shift, Offset pitch) {
+  const Index row_in_group = row & ((1 << group_shift) - 1), in_unit = column_byte & (kUnitBytes - 1);
+  return (row >> group_shift) * pitch +
+         (((column_byte - in_unit) << group_shift) + row_in_group * kUnitBytes + in_unit);
 }
 
 struct Layout {

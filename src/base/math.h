@@ -49,7 +49,7 @@ VD_SHARED float inverse_sqrt(float x) {
 
 VD_SHARED float silu(float x) { return quotient(x, 1 + exponential(-x)); }
 
-struct Rotation {
+struct alignas(8) Rotation {
   float cos, sin;
 };
 

@@ -17,8 +17,7 @@ Program compile(const Graph& graph) {
   program.pacing = schedule.pacing;
 
   compiler::lower(plan);
-  if (std::ranges::none_of(plan.node_schedules, &Schedule::run_ahead))
-    program.pacing.ahead_in_flight = program.pacing.prefetch = 0;
+  if (std::ranges::none_of(plan.node_schedules, &Schedule::run_ahead)) program.pacing.ahead_in_flight = 0;
   compiler::place(plan);
   compiler::link(plan);
   compiler::emit(plan);

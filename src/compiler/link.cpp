@@ -146,8 +146,7 @@ class Linker {
       return *local;
     int tensor = value.external >= 0 ? value.external : exported_as(value, layout);
     if (tensor < 0) {
-      const bool polls =
-          flow == Flow::kSmall && can_poll(plan_.schedule_of(task), values_[range.value], layout);
+      const bool polls = flow == Flow::kSmall && can_poll(plan_.schedule_of(task), range, layout);
       tensor = global_tensor(range, layout, polls);
     }
     if (plan_.program.tensors[tensor].storage == Storage::kPolled) return {tensor, flow, Link::kPolled};
@@ -175,8 +174,12 @@ class Linker {
   }
 
   // Polls read whole units and stores publish whole words, so every byte must be written, in pairs.
-  bool can_poll(const Schedule& schedule, const ValueState& value, const Layout& layout) const {
-    const bool suits = plan_.program.machine.polling && layout.rows <= schedule.polled_rows;
+  bool can_poll(const Schedule& schedule, const Range& range, const Layout& layout) const {
+    const ValueState& value = values_[range.value];
+    // A large range takes many rounds of polls, and one wait for a counter is then quicker.
+    const bool is_small =
+        range.gather || range.region.area() * size_of(layout.dtype) <= schedule.polled_kib * int64_t{1024};
+    const bool suits = plan_.program.machine.polling && layout.rows <= schedule.polled_rows && is_small;
     const bool wanted =
         schedule.link == LinkChoice::kPolled || (schedule.link != LinkChoice::kCounter && suits);
     const int64_t elements = int64_t{layout.rows} * layout.cols;

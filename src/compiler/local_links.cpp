@@ -36,7 +36,8 @@ std::optional<Route> LocalLinks::route(const PlannedTask& task, const PortInfo& 
   Kept wanted{.box = sources.front()->region, .sources = sources};
   for (const Source* source : sources)
     wanted.box = {joined(wanted.box.rows, source->region.rows), joined(wanted.box.cols, source->region.cols)};
-  if (!plan_.seeks_fusion(task) && !is_in_place(wanted.box)) return {};
+  // A copy takes a warp, which only the small flow has.
+  if (!is_in_place(wanted.box) && (!plan_.seeks_fusion(task) || flow != Flow::kSmall)) return {};
 
   // Copies move whole units and row groups, so these must lie as they do in the value.
   const auto aligned = [&](const Region& box) {

@@ -7,7 +7,9 @@ namespace vdcores::compiler {
 void lower(Plan& plan) {
   constexpr int kScratchAlignment = 128;
   for (int index = 0; const Node& node : plan.graph.nodes()) {
-    const Schedule& schedule = plan.node_schedules.emplace_back(plan.schedule.of(node.name));
+    Schedule& schedule = plan.node_schedules.emplace_back(plan.schedule.of(node.name));
+    if (schedule.sms.empty())
+      for (int core = node.cores.begin; core < node.cores.end(); ++core) schedule.sms.push_back(core);
     TaskList tasks = node.lower(plan.program.machine, schedule);
     plan.program.nodes.push_back(
         {node.name, node.handler, round_up(tasks.scratch_bytes(), kScratchAlignment)});

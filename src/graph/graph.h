@@ -23,6 +23,7 @@ struct Node {
   std::vector<PortInfo> ports;
   std::function<TaskList(const Machine&, const Schedule&)> lower;
   int phase = 0;  // its first node
+  Span cores;     // unless the schedule names some; empty for all
 };
 
 struct ValueInfo {
@@ -78,6 +79,14 @@ class Graph {
   /// once it has reached the operator's phase, so these do not wait for each other's tasks to end.
   void join_phase(size_t first) {
     for (size_t node = first; node < nodes_.size(); ++node) nodes_[node].phase = static_cast<int>(first);
+  }
+
+  /// Gives the last operator `count` cores that the one before it leaves alone. They can then prepare for
+  /// it, and their rings hold its chunks, while that one runs.
+  void dedicate_cores(int count) {
+    if (nodes_.size() < 2 || nodes_.end()[-2].phase != std::ssize(nodes_) - 2) return;
+    nodes_.end()[-1].cores = {0, count};
+    nodes_.end()[-2].cores = {count, machine_.cores - count};
   }
 
   const Machine& machine() const { return machine_; }

@@ -29,6 +29,7 @@ struct Schedule {
   bool local_links = true;
   bool evict_first = true;
   int polled_rows = 8;
+  int polled_kib = 40;
   Pacing pacing;
   int bulk_slots = 0;
   int small_slots = 0;
@@ -49,7 +50,7 @@ struct Schedule {
   };
   std::vector<Rule> rules;  // later ones win
 
-  /// Reads options and rules, such as "prefetch=4 [*.down_proj] sms=0-63", or else the file of that name.
+  /// Reads options and rules, such as "bulk_slots=8 [*.down_proj] sms=0-63", or else the file of that name.
   static Schedule parse(std::string_view text_or_path);
   /// The content of a schedule file, which `parse` takes too.
   std::string text() const;

@@ -10,7 +10,7 @@
 namespace vdcores::code {
 
 /// Shared memory that the GPU runtime keeps for barriers and fetched micro-ops.
-constexpr int kControlBytes = 4096;
+constexpr int kControlBytes = 3200;
 
 /// An address counts from one of these. Argument i is `kFirstArgument + i`.
 enum Base : uint8_t { kAbsolute, kArena, kPolled, kHeldMemory, kFirstArgument };

@@ -25,6 +25,7 @@
 
 #include "base/layout.h"
 #include "base/math.h"
+#include "base/octet.h"
 #include "isa/encoding.h"
 
 #ifdef __CUDACC__
@@ -47,9 +48,18 @@ struct Tile {
   VD_SHARED const T* at(int row, int col) const {
     return reinterpret_cast<const T*>(data + byte_offset(row, col * int{sizeof(T)}, group_shift, pitch));
   }
-  VD_DEVICE T operator()(int row, int col) const { return *at(row, col); }
+  VD_SHARED T operator()(int row, int col) const { return *at(row, col); }
   /// An even column and the next.
-  VD_DEVICE Pair pair(int row, int col) const { return load_pair(at(row, col)); }
+  VD_SHARED Pair pair(int row, int col) const { return load_pair(at(row, col)); }
+  /// Eight columns from a multiple of eight on. Those past the last are not meaningful.
+  VD_DEVICE Octet octet(int row, int col) const {
+    if constexpr (sizeof(T) == 2) {
+      return load_octet(at(row, col));
+    } else {
+      return load_octet(at(row, col), at(row, col + 4 < cols ? col + 4 : col));
+    }
+  }
+  VD_DEVICE Region region() const { return {{first_row, rows}, {first_col, cols}}; }
 };
 
 /// An input that has arrived whole when the handler starts.
@@ -87,6 +97,52 @@ struct Bases {
   std::ptrdiff_t to_next_polled;  // from this run's polled arena to the next run's
 };
 
+/// Where two neighbours go in one copy of an output.
+class Target {
+ public:
+  Target() = default;
+  VD_DEVICE Target(std::byte* to, std::ptrdiff_t to_next, bool is_bf16)
+      : to_(to), to_next_(to_next), is_bf16_(is_bf16) {}
+
+  VD_DEVICE void put(Pair values) const {
+    if (to_next_ != 0) {
+      // No NaN that is stored may look unwritten.
+      publish(0, is_bf16_ ? pack_pair(values.first, values.second)
+                          : lesser(bit_cast<uint32_t>(values.first), kUnwritten - 1));
+      if (!is_bf16_) publish(1, lesser(bit_cast<uint32_t>(values.second), kUnwritten - 1));
+    } else if (is_bf16_) {
+      store_pair(reinterpret_cast<bf16*>(to_), values.first, values.second);
+    } else {
+      *reinterpret_cast<Pair*>(to_) = values;
+    }
+  }
+
+  /// A lone element, which a polled buffer never has.
+  template <class T>
+  VD_DEVICE void put_one(T value) const {
+    if (is_bf16_) {
+      *reinterpret_cast<bf16*>(to_) = bf16(static_cast<float>(value));
+    } else {
+      *reinterpret_cast<T*>(to_) = value;
+    }
+  }
+
+ private:
+  VD_DEVICE void publish(int index, uint32_t word) const {
+    uint32_t* target = reinterpret_cast<uint32_t*>(to_) + index;
+#ifdef __CUDA_ARCH__
+    ptx::store_relaxed(target, word);
+#else
+    std::atomic_ref(*target).store(word, std::memory_order_release);
+#endif
+    reinterpret_cast<uint32_t*>(to_ + to_next_)[index] = kUnwritten;
+  }
+
+  std::byte* to_ = nullptr;
+  std::ptrdiff_t to_next_ = 0;  // unless polled
+  bool is_bf16_ = false;
+};
+
 /// Writes to one of the places to which an output goes.
 class Writer {
  public:
@@ -100,46 +156,36 @@ class Writer {
         group_shift_(store.group_shift),
         is_bf16_(store.dtype == DType::kBf16) {}
 
+  VD_DEVICE Target target(int row, int col) const { return {at(row, col), to_next_, is_bf16_}; }
   /// An even column and the next.
-  VD_DEVICE void put_pair(int row, int col, Pair values) const {
-    std::byte* to = at(row, col);
-    if (is_bf16_) {
-      put_word(to, pack_pair(values.first, values.second));
-    } else if (to_next_ == 0) {
-      *reinterpret_cast<Pair*>(to) = values;
-    } else {
-      put_word(to, lesser(bit_cast<uint32_t>(values.first), kUnwritten - 1));
-      put_word(to + sizeof(float), lesser(bit_cast<uint32_t>(values.second), kUnwritten - 1));
-    }
-  }
-
-  /// A lone element, which a polled buffer never has.
+  VD_DEVICE void put_pair(int row, int col, Pair values) const { target(row, col).put(values); }
   template <class T>
   VD_DEVICE void put_one(int row, int col, T value) const {
-    if (is_bf16_) {
-      *reinterpret_cast<bf16*>(at(row, col)) = bf16(static_cast<float>(value));
-    } else {
-      *reinterpret_cast<T*>(at(row, col)) = value;
+    target(row, col).put_one(value);
+  }
+
+  /// The first `count` of eight columns, from a multiple of eight on.
+  VD_DEVICE void put_octet(int row, int col, const Octet& values, int count) const {
+    if (count >= Octet::kSize && to_next_ == 0 && col_ % Octet::kSize == 0) {
+      std::byte* to = at(row, col);
+      if (is_bf16_) return store_octet(reinterpret_cast<bf16*>(to), values);
+      return store_octet(reinterpret_cast<float*>(to),
+                         reinterpret_cast<float*>(to + (kUnitBytes << group_shift_)), values);
+    }
+    Octet rest = values;
+    VD_NO_UNROLL
+    for (int done = 0; done < lesser(count, Octet::kSize); done += 2) {
+      const Target to = target(row, col + done);
+      done + 1 < count ? to.put(rest.pairs[0]) : to.put_one(rest.pairs[0].first);
+      rest = {rest.pairs[1], rest.pairs[2], rest.pairs[3]};
     }
   }
 
  private:
   VD_DEVICE std::byte* at(int row, int col) const {
-    return data_ + byte_offset(row_ + row, (col_ + col) * (is_bf16_ ? 2 : 4), group_shift_, uint64_t{pitch_});
-  }
-
-  VD_DEVICE void put_word(std::byte* to, uint32_t word) const {
-    auto* target = reinterpret_cast<uint32_t*>(to);
-    if (to_next_ == 0) {
-      *target = word;
-      return;
-    }
-#ifdef __CUDA_ARCH__
-    ptx::store_relaxed(target, word);
-#else
-    std::atomic_ref(*target).store(word, std::memory_order_release);
-#endif
-    *reinterpret_cast<uint32_t*>(to + to_next_) = kUnwritten;
+    const auto down = static_cast<uint32_t>(row_ + row), across = static_cast<uint32_t>(col_ + col)
+                                                                  << (is_bf16_ ? 1 : 2);
+    return data_ + byte_offset(down, across, group_shift_, uint64_t{pitch_});
   }
 
   std::byte* data_;
@@ -158,13 +204,16 @@ class OutputPort {
   VD_DEVICE int rows() const { return output_.rows; }
   VD_DEVICE int cols() const { return output_.cols; }
 
-  /// Calls `put(writer)` once for each place.
+  /// Calls `put(writer)` once for each place, from number `first` on.
   template <class Put>
-  VD_DEVICE void write(Put put) const {
-    const code::Store* store = stores_ + output_.first_store;
+  VD_DEVICE void write(Put put, int first = 0) const {
     VD_NO_UNROLL
-    for (const code::Store* end = store + output_.stores; store != end; ++store) put(Writer(*store, bases_));
+    for (int place = first; place < output_.stores; ++place) put(writer(place));
   }
+
+ protected:
+  VD_DEVICE bool is_read() const { return output_.stores > 0; }
+  VD_DEVICE Writer writer(int place) const { return {stores_[output_.first_store + place], bases_}; }
 
  private:
   const code::Output& output_;
@@ -179,6 +228,33 @@ struct Sink : OutputPort {
 
   VD_DEVICE void put_pair(int row, int col, Pair values) const {
     write([&](const Writer& writer) { writer.put_pair(row, col, values); });
+  }
+
+  /// A pair's place, worked out before its values are known so that they leave sooner.
+  struct Aim {
+    Target first;
+    int row, col;
+  };
+  VD_DEVICE Aim aim(int row, int col) const {
+    return {is_read() ? writer(0).target(row, col) : Target{}, row, col};
+  }
+
+  VD_DEVICE void put_pair(const Aim& aim, Pair values) const {
+    if (is_read()) aim.first.put(values);
+    write([&](const Writer& other) { other.put_pair(aim.row, aim.col, values); }, 1);
+  }
+
+  /// Writes `octet_at(row, col)` to every eighth column of `region` and the seven after it. It does the
+  /// work of `fill` in a quarter of the instructions.
+  template <class Core, class OctetAt>
+  VD_DEVICE void fill_by_octets(Core& core, Region region, OctetAt octet_at) const {
+    core.each(region.rows.size, ceil_div(region.cols.size, Octet::kSize), [&](int row, int octet) {
+      const int col = Octet::kSize * octet;
+      const Octet values = octet_at(row, col);
+      write([&](const Writer& to) {
+        to.put_octet(region.rows.begin + row, region.cols.begin + col, values, region.cols.size - col);
+      });
+    });
   }
 
   /// Writes `pair_at(row, col)` to every even column of `region` and its neighbour. The function may
@@ -206,7 +282,7 @@ struct Sink : OutputPort {
   /// Fills the part that corresponds to a tile of a stream.
   template <class Core, class T, class PairAt>
   VD_DEVICE void fill(Core& core, const Tile<T>& tile, PairAt pair_at) const {
-    fill(core, {{tile.first_row, tile.rows}, {tile.first_col, tile.cols}}, pair_at);
+    fill(core, tile.region(), pair_at);
   }
 };
 

@@ -145,10 +145,8 @@ struct SharedPlan {
 
 /// How hard the bulk flow pulls, in chunks. Whatever is in flight delays every poll.
 struct Pacing {
-  int ahead_in_flight = 3;     // while running ahead of the compute core; 0 turns that off
-  int urgent_in_flight = 7;    // while the compute core waits for them
-  int prefetch = 0;            // into L2, beyond a full ring
-  int prefetch_cycles = 1100;  // between two prefetches
+  int ahead_in_flight = 3;   // while running ahead of the compute core; 0 turns that off
+  int urgent_in_flight = 7;  // while the compute core waits for them
 };
 
 struct Program {

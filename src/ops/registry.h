@@ -22,11 +22,11 @@ using Joined = decltype(concatenate(A{}, B{}));
 using CommonHandlers = TypeList<MergeAttention, GatherRows, SummarizeLogits, ChooseGreedily>;
 
 using NarrowOnly = TypeList<NarrowLinear<1>, NarrowLinear<2>, NarrowLinear<4>, NarrowLinear<8>,  //
-                            DecodeAttention<64>, DecodeAttention<128>>;
+                            DecodeAttention<64>, DecodeAttention<128>, DecodeAttention<kAnyHeads>>;
 
-using WideOnly =
-    TypeList<WideProduct<16>, WideProduct<32>, WideProduct<64>, WideProduct<128>, WideProduct<256>,
-             FinishProduct, RmsNorm, RotateAndAppend, CausalAttention<64>, CausalAttention<128>>;
+using WideOnly = TypeList<WideProduct<16>, WideProduct<32>, WideProduct<64>, WideProduct<128>,
+                          WideProduct<256>, FinishProduct, RmsNorm, RotateAndAppend, CausalAttention<64>,
+                          CausalAttention<128>, CausalAttention<kAnyHeads>>;
 
 using SamplingHandlers =
     TypeList<sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice, sampling::JoinDraws>;

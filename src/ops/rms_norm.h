@@ -15,20 +15,23 @@ struct RmsNorm {
     while (x.has_next()) {
       const Tile<bf16> row = x.next();
       float squares = 0;
-      core.each(row.cols / 2, [&](int pair) {
-        const auto [a, b] = row.pair(0, 2 * pair);
-        squares += a * a + b * b;
+      core.each(row.cols / Octet::kSize, [&](int octet) {
+        for (const Pair pair : row.octet(0, octet * Octet::kSize).pairs)
+          squares += pair.first * pair.first + pair.second * pair.second;
       });
       const float scale = inverse_sqrt(quotient(core.sum(squares), static_cast<float>(row.cols)) + args.eps);
-      y.fill(core, row, [&](int /*row*/, int col) { return row.pair(0, col) * scale * gain.pair(0, col); });
+      y.fill_by_octets(core, row.region(), [&](int /*row*/, int col) {
+        return zip(row.octet(0, col), gain.octet(0, col),
+                   [&](Pair value, Pair factor) { return value * scale * factor; });
+      });
     }
   }
 };
 
 inline Value rms_norm(Graph& graph, const std::string& name, Value x, Value gain, float eps) {
-  require(gain.rows == 1 && gain.cols == x.cols && x.cols % 2 == 0,
-          "{}: the gain is {} x {}, but '{}' has {} columns, which must be even", name, gain.rows, gain.cols,
-          graph.name_of(x), x.cols);
+  require(gain.rows == 1 && gain.cols == x.cols && x.cols % Octet::kSize == 0,
+          "{}: the gain is {} x {}, but '{}' has {} columns, which must be a multiple of 8", name, gain.rows,
+          gain.cols, graph.name_of(x), x.cols);
   const Value y = graph.result(name, x.rows, x.cols);
   graph.add<RmsNorm>(name, [=](Tasks<RmsNorm>& tasks) {
     const int blocks = lesser(x.rows, tasks.cores());

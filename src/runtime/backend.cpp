@@ -45,8 +45,6 @@ void lay_out_shared(const Program& program, Frame& frame) {
   frame.ahead_in_flight = std::min(program.pacing.ahead_in_flight, slots);
   frame.urgent_in_flight = std::min(program.pacing.urgent_in_flight, slots);
   frame.bulk_copies = program.machine.bulk_copies;
-  frame.prefetch = frame.bulk_copies ? program.pacing.prefetch : 0;
-  frame.prefetch_cycles = program.pacing.prefetch_cycles;
 }
 
 template <class T>

@@ -11,9 +11,7 @@ const char* object_of(WaitCause cause) {
     case WaitCause::kCounter: return "the writers' counter";
     case WaitCause::kEarlierTask: return "an earlier task";
     case WaitCause::kSlot: return "a free slot";
-    case WaitCause::kHeld: return "a held range";
-    case WaitCause::kBulkChunk: return "a chunk of the bulk flow";
-    default: return "a chunk of the small flow";
+    default: return "the end of a task";
   }
 }
 

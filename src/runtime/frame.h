@@ -13,9 +13,7 @@ enum class WaitCause : uint32_t {
   kCounter,
   kEarlierTask,  // a load waits for held memory, or for its turn to poll
   kSlot,         // a load waits for room in its ring
-  kHeld,         // a task waits for a held range
-  kBulkChunk,
-  kSmallChunk,
+  kLastTask,     // a flow that has ended waits for the compute core to end
 };
 
 /// Whether a wait is for another core. The others follow from those, so they get longer deadlines.
@@ -69,7 +67,7 @@ struct Frame {
 
   RingFrame rings[kFlows];
   uint32_t held_offset, scratch_offset, shared_bytes;
-  uint32_t ahead_in_flight, urgent_in_flight, prefetch, prefetch_cycles;
+  uint32_t ahead_in_flight, urgent_in_flight;
   bool bulk_copies;
 };
 
@@ -77,55 +75,67 @@ VD_DEVICE uint32_t* counter_word(const Frame& frame, uint32_t counter) {
   return frame.counters + size_t{counter} * code::kCounterWords;
 }
 
-/// Right across the wrap of 32 bits.
-VD_DEVICE bool counter_reached(const Frame& frame, const code::Load& load, uint32_t value) {
-  return static_cast<int32_t>(value - frame.epoch * load.arrivals) >= 0;
+VD_DEVICE uint32_t counter_target(const Frame& frame, const code::Load& load) {
+  return frame.epoch * load.arrivals;
 }
 
-/// The runs of a load or a stream.
+/// Right across the wrap of 32 bits.
+VD_DEVICE bool has_reached(uint32_t count, uint32_t target) {
+  return static_cast<int32_t>(count - target) >= 0;
+}
+
+/// Of a load that has no list.
+VD_DEVICE Run only_run(const code::Load& load) {
+  return {static_cast<int32_t>(load.first), static_cast<int32_t>(load.segments), 0};
+}
+
+/// The runs that are left of a listed load or stream. It is two words, since registers are scarce.
 class RunList {
  public:
   RunList() = default;
-  VD_DEVICE RunList(const int32_t* table, uint32_t head, int record_words, int run_word)
-      : next_(table + table[head] + run_word), left_(table[head + 1]), record_words_(record_words) {}
+  VD_DEVICE RunList(const int32_t* table, uint32_t head, int run_word)
+      : next_(table[head] + run_word), left_(table[head + 1]) {}
 
   VD_DEVICE bool empty() const { return left_ == 0; }
-  VD_DEVICE Run pop() {
-    const Run run{next_[0], next_[1], next_[2]};
-    next_ += record_words_;
+  VD_DEVICE Run pop(const int32_t* table, int record_words) {
+    const int32_t* words = table + next_;
+    next_ += record_words;
     --left_;
-    return run;
+    return {words[0], words[1], words[2]};
   }
 
  private:
-  const int32_t* next_ = nullptr;
+  int next_ = 0;
   int left_ = 0;
-  int record_words_ = 0;
 };
 
 /// Calls `visit(run)` for each run of a load while it returns true, and returns whether it always did.
 template <class Visit>
 VD_DEVICE bool each_run(const Frame& frame, const code::Load& load, Visit visit) {
   const bool listed = (load.flags & code::Load::kListed) != 0;
-  RunList runs = listed ? RunList(frame.table, load.first, load.record_words, load.run_word) : RunList();
-  Run run{static_cast<int32_t>(load.first), static_cast<int32_t>(load.segments), 0};
+  RunList runs = listed ? RunList(frame.table, load.first, load.run_word) : RunList();
+  Run run = only_run(load);
   for (bool pending = !listed; pending || !runs.empty(); pending = false) {
-    if (listed) run = runs.pop();
+    if (listed) run = runs.pop(frame.table, load.record_words);
     if (!visit(run)) return false;
   }
   return true;
 }
 
 /// For a local link this is an offset into held memory, which each core has its own of.
+/// The row or row group that a word of the step table names.
+VD_DEVICE uint32_t looked_up(const Frame& frame, const code::Load& load, int word) {
+  int32_t index = frame.table[word];
+  if (index < 0) index = frame.carried[~index];
+  // A carried index was made on the device, where the host could not check it.
+  return lesser(static_cast<uint32_t>(index), load.last_segment);
+}
+
 VD_DEVICE const std::byte* segment_address(const Frame& frame, const code::Load& load, const Run& run,
                                            int segment) {
-  int32_t index = run.first + segment;
-  if ((load.flags & code::Load::kIndexed) != 0) {
-    index = frame.table[index];
-    if (index < 0) index = frame.carried[~index];
-  }
-  // A carried index was made on the device, where the host could not check it.
-  const auto row = static_cast<int>(lesser(static_cast<uint32_t>(index), load.last_segment));
+  const bool indexed = (load.flags & code::Load::kIndexed) != 0;
+  const int row =
+      indexed ? static_cast<int>(looked_up(frame, load, run.first + segment)) : run.first + segment;
   const uint64_t offset = byte_offset(row, 0, load.row_shift, uint64_t{load.pitch}) +
                           static_cast<uint64_t>(run.column) * load.column_bytes;
   return reinterpret_cast<const std::byte*>(reinterpret_cast<uintptr_t>(frame.bases.of[load.base]) +

@@ -74,9 +74,10 @@ void check_load(const Program& program, const TaskInput& input, const Load& load
   check(load.after >= 0 && load.after <= check.task.index, "loads '{}' only after it has itself finished",
         tensor.name);
   check(load.link != Link::kCounter || is_index(load.counter, program.counters), "waits on no counter");
-  const bool by_threads = load.link == Link::kPolled || chunk.group != tensor.layout.group;
-  check(!by_threads || input.flow == Flow::kSmall, "polls or picks rows of '{}' on the bulk flow",
-        tensor.name);
+  const bool by_threads =
+      load.link == Link::kPolled || load.link == Link::kLocal || chunk.group != tensor.layout.group;
+  check(!by_threads || input.flow == Flow::kSmall,
+        "polls, copies locally or picks rows of '{}' on the bulk flow", tensor.name);
 
   check(load.is_held() == (input.kind == PortKind::kHeld), "and its load of '{}' disagree", tensor.name);
   if (load.is_held()) {

@@ -25,9 +25,15 @@ class PieceSoftmax {
 
 /// As `gpu::Attend`.
 struct Attend {
-  template <class Core, class Chunks>
-  static void token(Core& /*core*/, const AttentionArgs& args, const Piece& piece, const bf16* queries,
-                    const bf16* fresh, Chunks& pages, bf16* /*spare*/, const Sink& out) {
+  const AttentionArgs& args;
+  const Piece& piece;
+  const Sink& out;
+
+  Attend(const AttentionArgs& args, const Piece& piece, const Sink& out)
+      : args(args), piece(piece), out(out) {}
+
+  template <class Chunks>
+  void token(const bf16* queries, const bf16* fresh, Chunks& pages, bf16* /*spare*/) const {
     PieceSoftmax softmax(args, piece);
     softmax.set_query(0, queries);
     while (pages.has_next()) softmax.add_page(pages.next(), fresh);

@@ -11,144 +11,189 @@ namespace vdcores::gpu {
 constexpr int kBlockPositions = ptx::kWarpSize;
 
 /// Blocks in a chunk of 16 KB.
-VD_SHARED constexpr int blocks_per_chunk(int max_dim) { return 128 / max_dim; }
+VD_SHARED constexpr int blocks_per_chunk(int dim_variant) { return dim_variant == 64 ? 2 : 1; }
 
-/// One warp's running softmax of 16 query rows. A lane has parts of rows lane / 4 and lane / 4 + 8.
-template <int MaxDim>
+/// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight.
+template <int Dim, int Eights>
 class WarpSoftmax {
-  static constexpr int kUnits = MaxDim / 8;
+  static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kSums = kUnits * Eights / 2;
 
  public:
   /// Rows past `rows` repeat the last.
   VD_DEVICE WarpSoftmax(const AttentionArgs& args, const bf16* queries, int rows)
-      : units_(args.dim / 8), scale_(args.score_scale) {
+      : units_(args.dim / 8), scale_(args.score_scale * kLog2E) {
     const bf16* row =
         queries + lesser(lane_index() % 16, rows - 1) * args.head_pitch() + lane_index() / 16 * 8;
     VD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 2)
-      if (unit < units_) queries_[unit / 2] = ptx::load_matrices(row + unit * 8);
+      if (has(unit)) queries_[unit / 2] = ptx::load_matrices(row + unit * 8);
   }
 
-  /// Takes in one block. `mine` is this lane's position: its key and then its value, in units that lie
-  /// `stride` elements apart. Of the block, row r of this lane sees the positions of `seen[r]`.
-  VD_DEVICE void add(const bf16* mine, int stride, const Span (&seen)[2]) {
+  /// Takes in one block of two pages. Its rows after `last` may hold NaN, so that row stands in for them.
+  /// Of the block, this lane's row of eight r sees the positions of `seen[r]`.
+  VD_DEVICE void add(const bf16* block, int last, const Span (&seen)[Eights]) {
+    const int lane = lane_index();
     float scores[4][4] = {};
+    const bf16* keys[2] = {
+        row_of(block, lesser(lane / 16 * 8 + lane % 8, last)) + lane / 8 % 2 * kUnitStride,
+        row_of(block, lesser(lane / 16 * 8 + lane % 8 + 16, last)) + lane / 8 % 2 * kUnitStride};
     VD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 2) {
-      if (unit >= units_) continue;
-      const ptx::Quad low = ptx::load_matrices(mine + unit * stride),
-                      high = ptx::load_matrices(mine + (unit + 1) * stride);
-      ptx::multiply_add(scores[0], queries_[unit / 2], low.x, high.x);
-      ptx::multiply_add(scores[1], queries_[unit / 2], low.y, high.y);
-      ptx::multiply_add(scores[2], queries_[unit / 2], low.z, high.z);
-      ptx::multiply_add(scores[3], queries_[unit / 2], low.w, high.w);
+      if (!has(unit)) continue;
+      VD_UNROLL
+      for (int page = 0; page < 2; ++page) {
+        const ptx::Quad k = ptx::load_matrices(keys[page] + unit * kUnitStride);
+        ptx::multiply_add(scores[2 * page], queries_[unit / 2], k.x, k.y);
+        ptx::multiply_add(scores[2 * page + 1], queries_[unit / 2], k.z, k.w);
+      }
     }
-    uint32_t weights[4][2];
+    uint32_t weights[4][2] = {};
+    float fades[2] = {1, 1};
     VD_UNROLL
-    for (int r = 0; r < 2; ++r) weigh(scores, r, seen[r], weights);
-    const bf16* value = mine + units_ * stride;
+    for (int r = 0; r < Eights; ++r) fades[r] = weigh(scores, r, seen[r], weights);
+    // The largest score seldom changes.
+    if (ptx::any_lane(fades[0] != 1 || fades[1] != 1)) {
+      VD_UNROLL
+      for (int i = 0; i < kSums * 4; ++i) sums_[i / 4][i % 4] *= fades[i % 4 / 2 % Eights];
+    }
+    const bf16* value = row_of(block, lesser(lane, last)) + units_ * kUnitStride;
     VD_UNROLL
     for (int unit = 0; unit < kUnits; ++unit) {
-      if (unit >= units_) continue;
-      const ptx::Quad v = ptx::load_matrices_transposed(value + unit * stride);
-      ptx::multiply_add(sums_[unit], {weights[0][0], weights[0][1], weights[1][0], weights[1][1]}, v.x, v.y);
-      ptx::multiply_add(sums_[unit], {weights[2][0], weights[2][1], weights[3][0], weights[3][1]}, v.z, v.w);
+      if (!has(unit)) continue;
+      // Never true, but ptxas cannot know. Without a branch it starts all the loads at once, and spills.
+      if (Eights == 2 && unit % 4 == 0 && scale_ == 0) break;
+      const ptx::Quad v = ptx::load_matrices_transposed(value + unit * kUnitStride);
+      // With eight query rows, the MMA's other eight hold the sums of every second unit.
+      const int lower = Eights == 2 ? 0 : unit % 2, upper = 1 - lower;
+      float (&sum)[4] = sums_[unit * Eights / 2];
+      ptx::multiply_add(sum, {weights[0][lower], weights[0][upper], weights[1][lower], weights[1][upper]},
+                        v.x, v.y);
+      ptx::multiply_add(sum, {weights[2][lower], weights[2][upper], weights[3][lower], weights[3][upper]},
+                        v.z, v.w);
     }
   }
 
-  /// Ends the softmax. It is warp-wide, and comes before `each_result`.
-  VD_DEVICE void finish() {
-    VD_UNROLL
-    for (float& total : total_) total = combine_lanes<1, 4>(total, Plus{});
+  /// Replaces a row of a block by a key and value that lie side by side.
+  VD_DEVICE void patch(const bf16* block, int row, const bf16* key_and_value) const {
+    auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row_of(block, row)));
+    if (const int unit = lane_index(); unit < 2 * units_)
+      to[unit * kPageRows] = reinterpret_cast<const ptx::Quad*>(key_and_value)[unit];
+    ptx::sync_warp();
   }
 
-  /// For this lane's rows below `rows`, calls `open(row, top, total)`, and then what that returns with
-  /// `(col, pair)` for this lane's columns.
+  /// Ends the softmax. For this lane's rows below `rows`, it calls `open(row, top, total)`, and then what
+  /// that returns with `(col, pair)` for this lane's columns. `top` is the largest score, and neither
+  /// the total nor the pairs have been divided by the total.
   template <class Open>
   VD_DEVICE void each_result(int rows, Open open) const {
     VD_UNROLL
-    for (int r = 0; r < 2; ++r) {
+    for (int r = 0; r < Eights; ++r) {
       const int row = lane_index() / 4 + 8 * r;
+      const float total = combine_lanes<1, 4>(total_[r], Plus{});
       if (row >= rows) continue;
-      const auto put = open(row, top_[r], total_[r]);
-      const float inverse = total_[r] == 0 ? 0 : quotient(1, total_[r]);
+      const auto put = open(row, top_[r] * (1 / kLog2E), total);
       VD_UNROLL
-      for (int unit = 0; unit < kUnits; ++unit)
-        if (unit < units_)
-          put(unit * 8 + lane_index() % 4 * 2, Pair{sums_[unit][2 * r], sums_[unit][2 * r + 1]} * inverse);
+      for (int unit = 0; unit < kUnits; ++unit) {
+        const float (&sum)[4] = sums_[unit * Eights / 2];
+        const int half = Eights == 2 ? r : unit % 2;
+        if (has(unit)) put(unit * 8 + lane_index() % 4 * 2, Pair{sum[2 * half], sum[2 * half + 1]});
+      }
     }
   }
 
  private:
-  VD_DEVICE void weigh(const float (&scores)[4][4], int r, Span seen, uint32_t (&weights)[4][2]) {
-    float mine[8], top = top_[r];
+  static constexpr int kUnitStride = kPageRows * 8;
+  static constexpr float kLog2E = 1.44269504F;
+
+  VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
+    return block + (row & -kPageRows) * 2 * 8 * units_ + (row & (kPageRows - 1)) * 8;
+  }
+  VD_DEVICE bool has(int unit) const { return Dim != kAnyHeads || unit < units_; }
+
+  /// Returns the factor that brings the sums so far to the new largest score.
+  VD_DEVICE float weigh(const float (&scores)[4][4], int r, Span seen, uint32_t (&weights)[4][2]) {
+    const int first = lane_index() % 4 * 2 - seen.begin;
+    float mine[8];
     VD_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const auto offset = static_cast<unsigned>(i / 2 * 8 + lane_index() % 4 * 2 + i % 2 - seen.begin);
-      mine[i] = offset < static_cast<unsigned>(seen.size) ? scores[i / 2][2 * r + i % 2] * scale_
-                                                          : 2 * kVeryNegative;
-      top = fmaxf(top, mine[i]);
+      const bool is_seen =
+          static_cast<unsigned>(first + i / 2 * 8 + i % 2) < static_cast<unsigned>(seen.size);
+      mine[i] = is_seen ? scores[i / 2][2 * r + i % 2] : -INFINITY;
     }
-    top = combine_lanes<1, 4>(top, Largest{});
-    const float fade = exponential(top_[r] - top);
+    const float largest = fmaxf(fmaxf(fmaxf(mine[0], mine[1]), fmaxf(mine[2], mine[3])),
+                                fmaxf(fmaxf(mine[4], mine[5]), fmaxf(mine[6], mine[7])));
+    const float top = fmaxf(top_[r], combine_lanes<1, 4>(largest, Largest{}) * scale_),
+                fade = exp2f(top_[r] - top);
+    const bool is_first = top_[r] == kVeryNegative;
     top_[r] = top;
     total_[r] *= fade;
     VD_UNROLL
     for (int i = 0; i < 8; i += 2) {
-      const float first = exponential(mine[i] - top), second = exponential(mine[i + 1] - top);
-      total_[r] += first + second;
-      weights[i / 2][r] = pack_pair(first, second);
+      const float even = exp2f(mine[i] * scale_ - top), odd = exp2f(mine[i + 1] * scale_ - top);
+      total_[r] += even + odd;
+      weights[i / 2][r] = pack_pair(even, odd);
     }
-    VD_UNROLL
-    for (float (&sum)[4] : sums_) sum[2 * r] *= fade, sum[2 * r + 1] *= fade;
+    return is_first ? 1 : fade;
   }
 
   int units_;
-  float scale_;
+  float scale_;  // to powers of two
   ptx::Quad queries_[kUnits / 2] = {};
-  float sums_[kUnits][4] = {};
+  float sums_[kSums][4] = {};
   float top_[2] = {kVeryNegative, kVeryNegative};
   float total_[2] = {};
 };
 
-template <int MaxDim>
+template <int Dim>
 class Attend {
-  static constexpr int kBlocks = blocks_per_chunk(MaxDim);
+  static constexpr int kBlocks = blocks_per_chunk(Dim);
   static constexpr int kChunkPositions = kBlocks * kBlockPositions;
-  static constexpr int kPageStride = kPageRows * 8;
+  // A warp takes eight of a token's query heads, so more need two warps for each block.
+  static constexpr int kBlockWarps = Dim == kAnyHeads ? 2 : 1, kPartials = kComputeWarps / kBlockWarps;
+  static constexpr int kHeadPairs = (Dim == kAnyHeads ? 128 : Dim) / 2;
 
  public:
   /// What `token` needs at `spare`.
   VD_SHARED static int spare_elements(const AttentionArgs& args) {
-    return kComputeWarps * args.group * args.head_pitch();
+    return kPartials * args.group * args.head_pitch();
   }
 
-  /// One token. The warps take the blocks in turn, and their results are joined. `fresh` is the token's
-  /// own key and value if the pages do not have them yet.
-  VD_DEVICE static void token(Core& core, const AttentionArgs& args, const Piece& piece, const bf16* queries,
-                              const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare, const Sink& out) {
-    WarpSoftmax<MaxDim> softmax(args, queries, args.group);
-    pages.deal<kBlocks>(kComputeWarps / kBlocks, [&](int index, const bf16* chunk, auto release) {
-      const int chunk_begin = piece.begin + index * kChunkPositions;
-      const int begin = chunk_begin + Core::warp() % kBlocks * kBlockPositions;
-      if (begin < piece.end) {
-        // Lanes past the end repeat the last position: the rest of a page may hold NaN.
-        const int position = lesser(begin + lane_index(), piece.end - 1);
-        const bool is_fresh = fresh != nullptr && position == piece.position;
-        const Span seen = seen_by(args, piece, piece.position, begin);
-        softmax.add(is_fresh ? fresh : row_of(args, chunk, position - chunk_begin),
-                    is_fresh ? 8 : kPageStride, {seen, seen});
+  /// Prepares all that it can for a piece of one token, before its query has arrived.
+  VD_DEVICE Attend(const AttentionArgs& args, const Piece& piece, const Sink& out)
+      : args_(args),
+        piece_(piece),
+        out_(out),
+        begin_(piece.begin),
+        end_(piece.end),
+        position_(piece.position),
+        aim_(aim(ptx::thread_index())) {}
+
+  /// The warps take the blocks in turn, and their results are joined. `fresh` is the token's own key and
+  /// value if the pages do not have them yet.
+  VD_DEVICE void token(const bf16* queries, const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare) const {
+    const int partial = Core::warp() / kBlockWarps, first_head = Core::warp() % kBlockWarps * 8;
+    const int heads = args_.group - first_head;
+    WarpSoftmax<Dim, 1> softmax(args_, queries + (heads > 0 ? first_head * args_.head_pitch() : 0),
+                                greater(heads, 1));
+    pages.deal<kBlocks * kBlockWarps>(kPartials / kBlocks, [&](int index, const bf16* chunk, auto release) {
+      const int skipped = Core::warp() % kBlocks * kBlockPositions,
+                begin = begin_ + index * kChunkPositions + skipped;
+      if (begin < end_) {
+        const bf16* block = chunk + skipped * 2 * args_.dim;
+        if (fresh != nullptr && position_ < begin + kBlockPositions)
+          softmax.patch(block, position_ - begin, fresh);
+        softmax.add(block, end_ - 1 - begin, {seen_by(args_, end_, position_, begin)});
       }
       release();
     });
-    softmax.finish();
-    softmax.each_result(args.group, [&](int head, float top, float total) {
-      bf16* to = spare + (Core::warp() * args.group + head) * args.head_pitch();
-      if (lane_index() % 4 == 0) *reinterpret_cast<Pair*>(to + args.dim) = {top, total};
+    softmax.each_result(heads, [&](int head, float top, float total) {
+      bf16* to = spare + (partial * args_.group + first_head + head) * args_.head_pitch();
+      *reinterpret_cast<Pair*>(to + args_.dim) = {top, total};
       return [to](int col, Pair values) { store_pair(to + col, values.first, values.second); };
     });
-    core.sync();
-    join_warps(args, piece, spare, out);
+    Core::sync();
+    Core::each(args_.group * kHeadPairs,
+               [&](int item) { join(spare, item, item < kComputeThreads ? aim_ : aim(item)); });
   }
 
   /// Several tokens. Each warp takes one chunk of queries, and goes through all the blocks.
@@ -156,10 +201,10 @@ class Attend {
                                Core::Stream<bf16>& pages, const Sink& out) {
     const int first_token = Core::warp() * args.tile_tokens();
     const int count = lesser(args.tile_tokens(), piece.queries.count - first_token);
-    queries.deal<1>(kComputeWarps, [&](int /*index*/, const bf16* tile, auto release) {
-      WarpSoftmax<MaxDim> softmax(args, tile, count * args.group);
+    queries.deal_one([&](const bf16* tile, auto release) {
+      WarpSoftmax<Dim, 2> softmax(args, tile, count * args.group);
       release();
-      const int first = piece.position + first_token, row = lane_index() / 4;
+      const int first = piece.position + first_token, end = piece.end, row = lane_index() / 4;
       const int positions[2] = {first + row / args.group, first + (row + 8) / args.group};
       VD_NO_UNROLL
       for (int chunk_begin = piece.begin; chunk_begin < first + count; chunk_begin += kChunkPositions) {
@@ -167,19 +212,20 @@ class Attend {
         VD_NO_UNROLL
         for (int begin = chunk_begin; begin < lesser(chunk_begin + kChunkPositions, first + count);
              begin += kBlockPositions)
-          softmax.add(row_of(args, chunk, lesser(begin + lane_index(), piece.end - 1) - chunk_begin),
-                      kPageStride,
-                      {seen_by(args, piece, positions[0], begin), seen_by(args, piece, positions[1], begin)});
+          softmax.add(chunk + (begin - chunk_begin) * 2 * args.dim, end - 1 - begin,
+                      {seen_by(args, end, positions[0], begin), seen_by(args, end, positions[1], begin)});
         pages.pop();
       }
       pages.skip_rest();
-      softmax.finish();
       out.write([&](const Writer& writer) {
         const AttentionResult result{args, piece, writer};
         softmax.each_result(count * args.group, [&](int query, float top, float total) {
           const int token = first_token + query / args.group, head = query % args.group;
           if (lane_index() % 4 == 0) result.put_weight(token, head, top, total);
-          return [&, token, head](int col, Pair values) { result.put(token, head, col, values); };
+          const float inverse = quotient(1, total);
+          return [&, token, head, inverse](int col, Pair values) {
+            result.put(token, head, col, values * inverse);
+          };
         });
       });
     });
@@ -187,43 +233,50 @@ class Attend {
   }
 
  private:
-  VD_DEVICE static const bf16* row_of(const AttentionArgs& args, const bf16* chunk, int row) {
-    return chunk + (row & -kPageRows) * 2 * args.dim + (row & (kPageRows - 1)) * 8;
-  }
-
-  /// What the query at `position` sees of the piece, counted from `origin`.
-  VD_DEVICE static Span seen_by(const AttentionArgs& args, const Piece& piece, int position, int origin) {
+  /// What the query at `position` sees of the positions before `end`, counted from `origin`.
+  VD_DEVICE static Span seen_by(const AttentionArgs& args, int end, int position, int origin) {
     const int begin = greater(0, position + 1 - args.window);
-    return {begin - origin, greater(0, lesser(position + 1, piece.end) - begin)};
+    return {begin - origin, greater(0, lesser(position + 1, end) - begin)};
   }
 
-  VD_DEVICE static void join_warps(const AttentionArgs& args, const Piece& piece, const bf16* spare,
-                                   const Sink& out) {
-    const int dim = args.dim, warp_pitch = args.group * args.head_pitch();
-    out.write([&](const Writer& writer) {
-      const AttentionResult result{args, piece, writer};
-      Core::each(args.group * (MaxDim / 2), [&](int item) {
-        const int head = item / (MaxDim / 2), col = item % (MaxDim / 2) * 2;
-        if (col >= dim) return;
-        const bf16* first = spare + head * args.head_pitch();
-        Pair weights[kComputeWarps], sum{0, 0};
-        float top = kVeryNegative, total = 0;
-        VD_UNROLL
-        for (int warp = 0; warp < kComputeWarps; ++warp) {
-          weights[warp] = *reinterpret_cast<const Pair*>(first + warp * warp_pitch + dim);
-          top = fmaxf(top, weights[warp].first);
-        }
-        VD_UNROLL
-        for (int warp = 0; warp < kComputeWarps; ++warp) {
-          const float weight = weights[warp].second * exponential(weights[warp].first - top);
-          sum = sum + load_pair(first + warp * warp_pitch + col) * weight;
-          total += weight;
-        }
-        result.put(0, head, col, sum * quotient(1, total));
-        if (col == 0) result.put_weight(0, head, top, total);
-      });
-    });
+  // An item is a pair of columns of one head.
+  VD_DEVICE static int head_of(int item) {
+    return static_cast<int>(static_cast<unsigned>(item) / kHeadPairs);
   }
+  VD_DEVICE static int col_of(int item) {
+    return static_cast<int>(static_cast<unsigned>(item) % kHeadPairs * 2);
+  }
+
+  VD_DEVICE Sink::Aim aim(int item) const {
+    return out_.aim(piece_.out_row, piece_.out_col + head_of(item) * args_.result_pitch() + col_of(item));
+  }
+
+  VD_DEVICE void join(const bf16* spare, int item, const Sink::Aim& to) const {
+    const int dim = args_.dim, pitch = args_.group * args_.head_pitch(), col = col_of(item);
+    if (col >= dim) return;
+    const bf16* first = spare + head_of(item) * args_.head_pitch();
+    Pair weights[kPartials], sum{0, 0};
+    float top = kVeryNegative, total = 0;
+    VD_UNROLL
+    for (int warp = 0; warp < kPartials; ++warp) {
+      weights[warp] = *reinterpret_cast<const Pair*>(first + warp * pitch + dim);
+      top = fmaxf(top, weights[warp].first);
+    }
+    VD_UNROLL
+    for (int warp = 0; warp < kPartials; ++warp) {
+      const float fade = exponential(weights[warp].first - top);
+      sum = sum + load_pair(first + warp * pitch + col) * fade;
+      total += weights[warp].second * fade;
+    }
+    out_.put_pair(to, sum * quotient(1, total));
+    if (args_.split && col == 0) out_.put_pair(to.row, to.col + dim, {top + logarithm(total), 0});
+  }
+
+  const AttentionArgs& args_;
+  const Piece& piece_;
+  const Sink& out_;
+  int begin_, end_, position_;
+  Sink::Aim aim_;  // of this thread's first item
 };
 
 }  // namespace vdcores::gpu

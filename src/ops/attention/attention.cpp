@@ -38,22 +38,25 @@ class AttentionBuilder {
     const Range out =
         plan_.splits() ? partials.all().covering(Coverage::kSparse)
                        : mixed.all().covering(plan_.is_decode() ? Coverage::kScattered : Coverage::kSparse);
-    if (shape_.dim <= 64) {
-      plan_.is_decode() ? add_decode<64>(qkv, out) : add_causal<64>(qkv, out);
-    } else {
-      plan_.is_decode() ? add_decode<128>(qkv, out) : add_causal<128>(qkv, out);
+    switch (args_.group <= 8 ? shape_.dim : kAnyHeads) {
+      case 64: add_pieces<64>(qkv, out); break;
+      case 128: add_pieces<128>(qkv, out); break;
+      default: add_pieces<kAnyHeads>(qkv, out);
     }
+    // The rest must still be able to pull the whole bandwidth.
+    if (plan_.is_decode() && plan_.shares() <= graph_.machine().cores / 4)
+      graph_.dedicate_cores(plan_.shares());
     if (plan_.splits()) add_merge(partials, mixed);
     return mixed;
   }
 
  private:
-  static Range pages_of(Value cache, int list, int dim, int max_dim) {
+  static Range pages_of(Value cache, int list, int dim, int dim_variant) {
     Gather gather = listed<Piece>(list, offsetof(Piece, pages));
     gather.indexed = gather.whole_groups = true;
     return cache.col_range({0, 2 * dim})
         .in_groups(kPageRows)
-        .in_chunks(gpu::blocks_per_chunk(max_dim) * gpu::kBlockPositions, 2 * dim)
+        .in_chunks(gpu::blocks_per_chunk(dim_variant) * gpu::kBlockPositions, 2 * dim)
         .gathered(gather);
   }
 
@@ -63,32 +66,37 @@ class AttentionBuilder {
         .gathered(listed<Piece>(list, offsetof(Piece, queries)));
   }
 
-  template <int MaxDim>
+  template <int Dim>
+  void add_pieces(Value qkv, const Range& out) {
+    plan_.is_decode() ? add_decode<Dim>(qkv, out) : add_causal<Dim>(qkv, out);
+  }
+
+  template <int Dim>
   void add_decode(Value qkv, const Range& out) {
-    using Handler = DecodeAttention<MaxDim>;
+    using Handler = DecodeAttention<Dim>;
     const Range appended = graph_.updated(operands_.cache).all().covering(Coverage::kSparse);
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
-      tasks.need_scratch(2 * (Handler::staged_elements(args) + gpu::Attend<MaxDim>::spare_elements(args)));
+      tasks.need_scratch(2 * (Handler::staged_elements(args) + gpu::Attend<Dim>::spare_elements(args)));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        tasks.add(args, Range::table(list), pages_of(in.cache, list, args.dim, MaxDim),
+        tasks.add(args, Range::table(list), pages_of(in.cache, list, args.dim, Dim),
                   queries_of(qkv, list, 1, (args.group + 2) * args.dim), in.frequencies.all(),
                   in.q_gain.all(), in.k_gain.all(), out, appended);
       }
     });
   }
 
-  template <int MaxDim>
+  template <int Dim>
   void add_causal(Value qkv, const Range& out) {
-    using Handler = CausalAttention<MaxDim>;
+    using Handler = CausalAttention<Dim>;
     const Value queries = graph_.result(name_ + ".queries", qkv.rows, shape_.heads * args_.head_pitch());
     const Value cache = graph_.updated(operands_.cache);
     add_append(qkv, queries, cache);
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_](Tasks<Handler>& tasks) {
-      tasks.need_scratch(2 * gpu::Attend<MaxDim>::spare_elements(args));
+      tasks.need_scratch(2 * gpu::Attend<Dim>::spare_elements(args));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        tasks.add(args, Range::table(list), pages_of(cache, list, args.dim, MaxDim),
+        tasks.add(args, Range::table(list), pages_of(cache, list, args.dim, Dim),
                   queries_of(queries, list, args.tile_tokens(), args.group * args.head_pitch()), out);
       }
     });
@@ -102,6 +110,7 @@ class AttentionBuilder {
           const int chunk_rows =
               std::clamp(qkv.rows * kv_heads / tasks.cores(), 1, lesser(8, kChunkBytes / (2 * slice)));
           const int head_blocks = std::clamp(tasks.cores() / ceil_div(qkv.rows, chunk_rows), 1, kv_heads);
+          tasks.need_scratch(chunk_rows * args.dim / 2 * int{sizeof(Rotation)});
           for (int row = 0; row < qkv.rows; row += chunk_rows)
             for (int block = 0; block < head_blocks; ++block) {
               const Span rows = Span{row, chunk_rows}.clipped(qkv.rows),

@@ -6,73 +6,84 @@
 
 namespace vdcores {
 
-template <class Core, int MaxDim>
-using AttendOn = std::conditional_t<Core::kIsGpu, gpu::Attend<MaxDim>, cpu::Attend>;
+// `Dim` is a head size of 64 or 128 with up to eight query heads for each KV head, or `kAnyHeads`.
+template <class Core, int Dim>
+using AttendOn = std::conditional_t<Core::kIsGpu, gpu::Attend<Dim>, cpu::Attend>;
 
 /// One new token of each sequence, with RoPE and the append in the same task. The pages are read as
 /// they were before the step, so they can run ahead; the new key and value come with the query.
-template <int MaxDim>
+template <int Dim>
 struct DecodeAttention {
   static constexpr auto kName = "decode_attention";
-  static constexpr int kVariant = MaxDim;
+  static constexpr int kVariant = Dim;
   using Args = AttentionArgs;
 
-  /// The rotated query heads, key and value.
+  /// Of scratch: the turns, the rotated key and value, and the rotated query heads.
   VD_SHARED static int staged_elements(const Args& args) {
-    return args.group * args.head_pitch() + 2 * args.dim;
+    return args.group * args.head_pitch() + 4 * args.dim;
   }
 
   template <class Core>
-  VD_HANDLER void run(Core& core, const Args& args, Records<Piece> pieces, Stream<bf16, Core> pages,
+  VD_HANDLER void run(Core& core, const Args& given, Records<Piece> pieces, Stream<bf16, Core> pages,
                       Stream<bf16, Core> qkv, Held<float> frequencies, Held<bf16> q_gain, Held<bf16> k_gain,
                       Sink out, Sink cache) {
-    const HeadRotator rotate{args, frequencies, q_gain, k_gain};
-    bf16* queries = core.template scratch<bf16>();
-    bf16* fresh = queries + args.group * args.head_pitch();
     for (const Piece& piece : pieces) {
+      // Made for each piece, or all that follows from them is hoisted out of the loop and spilled.
+      const Args args = given.with_dim<Dim>();
+      const HeadRotator rotate{args, q_gain, k_gain};
+      auto* turns = core.template scratch<Rotation>();
+      bf16* fresh = core.template scratch<bf16>() + 2 * args.dim;
+      bf16* queries = fresh + 2 * args.dim;
       pages.next_run();
       qkv.next_run();
       const bool appends = piece.cache_row >= 0;
-      const bf16* slice = qkv.next().at(0, 0);
+      const AttendOn<Core, Dim> attend(args, piece, out);
+      core.each(args.dim / 2,
+                [&](int index) { turns[index] = rotate.turn(frequencies, piece.position, index); });
+      core.sync();
+      const auto* slice = reinterpret_cast<const bf16*>(qkv.next().data);
       core.each_team(args.group + (appends ? 2 : 0), [&](auto& team, int index) {
         bf16* to = index < args.group ? queries + index * args.head_pitch()
                                       : fresh + (index - args.group) * args.dim;
-        rotate(team, slice, index, piece.position,
+        rotate(team, slice, index, turns,
                [&](int col, Pair values) { store_pair(to + col, values.first, values.second); });
       });
       core.sync();
-      AttendOn<Core, MaxDim>::token(core, args, piece, queries, appends ? fresh : nullptr, pages,
-                                    queries + staged_elements(args), out);
+      attend.token(queries, appends ? fresh : nullptr, pages,
+                   core.template scratch<bf16>() + staged_elements(args));
       if (appends)
         core.each(args.dim, [&](int pair) {
           cache.put_pair(piece.cache_row, piece.pages.column + 2 * pair, load_pair(fresh + 2 * pair));
         });
-      core.sync();
     }
   }
 };
 
 /// Any mix of prompts and single tokens, after `RotateAndAppend`.
-template <int MaxDim>
+template <int Dim>
 struct CausalAttention {
   static constexpr auto kName = "attention";
-  static constexpr int kVariant = MaxDim;
+  static constexpr int kVariant = Dim;
   using Args = AttentionArgs;
 
   template <class Core>
-  VD_HANDLER void run(Core& core, const Args& args, Records<Piece> pieces, Stream<bf16, Core> pages,
+  VD_HANDLER void run(Core& core, const Args& given, Records<Piece> pieces, Stream<bf16, Core> pages,
                       Stream<bf16, Core> queries, Sink out) {
-    using Attend = AttendOn<Core, MaxDim>;
-    for (const Piece& piece : pieces) {
+    // A list has its prompts first. One loop for both kinds would keep the registers of both.
+    int index = 0;
+    for (; index < pieces.size && pieces[index].queries.count > 1; ++index) {
       pages.next_run();
       queries.next_run();
-      if (piece.queries.count > 1) {
-        Attend::tokens(args, piece, queries, pages, out);
-      } else {
-        Attend::token(core, args, piece, queries.next().at(0, 0), nullptr, pages,
-                      core.template scratch<bf16>(), out);
-        core.sync();
-      }
+      AttendOn<Core, Dim>::tokens(given.with_dim<Dim>(), pieces[index], queries, pages, out);
+    }
+    for (; index < pieces.size; ++index) {
+      const Args args = given.with_dim<Dim>();
+      pages.next_run();
+      queries.next_run();
+      const AttendOn<Core, Dim> attend(args, pieces[index], out);
+      attend.token(reinterpret_cast<const bf16*>(queries.next().data), nullptr, pages,
+                   core.template scratch<bf16>());
+      core.sync();
     }
   }
 };

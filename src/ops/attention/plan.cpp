@@ -4,6 +4,7 @@
 #include <functional>
 #include <numeric>
 #include <queue>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -52,7 +53,7 @@ struct Dealt {
 
 /// Gives the costliest piece left to the share with the least work, until none is left.
 void deal_whole(std::vector<Dealt*> pieces, std::vector<int64_t>& loads) {
-  std::ranges::stable_sort(pieces, std::greater{}, [](const Dealt* dealt) { return cost_of(dealt->piece); });
+  std::ranges::sort(pieces, {}, [](const Dealt* dealt) { return std::pair{-cost_of(dealt->piece), dealt}; });
   using Entry = std::pair<int64_t, int>;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> lightest;
   for (int share = 0; share < std::ssize(loads); ++share) lightest.emplace(0, share);
@@ -218,7 +219,10 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
     deal_whole(std::move(all), loads);
   }
 
-  std::ranges::stable_sort(pieces, {}, &Dealt::share);
+  std::ranges::sort(pieces, {}, [](const Dealt& dealt) {
+    return std::tuple{dealt.share, dealt.piece.queries.count == 1, dealt.piece.queries.first, dealt.kv_head,
+                      dealt.piece.begin};
+  });
   std::vector<Piece> list;
   for (auto dealt = pieces.begin(); dealt != pieces.end();) {
     const int share = dealt->share;

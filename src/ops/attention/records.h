@@ -10,6 +10,9 @@ namespace vdcores {
 /// head the columns of its key and then of its value.
 constexpr int kPageRows = 16;
 
+/// The variant of a handler that takes its head size and group from its arguments.
+constexpr int kAnyHeads = 0;
+
 struct AttentionArgs {
   int group;  // query heads of one KV head
   int dim;
@@ -19,10 +22,20 @@ struct AttentionArgs {
   float eps;   // of the Q and K norms
   bool split;  // results are partial, and a merge follows
 
+  /// The same, but so that the compiler knows the head size of a variant.
+  template <int Dim>
+  VD_SHARED AttentionArgs with_dim() const {
+    AttentionArgs known = *this;
+    if constexpr (Dim != kAnyHeads) known.dim = Dim;
+    return known;
+  }
+
   /// Rotated heads lie this far apart, which spreads eight of them over all banks of shared memory.
   VD_SHARED int head_pitch() const { return dim + 8; }
   /// In a partial result, a head is followed by the log of the sum of its weights.
   VD_SHARED int partial_pitch() const { return dim + 4; }
+  /// Between heads in what a piece writes.
+  VD_SHARED int result_pitch() const { return split ? partial_pitch() : dim; }
   /// Tokens whose query heads share the 16 rows of one MMA.
   VD_SHARED int tile_tokens() const { return 16 / group; }
 };

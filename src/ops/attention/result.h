@@ -12,8 +12,7 @@ struct AttentionResult {
   const Writer& writer;
 
   VD_DEVICE void put(int token, int head, int col, Pair values) const {
-    const int pitch = args.split ? args.partial_pitch() : args.dim;
-    writer.put_pair(piece.out_row + token, piece.out_col + head * pitch + col, values);
+    writer.put_pair(piece.out_row + token, piece.out_col + head * args.result_pitch() + col, values);
   }
 
   /// `total` is the sum of exp(score - top).

@@ -5,53 +5,48 @@
 
 namespace vdcores {
 
-/// Prepares one token's heads for attention. A KV head's slice of a row is its query heads, its key
-/// and its value.
+/// Prepares tokens' heads for attention. A KV head's slice of a row is its query heads, its key and its
+/// value.
 struct HeadRotator {
   const AttentionArgs& args;
-  const Held<float>& frequencies;
   const Held<bf16>& q_gain;
   const Held<bf16>& k_gain;
 
-  /// Calls `put(col, pair)` for all of head `index` of a slice. A value is passed on as it is. A query
-  /// or key is RMS-normed if it has a gain, and then has columns i and i + dim / 2 rotated together.
+  /// The turn of the columns `index` and `index + dim / 2` at a position.
+  VD_DEVICE Rotation turn(const Held<float>& frequencies, int position, int index) const {
+    const Rotation by = rotation(static_cast<float>(position) * frequencies.values()[index]);
+    return {by.cos * args.rope_scale, by.sin * args.rope_scale};
+  }
+
+  /// Calls `put(col, pair)` for all of head `index` of a slice. A value is passed on as it is. A query or
+  /// key is RMS-normed if it has a gain, and then rotated by the token's `turns`.
   template <class Team, class Put>
-  VD_DEVICE void operator()(Team& team, const bf16* slice, int index, int position, Put put) const {
+  VD_DEVICE void operator()(Team& team, const bf16* slice, int index, const Rotation* turns, Put put) const {
     const int dim = args.dim, half = dim / 2;
     const bf16* head = slice + index * dim;
     const bool is_value = index > args.group;
     const bf16* gain = !q_gain || is_value ? nullptr : index < args.group ? q_gain.values() : k_gain.values();
-    float scale = is_value ? 1 : args.rope_scale;
+    float scale = 1;
     if (gain != nullptr) {
       float squares = 0;
-      team.each(half, [&](int pair) {
-        const auto [a, b] = load_pair(head + 2 * pair);
-        squares += a * a + b * b;
+      team.each(half / 2, [&](int pair) {
+        const Pair low = load_pair(head + 2 * pair), high = load_pair(head + 2 * pair + half),
+                   sum = low * low + high * high;
+        squares += sum.first + sum.second;
       });
-      scale *= inverse_sqrt(quotient(team.sum(squares), static_cast<float>(dim)) + args.eps);
+      scale = inverse_sqrt(quotient(team.sum(squares), static_cast<float>(dim)) + args.eps);
     }
     team.each(half / 2, [&](int pair) {
       const int col = 2 * pair;
-      const auto scaled = [&](int at) {
-        return load_pair(head + at) * (gain != nullptr ? load_pair(gain + at) : Pair{1, 1}) * scale;
-      };
-      Pair low = scaled(col), high = scaled(col + half);
-      if (!is_value) {
-        const Pair speed = load_pair(frequencies.values() + col);
-        rotate(low.first, high.first, static_cast<float>(position) * speed.first);
-        rotate(low.second, high.second, static_cast<float>(position) * speed.second);
-      }
-      put(col, low);
-      put(col + half, high);
+      Pair low = load_pair(head + col), high = load_pair(head + col + half);
+      const Rotation first = turns[col], second = turns[col + 1];
+      if (gain != nullptr)
+        low = low * load_pair(gain + col) * scale, high = high * load_pair(gain + col + half) * scale;
+      const Pair cos = is_value ? Pair{1, 1} : Pair{first.cos, second.cos};
+      const Pair sin = is_value ? Pair{0, 0} : Pair{first.sin, second.sin};
+      put(col, low * cos + high * sin * -1);
+      put(col + half, high * cos + low * sin);
     });
-  }
-
- private:
-  VD_DEVICE static void rotate(float& low, float& high, float angle) {
-    const Rotation by = rotation(angle);
-    const float old_low = low;
-    low = old_low * by.cos - high * by.sin;
-    high = high * by.cos + old_low * by.sin;
   }
 };
 
@@ -65,21 +60,32 @@ struct RotateAndAppend {
   VD_HANDLER void run(Core& core, const Args& args, Records<RowPlace> places, Stream<bf16, Core> qkv,
                       Held<float> frequencies, Held<bf16> q_gain, Held<bf16> k_gain, Sink queries,
                       Sink cache) {
-    const HeadRotator rotate{args, frequencies, q_gain, k_gain};
-    const int heads = args.group + 2;
+    const HeadRotator rotate{args, q_gain, k_gain};
+    const int heads = args.group + 2, half = args.dim / 2;
+    auto* turns = core.template scratch<Rotation>();
+    core.each(places.size, half, [&](int row, int index) {
+      turns[row * half + index] = rotate.turn(frequencies, places[row].position, index);
+    });
+    core.sync();
     for (int kv_head = 0; qkv.has_next(); ++kv_head) {
       const Tile<bf16> tile = qkv.next();
-      core.each_team(tile.rows * heads, [&](auto& team, int item) {
-        const int row = item / heads, index = item - row * heads;
-        const RowPlace place = places[row];
-        if (place.cache_row < 0) return;
-        const bool is_query = index < args.group;
-        const Sink sink = is_query ? Sink(queries) : Sink(cache);
-        const int first_col = is_query ? (kv_head * args.group + index) * args.head_pitch()
-                                       : (2 * kv_head + index - args.group) * args.dim;
-        rotate(team, tile.at(row, 0), index, place.position, [&](int col, Pair values) {
-          sink.put_pair(is_query ? row : place.cache_row, first_col + col, values);
-        });
+      // With few rows, a row's heads go to different teams.
+      const int ways = tile.rows < 4 ? 8 : 1;
+      core.each_team(tile.rows * ways, [&](auto& team, int item) {
+        const int row = ways == 1 ? item : item / 8, cache_row = places[row].cache_row;
+        if (cache_row < 0) return;
+        const auto rotate_into = [&](const Sink& sink, int first, int end, int to_row, int to_col,
+                                     int pitch) {
+          sink.write([&](const Writer& writer) {
+            for (int index = first; index < end; ++index)
+              if (ways == 1 || index % 8 == item % 8)
+                rotate(team, tile.at(row, 0), index, turns + row * half, [&](int col, Pair values) {
+                  writer.put_pair(to_row, to_col + (index - first) * pitch + col, values);
+                });
+          });
+        };
+        rotate_into(queries, 0, args.group, row, kv_head * args.group * args.head_pitch(), args.head_pitch());
+        rotate_into(cache, args.group, heads, cache_row, kv_head * 2 * args.dim, args.dim);
       });
     }
   }

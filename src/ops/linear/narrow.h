@@ -17,18 +17,54 @@ struct NarrowLinear {
     bool gate;
   };
 
+  /// Turns products into one pair of results.
+  class Finish {
+   public:
+    Finish() = default;
+    VD_DEVICE Finish(const Args& args, const Held<bf16>& gain, const Held<bf16>& bias, const Held<float>& add,
+                     int row, int col)
+        : args_(args), is_normed_(gain), weight_row_(weight_row_of(col, args.gate)) {
+      if (bias) bias_ = load_pair(bias.values() + weight_row_);
+      if (bias && args.gate) up_bias_ = load_pair(bias.values() + weight_row_ + kGateRun);
+      if (add) addend_ = add.pair(row, col);
+    }
+
+    template <class Product>
+    VD_DEVICE Pair operator()(const Product& product, int row) const {
+      const Pair first = product.pair(row, weight_row_),
+                 up = product.pair(row, weight_row_ + (args_.gate ? kGateRun : 0));
+      // RMS norm is one factor for each row, so it can follow the product instead of preceding it.
+      const float norm = inverse_sqrt(product.squares(row) * args_.inverse_cols + args_.eps),
+                  scale = is_normed_ ? norm : 1;
+      const Pair value = first * scale + bias_;
+      return (args_.gate ? gated(value, up * scale + up_bias_) : value) + addend_;
+    }
+
+   private:
+    Args args_{};
+    bool is_normed_ = false;
+    int weight_row_ = 0;
+    Pair bias_{}, up_bias_{}, addend_{};
+  };
+
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
                       Held<bf16> gain, Held<bf16> bias, Held<float> add, Sink y) {
-    using Product = std::conditional_t<Core::kIsGpu, gpu::NarrowProduct<Rows>, cpu::Product>;
-    const Product product(core, weights, x, gain);
-    y.fill(core, [&](int row, int col) {
-      // RMS norm is one factor for each row, so it can follow the product instead of preceding it.
-      const float scale = gain ? inverse_sqrt(product.squares(row) * args.inverse_cols + args.eps) : 1;
-      const Pair value = bias_and_gate([&](int at) { return product.pair(row, at) * scale; },
-                                       bias ? bias.values() : nullptr, args.gate, col);
-      return add ? value + add.pair(row, col) : value;
-    });
+    if constexpr (Core::kIsGpu) {
+      // A thread has at most one pair, and prepares all that it can before it waits for x.
+      const int row = Core::warp(), col = 2 * gpu::lane_index(), cols = row < y.rows() ? y.cols() : 0;
+      const Finish finish = col < cols ? Finish(args, gain, bias, add, row, col) : Finish();
+      const Sink::Aim aim = y.aim(row, col);
+      const gpu::NarrowProduct<Rows> product(core, weights, x, gain);
+      if (col + 1 < cols) [[likely]] {
+        y.put_pair(aim, finish(product, row));
+      } else if (col < cols) [[unlikely]] {
+        y.write([&](const Writer& writer) { writer.put_one(row, col, finish(product, row).first); });
+      }
+    } else {
+      const cpu::Product product(core, weights, x, gain);
+      y.fill(core, [&](int row, int col) { return Finish(args, gain, bias, add, row, col)(product, row); });
+    }
   }
 };
 

@@ -28,82 +28,113 @@ class NarrowProduct {
   static constexpr int kChains = greater(kStrands, 4);  // independent sums, which hide the MMA's latency
 
  public:
-  struct Scratch {
-    float sums[kComputeWarps][Rows][kWeightGroup];
-    float squares[kComputeWarps][Rows];
+  /// A tile's warps have neighbouring seats.
+  struct alignas(16) Scratch {
+    Pair sums[Rows][kWeightGroup / 2][kComputeWarps + 2];  // padded against bank conflicts
+    float squares[Rows][kComputeWarps];
   };
 
   VD_DEVICE NarrowProduct(Core& core, Core::Stream<bf16>& weights, Core::Stream<bf16>& x,
                           const Held<bf16>& gain)
-      : scratch_(*core.scratch<Scratch>()), tiles_(ceil_div(weights.rows(), kWeightGroup)) {
+      : scratch_(*core.scratch<Scratch>()) {
+    // Chunks go down the tiles, then along k. Fewer tiles than teams leave several teams to each.
+    const int tiles = ceil_div(weights.rows(), kWeightGroup), sharing = tiles == 1   ? kTeams
+                                                                        : tiles == 2 ? kTeams / 2
+                                                                                     : 1;
     const int team = Core::warp() / kWarpsPerTeam, half = Core::warp() % kWarpsPerTeam;
+    const int turn = tiles == 1 ? team : tiles == 2 ? team / 2 : 0, tile = team - turn * tiles;
+    seats_per_tile_ = sharing * kWarpsPerTeam;
+    const int seat = tile * seats_per_tile_ + turn * kWarpsPerTeam + half;
+
     const int cols = weights.cols(), x_chunk_cols = x.chunk_cols();
     const bf16* gains = gain ? gain.values() : nullptr;
-    // Chunks go down the tiles, then along k.
-    const int stride = (tiles_ == 1 ? kTeams : tiles_ == 2 ? kTeams / 2 : 1) * kNarrowChunkCols;
-    int chunk_col = (tiles_ == 1 ? team : tiles_ == 2 ? team / 2 : 0) * kNarrowChunkCols, x_col = 0;
-
-    Sums sums;
-    weights.deal<kWarpsPerTeam>(teams(), [&](int /*index*/, const bf16* chunk, auto release) {
-      // The weights wait in registers for x, and their slot is refilled meanwhile.
-      const int chunk_units = (cols - chunk_col) / kUnitCols;
-      ptx::Quad fragments[kWarpUnits / 2];
-      load_weights(fragments, chunk, half * kWarpUnits, chunk_units - 1);
-      release();
-      const bf16* x_chunk = x.front();
+    int col = turn * kNarrowChunkCols + half * kWarpCols, x_end = 0;
+    const bf16* x_chunk = nullptr;
+    const auto x_at_col = [&] {
       VD_NO_UNROLL
-      for (; chunk_col >= x_col + x_chunk_cols; x_col += x_chunk_cols) {
-        x.pop();
+      for (; col >= x_end; x_end += x_chunk_cols) {
+        if (x_end > 0) x.pop();
         x_chunk = x.front();
       }
-      const int col = chunk_col + half * kWarpCols;
-      sums.add(fragments, x_chunk + (col - x_col) * Rows, gains, col, cols);
-      chunk_col += stride;
+      return x_chunk + (col - (x_end - x_chunk_cols)) * Rows;
+    };
+
+    const int lane = lane_index();
+    Sums sums(lane);
+    weights.deal<kWarpsPerTeam>(sharing * tiles, [&](int /*index*/, const bf16* chunk, auto release) {
+      // The weights wait in registers for x, and their slot is refilled meanwhile.
+      const bool is_whole = col + kWarpCols <= cols;
+      ptx::Quad fragments[kWarpUnits / 2];
+      if (is_whole) [[likely]] {
+        load_weights<true>(fragments, chunk, lane, half * kWarpUnits, 0);
+      } else {
+        load_weights<false>(fragments, chunk, lane, half * kWarpUnits,
+                            (cols - col) / kUnitCols + half * kWarpUnits - 1);
+      }
+      release();
+      const bf16* mine = x_at_col();
+      if (!is_whole) [[unlikely]] {
+        sums.template add<false>(fragments, mine, gains != nullptr, gains, col, cols);
+      } else if (gains != nullptr) {
+        sums.template add<true>(fragments, mine, true, gains, col, cols);
+      } else {
+        sums.template add<true>(fragments, mine, false, gains, col, cols);
+      }
+      col += sharing * kNarrowChunkCols;
     });
-    sums.store(scratch_, gains != nullptr);
-    // Idle teams must pass x on before they stand at the barrier.
-    x.skip_rest();
+    sums.store(scratch_, seat, tile == 0);
+    x.make_way();
     core.sync();
   }
 
   /// Row `row` of x times weight rows `col` and `col + 1`.
   VD_DEVICE Pair pair(int row, int col) const {
-    Pair total{0, 0};
-    each_warp_of(col / kWeightGroup, [&](int warp) {
-      total = total + load_pair(&scratch_.sums[warp][row][col & (kWeightGroup - 1)]);
-    });
-    return total;
+    const auto pairs = static_cast<unsigned>(col) / 2;
+    const auto* seats =
+        reinterpret_cast<const TwoSeats*>(&scratch_.sums[row][pairs % 8][pairs / 8 * seats_per_tile_]);
+    const TwoSeats none{}, a = seats[0], b = seats_per_tile_ > 2 ? seats[1] : none;
+    const TwoSeats c = seats_per_tile_ > 4 ? seats[2] : none, d = seats_per_tile_ > 4 ? seats[3] : none;
+    return (a.sum() + b.sum()) + (c.sum() + d.sum());
   }
 
-  /// The sum of the squares of a row of x.
+  /// The sum of the squares of a row of x, if there was a gain.
   VD_DEVICE float squares(int row) const {
-    float total = 0;
-    each_warp_of(0, [&](int warp) { total += scratch_.squares[warp][row]; });
-    return total;
+    const auto* seats = reinterpret_cast<const TwoSeats*>(scratch_.squares[row]);
+    const Pair total = seats[0].sum() + seats[1].sum();
+    return total.first + total.second;
   }
 
  private:
+  struct alignas(16) TwoSeats {
+    Pair first, second;
+
+    VD_DEVICE Pair sum() const { return first + second; }
+  };
+
   /// One warp's part of the product, in registers.
   class Sums {
    public:
-    VD_DEVICE void add(const ptx::Quad (&weights)[kWarpUnits / 2], const bf16* x, const bf16* gains, int col,
-                       int cols) {
-      const int lane = lane_index(), units = (cols - col) / kUnitCols - lane / 4 / Rows;
+    VD_DEVICE explicit Sums(int lane) : lane_(lane) {}
+
+    /// Adds columns from `col` on. Unless they are `Whole`, x is zero from `cols` on.
+    template <bool Whole>
+    VD_DEVICE void add(const ptx::Quad (&weights)[kWarpUnits / 2], const bf16* x, bool is_normed,
+                       const bf16* gains, int col, int cols) {
+      const int lane = lane_, units = (cols - col) / kUnitCols - lane / 4 / Rows;
       VD_UNROLL
       for (int load = 0; load < Rows; ++load) {
-        const int first_unit = load * 4 * kStrands;
-        const auto is_there = [&](int matrix) { return first_unit + matrix * kStrands < units; };
-        const auto masked = [&](ptx::Quad q) {
-          return ptx::Quad{is_there(0) ? q.x : 0, is_there(1) ? q.y : 0, is_there(2) ? q.z : 0,
-                           is_there(3) ? q.w : 0};
+        const int first_unit = load * 4 * kStrands, gain_col = col + (first_unit + lane / Rows) * kUnitCols;
+        const auto kept = [&](int matrix, uint32_t pair) {
+          return Whole || first_unit + matrix * kStrands < units ? pair : 0;
         };
-        ptx::Quad b = masked(ptx::load_matrices(x + (load * ptx::kWarpSize + lane) * kUnitCols));
-        if (gains != nullptr) {
-          // The diagonal of x times x holds the sums of squares.
-          ptx::multiply_add(squares_[0], {b.x, 0, b.y, 0}, b.x, b.y);
-          ptx::multiply_add(squares_[1], {b.z, 0, b.w, 0}, b.z, b.w);
-          const ptx::Quad g = ptx::load_matrices(
-              gains + lesser(col + (first_unit + lane / Rows) * kUnitCols, cols - kUnitCols));
+        ptx::Quad b = ptx::load_matrices(x + (load * ptx::kWarpSize + lane) * kUnitCols);
+        b = {kept(0, b.x), kept(1, b.y), kept(2, b.z), kept(3, b.w)};
+        if (is_normed) {
+          const ptx::Quad g =
+              ptx::load_matrices(gains + (Whole ? gain_col : lesser(gain_col, cols - kUnitCols)));
+          // The diagonal of x times x holds the sums of squares. The lower rows of the MMA are not used.
+          ptx::multiply_add(squares_[0], {b.x, b.y, b.y, b.w}, b.x, b.y);
+          ptx::multiply_add(squares_[1], {b.z, b.y, b.w, b.w}, b.z, b.w);
           b = {ptx::multiply_pairs(b.x, g.x), ptx::multiply_pairs(b.y, g.y), ptx::multiply_pairs(b.z, g.z),
                ptx::multiply_pairs(b.w, g.w)};
         }
@@ -116,59 +147,55 @@ class NarrowProduct {
       }
     }
 
-    VD_DEVICE void store(Scratch& scratch, bool with_squares) const {
-      const int lane = lane_index(), warp = Core::warp(), first_column = lane % 4 * 2;
+    VD_DEVICE void store(Scratch& scratch, int seat, bool counts_squares) const {
+      const int lane = lane_, first_column = lane % 4 * 2, column = lane % 8;
+      const float diagonal =
+          lane / 4 % 2 == 0 ? squares_[0][0] + squares_[1][0] : squares_[0][1] + squares_[1][1];
+      const float squares = combine_lanes<Rows, 8>(shuffle(diagonal, column * 4 + column / 2), Plus{});
       float values[4] = {};
       VD_UNROLL
       for (int chain = 0; chain < kChains; ++chain) {
         VD_UNROLL
-        for (int i = 0; i < 4; ++i)
-          if ((first_column + i % 2) / Rows == chain % kStrands) values[i] += products_[chain][i];
+        for (int i = 0; i < 4; ++i) {
+          const bool can_match = Rows > 1 || chain % 2 == i % 2;
+          if (can_match && (first_column + i % 2) / Rows == chain % kStrands)
+            values[i] = kChains == kStrands ? products_[chain][i] : values[i] + products_[chain][i];
+        }
       }
       VD_UNROLL
-      for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1) {
-        const float sum =
+      for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1)
+        values[i] =
             combine_lanes<greater(Rows / 2, 1), 4>(Rows == 1 ? values[i] + values[i + 1] : values[i], Plus{});
-        if (first_column < Rows) scratch.sums[warp][first_column + i % 2][lane / 4 + i / 2 * 8] = sum;
-      }
-      if (!with_squares) return;
-      const int column = lane % 8;
-      const float diagonal =
-          lane / 4 % 2 == 0 ? squares_[0][0] + squares_[1][0] : squares_[0][1] + squares_[1][1];
-      const float total = combine_lanes<Rows, 8>(shuffle(diagonal, column * 4 + column / 2), Plus{});
-      if (lane < Rows) scratch.squares[warp][lane] = total;
+      VD_UNROLL
+      for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1)
+        if (first_column < Rows)
+          reinterpret_cast<float*>(
+              &scratch.sums[first_column + i % 2][lane / 8 + i / 2 * 4][seat])[lane / 4 % 2] = values[i];
+      if (lane < Rows) scratch.squares[lane][seat] = counts_squares ? squares : 0;
     }
 
    private:
+    int lane_;
     float products_[kChains][4] = {};
     float squares_[2][4] = {};
   };
 
   // Past the last unit, x is masked to zero; the weights only need to be finite there.
-  VD_DEVICE static void load_weights(ptx::Quad (&fragments)[kWarpUnits / 2], const bf16* chunk,
+  template <bool Whole>
+  VD_DEVICE static void load_weights(ptx::Quad (&fragments)[kWarpUnits / 2], const bf16* chunk, int lane,
                                      int first_unit, int last_unit) {
-    const int lane = lane_index();
     const bf16* row = chunk + lane % kWeightGroup * kUnitCols;
     VD_UNROLL
     for (int step = 0; step < kWarpUnits / 2; ++step) {
       const int unit =
-          first_unit + step / kStrands * 2 * kStrands + step % kStrands + lane / kWeightGroup * kStrands;
-      fragments[step] = ptx::load_matrices(row + lesser(unit, last_unit) * (kWeightGroup * kUnitCols));
+          first_unit + lane / kWeightGroup * kStrands + step / kStrands * 2 * kStrands + step % kStrands;
+      fragments[step] =
+          ptx::load_matrices(row + (Whole ? unit : lesser(unit, last_unit)) * (kWeightGroup * kUnitCols));
     }
   }
 
-  VD_DEVICE int teams() const { return tiles_ == 3 ? 3 : kTeams; }
-
-  template <class F>
-  VD_DEVICE void each_warp_of(int tile, F f) const {
-    const unsigned members = (tiles_ == 1 ? 0b1111U : tiles_ == 2 ? 0b0101U : 0b0001U) << tile;
-    VD_UNROLL
-    for (int warp = 0; warp < kComputeWarps; ++warp)
-      if ((members >> (warp / kWarpsPerTeam) & 1) != 0) f(warp);
-  }
-
   Scratch& scratch_;
-  int tiles_;
+  int seats_per_tile_;
 };
 
 }  // namespace vdcores::gpu

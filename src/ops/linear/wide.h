@@ -12,6 +12,7 @@ template <int Rows>
 struct WideProduct {
   static constexpr auto kName = "product";
   static constexpr int kVariant = Rows;
+  static constexpr bool kHasLargeTiles = true;
   struct Args {
     bool gate;
   };
@@ -48,17 +49,17 @@ struct FinishProduct {
     for (int chunk = 0; products.has_next(); ++chunk) {
       const Tile<float> tile = products.next(), addend = add.has_next() ? add.next() : Tile<float>{};
       const Span cols{chunk * y_width, lesser(y_width, y.cols() - chunk * y_width)};
-      y.fill(core, {{0, tile.rows}, cols}, [&](int row, int col) {
-        const float* first_part = tile.at(row, 0);
+      y.fill_by_octets(core, {{0, tile.rows}, cols}, [&](int row, int col) {
         const auto product = [&](int at) {
-          Pair total = load_pair(first_part + at);
-          for (int part = 1; part < parts; ++part)
-            total = total + load_pair(first_part + (part * width + at));
-          return total;
+          Octet total = tile.octet(row, at);
+          for (int part = 1; part < parts; ++part) total = total + tile.octet(row, part * width + at);
+          return bias ? total + bias.octet(0, chunk * width + at) : total;
         };
-        const Pair value =
-            bias_and_gate(product, bias ? bias.values() + chunk * width : nullptr, args.gate, col);
-        return addend.rows > 0 ? value + addend.pair(row, col) : value;
+        const int first = weight_row_of(col, args.gate);
+        const Octet value = args.gate ? zip(product(first), product(first + kGateRun),
+                                            [](Pair a, Pair b) { return gated(a, b); })
+                                      : product(first);
+        return addend.rows > 0 ? value + addend.octet(row, col) : value;
       });
     }
   }

@@ -1,5 +1,5 @@
 // A wide product on tensor cores. Each warp has 16 weight rows, which go through its registers; the
-// tensor cores read x where it lies. While one warpgroup waits for its product, the other loads.
+// tensor cores read x where it lies. The next weights are loaded while a product runs.
 #pragma once
 
 #include "ops/linear/linear.h"
@@ -35,20 +35,20 @@ VD_DEVICE void store_wide(float (&sums)[Rows / 8][4], bool gate, const Sink& y) 
     ptx::warpgroup_fence(sums);
     const int first_row = lane_index() % 4 * 2 + lane_index() / 4 % 2;
     const int first_col = Core::warp() * (gate ? kGateRun : kWeightGroup) + lane_index() / 8 * 2;
+    const bool has_first = first_col < cols, has_second = !gate && first_col + kGateRun < cols;
     VD_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int col = first_col + half * kGateRun;
-      if (col >= cols || (gate && half > 0)) continue;
-      VD_UNROLL
-      for (int block = 0; block < Rows / 8; ++block)
-        if (const int row = first_row + 8 * block; row < rows)
-          writer.put_pair(row, col, {sums[block][2 * half], sums[block][2 * half + 1]});
+    for (int block = 0; block < Rows / 8; ++block) {
+      const int row = first_row + 8 * block;
+      if (row < rows && has_first) writer.put_pair(row, first_col, {sums[block][0], sums[block][1]});
+      if (row < rows && has_second)
+        writer.put_pair(row, first_col + kGateRun, {sums[block][2], sums[block][3]});
     }
   });
 }
 
+/// Starts `Steps` products. `finish_steps` must follow before anything touches their operands.
 template <int Rows, int Steps>
-VD_DEVICE void multiply_steps(float (&sums)[Rows / 8][4], const ptx::Quad* weights, const bf16* x) {
+VD_DEVICE void start_steps(float (&sums)[Rows / 8][4], const ptx::Quad* weights, const bf16* x) {
   ptx::warpgroup_fence(sums);
   ptx::warpgroup_begin();
   VD_UNROLL
@@ -56,6 +56,10 @@ VD_DEVICE void multiply_steps(float (&sums)[Rows / 8][4], const ptx::Quad* weigh
     ptx::warpgroup_multiply_add<Rows>(sums, weights[step], x + step * kStepCols * Rows, Rows * kUnitBytes,
                                       8 * kUnitBytes);
   ptx::warpgroup_commit();
+}
+
+template <int Blocks>
+VD_DEVICE void finish_steps(float (&sums)[Blocks][4]) {
   ptx::warpgroup_wait<0>();
   ptx::warpgroup_fence(sums);
 }
@@ -66,28 +70,39 @@ VD_DEVICE void multiply_wide(Core::Stream<bf16>& weights, Core::Stream<bf16>& x,
   // A warp without weight rows repeats the last, because its warpgroup needs it.
   const int group = lesser(Core::warp(), (weights.rows() - 1) / kWeightGroup);
   const int my_row = group * kWeightGroup * kWideChunkCols + lane_index() * 8;
-
-  float sums[Rows / 8][4] = {};
-  VD_NO_UNROLL
-  for (int left = weights.cols(), x_col = 0; left > 0; left -= kWideChunkCols) {
-    const bf16* chunk = weights.front() + my_row;
-    ptx::Quad fragments[kSteps];
+  const auto take_weights = [&](ptx::Quad(&fragments)[kSteps]) {
+    const bf16* mine = weights.front() + my_row;
     VD_UNROLL
     for (int step = 0; step < kSteps; ++step)
-      fragments[step] = ptx::load_matrices(chunk + step * kStepCols * kWeightGroup);
+      fragments[step] = ptx::load_matrices(mine + step * kStepCols * kWeightGroup);
     weights.pop();
+  };
 
-    const bf16* x_chunk = x.front() + x_col * Rows;
-    if (left >= kWideChunkCols) {
-      multiply_steps<Rows, kSteps>(sums, fragments, x_chunk);
-    } else {
-      VD_UNROLL
-      for (int step = 0; step < kSteps - 1; ++step)
-        if (step * kStepCols < left)
-          multiply_steps<Rows, 1>(sums, fragments + step, x_chunk + step * kStepCols * Rows);
-    }
-    x_col += kWideChunkCols;
-    if (x_col == x.chunk_cols()) x_col = 0, x.pop();
+  float sums[Rows / 8][4] = {};
+  ptx::Quad now[kSteps], next[kSteps] = {};
+  take_weights(now);
+  const bf16* x_chunk = x.front();
+  const int x_chunk_cols = x.chunk_cols();
+  int left = weights.cols();
+  VD_NO_UNROLL
+  for (int x_left = x_chunk_cols; left >= kWideChunkCols;) {
+    start_steps<Rows, kSteps>(sums, now, x_chunk);
+    left -= kWideChunkCols;
+    if (left > 0) take_weights(next);
+    finish_steps(sums);
+    VD_UNROLL
+    for (int step = 0; step < kSteps; ++step) now[step] = next[step];
+    x_chunk += kWideChunkCols * Rows;
+    if ((x_left -= kWideChunkCols) > 0 || left == 0) continue;
+    x.pop();
+    x_chunk = x.front();
+    x_left = x_chunk_cols;
+  }
+  VD_UNROLL
+  for (int step = 0; step < kSteps - 1; ++step) {
+    if (step * kStepCols >= left) continue;
+    start_steps<Rows, 1>(sums, now + step, x_chunk + step * kStepCols * Rows);
+    finish_steps(sums);
   }
   x.skip_rest();
   store_wide<Rows>(sums, gate, y);

@@ -61,7 +61,7 @@ class Core {
     Tile<T> tile = packed_tile<T>(place, input.rows, input.cols, input.group_shift);
     if (input.barrier == code::kNoBarrier) return tile;
     const code::Load& load = load_of(input);
-    const Run run{static_cast<int32_t>(load.first), static_cast<int32_t>(load.segments), 0};
+    const Run run = only_run(load);
     if (is_regular(load)) {
       tile.data = address(load, run, 0);
       tile.pitch = static_cast<int>(load.pitch);
@@ -104,15 +104,15 @@ class Core::Stream {
 
   Stream(const Core& core, const code::Input& input)
       : core_(core), input_(input), rows_(greater(input.rows, 0)) {
-    if (input.rows < 0) runs_ = RunList(core.frame().table, input.offset, input.record_words, input.run_word);
-    if (input.rows > 0) run_ = {static_cast<int32_t>(load().first), static_cast<int32_t>(load().segments), 0};
+    if (input.rows < 0) runs_ = RunList(core.frame().table, input.offset, input.run_word);
+    if (input.rows > 0) run_ = only_run(load());
   }
 
   int rows() const { return rows_; }
   int cols() const { return input_.cols; }
 
   void next_run() {
-    run_ = runs_.pop();
+    run_ = runs_.pop(core_.frame().table, input_.record_words);
     row_ = col_ = 0;
     rows_ = run_.count << input_.group_shift;
   }

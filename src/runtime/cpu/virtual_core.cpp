@@ -26,7 +26,7 @@ VirtualCore::VirtualCore(const Frame& frame, const Handlers& handlers, int index
 
 bool VirtualCore::is_written(const code::Load& load) const {
   if (load.link == Link::kCounter)
-    return counter_reached(frame_, load, load_acquire(counter_word(frame_, load.counter)));
+    return has_reached(load_acquire(counter_word(frame_, load.counter)), counter_target(frame_, load));
   if (load.link != Link::kPolled) return true;
   return each_run(frame_, load, [&](const Run& run) {
     for (int segment = 0; segment < run.count; ++segment) {

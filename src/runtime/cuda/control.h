@@ -12,23 +12,43 @@ constexpr int kSmallWarps = 3;
 constexpr int kMemoryWarps = kSmallWarps + 1;
 constexpr int kComputeThreads = kComputeWarps * ptx::kWarpSize;
 constexpr int kThreads = (kComputeWarps + kMemoryWarps) * ptx::kWarpSize;
-constexpr int kBlockBarrier = 0, kComputeBarrier = 1, kMemoryBarrier = 2;
-// Where the card allows it, the memory core passes some of its registers on.
-constexpr int kComputeRegisters = 192, kMemoryRegisters = 120;
+constexpr int kBlockBarrier = 0, kComputeBarrier = 1;
 
-/// One warp fetches this many loads at once.
-constexpr int kLoadWindow = ptx::kWarpSize * sizeof(ptx::Quad) / sizeof(code::Load);
+/// A warp fetches this many loads at once, two words a lane.
+constexpr int kLoadWindow = ptx::kWarpSize * sizeof(uint64_t) / sizeof(code::Load);
 
-/// A place into which loads land is a ring slot or a held range. These count them.
+/// Where a load lands: a ring slot or a held range.
+struct Place {
+  ptx::Barrier full;
+  ptx::Barrier empty;
+  /// One more than the lap whose load was last begun. A barrier's parity tells a lap only from its
+  /// neighbours, and a warp that skips chunks can be two away.
+  uint32_t begun;
+};
 constexpr int kFirstHeldPlace = kFlows * kMaxSlots;
 constexpr int kPlaces = kFirstHeldPlace + kHeldBarriers;
 
 /// A position in a ring.
-struct alignas(8) Cursor {
-  uint32_t slot = 0;
-  uint32_t lap = 0;
+struct alignas(16) Cursor {
+  uint32_t slot;
+  uint32_t lap;
+  uint32_t slots;
+  uint16_t first_unit, slot_units;  // the ring's place in shared memory
 
-  VD_DEVICE void advance(uint32_t steps, uint32_t slots) {
+  VD_DEVICE static Cursor start_of(const RingFrame& ring) {
+    return {0, 0, ring.slots, static_cast<uint16_t>(ring.offset / kUnitBytes),
+            static_cast<uint16_t>(ring.slot_bytes / kUnitBytes)};
+  }
+  VD_DEVICE std::byte* data() const {
+    return ptx::shared_memory() + (first_unit + slot * slot_units) * kUnitBytes;
+  }
+  VD_DEVICE uint32_t parity() const { return lap & 1; }
+  VD_DEVICE void step(uint32_t none_or_one = 1) {
+    const bool wraps = (slot += none_or_one) == slots;
+    slot = wraps ? 0 : slot;
+    lap += wraps ? 1 : 0;
+  }
+  VD_DEVICE void advance(uint32_t steps) {
     VD_NO_UNROLL
     for (slot += steps; slot >= slots; slot -= slots) ++lap;
   }
@@ -36,19 +56,17 @@ struct alignas(8) Cursor {
 
 struct Control {
   code::Task tasks[2];
-  code::Load loads[kMemoryWarps][kLoadWindow];
-  Bases bases;
+  code::Load small_loads[kSmallWarps][kLoadWindow];
   Cursor cursors[kComputeWarps][kFlows];  // where each warp's next chunks begin
-  ptx::Barrier full[kPlaces];
-  ptx::Barrier empty[kFirstHeldPlace];
-  /// One more than the lap whose load was last begun. A barrier's parity tells a lap only from its
-  /// neighbours, and a warp that skips chunks can be two away.
-  uint32_t begun[kPlaces];
-  uint32_t small_loads_begun[kSmallWarps];
+  float partials[kComputeWarps];
+  Bases bases;
+  Place places[kPlaces];
+  ptx::Barrier task_fetched;
+  code::Extent task_extent;
+  uint32_t small_loads_begun;
   uint32_t tasks_done;
   uint32_t aborted;
   uint32_t waited_ns[1 + kFlows];  // by the running task, when traced: for held ranges, for each flow
-  float partials[kComputeWarps];
 };
 static_assert(sizeof(Control) <= code::kControlBytes && code::kControlBytes % 128 == 0);
 
@@ -69,8 +87,9 @@ class Patience {
   /// Counts one failed poll, and returns whether to go on.
   VD_DEVICE bool lasts(const Frame& frame, Waiter waiter, WaitCause cause) {
     // A debugger or a shared card can stop the polls and not the clock, so both must have run on.
-    constexpr uint32_t kPollsPerLook = 16, kFewestPolls = 256, kQuietUs = 200;
-    if (++polls_ % kPollsPerLook != 0) return true;
+    constexpr uint32_t kPollsPerLook = 64, kFewestPolls = 256, kQuietUs = 200;
+    if (++polls_ % kPollsPerLook != 0) [[likely]]
+      return true;
     if (is_aborted()) return false;
     const auto now_us = static_cast<uint32_t>(ptx::global_time_ns() >> 10);
     if (polls_ == kPollsPerLook) since_us_ = now_us;

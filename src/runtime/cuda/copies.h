@@ -1,156 +1,188 @@
-// The ways in which a warp of the memory core moves one chunk into shared memory.
+// What the two flows have in common: walking a load's chunks, and copying one asynchronously.
 #pragma once
 
 #include "runtime/cuda/control.h"
 
 namespace vdcores::gpu {
 
-/// The part of a run that fills one slot, or all of a held range.
-struct Chunk {
-  uint32_t first_segment = 0;
-  uint32_t first_byte = 0;  // of each segment
-
-  VD_DEVICE bool is_within(const code::Load& load, const Run& run) const {
-    return first_byte < load.segment_bytes && run.count > 0;
-  }
-  VD_DEVICE uint32_t segments(const code::Load& load, const Run& run) const {
-    return lesser<uint32_t>(load.chunk_segments, run.count - first_segment);
-  }
-  VD_DEVICE uint32_t bytes(const code::Load& load) const {
-    return lesser(load.piece_bytes, load.segment_bytes - first_byte);
-  }
-  VD_DEVICE const std::byte* source(const Frame& frame, const code::Load& load, const Run& run,
-                                    uint32_t segment) const {
-    return segment_address(frame, load, run, static_cast<int>(first_segment + segment)) +
-           (first_byte << load.row_shift);
-  }
-  VD_DEVICE void advance(const code::Load& load, const Run& run) {
-    first_segment += load.chunk_segments;
-    if (first_segment < static_cast<uint32_t>(run.count)) return;
-    first_segment = 0;
-    first_byte += load.piece_bytes;
-  }
-};
-
-/// One chunk on its way. Each of the copies is warp-wide, and completes the phase of `full`.
-struct Transfer {
-  const Frame& frame;
-  const code::Load& load;
-  const Run& run;
-  Chunk chunk;
-  std::byte* to;
-  ptx::Barrier* full;
-
-  VD_DEVICE void copy_asynchronously() const {
-    const ptx::Eviction eviction =
-        (load.flags & code::Load::kEvictFirst) != 0 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
-    if (load.link == Link::kLocal) {
-      copy_within_core();
-    } else if (frame.bulk_copies) {
-      copy_in_bulk(eviction);
-    } else {
-      copy_by_units(eviction);
-    }
+/// Walks the chunks of one run: down its segments, then across them.
+class ChunkWalk {
+ public:
+  ChunkWalk() = default;
+  VD_DEVICE ChunkWalk(const Frame& frame, const code::Load& load, const Run& run)
+      : bytes_left_(run.count > 0 ? load.segment_bytes : 0),
+        count_(run.count),
+        pitch_(load.pitch),
+        piece_bytes_(load.piece_bytes),
+        chunk_segments_(load.chunk_segments) {
+    const bool indexed = (load.flags & code::Load::kIndexed) != 0;
+    indices_ = indexed ? run.first : kNotIndexed;
+    const uint64_t skipped = indexed ? 0 : uint64_t{pitch_} * static_cast<uint32_t>(run.first);
+    origin_ = reinterpret_cast<const std::byte*>(reinterpret_cast<uintptr_t>(frame.bases.of[load.base]) +
+                                                 load.address + skipped +
+                                                 static_cast<uint32_t>(run.column) * load.column_bytes);
   }
 
-  /// Goes through registers, so that it can poll and can pick rows out of their groups.
-  VD_DEVICE void copy_by_threads(Waiter waiter) const {
-    constexpr int kDeep = 16, kShallow = 4;
-    const uint32_t units = chunk.bytes(load) / kUnitBytes, segments = chunk.segments(load, run);
-    auto* target = reinterpret_cast<ptx::Quad*>(to);
-    if (segments == 1 && load.row_shift == 0) {
-      const auto* source = reinterpret_cast<const ptx::Quad*>(chunk.source(frame, load, run, 0));
-      const auto from = [&](int unit) { return source + unit; };
-      const auto into = [&](int unit) { return target + unit; };
-      if (units <= kDeep / 2 * ptx::kWarpSize) {
-        poll_and_copy<kDeep / 2>(waiter, units, from, into);
-      } else {
-        poll_and_copy<kDeep>(waiter, units, from, into);
-      }
-    } else {
-      poll_and_copy<kShallow>(
-          waiter, segments * units,
-          [&](uint32_t unit) {
-            const auto* source =
-                reinterpret_cast<const ptx::Quad*>(chunk.source(frame, load, run, unit / units));
-            return source + (unit % units << load.row_shift);
-          },
-          [&](uint32_t unit) {
-            return target + (unit / units * (load.piece_bytes / kUnitBytes) + unit % units);
-          });
-    }
-    ptx::sync_warp();
-    if (lane_index() == 0) ptx::barrier_arrive(full);
+  VD_DEVICE bool has_ended() const { return static_cast<int32_t>(bytes_left_) <= 0; }
+  VD_DEVICE bool is_indexed() const { return indices_ != kNotIndexed; }
+  VD_DEVICE uint32_t segments() const { return lesser(chunk_segments_, count_ - segment_); }
+  /// Of each segment.
+  VD_DEVICE uint32_t bytes() const { return lesser(piece_bytes_, bytes_left_); }
+  /// Between segments in shared memory.
+  VD_DEVICE uint32_t spacing() const { return piece_bytes_; }
+
+  /// Where this chunk's part of one of its segments begins.
+  VD_DEVICE const std::byte* source(const Frame& frame, const code::Load& load, uint32_t segment) const {
+    if (!is_indexed()) return plain_source(segment);
+    return origin_ +
+           uint64_t{pitch_} * looked_up(frame, load, indices_ + static_cast<int32_t>(segment_ + segment));
+  }
+  VD_DEVICE const std::byte* plain_source(uint32_t segment = 0) const {
+    return origin_ + uint64_t{pitch_} * (segment_ + segment);
+  }
+
+  /// The same, for a load that picks single rows out of their groups.
+  VD_DEVICE const std::byte* picked_source(const Frame& frame, const code::Load& load, const Run& run,
+                                           uint32_t segment) const {
+    return segment_address(frame, load, run, static_cast<int>(segment_ + segment)) +
+           ((load.segment_bytes - bytes_left_) << load.row_shift);
+  }
+
+  VD_DEVICE void advance() {
+    segment_ += chunk_segments_;
+    const uint32_t across = segment_ < count_ ? 0 : piece_bytes_;
+    segment_ = segment_ < count_ ? segment_ : 0;
+    origin_ += across;
+    bytes_left_ -= across;
   }
 
  private:
-  VD_DEVICE void copy_within_core() const {
-    const uint32_t segments = chunk.segments(load, run), units = chunk.bytes(load) / kUnitBytes;
-    const std::byte* from = ptx::shared_memory() + frame.held_offset + chunk.first_byte +
-                            static_cast<uint32_t>(load.address) +
-                            size_t{(run.first + chunk.first_segment) * load.pitch};
+  static constexpr int32_t kNotIndexed = -1;
+
+  const std::byte* origin_ = nullptr;
+  int32_t indices_ = kNotIndexed;  // their offset in the step table
+  uint32_t segment_ = 0;
+  uint32_t bytes_left_ = 0;
+  uint32_t count_ = 0, pitch_ = 0, piece_bytes_ = 0, chunk_segments_ = 0;
+};
+
+enum class Copies : uint8_t {
+  kBulk,     // one thread issues them
+  kByLanes,  // 16 bytes at a time, by a whole warp
+};
+
+/// Lap `lap` of `place` ends when bulk copies have delivered `bytes`.
+VD_DEVICE void begin_landing(Place& place, uint32_t lap, uint32_t bytes) {
+  ptx::store_shared_relaxed(&place.begun, lap + 1);
+  ptx::barrier_arrive_expect(&place.full, bytes);
+}
+
+/// Ends lap `lap` of `place` for a whole warp.
+VD_DEVICE void end_landing(Place& place, uint32_t lap) {
+  ptx::sync_warp();
+  if (lane_index() != 0) return;
+  ptx::store_shared_relaxed(&place.begun, lap + 1);
+  ptx::barrier_arrive(&place.full);
+}
+
+/// Starts to copy the current chunk to `to`. Its landing completes lap `lap` of `place`.
+template <Copies How>
+VD_DEVICE void copy_chunk(const Frame& frame, const code::Load& load, const ChunkWalk& chunk,
+                          ptx::Eviction eviction, std::byte* to, Place& place, uint32_t lap) {
+  const uint32_t segments = chunk.segments(), bytes = chunk.bytes(), spacing = chunk.spacing();
+  if constexpr (How == Copies::kBulk) {
+    begin_landing(place, lap, segments * bytes);
+    uint32_t segment = 0;
     VD_NO_UNROLL
-    for (uint32_t segment = 0; segment < segments; ++segment) {
-      const auto* source = reinterpret_cast<const ptx::Quad*>(from + size_t{segment * load.pitch});
-      auto* target = reinterpret_cast<ptx::Quad*>(to + size_t{segment * load.piece_bytes});
-      VD_NO_UNROLL
-      for (uint32_t unit = lane_index(); unit < units; unit += ptx::kWarpSize) target[unit] = source[unit];
+    for (; !chunk.is_indexed() && segment + 4 <= segments; segment += 4) {
+      VD_UNROLL
+      for (uint32_t i = 0; i < 4; ++i)
+        ptx::bulk_copy(to + (segment + i) * spacing, chunk.plain_source(segment + i), bytes, &place.full,
+                       eviction);
     }
-    ptx::sync_warp();
-    if (lane_index() == 0) ptx::barrier_arrive(full);
-  }
-
-  VD_DEVICE void copy_in_bulk(ptx::Eviction eviction) const {
-    const uint32_t segments = chunk.segments(load, run), bytes = chunk.bytes(load);
-    if (lane_index() == 0) ptx::barrier_arrive_expect(full, segments * bytes);
-    ptx::sync_warp();
     VD_NO_UNROLL
-    for (uint32_t segment = lane_index(); segment < segments; segment += ptx::kWarpSize)
-      ptx::bulk_copy(to + size_t{segment * load.piece_bytes}, chunk.source(frame, load, run, segment), bytes,
-                     full, eviction);
-  }
-
-  VD_DEVICE void copy_by_units(ptx::Eviction eviction) const {
-    const uint32_t segments = chunk.segments(load, run), bytes = chunk.bytes(load);
+    for (; segment < segments; ++segment)
+      ptx::bulk_copy(to + segment * spacing, chunk.source(frame, load, segment), bytes, &place.full,
+                     eviction);
+  } else {
     VD_NO_UNROLL
-    for (uint32_t segment = 0; segment < segments; ++segment) {
-      const std::byte* from = chunk.source(frame, load, run, segment);
-      std::byte* into = to + size_t{segment * load.piece_bytes};
+    for (uint32_t segment = 0; segment < segments; ++segment, to += spacing) {
+      const std::byte* from = chunk.source(frame, load, segment);
       for (uint32_t byte = lane_index() * kUnitBytes; byte < bytes; byte += ptx::kWarpSize * kUnitBytes)
-        ptx::async_copy(into + byte, from + byte, eviction);
+        ptx::async_copy(to + byte, from + byte, eviction);
     }
-    ptx::async_copy_hold(full);
-    ptx::sync_warp();
-    if (lane_index() == 0) ptx::barrier_arrive(full);
+    ptx::async_copy_hold(&place.full);
+    end_landing(place, lap);
+  }
+}
+
+/// A block must not end while copies into its memory are in flight, as they may be after an abort.
+VD_DEVICE void drain_copies() {
+  VD_NO_UNROLL
+  for (Place& place : control().places) {
+    VD_NO_UNROLL
+    for (uint32_t begun = 0; (begun = ptx::load_shared_relaxed(&place.begun)) > 0;)
+      if (ptx::barrier_test(&place.full, (begun - 1) & 1)) break;
+  }
+}
+
+VD_DEVICE bool is_held(const code::Load& load) { return load.barrier != code::kNoBarrier; }
+VD_DEVICE Place& held_place(const code::Load& load) {
+  return control().places[kFirstHeldPlace + load.barrier];
+}
+VD_DEVICE std::byte* held_data(const Frame& frame, const code::Load& load) {
+  return ptx::shared_memory() + (frame.held_offset + load.held_offset);
+}
+
+/// A position in a flow.
+class FlowReader {
+ protected:
+  VD_DEVICE FlowReader(const Frame& frame, Flow flow, bool leads)
+      : frame_(frame),
+        keeps_time_(leads && frame.load_stamps != nullptr),
+        flow_(static_cast<int>(flow)),
+        extent_(frame.cores[ptx::block_index()].flows[flow_]),
+        next_(Cursor::start_of(frame.rings[flow_])) {}
+
+  template <class IsDone>
+  VD_DEVICE bool await(WaitCause cause, IsDone is_done) const {
+    return wait_until(frame_, {flow_, index_}, cause, is_done);
   }
 
-  // The data is its own flag: a word has arrived once it differs from `kUnwritten`. A lane has up to
-  // `Depth` reads in flight, and repeats only those that failed.
-  template <int Depth, class From, class Into>
-  VD_DEVICE void poll_and_copy(Waiter waiter, uint32_t units, From from, Into into) const {
-    const bool polled = load.link == Link::kPolled;
-    VD_NO_UNROLL
-    for (int first = lane_index(); first < static_cast<int>(units); first += Depth * ptx::kWarpSize) {
-      uint32_t missing =
-          (1U << lesser<uint32_t>(Depth, ceil_div<uint32_t>(units - first, ptx::kWarpSize))) - 1;
-      const bool arrived = wait_until(frame, waiter, WaitCause::kPolledData, [&] {
-        ptx::Quad seen[Depth] = {};  // left unset, these would hold registers throughout the kernel
-        VD_UNROLL
-        for (int i = 0; i < Depth; ++i)
-          if ((missing >> i & 1) != 0) seen[i] = ptx::load_relaxed(from(first + i * ptx::kWarpSize));
-        VD_UNROLL
-        for (int i = 0; i < Depth; ++i) {
-          if ((missing >> i & 1) == 0) continue;
-          const auto [x, y, z, w] = seen[i];
-          if (polled && greater(greater(x, y), greater(z, w)) == kUnwritten) continue;
-          *into(first + i * ptx::kWarpSize) = seen[i];
-          missing &= ~(1U << i);
-        }
-        return missing == 0;
-      });
-      if (!arrived) return;
-    }
+  VD_DEVICE bool await_turn(uint32_t after) const {
+    return await(WaitCause::kEarlierTask,
+                 [&] { return ptx::load_shared_acquire(&control().tasks_done) >= after; });
   }
+
+  VD_DEVICE bool await_counter(const code::Load& load) {
+    if (load.link != Link::kCounter || load.counter == acquired_) return true;
+    const uint32_t* word = counter_word(frame_, load.counter);
+    const uint32_t target = counter_target(frame_, load);
+    // An acquiring read empties L1, where the step table and the bulk flow's loads are, so there is only one.
+    if (!await(WaitCause::kCounter, [&] { return has_reached(ptx::load_relaxed(word), target); }))
+      return false;
+    ptx::load_acquire(word);
+    acquired_ = load.counter;
+    ptx::fence_async_global();
+    return true;
+  }
+
+  VD_DEVICE Place& next_place() const { return control().places[flow_ * kMaxSlots + next_.slot]; }
+
+  VD_DEVICE void stamp(uint64_t LoadStamp::* moment) const {
+    if (keeps_time_) [[unlikely]]
+      frame_.load_stamps[extent_.first + index_].*moment = ptx::global_time_ns();
+  }
+
+  const Frame& frame_;
+  const bool keeps_time_;
+  const int flow_;
+  const code::Extent extent_;
+  uint32_t index_ = 0;  // of the current load
+  Cursor next_;
+
+ private:
+  uint32_t acquired_ = code::kNoCounter;
 };
 
 }  // namespace vdcores::gpu

@@ -1,44 +1,57 @@
 // The persistent kernel. It runs any program whose handlers are in its list.
+//
+// Eight warps of each SM are its compute core, and four its memory core. A load starts as soon as its
+// data exists and it has a place, whatever the compute core is doing. One warp issues an instruction
+// every five cycles or so, and a chunk arrives every thousand, so each loop here counts its instructions.
 #pragma once
 
+#include "runtime/cuda/bulk_flow.h"
 #include "runtime/cuda/compute_core.h"
-#include "runtime/cuda/memory_core.h"
 #include "runtime/cuda/ptx/warpgroup.h"
+#include "runtime/cuda/small_flow.h"
 
 namespace vdcores::gpu {
 
 VD_DEVICE void set_up_control(const Frame& frame) {
   Control& shared = control();
   const int thread = ptx::thread_index();
-  if (thread < kPlaces) {
-    ptx::barrier_init(&shared.full[thread], 1);
-    shared.begun[thread] = 0;
+  // The lanes of a warp would set up barriers one after another.
+  if (lane_index() == 0) {
+    VD_UNROLL
+    for (int place = Core::warp(); place < kPlaces; place += kThreads / ptx::kWarpSize) {
+      ptx::barrier_init(&shared.places[place].full, 1);
+      ptx::barrier_init(&shared.places[place].empty, kComputeWarps);
+      shared.places[place].begun = 0;
+    }
   }
-  if (thread < kFirstHeldPlace) ptx::barrier_init(&shared.empty[thread], kComputeWarps);
-  if (thread < kComputeWarps * kFlows) shared.cursors[thread / kFlows][thread % kFlows] = {};
-  if (thread < kSmallWarps) shared.small_loads_begun[thread] = 0;
+  if (thread < kComputeWarps * kFlows)
+    shared.cursors[thread / kFlows][thread % kFlows] = Cursor::start_of(frame.rings[thread % kFlows]);
   if (thread < code::kBases)
     shared.bases.of[thread] =
         thread == code::kHeldMemory ? ptx::shared_memory() + frame.held_offset : frame.bases.of[thread];
   if (thread == 0) {
     shared.bases.to_next_polled = frame.bases.to_next_polled;
+    ptx::barrier_init(&shared.task_fetched, 1);
+    shared.task_extent = frame.cores[ptx::block_index()].tasks;
+    shared.small_loads_begun = 0;
     shared.tasks_done = 0;
     shared.aborted = 0;
   }
   ptx::fence_async_shared();
 }
 
-/// A block must not end while copies into its memory are in flight, as they may be after an abort.
-VD_DEVICE void drain_copies() {
-  const int place = ptx::thread_index() - kComputeThreads;
-  if (place >= kPlaces || control().begun[place] == 0) return;
-  VD_NO_UNROLL
-  while (!ptx::barrier_try_wait(&control().full[place], (control().begun[place] - 1) & 1)) {
-  }
+/// Whether a handler asks, by a member `kHasLargeTiles`, for the registers that deep polls would take.
+template <class... Handler>
+constexpr bool has_large_tiles(TypeList<Handler...> /*handlers*/) {
+  return (requires { Handler::kHasLargeTiles; } || ...);
 }
 
 template <class Handlers>
 VD_DEVICE void run_block(const Frame& frame) {
+  // Where the card allows it, the memory core passes some of its registers to the compute core.
+  constexpr bool kLargeTiles = has_large_tiles(Handlers{});
+  constexpr int kComputeRegisters = kLargeTiles ? 208 : 192,
+                kMemoryRegisters = 3 * 168 - 2 * kComputeRegisters;
   const bool follows_fault = ptx::thread_index() == 0 && ptx::load_relaxed(frame.aborted) != 0;
   set_up_control(frame);
   if (ptx::sync_threads_any(kBlockBarrier, kThreads, follows_fault)) return;
@@ -51,13 +64,12 @@ VD_DEVICE void run_block(const Frame& frame) {
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
   if (warp < kComputeWarps + kSmallWarps) {
-    SmallFlow(frame, warp - kComputeWarps).run();
-  } else {
-    BulkFlow(frame).run();
+    SmallFlow<kLargeTiles ? 4 : 16>(frame, warp - kComputeWarps).run();
+  } else if (!frame.bulk_copies) {
+    BulkFlow<Copies::kByLanes>(frame).run();
+  } else if (ptx::elect_one()) {  // the other lanes leave: waiting, they would take turns with this one
+    BulkFlow<Copies::kBulk>(frame).run();
   }
-  ptx::sync_warp();
-  ptx::sync_threads(kMemoryBarrier, kThreads - kComputeThreads);
-  drain_copies();
 }
 
 #ifdef __CUDACC__

@@ -22,8 +22,8 @@ class ScheduleFile : public ::testing::Test {
 
 TEST(Schedule, LaterRulesWinAndTheRestIsInherited) {
   const Schedule schedule =
-      Schedule::parse("prefetch=4,run_ahead=0 [*.mlp] tile=32, sms=0-2+7 [layers.1] tile=16 split=k");
-  EXPECT_EQ(schedule.pacing.prefetch, 4);
+      Schedule::parse("ahead_in_flight=4,run_ahead=0 [*.mlp] tile=32, sms=0-2+7 [layers.1] tile=16 split=k");
+  EXPECT_EQ(schedule.pacing.ahead_in_flight, 4);
   EXPECT_EQ(schedule.of("head").tile, 0);
   EXPECT_EQ(schedule.of("layers.0.mlp.up").tile, 32);
   const Schedule own = schedule.of("layers.1.mlp.up");
@@ -50,7 +50,7 @@ TEST(Schedule, PatternsMatchWholeNamesOrTheirDottedBeginnings) {
 TEST(Schedule, MistakesAreRefusedByName) {
   const std::pair<const char*, const char*> mistakes[] = {
       {"prefech=1", R"(no option "prefech" for a program; the options are)"},
-      {"[x] prefetch=1", R"(no option "prefetch" for an operator)"},
+      {"[x] ahead_in_flight=1", R"(no option "ahead_in_flight" for an operator)"},
       {"run_ahead=2", R"(run_ahead takes a whole number from 0 to 1, not "2")"},
       {"tile=16x", "tile takes a whole number"},
       {"tile=99999999999", "tile takes a whole number"},

@@ -147,10 +147,6 @@ void bulk_copy(void* to, const void* from, uint32_t bytes, Barrier* barrier, Evi
   });
 }
 
-void bulk_prefetch_l2(const void* from, uint32_t bytes) {
-  check_source(Gpu::current(), __func__, from, bytes);
-}
-
 void async_copy(void* to, const void* from, Eviction /*eviction*/) {
   Gpu& gpu = Gpu::current();
   uint64_t& last_landing = gpu.thread().async_copies_land_at;

@@ -108,6 +108,11 @@ bool any_lane(bool vote) {
 }
 
 // The hardware promises only a time between none and twice the one asked for.
+bool elect_one() {
+  sync_warp();
+  return thread_index() % kWarpSize == 0;
+}
+
 void sleep_ns(uint32_t duration) {
   Gpu& gpu = Gpu::current();
   gpu.sleep(gpu.random().below(2 * std::min(duration, kMaxSleepNs) + 1));

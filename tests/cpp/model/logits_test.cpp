@@ -92,9 +92,9 @@ TEST_P(Logits, BatchesOfEightThenOneThenEight) {
 }
 
 TEST_P(Logits, EverySchedule) {
-  for (const char* schedule : {"run_ahead=0", "polled_links=0", "local_links=0", "poll_early=1,prefetch=4",
-                               "bulk_copies=0,shared_kib=99", "cores=1", "bulk_slots=1,small_slots=1",
-                               "k_splits=2", "polled_rows=64"}) {
+  for (const char* schedule : {"run_ahead=0", "polled_links=0", "local_links=0",
+                               "poll_early=1,ahead_in_flight=1", "bulk_copies=0,shared_kib=99", "cores=1",
+                               "bulk_slots=1,small_slots=1", "k_splits=2", "polled_rows=64"}) {
     SCOPED_TRACE(schedule);
     load({.hidden = 528, .inner = 64}, {.schedule = schedule});
     expect_right({2, 1, 1}, 1);

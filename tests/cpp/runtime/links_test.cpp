@@ -95,9 +95,9 @@ TEST(Counters, AreComparedRightlyAcrossTheirWrap) {
   for (const uint32_t epoch :
        {1U, UINT32_MAX / 264 + 1, UINT32_MAX / 132, UINT32_MAX / 132 + 1, UINT32_MAX, 0U}) {
     const Frame frame{.epoch = epoch};
-    EXPECT_FALSE(counter_reached(frame, load, (epoch - 1) * 132)) << epoch;
-    EXPECT_FALSE(counter_reached(frame, load, epoch * 132 - 1)) << epoch;
-    EXPECT_TRUE(counter_reached(frame, load, epoch * 132)) << epoch;
+    EXPECT_FALSE(has_reached((epoch - 1) * 132, counter_target(frame, load))) << epoch;
+    EXPECT_FALSE(has_reached(epoch * 132 - 1, counter_target(frame, load))) << epoch;
+    EXPECT_TRUE(has_reached(epoch * 132, counter_target(frame, load))) << epoch;
   }
 }
 

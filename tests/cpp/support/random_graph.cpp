@@ -48,7 +48,7 @@ Schedule random_schedule(uint64_t seed, const Machine& machine) {
   };
   Schedule schedule = Schedule::parse(
       sometimes({"run_ahead=0", "polled_links=0", "local_links=0", "poll_early=1", "polled_rows=64",
-                 "prefetch=3", "bulk_slots=1", "bulk_slots=2", "small_slots=1", "small_slots=2",
+                 "polled_kib=1", "bulk_slots=1", "bulk_slots=2", "small_slots=1", "small_slots=2",
                  "ahead_in_flight=1", "urgent_in_flight=1", "small_chunk_bytes=512"}));
   for (int index = 0; index < kMostOperators; ++index) {
     const uint64_t first = random() % machine.cores, last = first + random() % (machine.cores - first);

@@ -35,10 +35,6 @@ VD_PTX void bulk_copy(void* to, const void* from, uint32_t bytes, Barrier* barri
       : "memory");
 }
 
-VD_PTX void bulk_prefetch_l2(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 VD_PTX void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 VD_PTX void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
@@ -46,7 +42,6 @@ VD_PTX void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: 
 #else  // No bulk copies, and so no second proxy to order against.
 
 VD_PTX void bulk_copy(void*, const void*, uint32_t, Barrier*, Eviction) { __trap(); }
-VD_PTX void bulk_prefetch_l2(const void*, uint32_t) {}
 VD_PTX void fence_async_shared() {}
 VD_PTX void fence_async_global() {}
 

@@ -39,6 +39,8 @@ VD_PTX bool sync_threads_any(int id, int threads, bool vote);
 VD_PTX uint32_t shuffle(uint32_t value, int from_lane);
 VD_PTX uint32_t shuffle_xor(uint32_t value, int lane_mask);
 VD_PTX bool any_lane(bool vote);
+/// True in one lane. The compiler then knows that there is only one, which makes bulk copies cheaper.
+VD_PTX bool elect_one();
 VD_PTX void sleep_ns(uint32_t duration);
 /// The same on every SM, but it may tick coarsely.
 VD_PTX uint64_t global_time_ns();
@@ -58,7 +60,6 @@ VD_PTX bool barrier_try_wait(Barrier* barrier, uint32_t parity);
 // Asynchronous copies from global to shared memory. Addresses and sizes are multiples of 16.
 enum class Eviction : uint8_t { kNormal, kFirst };
 VD_PTX void bulk_copy(void* to, const void* from, uint32_t bytes, Barrier* barrier, Eviction eviction);
-VD_PTX void bulk_prefetch_l2(const void* from, uint32_t bytes);
 /// Sixteen bytes, on cards without bulk copies.
 VD_PTX void async_copy(void* to, const void* from, Eviction eviction);
 /// Keeps the barrier's phase open until this thread's `async_copy`s so far have landed. It does not

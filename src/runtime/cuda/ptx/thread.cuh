@@ -43,6 +43,16 @@ VD_PTX uint32_t shuffle_xor(uint32_t value, int lane_mask) {
 
 VD_PTX bool any_lane(bool vote) { return __any_sync(kAllLanes, vote) != 0; }
 
+VD_PTX bool elect_one() {
+#if __CUDA_ARCH__ >= 900
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+#else
+  return thread_index() % kWarpSize == 0;
+#endif
+}
+
 VD_PTX void sleep_ns(uint32_t duration) { asm volatile("nanosleep.u32 %0;" ::"r"(duration)); }
 
 VD_PTX uint64_t global_time_ns() {

@@ -1,0 +1,100 @@
+// The memory core's bulk flow: weights and state, which run ahead as far as the ring allows.
+#pragma once
+
+#include "runtime/cuda/copies.h"
+
+namespace vdcores::gpu {
+
+/// One thread, or without bulk copies one warp.
+template <Copies How>
+class BulkFlow : FlowReader {
+ public:
+  VD_DEVICE explicit BulkFlow(const Frame& frame)
+      : FlowReader(frame, Flow::kBulk, How == Copies::kBulk || lane_index() == 0) {}
+
+  VD_DEVICE void run() {
+    const code::Load* loads = frame_.loads + extent_.first;
+    code::Load next = extent_.count > 0 ? loads[0] : code::Load{};
+    VD_NO_UNROLL
+    for (; index_ < extent_.count; ++index_) {
+      const code::Load load = next;
+      next = loads[lesser(index_ + 1, extent_.count - 1)];
+      if (!execute(load)) return drain_copies();
+    }
+    if (!watch_compute_core()) drain_copies();
+  }
+
+ private:
+  /// Whether every lane that executes loads was successful.
+  VD_DEVICE static bool all(bool succeeded) {
+    return How == Copies::kBulk ? succeeded : !ptx::any_lane(!succeeded);
+  }
+
+  VD_DEVICE bool execute(const code::Load& load) {
+    stamp(&LoadStamp::reached);
+    if (!all(await_turn(load.after) && await_counter(load))) return false;
+    stamp(&LoadStamp::ready);
+    const auto eviction =
+        (load.flags & code::Load::kEvictFirst) != 0 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+    const bool goes_on = each_run(frame_, load, [&](const Run& run) {
+      ChunkWalk chunk(frame_, load, run);
+      if (is_held(load)) {
+        copy_chunk<How>(frame_, load, chunk, eviction, held_data(frame_, load), held_place(load),
+                        load.parity);
+        return true;
+      }
+      // Decoding's weights get a loop of their own, without the branches that other loads need.
+      if (How == Copies::kBulk && load.chunk_segments == 1 && !chunk.is_indexed())
+        return stream(load, chunk, [&](std::byte* to, Place& place, uint32_t lap) {
+          begin_landing(place, lap, chunk.bytes());
+          ptx::bulk_copy(to, chunk.plain_source(), chunk.bytes(), &place.full, eviction);
+        });
+      return stream(load, chunk, [&](std::byte* to, Place& place, uint32_t lap) {
+        copy_chunk<How>(frame_, load, chunk, eviction, to, place, lap);
+      });
+    });
+    stamp(&LoadStamp::issued);
+    return goes_on;
+  }
+
+  template <class Copy>
+  VD_DEVICE bool stream(const code::Load& load, ChunkWalk& chunk, Copy copy) {
+    VD_NO_UNROLL
+    for (; !chunk.has_ended(); chunk.advance()) {
+      Place& place = next_place();
+      if (!all(await(WaitCause::kSlot, [&] { return has_room(load, place); }))) return false;
+      copy(next_.data(), place, next_.lap);
+      next_.step();
+      ++in_flight_;
+    }
+    return true;
+  }
+
+  // The three reads go out together. Whatever is in flight delays every poll, so the queue is shallower
+  // until the compute core has been fed.
+  VD_DEVICE bool has_room(const code::Load& load, Place& place) {
+    const bool is_urgent = ptx::load_shared_relaxed(&control().small_loads_begun) >= load.urgent_at;
+    const bool oldest_has_landed = ptx::barrier_test(&control().places[landed_.slot].full, landed_.parity());
+    const bool is_free = ptx::barrier_test(&place.empty, next_.parity() ^ 1);
+    const uint32_t landed = oldest_has_landed && in_flight_ > 0 ? 1 : 0;
+    landed_.step(landed);
+    in_flight_ -= landed;
+    return is_free && in_flight_ < (is_urgent ? frame_.urgent_in_flight : frame_.ahead_in_flight);
+  }
+
+  // The compute core's waits have no deadline, so someone must outlast it.
+  VD_DEVICE bool watch_compute_core() const {
+    const uint32_t tasks = control().task_extent.count;
+    const auto done = [] { return ptx::load_shared_relaxed(&control().tasks_done); };
+    VD_NO_UNROLL
+    for (uint32_t running = done(); running < tasks; running = done())
+      if (!wait_until(frame_, {-1, running}, WaitCause::kLastTask, [&] { return done() > running; }))
+        return false;
+    return true;
+  }
+
+  Cursor landed_ = next_;  // the oldest chunk that is not known to have landed
+  uint32_t in_flight_ = 0;
+};
+
+}  // namespace vdcores::gpu

@@ -1,0 +1,183 @@
+// The memory core's small flow: activations, which wait for other SMs.
+#pragma once
+
+#include "runtime/cuda/copies.h"
+
+namespace vdcores::gpu {
+
+/// Each of three warps walks the whole flow, and serves the slots and held barriers that are its own.
+/// A lane polls up to `MostDepth` units at once.
+template <int MostDepth>
+class SmallFlow : FlowReader {
+ public:
+  VD_DEVICE SmallFlow(const Frame& frame, int warp)
+      : FlowReader(frame, Flow::kSmall, lane_index() == 0),
+        window_(control().small_loads[warp]),
+        mine_(kEveryThird << warp) {}
+
+  VD_DEVICE void run() {
+    uint64_t fetched = fetch(0);
+    VD_NO_UNROLL
+    for (; index_ < extent_.count; ++index_) {
+      if (index_ % kLoadWindow == 0) {
+        stash(fetched, window_);
+        fetched = fetch(index_ + kLoadWindow);
+      }
+      if (!execute(window_[index_ % kLoadWindow])) return drain_copies();
+    }
+  }
+
+ private:
+  static_assert(kSmallWarps == 3);
+  static constexpr uint32_t kEveryThird = 0b1001001001001001;
+
+  /// This lane's part of the window of loads from `first` on.
+  VD_DEVICE uint64_t fetch(uint32_t first) const {
+    constexpr uint32_t kLanesPerLoad = ptx::kWarpSize / kLoadWindow;
+    if (first + lane_index() / kLanesPerLoad >= extent_.count) return 0;
+    return reinterpret_cast<const uint64_t*>(frame_.loads + (extent_.first + first))[lane_index()];
+  }
+
+  VD_DEVICE static void stash(uint64_t fetched, code::Load* window) {
+    ptx::sync_warp();
+    __builtin_memcpy(reinterpret_cast<uint64_t*>(window) + lane_index(), &fetched, sizeof fetched);
+    ptx::sync_warp();
+  }
+
+  VD_DEVICE bool execute(const code::Load& load) {
+    const bool held = is_held(load);
+    is_first_chunk_ = true;
+    const bool goes_on = each_run(frame_, load, [&](const Run& run) {
+      VD_NO_UNROLL
+      for (ChunkWalk chunk(frame_, load, run); !chunk.has_ended(); chunk.advance()) {
+        if (is_mine(held ? load.barrier : next_.slot) && !serve(load, run, chunk)) return false;
+        if (!held) next_.step();
+        is_first_chunk_ = false;
+      }
+      return true;
+    });
+    if (is_mine(0)) count_if_first();  // of a load that had no chunks
+    return goes_on;
+  }
+
+  VD_DEVICE bool is_mine(uint32_t place) const { return (mine_ >> place & 1) != 0; }
+
+  VD_DEVICE void count_if_first() const {
+    if (is_first_chunk_ && lane_index() == 0) ptx::add_shared_relaxed(&control().small_loads_begun, 1);
+  }
+
+  VD_DEVICE bool serve(const code::Load& load, const Run& run, const ChunkWalk& chunk) {
+    if (is_first_chunk_) stamp(&LoadStamp::reached);
+    const bool held = is_held(load);
+    Place& place = held ? held_place(load) : next_place();
+    std::byte* to = held ? held_data(frame_, load) : next_.data();
+    const uint32_t lap = held ? load.parity : next_.lap;
+    bool goes_on =
+        held || await(WaitCause::kSlot, [&] { return ptx::barrier_try_wait(&place.empty, (lap & 1) ^ 1); });
+    goes_on = goes_on && await_turn(load.after);
+
+    if (load.link == Link::kPolled || load.row_shift != 0) {
+      goes_on = goes_on && await_counter(load);
+      if (is_first_chunk_) stamp(&LoadStamp::ready);
+      goes_on = goes_on && copy_by_threads(load, run, chunk, reinterpret_cast<ptx::Quad*>(to));
+      if (ptx::any_lane(!goes_on)) return false;
+      end_landing(place, lap);
+    } else if (load.link == Link::kLocal) {
+      if (ptx::any_lane(!goes_on)) return false;
+      if (is_first_chunk_) stamp(&LoadStamp::ready);
+      copy_within_core(chunk, to);
+      end_landing(place, lap);
+    } else {
+      ptx::fence_async_shared();  // threads have read or written what this replaces
+      goes_on = goes_on && (lane_index() != 0 || await_counter(load));
+      ptx::sync_warp();
+      // After an abort a slot may have been released before its last copy landed.
+      if (ptx::any_lane(!goes_on || is_aborted())) return false;
+      if (is_first_chunk_) stamp(&LoadStamp::ready);
+      if (!frame_.bulk_copies) {
+        copy_chunk<Copies::kByLanes>(frame_, load, chunk, ptx::Eviction::kNormal, to, place, lap);
+      } else if (ptx::elect_one()) {
+        copy_chunk<Copies::kBulk>(frame_, load, chunk, ptx::Eviction::kNormal, to, place, lap);
+      }
+    }
+    count_if_first();
+    stamp(&LoadStamp::issued);
+    return true;
+  }
+
+  VD_DEVICE void copy_within_core(const ChunkWalk& chunk, std::byte* to) const {
+    VD_NO_UNROLL
+    for (uint32_t segment = 0; segment < chunk.segments(); ++segment, to += chunk.spacing()) {
+      // Held memory has no base in the frame, so this address is an offset into it.
+      const auto offset = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(chunk.plain_source(segment)));
+      const auto* from =
+          reinterpret_cast<const ptx::Quad*>(ptx::shared_memory() + (frame_.held_offset + offset));
+      VD_NO_UNROLL
+      for (uint32_t unit = lane_index(); unit < chunk.bytes() / kUnitBytes; unit += ptx::kWarpSize)
+        reinterpret_cast<ptx::Quad*>(to)[unit] = from[unit];
+    }
+  }
+
+  /// Goes through registers, so that it can poll and can pick rows out of their groups.
+  VD_DEVICE bool copy_by_threads(const code::Load& load, const Run& run, const ChunkWalk& chunk,
+                                 ptx::Quad* to) const {
+    const int units = static_cast<int>(chunk.bytes() / kUnitBytes),
+              segments = static_cast<int>(chunk.segments());
+    if (segments == 1 && load.row_shift == 0) {
+      const auto* from = reinterpret_cast<const ptx::Quad*>(chunk.source(frame_, load, 0));
+      const auto source = [&](int unit) { return from + unit; };
+      const auto target = [&](int unit) { return to + unit; };
+      if constexpr (MostDepth > 8)
+        if (units <= 8 * ptx::kWarpSize) return poll_and_copy<8>(true, units, source, target);
+      return poll_and_copy<MostDepth>(true, units, source, target);
+    }
+    return poll_and_copy<4>(
+        load.link == Link::kPolled, segments * units,
+        [&](int unit) {
+          const int segment = segments == 1 ? 0 : unit / units;
+          const auto* from =
+              reinterpret_cast<const ptx::Quad*>(chunk.picked_source(frame_, load, run, segment));
+          return from + ((unit - segment * units) << load.row_shift);
+        },
+        [&](int unit) {
+          const int segment = segments == 1 ? 0 : unit / units;
+          return to + (unit + segment * (static_cast<int>(chunk.spacing() / kUnitBytes) - units));
+        });
+  }
+
+  // The data is its own flag: a word has arrived once it differs from `kUnwritten`. A lane has up to
+  // `Depth` reads in flight, and repeats only those that failed.
+  template <int Depth, class Source, class Target>
+  VD_DEVICE bool poll_and_copy(bool polled, int units, Source source, Target target) const {
+    VD_NO_UNROLL
+    for (int first = lane_index(); first < units; first += Depth * ptx::kWarpSize) {
+      const uint32_t wanted =
+          (1U << lesser<uint32_t>(Depth, ceil_div<uint32_t>(units - first, ptx::kWarpSize))) - 1;
+      uint32_t missing = wanted;
+      ptx::Quad seen[Depth] = {};  // left unset, these would hold registers throughout the kernel
+      const bool arrived = await(WaitCause::kPolledData, [&] {
+        VD_UNROLL
+        for (int i = 0; i < Depth; ++i)
+          if ((missing >> i & 1) != 0) seen[i] = ptx::load_relaxed(source(first + i * ptx::kWarpSize));
+        missing = 0;
+        VD_UNROLL
+        for (int i = 0; i < Depth; ++i)
+          missing |= greater(greater(seen[i].x, seen[i].y), greater(seen[i].z, seen[i].w)) == kUnwritten
+                         ? 1U << i
+                         : 0;
+        return missing == 0 || !polled;
+      });
+      if (!arrived) return false;
+      VD_UNROLL
+      for (int i = 0; i < Depth; ++i)
+        if ((wanted >> i & 1) != 0) *target(first + i * ptx::kWarpSize) = seen[i];
+    }
+    return true;
+  }
+
+  code::Load* window_;
+  uint32_t mine_;  // a bit for each slot or held barrier
+  bool is_first_chunk_ = true;
+};
+
+}  // namespace vdcores::gpu

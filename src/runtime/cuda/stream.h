@@ -1,0 +1,156 @@
+// The compute core's end of a ring. Part of compute_core.h.
+#pragma once
+
+namespace vdcores::gpu {
+
+/// Each warp has its own position in the stream. A slot is free again when all eight have released it.
+template <class T>
+class Core::Stream {
+ public:
+  using Element = T;
+  static constexpr PortKind kKind = PortKind::kStream;
+
+  VD_DEVICE Stream(Core& core, const code::Input& input)
+      : core_(core),
+        input_(input),
+        flow_(static_cast<int>(input.flow)),
+        lane_(lane_index()),
+        at_(kept_cursor()) {
+    if (input.rows < 0) [[unlikely]] {
+      runs_ = RunList(core.frame_.table, input.offset, input.run_word);
+    } else {
+      rows_ = input.rows;
+      left_ = static_cast<int>(input.offset);
+    }
+  }
+
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  VD_DEVICE ~Stream() {
+    skip_rest();
+    VD_NO_UNROLL
+    while (!runs_.empty()) [[unlikely]] {
+      open(runs_.pop(core_.frame_.table, input_.record_words));
+      skip_rest();
+    }
+    ptx::sync_warp();
+    if (input_.load != code::kNoLoad && lane_ == 0) kept_cursor() = at_;
+  }
+
+  VD_DEVICE int rows() const { return rows_; }
+  VD_DEVICE int cols() const { return input_.cols; }
+  VD_DEVICE int chunk_rows() const { return input_.chunk_rows; }
+  VD_DEVICE int chunk_cols() const { return input_.chunk_cols; }
+  VD_DEVICE bool empty() const { return left_ == 0; }
+
+  VD_DEVICE void next_run() {
+    skip_rest();
+    open(runs_.pop(core_.frame_.table, input_.record_words));
+  }
+
+  /// Waits for the current chunk. Row groups lie in it `chunk_cols()` wide.
+  VD_DEVICE const T* front() const {
+    core_.await(1 + flow_, place(at_), at_.parity());
+    return reinterpret_cast<const T*>(at_.data());
+  }
+
+  /// Releases the current chunk, for which this warp has waited.
+  VD_DEVICE void pop() {
+    release(at_, 1);
+    at_.step();
+    --left_;
+  }
+
+  VD_DEVICE void skip_rest() {
+    VD_NO_UNROLL
+    for (; !empty(); pop()) front();
+  }
+
+  /// Passes just enough chunks for other warps to get all of theirs. A warp that needs no more calls this
+  /// or `skip_rest` before it waits for the others.
+  VD_DEVICE void make_way() {
+    VD_NO_UNROLL
+    for (; left_ > static_cast<int>(at_.slots); pop()) front();
+  }
+
+  VD_DEVICE bool has_next() const { return left_ > (is_showing_ ? 1 : 0); }
+
+  VD_DEVICE Tile<T> next() {
+    if (is_showing_) pop();
+    is_showing_ = true;
+    Tile<T> tile =
+        packed_tile<T>(reinterpret_cast<const std::byte*>(front()), 0, chunk_cols(), input_.group_shift);
+    tile.first_row = row_;
+    tile.first_col = col_;
+    tile.rows = lesser(chunk_rows(), rows() - row_);
+    tile.cols = lesser(chunk_cols(), cols() - col_);
+    row_ += chunk_rows();
+    if (row_ >= rows()) row_ = 0, col_ += chunk_cols();
+    return tile;
+  }
+
+  /// Deals the run's chunks in turn to the first `teams` teams of `Warps` neighbouring warps. A warp
+  /// calls `f(index, chunk, release)` for each of its team's, and `f` calls `release()` once.
+  template <int Warps, class F>
+  VD_DEVICE void deal(int teams, F f) {
+    const int team = warp() / Warps, end = team < teams ? left_ : 0;
+    Cursor mine = at_;
+    mine.advance(team);
+    at_.advance(left_);
+    left_ = 0;
+    VD_NO_UNROLL
+    for (int index = team; index < end; index += teams) {
+      core_.await(1 + flow_, place(mine), mine.parity(), mine.lap + 1);
+      f(index, reinterpret_cast<const T*>(mine.data()), [&] { release(mine, kComputeWarps / Warps); });
+      mine.advance(teams);
+    }
+  }
+
+  /// As `deal<1>` for a run of up to eight chunks, without a loop around `f(chunk, release)`.
+  template <class F>
+  VD_DEVICE void deal_one(F f) {
+    Cursor mine = at_;
+    mine.advance(warp());
+    at_.advance(left_);
+    const bool has_chunk = warp() < left_;
+    left_ = 0;
+    if (!has_chunk) return;
+    core_.await(1 + flow_, place(mine), mine.parity(), mine.lap + 1);
+    f(reinterpret_cast<const T*>(mine.data()), [&] { release(mine, kComputeWarps); });
+  }
+
+ private:
+  VD_DEVICE Cursor& kept_cursor() const { return control().cursors[warp()][flow_]; }
+  VD_DEVICE Place& place(const Cursor& cursor) const {
+    return control().places[flow_ * kMaxSlots + cursor.slot];
+  }
+
+  /// Arrives for `warps` warps. The fence orders this warp's reads before the bulk copy that refills the
+  /// slot. The small flow often polls instead, so it fences for itself when it does not.
+  VD_DEVICE void release(const Cursor& cursor, int warps) const {
+    if (flow_ == static_cast<int>(Flow::kBulk)) ptx::fence_async_shared();
+    ptx::sync_warp();
+    if (lane_ < warps) ptx::barrier_arrive(&place(cursor).empty);
+  }
+
+  VD_DEVICE void open(const Run& run) {
+    is_showing_ = false;
+    row_ = col_ = 0;
+    rows_ = run.count << input_.group_shift;
+    left_ = rows_ <= chunk_rows() ? lesser(rows_, 1) : ceil_div(rows_, chunk_rows());
+    if (cols() > chunk_cols()) left_ *= ceil_div(cols(), chunk_cols());
+  }
+
+  Core& core_;
+  const code::Input& input_;
+  const int flow_, lane_;
+  Cursor at_;
+  RunList runs_;
+  int rows_ = 0;             // of the current run
+  int left_ = 0;             // its chunks that this warp has not passed
+  bool is_showing_ = false;  // `next` has handed out the current chunk
+  int row_ = 0, col_ = 0;    // of the next tile
+};
+
+}  // namespace vdcores::gpu
