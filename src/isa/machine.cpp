@@ -17,7 +17,8 @@ Machine Machine::gpu(std::string name, int sms, int block_shared_bytes, bool bul
 Machine Machine::cpu(int threads) {
   // Slots are views on the CPU, so this only bounds what a task may hold.
   constexpr int kSharedBytes = 1 << 20;
-  return {.name = "cpu", .cores = threads, .shared_bytes = kSharedBytes, .polling = false};
+  return {
+      .name = "cpu", .cores = threads, .shared_bytes = kSharedBytes, .polling = false, .tensor_cores = false};
 }
 
 Machine Machine::named(std::string_view name) {

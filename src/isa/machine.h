@@ -8,10 +8,11 @@ namespace vdcores {
 /// What the compiler knows of a device.
 struct Machine {
   std::string name;
-  int cores = 1;            // SMs, or CPU threads
-  int shared_bytes = 0;     // on each core, for rings, held ranges and scratch
-  bool polling = true;      // polled links are quicker than counters here
-  bool bulk_copies = true;  // else the memory core copies 16 bytes a thread
+  int cores = 1;             // SMs, or CPU threads
+  int shared_bytes = 0;      // on each core, for rings, held ranges and scratch
+  bool polling = true;       // polled links are quicker than counters here
+  bool bulk_copies = true;   // else the memory core copies 16 bytes a thread
+  bool tensor_cores = true;  // else products take plain rows of x, and any number of weight rows
 
   /// The GPU that has `sms` SMs and lets a block use `block_shared_bytes`.
   static Machine gpu(std::string name, int sms, int block_shared_bytes, bool bulk_copies);

@@ -11,6 +11,7 @@ namespace vdcores {
 namespace {
 
 constexpr int kSlotBytes = 16384;
+constexpr int kMostPlainTiles = 32;  // in a narrow task without tensor cores, which norms x anew
 
 struct Operands {
   Value x, weight, y;
@@ -30,7 +31,10 @@ void with_variant(int rows, Add add) {
   add.template operator()<Variant>();
 }
 
-// Every core gets an equal run of tiles, and takes up to four at a time along all of k.
+/// The row group in which a product for up to `rows` rows reads x.
+int x_group(const Machine& machine, int rows) { return machine.tensor_cores ? rows : 1; }
+
+// Every core gets an equal run of tiles, and takes a few at a time along all of k.
 template <int Rows>
 void lower_narrow(Tasks<NarrowLinear<Rows>>& tasks, const Operands& operands) {
   const auto& [x, weight, y, options] = operands;
@@ -43,7 +47,8 @@ void lower_narrow(Tasks<NarrowLinear<Rows>>& tasks, const Operands& operands) {
   tasks.need_scratch(sizeof(typename gpu::NarrowProduct<Rows>::Scratch));
 
   const int tile = tasks.schedule().tile;
-  const int at_once = tile > 0 ? lesser(ceil_div(tile, kWeightGroup), gpu::kNarrowTiles) : gpu::kNarrowTiles;
+  const int most = tasks.machine().tensor_cores ? gpu::kNarrowTiles : kMostPlainTiles;
+  const int at_once = tile > 0 ? lesser(ceil_div(tile, kWeightGroup), most) : most;
   for (int share = 0; const Span mine : narrow_shares(weight.rows, tasks.cores())) {
     tasks.begin_share(share++);
     for (int first = mine.begin; first < mine.end(); first += at_once) {
@@ -51,8 +56,9 @@ void lower_narrow(Tasks<NarrowLinear<Rows>>& tasks, const Operands& operands) {
       const Span cols = operands.y_cols(rows);
       tasks.add(args,
                 weight.row_range(rows).in_groups(kWeightGroup).in_chunks(kWeightGroup, gpu::kNarrowChunkCols),
-                x.all().in_groups(Rows).in_chunks(Rows, x_chunk_cols), options.norm.gain.all(),
-                options.bias.col_range(rows), options.add.col_range(cols), y.col_range(cols));
+                x.all().in_groups(x_group(tasks.machine(), Rows)).in_chunks(Rows, x_chunk_cols),
+                options.norm.gain.all(), options.bias.col_range(rows), options.add.col_range(cols),
+                y.col_range(cols));
     }
   }
 }
@@ -103,7 +109,8 @@ void lower_wide(Tasks<WideProduct<Rows>>& tasks, const Operands& operands, const
         tasks.add(
             {options.gate},
             weight.at(weight_rows, k).in_groups(kWeightGroup).in_chunks(tiling.height, gpu::kWideChunkCols),
-            x.at(rows, k).in_groups(Rows).in_chunks(Rows, x_chunk_cols), y.at(rows, cols));
+            x.at(rows, k).in_groups(x_group(tasks.machine(), Rows)).in_chunks(Rows, x_chunk_cols),
+            y.at(rows, cols));
       }
 }
 
