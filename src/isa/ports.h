@@ -164,6 +164,9 @@ class Writer {
     target(row, col).put_one(value);
   }
 
+  /// For the CPU: `count` values of a row, from an even column on.
+  void put_run(int row, int col, const float* values, int count) const;
+
   /// The first `count` of eight columns, from a multiple of eight on.
   VD_DEVICE void put_octet(int row, int col, const Octet& values, int count) const {
     if (count >= Octet::kSize && to_next_ == 0 && col_ % Octet::kSize == 0) {
@@ -261,6 +264,7 @@ struct Sink : OutputPort {
   /// be called more than once for a pair, and its second value is ignored past the last column.
   template <class Core, class PairAt>
   VD_DEVICE void fill(Core& core, Region region, PairAt pair_at) const {
+    if constexpr (!Core::kIsGpu) return core.fill(*this, region, pair_at);
     write([&](const Writer& writer) {
       core.each(region.rows.size, (region.cols.size + 1) / 2, [&](int row, int pair) {
         const int col = 2 * pair;

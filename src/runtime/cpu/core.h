@@ -49,6 +49,25 @@ class Core {
   }
 
   // For the runtime.
+
+  /// `Sink::fill`, by way of a buffer that nothing can alias, which lets the compiler vectorize both sides.
+  template <class PairAt>
+  static void fill(const Sink& sink, Region region, PairAt pair_at) {
+    constexpr int kRunCols = 256;
+    float run[kRunCols];
+    for (int row = 0; row < region.rows.size; ++row)
+      for (int first = 0; first < region.cols.size; first += kRunCols) {
+        const int count = lesser(kRunCols, region.cols.size - first);
+        for (int pair = 0; pair < (count + 1) / 2; ++pair) {
+          const Pair values = pair_at(row, first + 2 * pair);
+          run[2 * pair] = values.first, run[2 * pair + 1] = values.second;
+        }
+        sink.write([&](const Writer& writer) {
+          writer.put_run(region.rows.begin + row, region.cols.begin + first, run, count);
+        });
+      }
+  }
+
   const Frame& frame() const { return frame_; }
   const Bases& bases() const { return bases_; }
   const code::Load& load_of(const code::Input& input) const {
