@@ -1,65 +1,72 @@
 #include "ops/attention/attend_cpu.h"
 
 #include <algorithm>
-#include <utility>
+#include <cstring>
+#include <numeric>
+
+#include "ops/simd/staging.h"
 
 namespace vdcores::cpu {
 
-PieceSoftmax::PieceSoftmax(const AttentionArgs& args, const Piece& piece) : args_(args), piece_(piece) {
-  const size_t heads = size_t{1} * piece.queries.count * args.group;
-  queries_.resize(heads * args.dim);
-  sums_.resize(heads * args.dim);
-  tops_.resize(heads, kVeryNegative);
-  totals_.resize(heads);
+static_assert(kPageRows == simd::kGroupRows);
+
+PieceSoftmax::PieceSoftmax(const AttentionArgs& args, const Piece& piece, const Tile<bf16>& tokens,
+                           const simd::Kernels& kernels)
+    : args_(args), piece_(piece), kernels_(kernels) {
+  thread_local simd::Workspace gathered, staged, running, spans;
+  const int count = tokens.rows * args.group, dim = args.dim;
+  auto* heads = gathered.get<bf16>(count * dim);
+  for (int query = 0; query < count; ++query)
+    std::copy_n(tokens.at(query / args.group, query % args.group * args.head_pitch()), dim,
+                heads + query * dim);
+  queries_ = simd::stage_rows(
+      kernels, {reinterpret_cast<const std::byte*>(heads), count, dim, dim * int{sizeof(bf16)}},
+      {0, dim / simd::kUnitCols}, staged);
+
+  visible_ = spans.get<Span>(count);
+  sums_ = running.get<float>(count * (dim + kPageRows + 1));
+  totals_ = sums_ + count * dim;
+  tops_ = totals_ + count * kPageRows;
+  std::fill(sums_, tops_, 0);
+  std::fill_n(tops_, count, kVeryNegative);
 }
 
-void PieceSoftmax::set_query(int token, const bf16* heads) {
-  for (int head = 0; head < args_.group; ++head)
-    for (int col = 0; col < args_.dim; ++col)
-      queries_[(token * args_.group + head) * args_.dim + col] =
-          heads[head * args_.head_pitch() + col] * args_.score_scale;
+void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, const bf16* fresh) {
+  const int begin = piece_.begin + page.first_row, positions = std::min(kPageRows, piece_.end - begin);
+  for (int query = 0, after = piece_.position + 1 - begin; query < queries_.count;
+       query += args_.group, ++after) {
+    const int first = std::max(0, after - args_.window);
+    std::fill_n(visible_ + query, args_.group, Span{first, std::min(positions, after) - first});
+  }
+
+  const std::byte* data = page.data;
+  if (const int row = piece_.position - begin; fresh != nullptr && row < positions) {
+    thread_local simd::Workspace patched;
+    const int units = 2 * queries_.units;
+    auto* copy = patched.get<std::byte>(units * simd::kGroupUnitBytes);
+    std::memcpy(copy, data, units * simd::kGroupUnitBytes);
+    for (int unit = 0; unit < units; ++unit)
+      std::memcpy(copy + (unit * simd::kGroupUnitBytes + row * kUnitBytes), fresh + unit * simd::kUnitCols,
+                  kUnitBytes);
+    data = copy;
+  }
+  kernels_.attend({queries_, data, positions, next.data, visible_, args_.score_scale, tops_, totals_, sums_});
 }
 
-void PieceSoftmax::add_page(const Tile<bf16>& page, const bf16* fresh) {
-  constexpr int kMaxDim = 128;
-  const int dim = args_.dim, begin = piece_.begin + page.first_row,
-            rows = std::min(kPageRows, piece_.end - begin);
-  float keys[kMaxDim][kPageRows] = {}, values[kPageRows][kMaxDim];
-  for (int row = 0; row < rows; ++row) {
-    const bool is_fresh = fresh != nullptr && begin + row == piece_.position;
-    for (int col = 0; col < dim; ++col) {
-      keys[col][row] = is_fresh ? fresh[col] : page(row, col);
-      values[row][col] = is_fresh ? fresh[dim + col] : page(row, dim + col);
-    }
-  }
-  for (int query = 0; query < std::ssize(tops_); ++query) {
-    const int after = piece_.position + query / args_.group + 1 - begin;
-    const int first = std::max(0, after - args_.window), end = std::min(rows, after);
-    if (first >= end) continue;
-    float scores[kPageRows] = {};
-    for (int col = 0; col < dim; ++col)
-      for (int row = 0; row < kPageRows; ++row) scores[row] += queries_[query * dim + col] * keys[col][row];
-    const float top = std::max(tops_[query], *std::max_element(scores + first, scores + end));
-    const float fade = exponential(std::exchange(tops_[query], top) - top);
-    float* sum = &sums_[query * dim];
-    totals_[query] *= fade;
-    for (int col = 0; col < dim; ++col) sum[col] *= fade;
-    for (int row = first; row < end; ++row) {
-      const float weight = exponential(scores[row] - top);
-      totals_[query] += weight;
-      for (int col = 0; col < dim; ++col) sum[col] += weight * values[row][col];
-    }
-  }
+float PieceSoftmax::total(int query) const {
+  return std::reduce(totals_ + query * kPageRows, totals_ + (query + 1) * kPageRows);
 }
 
 void PieceSoftmax::write(const Sink& out) const {
   out.write([&](const Writer& writer) {
     const AttentionResult result{args_, piece_, writer};
-    for (int query = 0; query < std::ssize(tops_); ++query) {
+    for (int query = 0; query < queries_.count; ++query) {
       const int token = query / args_.group, head = query % args_.group;
-      for (int col = 0; col < args_.dim; col += 2)
-        result.put(token, head, col, load_pair(&sums_[query * args_.dim + col]) * (1 / totals_[query]));
-      result.put_weight(token, head, tops_[query], totals_[query]);
+      const float all_weights = total(query);
+      float mixed[simd::kMostHeadCols];
+      for (int col = 0; col < args_.dim; ++col) mixed[col] = sums(query)[col] * (1 / all_weights);
+      writer.put_run(piece_.out_row + token, piece_.out_col + head * args_.result_pitch(), mixed, args_.dim);
+      result.put_weight(token, head, top(query), all_weights);
     }
   });
 }

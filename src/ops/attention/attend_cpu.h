@@ -1,26 +1,49 @@
 #pragma once
 
-#include <vector>
-
 #include "ops/attention/result.h"
+#include "ops/simd/kernels.h"
 
 namespace vdcores::cpu {
 
-/// The running softmax of a piece's queries.
+/// The running softmax of a piece's queries, by token and then head. A thread has one at a time.
 class PieceSoftmax {
  public:
-  PieceSoftmax(const AttentionArgs& args, const Piece& piece);
+  /// A row of `tokens` has one token's query heads.
+  PieceSoftmax(const AttentionArgs& args, const Piece& piece, const Tile<bf16>& tokens,
+               const simd::Kernels& kernels = simd::fastest_kernels());
 
-  void set_query(int token, const bf16* heads);
-  /// `fresh` is the key and value of the piece's one token, if the page does not have them yet.
-  void add_page(const Tile<bf16>& page, const bf16* fresh);
+  /// `fresh` is the key and value of the piece's one token, if the pages do not have them yet.
+  template <class Chunks>
+  void add_pages(Chunks& pages, const bf16* fresh) {
+    if (!pages.has_next()) return;
+    // A tile is a view here, so it outlasts the next call.
+    Tile<bf16> page = pages.next();
+    while (pages.has_next()) {
+      const Tile<bf16> next = pages.next();
+      add_page(page, next, fresh);
+      page = next;
+    }
+    add_page(page, page, fresh);
+  }
+
+  float top(int query) const { return tops_[query]; }
+  /// Of exp(score - top).
+  float total(int query) const;
+  /// Of the values, with those weights.
+  const float* sums(int query) const { return sums_ + query * args_.dim; }
+
   void write(const Sink& out) const;
 
  private:
+  void add_page(const Tile<bf16>& page, const Tile<bf16>& next, const bf16* fresh);
+
   const AttentionArgs& args_;
   const Piece& piece_;
-  std::vector<float> queries_, sums_;  // [token][head][dim]
-  std::vector<float> tops_, totals_;   // [token][head]
+  const simd::Kernels& kernels_;
+  // See simd::PageAttention.
+  simd::Rows queries_;
+  Span* visible_;
+  float *tops_, *totals_, *sums_;
 };
 
 /// As `gpu::Attend`.
@@ -34,19 +57,16 @@ struct Attend {
 
   template <class Chunks>
   void token(const bf16* queries, const bf16* fresh, Chunks& pages, bf16* /*spare*/) const {
-    PieceSoftmax softmax(args, piece);
-    softmax.set_query(0, queries);
-    while (pages.has_next()) softmax.add_page(pages.next(), fresh);
+    PieceSoftmax softmax(args, piece, {.data = reinterpret_cast<const std::byte*>(queries), .rows = 1});
+    softmax.add_pages(pages, fresh);
     softmax.write(out);
   }
 
   template <class Chunks>
   static void tokens(const AttentionArgs& args, const Piece& piece, Chunks& queries, Chunks& pages,
                      const Sink& out) {
-    PieceSoftmax softmax(args, piece);
-    const Tile<bf16> all = queries.whole();
-    for (int token = 0; token < all.rows; ++token) softmax.set_query(token, all.at(token, 0));
-    while (pages.has_next()) softmax.add_page(pages.next(), nullptr);
+    PieceSoftmax softmax(args, piece, queries.whole());
+    softmax.add_pages(pages, nullptr);
     softmax.write(out);
   }
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "isa/ports.h"
+#include "ops/simd/kernels.h"
 
 namespace vdcores::cpu {
 
@@ -8,7 +9,8 @@ namespace vdcores::cpu {
 class Product {
  public:
   /// Multiplies x by `gain` first, unless that is empty.
-  Product(const Tile<bf16>& weights, const Tile<bf16>& x, const Tile<bf16>& gain);
+  Product(const Tile<bf16>& weights, const Tile<bf16>& x, const Tile<bf16>& gain,
+          const simd::Kernels& kernels = simd::fastest_kernels());
 
   template <class Core, class Chunks>
   Product(Core& /*core*/, Chunks& weights, Chunks& x, const Tile<bf16>& gain = {})
