@@ -242,7 +242,8 @@ std::unique_ptr<Runner> make_runner(const ModelSource& model, const EngineOption
 }
 
 std::unique_ptr<Runner> make_runner(const ModelSource& model, const EngineOptions& options) {
-  return make_runner(model, options, open_device(options.device, options.threads, options.on_notice));
+  const int threads = choose_threads(model.config, options);
+  return make_runner(model, options, open_device(options.device, threads, options.on_notice));
 }
 
 }  // namespace vdcores

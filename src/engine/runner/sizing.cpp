@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/require.h"
+#include "runtime/cpu/processors.h"
 
 namespace vdcores {
 namespace {
@@ -21,6 +22,13 @@ int64_t working_bytes(const ModelConfig& config, const RunnerLimits& limits) {
 
 int64_t kv_bytes_per_token(const ModelConfig& config) {
   return int64_t{2} * config.layers * config.kv_heads * config.head_dim * int{sizeof(bf16)};
+}
+
+int choose_threads(const ModelConfig& config, const EngineOptions& options) {
+  const int64_t layer_rows =
+      3 * int64_t{config.inner} + 2 * (config.heads + config.kv_heads) * config.head_dim;
+  return or_default(options.threads,
+                    cpu::default_threads_for(layer_rows * config.hidden * int{sizeof(bf16)}));
 }
 
 RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& options,

@@ -18,4 +18,7 @@ void choose_pool_size(const ModelConfig& config, const EngineOptions& options, c
 /// Of one token, in all layers.
 int64_t kv_bytes_per_token(const ModelConfig& config);
 
+/// For the CPU back end.
+int choose_threads(const ModelConfig& config, const EngineOptions& options);
+
 }  // namespace vdcores

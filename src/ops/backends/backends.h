@@ -16,7 +16,7 @@ struct Handlers;
 
 cpu::Handlers built_in_cpu_handlers();
 
-/// With 0 threads, one for each processor. Programs are compiled for `imitated`, if that is given.
+/// With 0 threads, one for each fast core. Programs are compiled for `imitated`, if that is given.
 std::unique_ptr<Backend> open_cpu(int threads = 0, const std::optional<Machine>& imitated = {});
 
 /// Throws `InputError` with the cause if that GPU cannot be used.

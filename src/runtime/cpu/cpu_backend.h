@@ -19,7 +19,7 @@ Handlers instantiate(TypeList<Handler...> /*handlers*/) {
   return {{handler_name<Handler>()...}, {&invoke<Handler, Core>...}};
 }
 
-/// Runs any machine's programs on `threads` threads; 0 takes one for each processor.
+/// Runs any machine's programs on `threads` threads; 0 takes `default_threads()`.
 std::unique_ptr<Backend> make_backend(Handlers handlers, int threads,
                                       const std::optional<Machine>& imitated = {});
 

@@ -1,10 +1,5 @@
 #include "runtime/cpu/thread_pool.h"
 
-#ifdef __linux__
-#include <sched.h>
-#endif
-
-#include <algorithm>
 #include <chrono>
 
 namespace vdcores::cpu {
@@ -18,13 +13,6 @@ void wait_for_change(const std::atomic<uint32_t>& word, uint32_t old) {
 }
 
 }  // namespace
-
-int available_threads() {
-#ifdef __linux__
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
-}
 
 ThreadPool::ThreadPool(int threads) {
   for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::serve, this, thread);

@@ -8,9 +8,6 @@
 
 namespace vdcores::cpu {
 
-/// The processors that this process may use.
-int available_threads();
-
 /// Runs one function on all of its threads, the caller's among them.
 class ThreadPool {
  public:

@@ -1,5 +1,6 @@
 #include "runtime/cpu/virtual_core.h"
 
+#include <algorithm>
 #include <atomic>
 #include <utility>
 
@@ -58,6 +59,23 @@ bool VirtualCore::is_ready() {
   return true;
 }
 
+bool VirtualCore::prefetch() {
+  constexpr size_t kLineBytes = 64, kStepBytes = 2048, kMostBytes = 256 << 10;
+  const code::Input& input = frame_.tasks[streams_.tasks.first + next_task_].inputs[0];
+  if (input.load == code::kNoLoad || input.flow != Flow::kBulk) return false;
+  const code::Load& load = core_.load_of(input);
+  const bool is_one_stretch =
+      (load.flags & (code::Load::kListed | code::Load::kIndexed)) == 0 && load.segment_bytes == load.pitch;
+  if (!is_one_stretch || load.link != Link::kNone) return false;
+  const size_t end =
+      std::min({prefetched_bytes_ + kStepBytes, size_t{load.pitch} * load.segments, kMostBytes});
+  if (prefetched_bytes_ >= end) return false;
+  const std::byte* data = segment_address(frame_, load, {static_cast<int32_t>(load.first)}, 0);
+  for (; prefetched_bytes_ < end; prefetched_bytes_ += kLineBytes)
+    __builtin_prefetch(data + prefetched_bytes_, 0, 2);
+  return true;
+}
+
 void VirtualCore::advance() {
   const uint32_t position = streams_.tasks.first + next_task_;
   const code::Task& task = frame_.tasks[position];
@@ -70,6 +88,7 @@ void VirtualCore::advance() {
     frame_.task_stamps[position] = {begin, free_since_, 0, {0, static_cast<uint32_t>(ready - begin)}};
   }
   ++next_task_;
+  prefetched_bytes_ = 0;
 }
 
 }  // namespace vdcores::cpu

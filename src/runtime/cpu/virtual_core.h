@@ -16,6 +16,8 @@ class VirtualCore {
 
   /// Whether there is a next task, and all that it loads has been written.
   bool is_ready();
+  /// While it is not: brings a little more of that task's weights into the cache, if any are left.
+  bool prefetch();
   /// Runs that task.
   void advance();
 
@@ -30,6 +32,7 @@ class VirtualCore {
   const code::CoreIndex& streams_;
   Core core_;
   uint32_t next_task_ = 0;
+  size_t prefetched_bytes_ = 0;
   uint64_t free_since_ = 0;  // for time stamps
   Fault obstacle_{};
 };
