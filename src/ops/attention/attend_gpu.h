@@ -60,8 +60,6 @@ class WarpSoftmax {
     VD_UNROLL
     for (int unit = 0; unit < kUnits; ++unit) {
       if (!has(unit)) continue;
-      // Never true, but ptxas cannot know. Without a branch it starts all the loads at once, and spills.
-      if (Eights == 2 && unit % 4 == 0 && scale_ == 0) break;
       const ptx::Quad v = ptx::load_matrices_transposed(value + unit * kUnitStride);
       // With eight query rows, the MMA's other eight hold the sums of every second unit.
       const int lower = Eights == 2 ? 0 : unit % 2, upper = 1 - lower;
@@ -108,7 +106,9 @@ class WarpSoftmax {
   VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
     return block + (row & -kPageRows) * 2 * 8 * units_ + (row & (kPageRows - 1)) * 8;
   }
-  VD_DEVICE bool has(int unit) const { return Dim != kAnyHeads || unit < units_; }
+  // Prompts pass their head size as a variable. Without a branch every few units, ptxas starts all the
+  // loads at once and spills.
+  VD_DEVICE bool has(int unit) const { return (Dim == kAnyHeads ? unit : unit & -4) < units_; }
 
   /// Returns the factor that brings the sums so far to the new largest score.
   VD_DEVICE float weigh(const float (&scores)[4][4], int r, Span seen, uint32_t (&weights)[4][2]) {

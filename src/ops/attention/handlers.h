@@ -74,7 +74,7 @@ struct CausalAttention {
     for (; index < pieces.size && pieces[index].queries.count > 1; ++index) {
       pages.next_run();
       queries.next_run();
-      AttendOn<Core, Dim>::tokens(given.with_dim<Dim>(), pieces[index], queries, pages, out);
+      AttendOn<Core, Dim>::tokens(given, pieces[index], queries, pages, out);
     }
     for (; index < pieces.size; ++index) {
       const Args args = given.with_dim<Dim>();
