@@ -27,7 +27,7 @@ NINJA_IN = MAKEFLAGS= $(BIN)/ninja -j $(JOBS) -C
 
 MAKEFLAGS += --no-print-directory
 .PHONY: release-check check-slow-tests check-cpu-only check-architectures check-aarch64
-.PHONY: run build test test-gpu lint format clean configure product everything test-setup
+.PHONY: memcheck run build test test-gpu lint format clean configure product everything test-setup
 
 # Through the environment, so that the shell never parses them.
 run: export VDCORES_RUN_MODEL := $(value MODEL)
@@ -47,7 +47,13 @@ test: test-setup
 
 test-gpu: test-setup
 	$(CTEST) --tests-regex '^[^.]*Gpu'
+	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) memcheck; else echo "memcheck: skipped, because there is no GPU"; fi
 	$(BIN)/pytest -m gpu
+
+memcheck:
+	for suite in model lora sampling; do \
+	    compute-sanitizer --tool memcheck --error-exitcode 1 build/tests/test_$$suite --gtest_filter='Gpu*' || exit; \
+	done
 
 release-check: check-cpu-only check-architectures check-aarch64 check-slow-tests
 

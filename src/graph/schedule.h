@@ -29,7 +29,7 @@ struct Schedule {
   bool local_links = true;
   bool evict_first = true;
   int polled_rows = 8;
-  int polled_kib = 40;
+  int polled_kib = 64;
   Pacing pacing;
   int bulk_slots = 0;
   int small_slots = 0;

@@ -63,6 +63,7 @@ struct Input {
   uint8_t parity;
   uint8_t record_words;
   uint8_t run_word;
+  bool in_bulk;  // it comes by bulk copies, and not through threads
 };
 
 struct Store {

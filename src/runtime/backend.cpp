@@ -175,8 +175,9 @@ void Backend::wait() {
   Fault& fault = reinterpret_cast<Fault*>(faults_.get())[(launched_ - runs_.size()) % kMaxInFlight];
   try {
     finish();
-  } catch (const DeviceError&) {
-    runs_.clear();
+  } catch (const std::exception&) {
+    // `finish` has dropped the later runs too. None may have used its epoch.
+    for (const PendingRun& run : std::exchange(runs_, {})) reset(*run.executable);
     throw;
   }
   if (fault.cause != WaitCause::kNone) recover(std::exchange(fault, {}));

@@ -102,7 +102,7 @@ class Backend {
   /// Queues a run on `cores` cores of the runtime that has handler set `set`. The back end adds the
   /// table's address to the frame.
   virtual void start(int set, int cores, Frame frame, std::span<const int32_t> table) = 0;
-  /// Waits for the oldest run that has not been waited for.
+  /// Waits for the oldest run that has not been waited for. If it throws, all runs are dropped.
   virtual void finish() = 0;
   /// As `fill`, but in order with the runs.
   virtual void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) = 0;

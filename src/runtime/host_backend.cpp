@@ -62,12 +62,13 @@ void HostBackend::start(int set, int cores, Frame frame, std::span<const int32_t
 }
 
 void HostBackend::finish() {
-  for (bool ran = false; !ran;) {
-    const Work work = std::move(queue_.front());
-    queue_.pop_front();
-    ran = work.is_run;
-    work.perform();
+  // Taken out first, so that an exception drops the rest.
+  std::deque<Work> queue = std::exchange(queue_, {});
+  for (bool ran = false; !ran; queue.pop_front()) {
+    ran = queue.front().is_run;
+    queue.front().perform();
   }
+  queue_ = std::move(queue);
 }
 
 }  // namespace vdcores

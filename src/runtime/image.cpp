@@ -115,6 +115,8 @@ class Encoder {
       encoded.rows = load->region.rows.size;
       encoded.cols = load->region.cols.size;
       encoded.group_shift = program_.chunk_layout(*load).group_shift();
+      encoded.in_bulk = program_.machine.bulk_copies && load->link != Link::kPolled &&
+                        load->link != Link::kLocal && !load->gather;
       encoded.chunk_rows = load->chunk_rows;
       encoded.chunk_cols = load->chunk_cols;
       if (load->is_held()) {

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
-from checkpoints import Reference, edit_json, make_tokenizer, random_tokens
+from checkpoints import Reference, edit_json, make_tokenizer, random_tokens, write_checkpoint
 from vdcores import LLM, AsyncLLM, InputError, SamplingParams
 
 USER = [{"role": "user", "content": "What is the capital of France?"}]
@@ -61,6 +62,22 @@ def test_a_mixed_batch_matches_solo_references(llm, tiny_model, device):
     results = llm.generate(PROMPTS, [greedy(length) for length in lengths])
     assert [len(result.outputs[0].token_ids) for result in results] == lengths
     check_against_solo(results, tiny_model, device)
+
+
+@pytest.mark.gpu
+def test_a_context_of_128k_among_short_ones(tiny_model, tmp_path):
+    limit = 131072
+    folder = write_checkpoint(
+        tmp_path / "long", "llama", max_position_embeddings=limit, num_key_value_heads=4
+    )
+    shutil.copy(tiny_model / "tokenizer.json", folder)
+    # Attention must be sharp, or its average over so many values would vanish under the tolerance.
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights = {name: 2.5 * weight if "q_proj" in name else weight for name, weight in weights.items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    llm = load(folder, "cuda", kv_cache_tokens=2 * limit)
+    results = llm.generate([*PROMPTS[:3], random_tokens(limit - 16, 0)], greedy(16))
+    check_against_solo(results, folder, "cuda")
 
 
 def test_chunked_prompts_and_a_queue(tiny_model, device):

@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import subprocess
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -163,6 +166,30 @@ def test_real_model(real_model, device):
     sequences = [tokens] + [tokens[9 * i :][:length] for i, length in enumerate(LENGTHS[1:], 1)]
     reference = Reference(real_model, sequences, device)
     check_every_step_shape(load(real_model, device), reference, decoded=40)
+
+
+def check_in_the_emulator(folder, sequences, decoded):
+    """The GPU's kernel, on one row a step, on eight sequences' rows, and on eight rows of one."""
+    program = Path(__file__).parents[2] / "build" / "tests" / "emulated_logits"
+    reference = Reference(folder, sequences)
+    first = sequences[0]
+    for fed, rows in ([first[:decoded]], 1), ([tokens[:2] for tokens in sequences], 1), ([first], 8):
+        ids = [" ".join(map(str, tokens)) for tokens in fed]
+        raw = subprocess.run([program, folder, str(rows), *ids], stdout=subprocess.PIPE, check=True).stdout
+        logits = np.frombuffer(raw, np.float32).reshape(sum(map(len, fed)), -1)
+        reference.check(np.split(logits, len(fed)))
+
+
+@pytest.mark.parametrize("case", ["llama-hidden576-tied", "qwen3-head128-tied", "qwen3-head96-group5-biases"])
+def test_random_checkpoint_in_the_emulator(case, tmp_path):
+    family, options, *shape = CASES[case]
+    write_checkpoint(tmp_path, family, **options, **heads(*shape))
+    check_in_the_emulator(tmp_path, [random_tokens(24, seed) for seed in range(8)], decoded=18)
+
+
+def test_real_model_in_the_emulator(real_model):
+    tokens = Tokenizer(real_model / "tokenizer.json").encode(PASSAGE)
+    check_in_the_emulator(real_model, [tokens[9 * i :][:8] for i in range(8)], decoded=4)
 
 
 @pytest.mark.gpu

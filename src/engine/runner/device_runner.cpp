@@ -61,6 +61,7 @@ class DeviceRunner final : public Runner {
   std::byte* address_of(const Tensor& tensor) const;
   void launch(const ProgramKey& key, const LoadedProgram& program);
   void launch_sampler(std::span<const uint32_t> masks);
+  [[noreturn]] void fail(const std::exception& cause);
   void abandon_steps() noexcept;
 
   std::unique_ptr<Backend> backend_;
@@ -167,18 +168,16 @@ void DeviceRunner::submit(const Step& step) {
     if (!needs_sampler(step)) return;
     sampler_->prepare(step);
     if (!step.has_masks) launch_sampler({});
-  } catch (...) {
-    abandon_steps();
-    throw;
+  } catch (const std::exception& error) {
+    fail(error);
   }
 }
 
 void DeviceRunner::submit_masks(std::span<const uint32_t> masks) {
   try {
     launch_sampler(masks);
-  } catch (...) {
-    abandon_steps();
-    throw;
+  } catch (const std::exception& error) {
+    fail(error);
   }
 }
 
@@ -187,9 +186,8 @@ std::span<const Sample> DeviceRunner::collect() {
   pending_.pop_front();
   try {
     for (int launch = 0; launch < step.launches; ++launch) backend_->wait();
-  } catch (...) {
-    abandon_steps();
-    throw;
+  } catch (const std::exception& error) {
+    fail(error);
   }
   samples_.resize(step.samples);
   for (int index = 0; index < step.samples; ++index) {
@@ -201,6 +199,12 @@ std::span<const Sample> DeviceRunner::collect() {
             : Sample{reinterpret_cast<const Token*>(step.results->tokens.get())[index], logprob};
   }
   return samples_;
+}
+
+// Whatever the cause, the steps in flight are lost, and only a `DeviceError` tells the engine so.
+void DeviceRunner::fail(const std::exception& cause) {
+  abandon_steps();
+  throw DeviceError(cause.what());
 }
 
 void DeviceRunner::abandon_steps() noexcept {

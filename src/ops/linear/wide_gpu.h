@@ -78,10 +78,17 @@ VD_DEVICE void multiply_wide(Core::Stream<bf16>& weights, Core::Stream<bf16>& x,
     weights.pop();
   };
 
+  const bool x_needs_fence = !x.comes_in_bulk();
+  const auto take_x = [&] {
+    const bf16* chunk = x.front();
+    if (x_needs_fence) ptx::fence_async_shared();
+    return chunk;
+  };
+
   float sums[Rows / 8][4] = {};
   ptx::Quad now[kSteps], next[kSteps] = {};
   take_weights(now);
-  const bf16* x_chunk = x.front();
+  const bf16* x_chunk = take_x();
   const int x_chunk_cols = x.chunk_cols();
   int left = weights.cols();
   VD_NO_UNROLL
@@ -95,7 +102,7 @@ VD_DEVICE void multiply_wide(Core::Stream<bf16>& weights, Core::Stream<bf16>& x,
     x_chunk += kWideChunkCols * Rows;
     if ((x_left -= kWideChunkCols) > 0 || left == 0) continue;
     x.pop();
-    x_chunk = x.front();
+    x_chunk = take_x();
     x_left = x_chunk_cols;
   }
   VD_UNROLL

@@ -42,7 +42,10 @@ class CpuBackend final : public HostBackend {
 
 void CpuBackend::execute(int /*set*/, int cores, const Frame& frame) {
   const int64_t core_bytes = round_up<int64_t>(frame.shared_bytes - frame.held_offset, 128);
-  if (!memory_ || core_bytes * cores > memory_bytes_) memory_ = allocate(memory_bytes_ = core_bytes * cores);
+  if (!memory_ || core_bytes * cores > memory_bytes_) {
+    memory_ = allocate(core_bytes * cores);
+    memory_bytes_ = core_bytes * cores;
+  }
   Crew crew(frame, handlers_, cores, memory_.get(), core_bytes, pool_.size(), has_processors_);
   pool_.run([&](int thread) { crew.serve(thread); });
   crew.report_deadlock();

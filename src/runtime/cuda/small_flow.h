@@ -25,6 +25,7 @@ class SmallFlow : FlowReader {
       }
       if (!execute(window_[index_ % kLoadWindow])) return drain_copies();
     }
+    if (is_aborted()) drain_copies();
   }
 
  private:
@@ -74,7 +75,8 @@ class SmallFlow : FlowReader {
     const uint32_t lap = held ? load.parity : next_.lap;
     bool goes_on =
         held || await(WaitCause::kSlot, [&] { return ptx::barrier_try_wait(&place.empty, (lap & 1) ^ 1); });
-    goes_on = goes_on && await_turn(load.after);
+    // After an abort a slot may have been released before its last copy landed.
+    goes_on = goes_on && await_turn(load.after) && !is_aborted();
 
     if (load.link == Link::kPolled || load.row_shift != 0) {
       goes_on = goes_on && await_counter(load);
@@ -89,10 +91,8 @@ class SmallFlow : FlowReader {
       end_landing(place, lap);
     } else {
       ptx::fence_async_shared();  // threads have read or written what this replaces
-      goes_on = goes_on && (lane_index() != 0 || await_counter(load));
-      ptx::sync_warp();
-      // After an abort a slot may have been released before its last copy landed.
-      if (ptx::any_lane(!goes_on || is_aborted())) return false;
+      goes_on = goes_on && await_counter(load);
+      if (ptx::any_lane(!goes_on)) return false;
       if (is_first_chunk_) stamp(&LoadStamp::ready);
       if (!frame_.bulk_copies) {
         copy_chunk<Copies::kByLanes>(frame_, load, chunk, ptx::Eviction::kNormal, to, place, lap);

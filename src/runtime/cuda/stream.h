@@ -42,6 +42,8 @@ class Core::Stream {
   VD_DEVICE int cols() const { return input_.cols; }
   VD_DEVICE int chunk_rows() const { return input_.chunk_rows; }
   VD_DEVICE int chunk_cols() const { return input_.chunk_cols; }
+  /// If not, threads write the chunks, and a fence must come before the tensor cores read them in place.
+  VD_DEVICE bool comes_in_bulk() const { return input_.in_bulk; }
   VD_DEVICE bool empty() const { return left_ == 0; }
 
   VD_DEVICE void next_run() {
@@ -51,7 +53,7 @@ class Core::Stream {
 
   /// Waits for the current chunk. Row groups lie in it `chunk_cols()` wide.
   VD_DEVICE const T* front() const {
-    core_.await(1 + flow_, place(at_), at_.parity());
+    core_.await(1 + flow_, place(at_), at_.parity(), has_skipped_ ? at_.lap + 1 : 0);
     return reinterpret_cast<const T*>(at_.data());
   }
 
@@ -98,6 +100,7 @@ class Core::Stream {
     Cursor mine = at_;
     mine.advance(team);
     at_.advance(left_);
+    has_skipped_ = true;
     left_ = 0;
     VD_NO_UNROLL
     for (int index = team; index < end; index += teams) {
@@ -113,6 +116,7 @@ class Core::Stream {
     Cursor mine = at_;
     mine.advance(warp());
     at_.advance(left_);
+    has_skipped_ = true;
     const bool has_chunk = warp() < left_;
     left_ = 0;
     if (!has_chunk) return;
@@ -147,10 +151,11 @@ class Core::Stream {
   const int flow_, lane_;
   Cursor at_;
   RunList runs_;
-  int rows_ = 0;             // of the current run
-  int left_ = 0;             // its chunks that this warp has not passed
-  bool is_showing_ = false;  // `next` has handed out the current chunk
-  int row_ = 0, col_ = 0;    // of the next tile
+  int rows_ = 0;              // of the current run
+  int left_ = 0;              // its chunks that this warp has not passed
+  bool has_skipped_ = false;  // so this warp cannot tell a lap by its parity alone
+  bool is_showing_ = false;   // `next` has handed out the current chunk
+  int row_ = 0, col_ = 0;     // of the next tile
 };
 
 }  // namespace vdcores::gpu

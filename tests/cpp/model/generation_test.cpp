@@ -83,6 +83,13 @@ TEST_P(Generation, MoreThanEightSequences) {
                 {600, 1, 2, 15, 16, 17, 3, 4, 5, 6, 7}, 4);
 }
 
+// A warp that has no part in the prompt runs a lap of the small ring ahead, to the next token's query.
+TEST_P(Generation, AShortPromptBesideALongContextOnOneCore) {
+  expect_greedy({.layers = 3, .heads = 4, .kv_heads = 1, .head_dim = 128},
+                {.max_num_batched_tokens = 32, .schedule = "cores=1,small_slots=3"}, {288, 28, 28, 28, 28},
+                6);
+}
+
 TEST_P(Generation, PreemptedSequencesAreRecomputed) {
   expect_greedy({.layers = 1}, {.kv_cache_tokens = 80}, {14, 30, 15}, 8);
 }

@@ -1,0 +1,157 @@
+"""Runs the paper's workloads beside the roof and the PyTorch baseline's best variant, on one card.
+
+Writes every raw line to FOLDER/results.jsonl and a chart to FOLDER/speed.svg, and prints the table.
+
+    python bench/paper_table.py --output results
+    python bench/paper_table.py --output results --parts table --models llama-3.2-1b --batches 1 8
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from html import escape
+from pathlib import Path
+from typing import Any
+
+Line = dict[str, Any]
+Command = list[str]
+
+HERE = Path(__file__).parent
+MODELS = ["llama-3.2-1b", "qwen3-1.7b", "llama-3.1-8b", "qwen3-8b"]
+PARTS = ["table", "ablations", "uneven", "adapters"]
+ABLATIONS = ["run_ahead=0", "polled_links=0", "local_links=0"]
+UNEVEN = ",".join(["16384"] + ["128"] * 7)
+RANKS = ["16", "8,16,32,64"]
+
+
+def runs_for(model: str, parts: list[str], batches: list[str]) -> tuple[list[Command], list[Command]]:
+    """The flags of our runs and of the baseline's."""
+    ours: list[Command] = []
+    theirs: list[Command] = []
+    if "table" in parts:
+        ours.append(["--batch", ",".join(batches)])
+        theirs.append(["--batches", *batches])
+        if "1" in batches:
+            theirs.append(["--batches", "1", "--inductor", "coordinate_descent_tuning"])
+    if "ablations" in parts:
+        ours.append([flag for ablation in ABLATIONS for flag in ("--schedule", ablation)])
+    if "uneven" in parts and "llama" in model:
+        ours.append(["--contexts", UNEVEN])
+        theirs.append(["--uneven", UNEVEN])
+    if "adapters" in parts and "llama" in model:
+        ours += [["--batch", "8", "--adapters", "8", "--rank", ranks] for ranks in RANKS]
+        theirs += [["--batches", "8", "--ranks", ranks] for ranks in RANKS]
+    return ours, theirs
+
+
+def lines_of(command: Command) -> list[Line]:
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    if not lines:
+        print(f"no result from: {' '.join(command)}", file=sys.stderr)
+    return lines
+
+
+def measure(args: argparse.Namespace) -> list[Line]:
+    ours: list[Command] = []
+    theirs: list[Command] = []
+    baseline = [sys.executable, str(HERE / "torch_decode.py"), "--steps", "32"]
+    for model in args.models:
+        our_flags, their_flags = runs_for(model, args.parts, args.batches)
+        ours += [[args.bench, "--json", "--device", "cuda", "--model", model, *flags] for flags in our_flags]
+        theirs += [[*baseline, "--models", model, *flags] for flags in their_flags]
+    # Compiling takes far longer than timing, so one-layer models fill the compile cache side by side.
+    # Tuned variants are left out: they choose kernels by timing them, and need the card to themselves.
+    with ThreadPoolExecutor(args.jobs) as pool:
+        pool.map(lines_of, [[*command, "--layers", "1"] for command in theirs if "--inductor" not in command])
+    systems = {"vdcores": ours, "pytorch": theirs}
+    return [
+        line | {"system": name} for name, runs in systems.items() for run in runs for line in lines_of(run)
+    ]
+
+
+def rows_of(lines: list[Line]) -> list[Line]:
+    """Each of our lines, with the time of the baseline's fastest variant of that case, if it ran."""
+
+    def best(ours: Line) -> float | None:
+        case = ["model", "contexts", "ranks"]
+        same = [
+            line for line in lines if line["system"] == "pytorch" and all(line[k] == ours[k] for k in case)
+        ]
+        return min((line["ms_per_step"] for line in same if "error" not in line), default=None)
+
+    return [line | {"pytorch_ms": best(line)} for line in lines if line["system"] == "vdcores"]
+
+
+def case_of(row: Line) -> str:
+    uneven = "uneven" if len(set(row["contexts"])) > 1 else ""
+    ranks = f"ranks {','.join(map(str, sorted(set(row['ranks']))))}" if row["ranks"] else ""
+    return str(row["schedule"] or uneven or ranks)
+
+
+def print_table(rows: list[Line]) -> None:
+    print("| Shape | Batch | Case | ms | Of the roof | PyTorch ms | Lead |\n" + "|---" * 7 + "|")
+    for row in rows:
+        ms, theirs = row["ms_per_step"], row["pytorch_ms"]
+        baseline = f"{theirs:.3f} | {theirs / ms:.2f}" if theirs else " | "
+        case = f"{row['model']} | {row['batch']} | {case_of(row)}"
+        print(f"| {case} | {ms:.3f} | {row['roof_ms'] / ms:.1%} | {baseline} |")
+
+
+def chart(rows: list[Line]) -> str:
+    """Two bars for each row: our share of the roof, and the baseline's."""
+    left, width, pitch, top = 170, 480, 30, 52
+    height = top + pitch * len(rows) + 8
+
+    def text(x: float, y: float, words: str, anchor: str = "start", colour: str = "#222") -> str:
+        return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
+
+    shapes = [
+        '<rect width="100%" height="100%" fill="white"/>',
+        text(left, 18, f"Decoding in bf16, as a share of the memory roof; {rows[0]['device']}"),
+        text(left, 40, "■ VDCores", colour="#1f6fb5") + text(left + 90, 40, "■ PyTorch", colour="#777"),
+        f'<path d="M{left + width} {top - 6}V{height - 8}" stroke="#222" stroke-dasharray="3"/>',
+        text(left + width, 40, "roof", "middle"),
+    ]
+    for index, row in enumerate(rows):
+        y = top + index * pitch
+        shapes.append(text(left - 8, y + 16, f"{row['model']}, batch {row['batch']}", "end"))
+        for offset, key, colour in ((0, "ms_per_step", "#1f6fb5"), (12, "pytorch_ms", "#aaa")):
+            length = width * row["roof_ms"] / row[key]
+            shapes.append(
+                f'<rect x="{left}" y="{y + offset}" width="{length:.0f}" height="11" fill="{colour}"/>'
+            )
+        shapes.append(text(left + width + 8, y + 16, f"{row['pytorch_ms'] / row['ms_per_step']:.2f} times"))
+    size = f'width="{left + width + 90}" height="{height}"'
+    body = "\n".join(shapes)
+    font = 'font-family="sans-serif" font-size="13"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>\n{body}\n</svg>\n'
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--output", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--batches", nargs="+", default=["1", "2", "4", "8"])
+    parser.add_argument("--bench", default=str(HERE.parent / "build" / "vdcores-bench"))
+    parser.add_argument("--jobs", type=int, default=8, help="processes that compile the baseline")
+    args = parser.parse_args()
+
+    args.output.mkdir(parents=True, exist_ok=True)
+    lines = measure(args)
+    (args.output / "results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines), "utf-8")
+    rows = rows_of(lines)
+    print_table(rows)
+    if plain := [row for row in rows if row["pytorch_ms"] and not case_of(row)]:
+        lead = statistics.geometric_mean(row["pytorch_ms"] / row["ms_per_step"] for row in plain)
+        print(f"\nGeometric mean of {len(plain)} plain cases: {lead:.3f} times PyTorch")
+        (args.output / "speed.svg").write_text(chart(plain), "utf-8")
+    return 0 if rows and all(row["pytorch_ms"] or row["schedule"] for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
