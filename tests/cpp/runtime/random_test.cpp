@@ -62,8 +62,8 @@ TEST(RandomPrograms, HaveEveryLinkOnEveryKindOfPortAndFlow) {
         for (const Load& load : streams.flows[flow])
           if (load.link != Link::kNone) kinds.emplace(load.link, load.is_held(), flow);
   }
-  // Three links, held or streamed, on the small flow; and the bulk flow streams all but polled ones.
-  EXPECT_EQ(kinds.size(), 3 * 2 + 2);
+  // Three links, held or streamed, on the small flow; and the bulk flow streams what a counter links.
+  EXPECT_EQ(kinds.size(), 3 * 2 + 1);
 }
 
 }  // namespace
