@@ -130,7 +130,7 @@ class Target {
  private:
   VD_DEVICE void publish(int index, uint32_t word) const {
     uint32_t* target = reinterpret_cast<uint32_t*>(to_) + index;
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
     ptx::store_relaxed(target, word);
 #else
     std::atomic_ref(*target).store(word, std::memory_order_release);

@@ -23,11 +23,16 @@ struct AbstractCore {
 template <class Port>
 constexpr bool kIsOutput = std::is_base_of_v<OutputPort, Port>;
 
-template <class Core, class Args, class... Ports>
-TypeList<Ports...> ports_of(void (*run)(Core&, const Args&, Ports...));
+template <class Run>
+struct Signature;
+
+template <class Core, class Args, class... Port>
+struct Signature<void (*)(Core&, const Args&, Port...)> {
+  using Ports = TypeList<Port...>;
+};
 
 template <class Handler, class Core = AbstractCore>
-using PortsOf = decltype(ports_of(&Handler::template run<Core>));
+using PortsOf = typename Signature<decltype(&Handler::template run<Core>)>::Ports;
 
 /// The name by which programs call a handler, such as "linear<8>".
 template <class Handler>
