@@ -79,7 +79,7 @@ def summary(turns: list[Turn]) -> dict[str, dict[str, float]]:
     result = {}
     for name in ("ttft_ms", "tpot_ms", "prefilled_tokens") if turns else ():
         values = sorted(getattr(turn, name) for turn in turns)
-        ranks = {f"p{p}": math.ceil(p * len(values) / 100) - 1 for p in (50, 90, 99)}
+        ranks = {f"p{p}": math.ceil(p * len(values) / 100) - 1 for p in (50, 90, 99)} | {"max": -1}
         result[name] = {label: round(values[rank], 3) for label, rank in ranks.items()}
     return result
 
