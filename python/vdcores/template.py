@@ -1,53 +1,17 @@
-"""Chat templates, rendered as transformers renders them. They are untrusted, hence the sandbox."""
+"""Finds a checkpoint's chat template, and gives it messages in the form that it expects."""
 
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
-
+from vdcores import sandbox
 from vdcores._core import InputError
 from vdcores.files import read_checkpoint_text, read_config, read_text, without_nulls
 
 Json = Mapping[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (declared so by Jinja)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), True))
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@cache
-def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
 
 
 class ChatTemplate:
@@ -96,10 +60,9 @@ class ChatTemplate:
         source = self.source(bool(tools))
         context = {"documents": None, **self._special_tokens, **(variables or {}), **given}
         try:
-            return _compile(source).render(context)
-        except Exception as error:  # a template can raise anything that an expression can
-            line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            raise InputError(f"the chat template ({self._path.name}{line}): {error}") from None
+            return sandbox.render(source, context)
+        except sandbox.RenderError as error:
+            raise InputError(f"the chat template ({self._path.name}): {error}") from None
 
 
 def _message(message: object, where: str) -> dict[str, Any]:

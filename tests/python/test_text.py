@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
@@ -170,11 +171,34 @@ def test_messages_in_openais_forms(tmp_path):
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'tokenizer.json' %}", "no loader"),
+        ("{{ 'a' * 2**25 }}b", "more than 33554432 characters"),
+        ("{{ 'a'.center(2**31) }}", "1024 MiB"),
     ],
 )
 def test_a_templates_error_is_reported(source, cause, tmp_path):
     with pytest.raises(InputError, match=f"chat_template.jinja.*{cause}"):
         template(tmp_path, source).render(USER)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 9) > 0 }}",
+    ],
+)
+def test_a_template_that_runs_on_is_stopped(source, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"more than 0\.1 seconds"):
+        patch.setattr("vdcores.sandbox.MAX_SECONDS", 0.1)
+        template(tmp_path, source).render(USER)
+    assert template(tmp_path, "{{ messages[0].content }}").render(USER) == TEXT
+
+
+def test_threads_get_their_own_renderings(tmp_path):
+    echo = template(tmp_path, "{{ number }}")
+    with ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(lambda i: echo.render(USER, variables={"number": i}), range(200)))
+    assert texts == [str(i) for i in range(200)]
 
 
 def test_a_character_is_held_until_it_is_whole(tmp_path):
