@@ -4,6 +4,7 @@ from vdcores._core import DeviceError, InputError
 from vdcores.llm import LLM, AsyncLLM
 from vdcores.outputs import CompletionOutput, Delta, RequestOutput
 from vdcores.params import SamplingParams
+from vdcores.reply import Reply, ToolCall
 
 __all__ = [
     "LLM",
@@ -12,6 +13,8 @@ __all__ = [
     "Delta",
     "DeviceError",
     "InputError",
+    "Reply",
     "RequestOutput",
     "SamplingParams",
+    "ToolCall",
 ]

@@ -1,13 +1,14 @@
 """The public classes that generate text."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from vdcores._core import InputError
+from vdcores.files import without_nulls
 from vdcores.model import Model, Prompt, Request
 from vdcores.outputs import Delta, RequestOutput
 from vdcores.params import SamplingParams
@@ -17,18 +18,41 @@ from vdcores.template import Json
 Messages = Sequence[Json]
 
 
+class Options(TypedDict, total=False):
+    """docs/python.md explains them."""
+
+    device: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_tokens: int
+    gpu_memory_utilization: float
+    enable_prefix_caching: bool
+    threads: int
+    adapters: Mapping[str, str | Path]
+    max_loras: int
+    max_lora_rank: int
+    chat_template: str | Path
+    schedule: str
+    device_timeout_s: float
+    poison_buffers: bool
+
+
 class _Base:
-    def __init__(self, model: str | Path, **options: Any) -> None:
-        """Loads a Hugging Face folder or hub id. docs/python.md lists the options."""
-        self._model = Model(model, **options)
-        self.engine = self._model.engine
+    def __init__(self, model: str | Path, **options: Unpack[Options]) -> None:
+        """Loads a Hugging Face folder or hub id."""
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise InputError(
+                f"there is no option {min(unknown)}; there are {', '.join(Options.__annotations__)}"
+            )
+        self._model = Model(model, **without_nulls(dict(options)))
 
     def load_adapter(self, name: str, adapter: str | Path) -> None:
         """Names a PEFT adapter, from a folder or hub id, for requests to choose."""
         self._model.load_adapter(name, adapter)
 
     def unload_adapter(self, name: str) -> None:
-        self.engine.unload_adapter(name)
+        self._model.engine.unload_adapter(name)
 
     def _prepare(
         self, prompt: Any, params: SamplingParams | None, adapter: str | None, **chat: Any
@@ -41,7 +65,7 @@ class _Base:
 class LLM(_Base):
     """Generates for a batch of prompts at once, or streams one reply."""
 
-    def __init__(self, model: str | Path, **options: Any) -> None:
+    def __init__(self, model: str | Path, **options: Unpack[Options]) -> None:
         super().__init__(model, **options)
         self._runner = Runner(self._model)
 
@@ -110,7 +134,7 @@ class LLM(_Base):
 class AsyncLLM(_Base):
     """Streams replies to the tasks of one event loop, batched as they come and go."""
 
-    def __init__(self, model: str | Path, **options: Any) -> None:
+    def __init__(self, model: str | Path, **options: Unpack[Options]) -> None:
         super().__init__(model, **options)
         self._runner = AsyncRunner(self._model)
 

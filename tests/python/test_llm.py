@@ -29,7 +29,7 @@ def load(folder, device, **options):
 def llm(tiny_model, device):
     llm = load(tiny_model, device)
     yield llm
-    assert llm.engine.stats().pages_used == 0
+    assert llm._model.engine.stats().pages_used == 0
 
 
 def log_softmax(logits):
@@ -94,8 +94,8 @@ def test_a_wide_batch(tiny_model, device):
 def test_requests_that_overfill_the_pool_all_finish(tiny_model, device):
     llm = load(tiny_model, device, kv_cache_tokens=512, max_model_len=512)
     results = llm.generate(PROMPTS[:4], greedy(200))
-    assert llm.engine.stats().preemptions > 0
-    assert llm.engine.stats().pages_used == 0
+    assert llm._model.engine.stats().preemptions > 0
+    assert llm._model.engine.stats().pages_used == 0
     check_against_solo(results, tiny_model, device)
 
 
@@ -131,11 +131,24 @@ def test_a_bad_request_is_refused_alone(llm):
 
 @pytest.mark.parametrize(
     "options",
-    [{"n": 0}, {"top_k": 1.5}, {"seed": 2**64}, {"temperature": float("nan")}, {"stop": [1]}],
+    [
+        {"n": 0},
+        {"top_k": 1.5},
+        {"seed": 2**64},
+        {"temperature": float("nan")},
+        {"stop": [1]},
+        {"n": None},
+        {"json_schema": "{}"},
+    ],
 )
 def test_bad_params_are_refused_by_name(options):
     with pytest.raises(InputError, match=f"^{next(iter(options))} "):
         SamplingParams(**options)
+
+
+def test_an_unknown_option_is_refused_by_name(tiny_model):
+    with pytest.raises(InputError, match="no option dtype"):
+        LLM(tiny_model, max_model_len=None, dtype="bfloat16")
 
 
 def test_a_seed_does_not_depend_on_neighbours(llm):
@@ -152,8 +165,8 @@ def test_draws_follow_the_distribution_within_the_tokenizer(llm):
     drawable = make_tokenizer().get_vocab_size()
     params = [SamplingParams(n=100, max_tokens=1, temperature=0.8, seed=s) for s in range(20)]
     drawn = [o.token_ids[0] for r in llm.generate([[5, 6]] * 20, params) for o in r.outputs]
-    assert max(drawn) < drawable < llm.engine.info.vocab_size
-    expected = np.exp(log_softmax(llm.engine.logits([[5, 6]], 2)[0][-1, :drawable] / 0.8)) * 2000
+    assert max(drawn) < drawable < llm._model.engine.info.vocab_size
+    expected = np.exp(log_softmax(llm._model.engine.logits([[5, 6]], 2)[0][-1, :drawable] / 0.8)) * 2000
     counts = np.bincount(drawn, minlength=drawable)
     assert (np.abs(counts - expected) <= 5 * np.sqrt(expected) + 2).all()
 
@@ -187,9 +200,9 @@ def test_streams_add_up_and_stop_at_a_string(llm):
 def test_a_dropped_stream_frees_its_pages(llm):
     stream = llm.stream(USER, greedy(500))
     next(stream)
-    assert llm.engine.stats().pages_used > 0
+    assert llm._model.engine.stats().pages_used > 0
     del stream
-    assert llm.engine.stats().pages_used == 0
+    assert llm._model.engine.stats().pages_used == 0
 
 
 def test_threads_share_an_llm(llm, tiny_model, device):
@@ -213,4 +226,4 @@ def test_async_streams_outlive_a_cancelled_one(tiny_model, device):
     asyncio.run(main())
     assert asyncio.run(count(3)) == 3
     llm.close()
-    assert llm.engine.stats().pages_used == 0
+    assert llm._model.engine.stats().pages_used == 0
