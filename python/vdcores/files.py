@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from vdcores._core import InputError
 
+LONG_JSON = 1 << 17  # takes milliseconds to parse
 # UTF-32 comes first: its little-endian mark starts with that of UTF-16.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -46,8 +47,10 @@ def _refuse_constant(name: str) -> NoReturn:
 
 def parse_object(text: str | bytes, source: str) -> dict[str, Any]:
     """A JSON object, less its null members: null means absent."""
+    # The parser holds the GIL throughout, unless it has Python code to call.
+    hooks: Any = {"parse_int": lambda n: int(n), "object_hook": lambda o: o} if len(text) > LONG_JSON else {}
     try:
-        value = json.loads(text, parse_constant=_refuse_constant)
+        value = json.loads(text, parse_constant=_refuse_constant, **hooks)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -167,6 +167,8 @@ class Model:
             return Request(ids, params, adapter, expected)
         if params.ignore_eos:
             raise InputError("ignore_eos cannot be combined with a schema or tools")
+        if (params.stop or params.stop_token_ids) and (params.json_schema is not None or tools.required):
+            raise InputError("stop and stop_token_ids would cut short a schema's JSON or a required call")
         grammar = self.grammars.compile(params.json_schema, tools, expected or ReplyFormat())
         params = replace(params, stop_token_ids=[*params.stop_token_ids, *grammar.end_tokens])
         return Request(ids, params, adapter, expected, grammar)

@@ -1,6 +1,6 @@
 """A request's options. Their types are checked here, and their ranges by the engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from pathlib import Path
@@ -11,6 +11,7 @@ from vdcores.files import read_config
 
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_LISTED_TOKENS = 300  # the engine's limit for logit_bias
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -34,6 +35,8 @@ def check_number(name: str, value: Any) -> float:
 def check_token_ids(name: str, values: Any) -> list[int]:
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
         raise InputError(f"{name} must be a list of token ids, not {values!r:.40}")
+    if isinstance(values, list) and set(map(type, values)) == {int}:  # 30 times as fast
+        return values.copy()
     return [check_integer(f"a token id in {name}", value) for value in values]
 
 
@@ -69,12 +72,17 @@ class SamplingParams:
         for name in ("temperature", "top_p", "min_p", *penalties):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, check_number(name, value))
-        if not 1 <= self.n <= MAX_CHOICES:
+        if self.n is None or not 1 <= self.n <= MAX_CHOICES:
             raise InputError(f"n must be from 1 to {MAX_CHOICES}, not {self.n}")
         if not isinstance(self.ignore_eos, bool):
             raise InputError("ignore_eos must be true or false")
+        if not isinstance(self.json_schema, Mapping | None):
+            raise InputError(f"json_schema must be a dict, not {self.json_schema!r:.40}")
         if not isinstance(self.logit_bias, Mapping):
             raise InputError("logit_bias must map token ids to numbers")
+        for name in ("logit_bias", "stop_token_ids"):
+            if isinstance(value := getattr(self, name), Sized) and len(value) > MAX_LISTED_TOKENS:
+                raise InputError(f"{name} has {len(value)} entries, but the limit is {MAX_LISTED_TOKENS}")
         self.logit_bias = {
             check_integer("a token id in logit_bias", token): check_number("logit_bias", bias)
             for token, bias in self.logit_bias.items()
@@ -104,6 +112,8 @@ def read_defaults(folder: Path) -> SamplingParams:
 
 
 def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise InputError(f"sampling_params must be a SamplingParams, not {params!r:.40}")
     unset = [name for name in _CHECKPOINT_DEFAULTS if getattr(params, name) is None]
     result = replace(params, **{name: getattr(defaults, name) for name in unset})
     if result.temperature is None:  # greedy, as in transformers, unless the request implies a draw

@@ -64,10 +64,14 @@ def completion_requests(model: Model, body: Mapping[str, Any], adapter: str | No
     return [model.prepare(prompt, params, adapter) for prompt in prompts]
 
 
-def _sampling_params(body: Mapping[str, Any], other_keys: set[str]) -> SamplingParams:
-    for key in sorted(body.keys() - _READ_KEYS - _IGNORED_KEYS - other_keys):
+def refuse_other_keys(body: Mapping[str, Any], known: set[str]) -> None:
+    for key in sorted(body.keys() - known - _IGNORED_KEYS):
         if key not in _NEUTRAL_VALUES or body[key] != _NEUTRAL_VALUES[key]:
             raise InputError(f"the option {key!r:.60} is not supported here")
+
+
+def _sampling_params(body: Mapping[str, Any], other_keys: set[str]) -> SamplingParams:
+    refuse_other_keys(body, _READ_KEYS | other_keys)
     options = {key: body[key] for key in _SAMPLING_KEYS & body.keys()}
     if "max_completion_tokens" in body:
         options["max_tokens"] = body["max_completion_tokens"]

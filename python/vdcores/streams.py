@@ -132,7 +132,7 @@ class AsyncRunner:
 
     def start(self, requests: Sequence[Request]) -> AsyncStream:
         if self.failure or self._closed:
-            raise DeviceError(f"the engine has stopped: {self.failure or 'it was closed'}")
+            raise DeviceError(f"the engine has stopped: {self.failure or 'it was shut down'}")
         self._loop = asyncio.get_running_loop()
         if self._thread is None:
             self._thread = threading.Thread(target=self._drive, daemon=True)
@@ -143,7 +143,7 @@ class AsyncRunner:
             self._wake.set()
 
     def close(self) -> None:
-        self.model.fail_all(DeviceError("the engine was closed"))
+        self.model.fail_all(DeviceError("the engine was shut down"))
         self._closed = True
         self._wake.set()
         if self._thread:

@@ -6,6 +6,8 @@ from typing import Any
 
 from vdcores._core import InputError
 
+MAX_TOOLS = 512
+
 
 @dataclass(frozen=True)
 class ToolChoice:
@@ -20,6 +22,8 @@ class ToolChoice:
 def choose_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> ToolChoice:
     if not isinstance(tools, list | tuple | None):
         raise InputError("tools must be a list")
+    if tools and len(tools) > MAX_TOOLS:
+        raise InputError(f"tools has {len(tools)} entries, but the limit is {MAX_TOOLS}")
     functions = {}
     for i, tool in enumerate(tools or ()):
         match tool:

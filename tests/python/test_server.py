@@ -195,6 +195,12 @@ def test_tokenize_and_detokenize(server):
         (CHAT, {"stream": "yes"}, 400, "stream"),
         (CHAT, {"n": 1000}, 400, "n must"),
         (CHAT, {"logit_bias": {"x": 1}}, 400, "logit_bias"),
+        (CHAT, {"stop_token_ids": [1] * 100_000}, 400, "stop_token_ids has 100000 entries"),
+        (CHAT, {"tools": TOOLS * 257}, 400, "tools has 514 entries"),
+        (CHAT, {"response_format": JSON_SCHEMA, "stop": ","}, 400, "stop and"),
+        (CHAT, {"tools": TOOLS, "tool_choice": "required", "stop_token_ids": [5]}, 400, "stop and"),
+        ("/tokenize", {"messages": USER, "continue_final_message": True}, 400, "continue_final_message"),
+        ("/v1/completions", {"prompt": [2**70]}, 400, "out of range"),
         (CHAT, {"reasoning_effort": "high"}, 400, "reasoning_effort"),
         (CHAT, {"tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, {"tools": [{"type": "web_search"}]}, 400, "tools[0]"),
@@ -242,6 +248,7 @@ def test_a_key_and_adapter_routes(tiny_model, tiny_adapter):
 
 def test_a_full_queue_is_refused_and_sigterm_drains(real_model):
     with serve(real_model, "--max-num-seqs", "1", "--max-queue", "1") as server, ExitStack() as stack:
+        assert server.call("/v1/completions", completion(1, n=3))[0] == 400  # no wait would help
         blocker = stack.enter_context(ExitStack())
         blocker.enter_context(server.open("/v1/completions", completion(4000)))
         queued = stack.enter_context(server.open("/v1/completions", completion(20)))
@@ -250,6 +257,29 @@ def test_a_full_queue_is_refused_and_sigterm_drains(real_model):
         blocker.close()
         assert len(events(queued)) == 20
         server.process.wait(60)
+
+
+def test_requests_that_outlast_the_drain_get_an_error(real_model):
+    with (
+        serve(real_model, "--drain-seconds", "1") as server,
+        server.connect() as plain,
+        server.connect() as silent,
+    ):
+        silent.request("POST", CHAT, "{", {"content-length": "100"})
+        plain.request("POST", "/v1/completions", json.dumps(completion(8000, stream=False)))
+        with server.open("/v1/completions", completion(8000)) as streamed:
+            wait_until(lambda: server.metric("vdcores_sequences_running") == 2)
+            server.process.terminate()
+            assert "shut down" in events(streamed)[-1]["error"]["message"]
+        assert "shut down" in json.load(plain.getresponse())["error"]["message"]
+        server.process.wait(60)
+
+
+def test_prefix_caching_can_be_turned_off(tiny_model):
+    with serve(tiny_model, "--no-enable-prefix-caching") as server:
+        for _ in range(2):
+            reply = server.call("/v1/completions", completion(1, prompt=list(range(3, 300)), stream=False))[1]
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 def test_stalled_clients_hold_up_nobody(server):

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Mapping
 from importlib.metadata import version
 from types import ModuleType
@@ -52,12 +52,14 @@ _SAMPLING_FLAGS: dict[str, tuple[Any, str, str]] = {
 
 
 def make_parser(commands: Mapping[str, ModuleType]) -> ArgumentParser:
-    parser = ArgumentParser("vdcores", description="Language models on virtual decoupled cores.")
+    parser = ArgumentParser(
+        "vdcores", description="Language models on virtual decoupled cores.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=version("vdcores"))
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in commands.items():
         summary = (module.__doc__ or "").partition("\n")[0]
-        subparser = subparsers.add_parser(name, help=summary, description=module.__doc__)
+        subparser = subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         subparser.add_argument("--model", required=True, help="a Hugging Face folder or hub id")
         if hasattr(module, "add_flags"):
             module.add_flags(subparser)
@@ -76,7 +78,11 @@ def _given(flags: Namespace, *names: str) -> dict[str, Any]:
 
 
 def add_engine_flags(parser: ArgumentParser) -> None:
-    _add_group(parser, "engine", _ENGINE_FLAGS).add_argument(
+    group = _add_group(parser, "engine", _ENGINE_FLAGS)
+    group.add_argument(
+        "--enable-prefix-caching", action=BooleanOptionalAction, help="reuses KV (the default)"
+    )
+    group.add_argument(
         "--lora",
         type=_named_adapter,
         action="append",
@@ -104,7 +110,7 @@ def sampling_options(flags: Namespace) -> dict[str, Any]:
 def model_options(flags: Namespace) -> dict[str, Any]:
     if len(dict(flags.lora)) < len(flags.lora):
         raise InputError("--lora gives two adapters the same name")
-    return _given(flags, *_ENGINE_FLAGS) | {"adapters": dict(flags.lora)}
+    return _given(flags, *_ENGINE_FLAGS, "enable_prefix_caching") | {"adapters": dict(flags.lora)}
 
 
 def load_model(flags: Namespace) -> Model:

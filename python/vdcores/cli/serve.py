@@ -3,8 +3,9 @@
 import os
 import signal
 import socket
-import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from functools import partial
 
 from vdcores._core import InputError
 from vdcores.cli.flags import add_engine_flags, load_model, model_options, positive
@@ -26,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
     ):
         add(flag, type=positive, default=default, metavar="N", help=f"{text} (%(default)s)")
     add("--replicas", type=positive, metavar="N", help="runs N copies of the model on Ray Serve")
-    add("--ray-address", default="local", metavar="A", help="the cluster (default: start one here)")
+    add("--ray-address", metavar="A", help="the cluster (default: start one here)")
     add_engine_flags(parser)
 
 
@@ -43,14 +44,17 @@ def run(flags: Namespace) -> int:
         raise InputError("the API key is empty; to serve without one, do not set it")
     if settings.model_name in dict(flags.lora):
         raise InputError(f"--lora: the name {settings.model_name} is the base model's")
+    if flags.ray_address and not flags.replicas:
+        raise InputError("--ray-address needs --replicas")
     with _listen(flags.host, flags.port) as listener:  # before the model, which is slow to load
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        announce = partial(notice, f"Serving {settings.model_name} at {url}")
         if flags.replicas:
             listener.close()
-            _serve_replicas(flags, settings, port, url)
+            _serve_replicas(flags, settings, port, announce)
         else:
-            _serve(flags, settings, listener, url)
+            _serve(flags, settings, listener, announce)
     return 0
 
 
@@ -64,35 +68,29 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _serve(flags: Namespace, settings: Settings, listener: socket.socket, url: str) -> None:
-    import uvicorn
+def _serve(
+    flags: Namespace, settings: Settings, listener: socket.socket, announce: Callable[[], None]
+) -> None:
+    from vdcores.server import app, standalone
 
-    from vdcores.server.app import Server
-
-    app = Server(load_model(flags), settings).app
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=settings.drain_seconds)
-    server = uvicorn.Server(config)
-    # Uvicorn raises the signal again once it has drained, which would spoil the exit status.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-    # The engine's thread needs the GIL between steps, and must not wait the default 5 ms for it.
-    sys.setswitchinterval(0.0005)
-    notice(f"Serving {settings.model_name} at {url}")
-    server.run([listener])
+    server = app.Server(load_model(flags), settings)
+    standalone.run(server, listener, settings.drain_seconds, announce)
 
 
-def _serve_replicas(flags: Namespace, settings: Settings, port: int, url: str) -> None:
+def _serve_replicas(flags: Namespace, settings: Settings, port: int, announce: Callable[[], None]) -> None:
     if settings.lora_routes:
         raise InputError("--enable-lora-routes would reach one of the --replicas only; use --lora")
     # Ray reads these on import. It reports no usage, and a cluster of our own stays on loopback.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if flags.ray_address == "local":
+    address = flags.ray_address or "local"
+    if address == "local":
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         from vdcores.server import replicas
     except ImportError as error:
-        raise InputError(f"--replicas needs `pip install 'vdcores[ray]'` ({error})") from None
-    with replicas.cluster(flags.ray_address, flags.host, port):
+        raise InputError(f"--replicas needs the ray extra: `pip install '.[ray]'` ({error})") from None
+    with replicas.cluster(address, flags.host, port):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
         replicas.deploy(flags.model, model_options(flags), settings, flags.replicas)
-        notice(f"Serving {settings.model_name} at {url}")
+        announce()
         replicas.wait_for_interrupt()

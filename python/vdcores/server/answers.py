@@ -16,10 +16,10 @@ Scored = tuple[int, float, list[tuple[int, float]]]  # a token, its logprob and 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
-def error_body(status: int, message: str, code: str | None = None) -> Object:
+def error_body(status: int, message: str) -> Object:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
 def usage(results: Sequence[RequestOutput]) -> Object:

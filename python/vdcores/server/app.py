@@ -27,6 +27,8 @@ from vdcores.server.transport import Generation, json_response, read_body, statu
 from vdcores.streams import AsyncRunner
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+_TOKENIZE_KEYS = {"model", "prompt", "messages", "tools", "chat_template_kwargs"}
+_TOKENIZE_KEYS |= {"add_generation_prompt", "add_special_tokens"}
 
 
 class Server:
@@ -39,8 +41,11 @@ class Server:
         self._metrics = Metrics(model.engine)
         self._created = int(time.time())
         self._admitted = 0  # sequences, from a request's arrival to the end of its response
+        # These take time on their first use, which should not be some request's.
         with suppress(InputError):
-            _ = model.grammars  # now, rather than during some request
+            _ = model.grammars
+        with suppress(InputError):
+            model.template.render([{"role": "user", "content": ""}])
         routes = [
             Route("/health", self._health),
             Route("/metrics", self._prometheus),
@@ -61,6 +66,10 @@ class Server:
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
         yield
+        self.close()
+
+    def close(self) -> None:
+        """Ends the running requests with an error."""
         self._runner.close()
 
     def _route(
@@ -166,12 +175,17 @@ class Server:
         return Generation(stream, answer, streaming, include_usage, on_end)
 
     def _admit(self, sequences: int) -> None:
-        if self._admitted + sequences > self._model.info.max_num_seqs + self._settings.max_queue:
+        room = self._model.info.max_num_seqs + self._settings.max_queue
+        if sequences > room:
+            raise InputError(f"the request has {sequences} sequences, and the batch and queue hold {room}")
+        if self._admitted + sequences > room:
             message = f"the queue of {self._settings.max_queue} sequences is full; try again soon"
             raise HTTPException(429, message, {"retry-after": "1"})
         self._admitted += sequences
 
     async def _tokenize(self, body: Object) -> Object:
+        protocol.refuse_other_keys(body, _TOKENIZE_KEYS)
+
         def encode() -> list[int]:
             if "messages" in body:
                 text = self._model.template.render(

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -12,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from vdcores._core import DeviceError, InputError
-from vdcores.files import parse_object
+from vdcores.files import LONG_JSON, parse_object
 from vdcores.server.answers import Object, TextAnswer, error_body, usage
 from vdcores.streams import AsyncStream
 
@@ -46,7 +47,8 @@ async def read_body(request: Request, limit: int) -> dict[str, Any]:
                 raise too_large
     except ClientDisconnect:
         raise InputError("the client left before it had sent the request") from None
-    return parse_object(bytes(data), "the request")
+    parse = partial(parse_object, bytes(data), "the request")
+    return await asyncio.to_thread(parse) if len(data) > LONG_JSON else parse()
 
 
 @dataclass

@@ -1,0 +1,41 @@
+"""Runs one server on Uvicorn, until a signal has drained it."""
+
+import asyncio
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+import uvicorn
+
+from vdcores.server.app import Server
+
+
+class _Draining(uvicorn.Server):
+    """At its own deadline Uvicorn cancels the handlers, and their clients get no proper error."""
+
+    def __init__(self, server: Server, drain_seconds: int) -> None:
+        super().__init__(uvicorn.Config(server.app, log_level="warning"))
+        self._server, self._drain_seconds = server, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = asyncio.create_task(self._give_up())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _give_up(self) -> None:
+        await asyncio.sleep(self._drain_seconds)
+        self._server.close()
+        await asyncio.sleep(1)  # clients that still read get their error
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def run(server: Server, listener: socket.socket, drain_seconds: int, on_ready: Callable[[], None]) -> None:
+    http = _Draining(server, drain_seconds)
+    # Uvicorn raises the signal again once it has drained, which would spoil the exit status.
+    signal.signal(signal.SIGTERM, http.handle_exit)
+    # The engine's thread needs the GIL between steps, and must not wait the default 5 ms for it.
+    sys.setswitchinterval(0.0005)
+    on_ready()
+    http.run([listener])
