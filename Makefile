@@ -76,8 +76,11 @@ check-aarch64: .venv/build.stamp
 	$(NINJA_IN) build/aarch64
 	$(CTEST_IN) build/aarch64 --parallel $(JOBS) --exclude-regex '^(Emulator|Gpu)/'
 
+# Ray asks the clouds' metadata addresses where it is running, so it gets a network of loopback alone.
 check-slow-tests: test-setup
-	$(BIN)/pytest -m release
+	$(BIN)/pytest -m release -k 'not replicas'
+	unshare --map-root-user --net sh -c \
+	    'ip link set lo up && HF_HUB_OFFLINE=1 $(BIN)/pytest -m release -k replicas'
 
 lint: .venv/test.stamp configure
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)

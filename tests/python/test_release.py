@@ -13,6 +13,17 @@ from servers import completion, events, run_mixed_load, serve, wait_until
 
 pytestmark = pytest.mark.release
 REPOSITORY = Path(__file__).parents[2]
+QUESTION = "What is the capital of France?"
+
+
+def check_chat(server):
+    schema = {"properties": {"city": {"enum": ["Rome", "Paris"]}}, "required": ["city"]}
+    schema |= {"type": "object", "additionalProperties": False}
+    body = {"messages": [{"role": "user", "content": QUESTION}], "stream": True}
+    body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    with server.open("/v1/chat/completions", body) as response:
+        text = "".join(event["choices"][0]["delta"].get("content", "") for event in events(response))
+    assert text == '{"city": "Paris"}'
 
 
 def test_memory_is_level_over_ten_thousand_requests(tiny_model):
@@ -42,9 +53,13 @@ def test_replicas_outlive_one_that_is_killed(real_model, tmp_path):
         with server.open("/v1/completions", completion(3)) as response:
             return finish(response) if response.status == 200 else response.status
 
+    def find_replicas():
+        children = {child.pid for child in psutil.Process(server.process.pid).children(recursive=True)}
+        ours = [process for process in psutil.process_iter(["cmdline"]) if process.pid in children]
+        return [process for process in ours if "ServeReplica" in " ".join(process.info["cmdline"] or ())]
+
     with serve(real_model, "--replicas", "2", "--threads", "1", env=env) as server:
-        children = psutil.Process(server.process.pid).children(recursive=True)
-        replicas = [child for child in children if "ServeReplica" in " ".join(child.cmdline())]
+        replicas = find_replicas()
         assert len(replicas) == 2
         with ThreadPoolExecutor(8) as pool:
             started = []
@@ -59,6 +74,8 @@ def test_replicas_outlive_one_that_is_killed(real_model, tmp_path):
             replicas[0].kill()
             assert set(outcomes) == {"length", "broken"}
             assert set(pool.map(ask, range(16))) == {"length"}
+        check_chat(server)
+        wait_until(lambda: set(find_replicas()) - set(replicas))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -76,7 +93,9 @@ def test_a_clean_install_answers(source, real_model, tmp_path):
         (package,) = tmp_path.glob("vdcores-*.whl")
     run(programs / "pip", "install", package)
     assert "torch" not in run(programs / "pip", "list")
-    question = ["--chat", "What is the capital of France?", "--max-tokens", "30"]
+    question = ["--chat", QUESTION, "--max-tokens", "30"]
     assert "Paris" in run(programs / "vdcores", "generate", "--model", real_model, *question)
     bench = ["--model", real_model, "--batch", "1", "--steps", "2", "--json"]
     assert "ms_per_step" in run(programs / "vdcores", "bench", *bench)
+    with serve(real_model, env=env, python=programs / "python") as server:
+        check_chat(server)
