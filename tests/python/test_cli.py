@@ -169,6 +169,12 @@ def test_chat_reuses_earlier_turns(run, monkeypatch):
     assert ["; 0 of" in line for line in (first, second, fresh)] == [True, False, True]
 
 
+def test_chat_refuses_a_line_that_is_not_text_alone(run, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\nok\n"), "utf-8"))
+    status, _, error = run("chat", "--max-tokens", 2, "--ignore-eos")
+    assert (status, error.count("not valid Unicode"), error.count("[2 tokens")) == (0, 1, 1)
+
+
 def test_chat_survives_ctrl_c(real_model):
     command = [*COMMAND, "chat", "--model", real_model, "--max-tokens", "4000", "--ignore-eos"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -171,6 +171,14 @@ def test_required_calls_in_llamas_format(tiny_model, tmp_path):
         check_required_calls(client_of(server))
 
 
+def test_a_broken_template_is_told_at_the_start(tiny_model, tmp_path, capsys):
+    (tmp_path / "template").write_text("{% if %}")
+    with serve(tiny_model, "--chat-template", tmp_path / "template") as server:
+        assert server.call(CHAT, {"messages": USER})[0] == 400
+        assert server.call("/v1/completions", completion(1, stream=False))[0] == 200
+    assert "Chat requests may fail: the chat template (template): line 1" in capsys.readouterr().out
+
+
 def test_tokenize_and_detokenize(server):
     body = {"prompt": "Zürich 世界", "add_special_tokens": False}
     tokens = server.call("/tokenize", body)[1]["tokens"]

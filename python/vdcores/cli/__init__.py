@@ -14,6 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a line that is not text is then refused alone
+        sys.stdin.reconfigure(errors="surrogateescape")
     commands = {"generate": generate, "chat": chat, "serve": serve, "verify": verify}
     native = {"bench": bench, "inspect": inspect, "trace": trace}  # vdcores-bench has their flags
     try:

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from vdcores import protocol
 from vdcores._core import DeviceError, InputError
-from vdcores.model import Model
+from vdcores.model import Model, notice
 from vdcores.params import SamplingParams
 from vdcores.protocol import get
 from vdcores.server.answers import ChatAnswer, Object, TextAnswer, error_body
@@ -44,8 +44,10 @@ class Server:
         # These take time on their first use, which should not be some request's.
         with suppress(InputError):
             _ = model.grammars
-        with suppress(InputError):
-            model.template.render([{"role": "user", "content": ""}])
+        try:
+            model.template.render([{"role": "user", "content": "Hello"}])
+        except InputError as error:
+            notice(f"Chat requests may fail: {error}")
         routes = [
             Route("/health", self._health),
             Route("/metrics", self._prometheus),
