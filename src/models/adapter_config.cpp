@@ -35,13 +35,17 @@ void refuse_other_computations(const JsonValue& json) {
   }
 }
 
-/// A setting and its exceptions, whose keys are regular expressions for the end of a module's name.
+/// A setting and its exceptions, whose keys are regular expressions for the end of a module's name. The
+/// first in the file that matches wins.
 class PerModule {
  public:
-  PerModule(JsonValue usual, const JsonValue& exceptions) : usual_(std::move(usual)) {
+  PerModule(const std::filesystem::path& file, const JsonValue& json, const char* usual,
+            const char* exceptions)
+      : usual_(json[usual]) {
     constexpr size_t kLongestKey = 256;  // std::regex recurses
-    if (!exceptions) return;
-    for (const auto& [key, value] : exceptions.members()) {
+    if (!json[exceptions] || json[exceptions].members().empty()) return;
+    for (const std::string& key : keys_as_written(file, exceptions)) {
+      const JsonValue value = json[exceptions][key];
       if (key.size() > kLongestKey) value.reject("its key is too long for a module's name");
       try {
         exceptions_.emplace_back(std::regex("(.*\\.)?(" + key + ")"), value);
@@ -67,12 +71,13 @@ class PerModule {
 std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::path& folder,
                                                       const std::vector<std::string>& modules) {
   constexpr int kPeftDefault = 8;  // of both rank and alpha
-  require(is_listed(folder / "adapter_config.json"),
-          "{}: has no adapter_config.json; an adapter is a folder that PEFT saved", folder.string());
-  const JsonValue json = JsonValue::read(folder / "adapter_config.json");
+  const std::filesystem::path file = folder / "adapter_config.json";
+  require(is_listed(file), "{}: has no adapter_config.json; an adapter is a folder that PEFT saved",
+          folder.string());
+  const JsonValue json = JsonValue::read(file);
   refuse_other_computations(json);
 
-  const PerModule ranks(json["r"], json["rank_pattern"]), alphas(json["lora_alpha"], json["alpha_pattern"]);
+  const PerModule ranks(file, json, "r", "rank_pattern"), alphas(file, json, "lora_alpha", "alpha_pattern");
   const bool is_stabilized = json["use_rslora"].boolean_or(false);
   std::map<std::string, LoraSetting> settings;
   for (const std::string& module : modules) {

@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <tuple>
 
 #include "base/require.h"
 #include "models/mapped_file.h"
@@ -47,6 +48,21 @@ JsonValue JsonValue::parse(std::string_view text, const std::string& source) {
     refuse("{}: is not valid JSON: {}", source, printable(message.substr(message.find(' ') + 1)));
   }
   return {document, &document->root, ""};
+}
+
+// nlohmann::ordered_json would keep the order, but its lookups are linear and it copies nested values.
+std::vector<std::string> keys_as_written(const std::filesystem::path& file, const std::string& member) {
+  using Json = nlohmann::json;
+  std::vector<std::string> keys;
+  bool is_inside = false;
+  const auto note = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (event == Json::parse_event_t::key && depth == 1) is_inside = parsed == member;
+    if (event == Json::parse_event_t::key && depth == 2 && is_inside)
+      keys.push_back(parsed.get<std::string>());
+    return true;
+  };
+  std::ignore = Json::parse(MappedFile(file).bytes(), note, /*allow_exceptions=*/false);
+  return keys;
 }
 
 JsonValue::operator bool() const { return value_ != nullptr && !value_->is_null(); }

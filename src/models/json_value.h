@@ -27,6 +27,7 @@ class JsonValue {
 
   /// A member of an object. Every member of a missing or null value is missing.
   JsonValue operator[](std::string_view key) const;
+  /// Sorted by key.
   std::vector<std::pair<std::string, JsonValue>> members() const;
   std::vector<JsonValue> items() const;
 
@@ -53,6 +54,9 @@ class JsonValue {
   const nlohmann::json* value_;
   std::string key_;
 };
+
+/// The keys of the object `member` in a file that `JsonValue::read` has taken, in the order written.
+std::vector<std::string> keys_as_written(const std::filesystem::path& file, const std::string& member);
 
 /// Text from a file, cut short and with control characters escaped, so that it is safe in a message.
 std::string printable(std::string_view text);

@@ -211,6 +211,7 @@ def test_each_row_of_a_batch_has_its_own_adapter(family, device, tmp_path):
         "all": {"r": 16},
         "rank-stabilised": {"r": 64, "use_rslora": True, "lora_alpha": 2},
         "subset": {"r": 5, "target_modules": ["v_proj", "up_proj"], "layers_to_transform": [0]},
+        "overlapping patterns": {"r": 8, "alpha_pattern": {"v_proj": 4, "self_attn.v_proj": 40}},
         "patterns": {"r": 8, "rank_pattern": {"q_proj": 32}, "alpha_pattern": {"down_proj": 24}},
     }
     engine = load(base, device, max_lora_rank=64)
