@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <regex>
+#include <set>
 #include <utility>
 
 #include "base/require.h"
@@ -66,14 +67,27 @@ class PerModule {
   std::vector<std::pair<std::regex, JsonValue>> exceptions_;
 };
 
+constexpr auto kConfigFile = "adapter_config.json";
+
+// PEFT saves an adapter that has a name, and a trainer each checkpoint, in a folder inside the one given.
+[[noreturn]] void refuse_folder(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  std::set<std::string> near;
+  if (is_listed(folder.parent_path() / kConfigFile) && std::filesystem::is_regular_file(folder, ignored))
+    near.insert(folder.parent_path().string());
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored))
+    if (is_listed(entry.path() / kConfigFile)) near.insert(entry.path().string());
+  refuse("{}: has no {}; an adapter is a folder that PEFT saved{}", folder.string(), kConfigFile,
+         near.empty() ? "" : ", such as " + printable(*near.begin()));
+}
+
 }  // namespace
 
 std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::path& folder,
                                                       const std::vector<std::string>& modules) {
   constexpr int kPeftDefault = 8;  // of both rank and alpha
-  const std::filesystem::path file = folder / "adapter_config.json";
-  require(is_listed(file), "{}: has no adapter_config.json; an adapter is a folder that PEFT saved",
-          folder.string());
+  const std::filesystem::path file = folder / kConfigFile;
+  if (!is_listed(file)) refuse_folder(folder);
   const JsonValue json = JsonValue::read(file);
   refuse_other_computations(json);
 

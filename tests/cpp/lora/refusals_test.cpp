@@ -110,5 +110,14 @@ TEST_F(AdapterRefusals, NotAFolderThatWasDeletedAfterLoading) {
   EXPECT_EQ(refusal_of(folder_.path(), [&] { std::filesystem::remove_all(folder_.path()); }), "");
 }
 
+TEST_F(AdapterRefusals, APathNextToTheAdapterPointsToIt) {
+  const std::filesystem::path outer = folder_.path(), inner = outer / "sql";
+  EXPECT_THAT(refusal_of(outer / "adapter_model.safetensors"),
+              ::testing::EndsWith("such as " + outer.string()));
+  std::filesystem::create_directory(inner);
+  std::filesystem::rename(outer / "adapter_config.json", inner / "adapter_config.json");
+  EXPECT_THAT(refusal_of(outer), ::testing::EndsWith("such as " + inner.string()));
+}
+
 }  // namespace
 }  // namespace vdcores::testing
