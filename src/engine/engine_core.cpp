@@ -106,15 +106,7 @@ void EngineCore::take_inbox() {
 
 bool EngineCore::launch() {
   if (!scheduler_.plan(newest_step_, batch(in_flight_))) return false;
-  try {
-    runner_->submit(newest_step_);
-  } catch (const DeviceError&) {
-    throw;
-  } catch (const std::exception& error) {
-    // The plan cannot be taken back, so a refused step is a fault. The step before it must end first.
-    if (in_flight_ > 0) collect();
-    throw DeviceError(error.what());
-  }
+  runner_->submit(newest_step_);
   ++in_flight_;
   return true;
 }

@@ -79,7 +79,7 @@ constexpr int mask_words(int vocab_size) { return (vocab_size + 31) / 32; }
 /// Runs steps in the order submitted. One thread at a time calls it, except where noted.
 ///
 /// Any method may throw `DeviceError`. Every step in flight is then lost, and the runner is clean again.
-/// Adapters keep their slots.
+/// Adapters keep their slots. `submit`, `submit_masks` and `collect` throw nothing else, whatever the cause.
 class Runner {
  public:
   /// Waits for the steps in flight.

@@ -221,7 +221,7 @@ TEST(Faults, ARefusedStepLeavesTheEngineUsable) {
   h.expects_errors = true;
   const RequestId id = h.add(request_of({1}, 20));
   h.step(3);
-  h.runner->refuse_next_submit = true;
+  h.runner->fault_next_submit = true;
   EXPECT_EQ(h.run(request_of({2}, 5)).last.finish_reason, FinishReason::kError);
   EXPECT_THAT(h.replies[id].last.error, HasSubstr("step table"));
   EXPECT_EQ(h.run(request_of({3}, 5)).last.finish_reason, FinishReason::kLength);

@@ -28,7 +28,10 @@ FakeRunner::FakeRunner(RunnerLimits limits)
       adapter_slots_(limits_.adapter_slots) {}
 
 void FakeRunner::submit(const Step& step) {
-  if (std::exchange(refuse_next_submit, false)) throw InputError("the step table is wrong");
+  if (std::exchange(fault_next_submit, false)) {
+    queue_.clear();
+    throw DeviceError("the step table is wrong");
+  }
   expect(queue_.size() < kMaxStepsInFlight);
   expect(queue_.empty() || !queue_.back().awaits_masks);
   QueuedStep queued{.awaits_masks = step.has_masks, .keeps_logits = step.keeps_logits};

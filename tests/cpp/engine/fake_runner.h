@@ -43,7 +43,7 @@ class FakeRunner final : public Runner {
   int registered_adapters() const;
 
   bool fault_next_collect = false;
-  bool refuse_next_submit = false;
+  bool fault_next_submit = false;
   int polls_per_load = 3;
   int adapter_loads = 0;
   PageId highest_page = 0;
