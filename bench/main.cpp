@@ -93,7 +93,7 @@ class ModelBench {
   Engine open(const ModelConfig& config) {
     std::unique_ptr<EngineCore> core = open_engine(model_, options_for(plan_, model_, config));
     runner_ = &core->runner();
-    return Engine(std::move(core));
+    return EngineCore::wrap(std::move(core));
   }
 
   [[nodiscard]] int64_t mean_bytes_per_step(const Case& one, std::vector<int> contexts) const {

@@ -119,7 +119,6 @@ class Engine {
  public:
   /// `model` is a Hugging Face folder, or the name of a shape to fill with random weights.
   explicit Engine(const std::string& model, const EngineOptions& options = {});
-  explicit Engine(std::unique_ptr<EngineCore> core);
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
@@ -150,6 +149,9 @@ class Engine {
   [[nodiscard]] EngineStats stats() const;
 
  private:
+  friend class EngineCore;
+  explicit Engine(std::unique_ptr<EngineCore> core);
+
   std::unique_ptr<EngineCore> core_;
 };
 

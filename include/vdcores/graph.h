@@ -15,11 +15,12 @@
 #include "vdcores/functions.h"
 #include "vdcores/plugin.h"
 
-namespace vdcores {
-class Backend;
-}
-
 namespace vdcores::graph {
+
+// Not part of the interface.
+struct DeviceState;
+class ProgramState;
+struct Recording;
 
 /// How a tensor's elements are ordered. Only a `Device` makes the forms other than plain.
 enum class Form : uint8_t { kPlain, kPacked, kGated, kPaged };
@@ -42,9 +43,9 @@ class Device {
  public:
   /// "auto", "cpu", "cuda" or "cuda:N". On the CPU, 0 threads take one for each processor.
   explicit Device(const std::string& name = "auto", int threads = 0);
-  explicit Device(std::unique_ptr<Backend> backend);
 
   [[nodiscard]] std::string description() const;
+  /// -1 for the CPU.
   [[nodiscard]] int cuda_device() const;
 
   /// Zeros, with rows padded as a run needs them.
@@ -63,14 +64,13 @@ class Device {
   /// Waits for all runs, and throws `DeviceError` if one failed.
   void synchronize() const;
 
-  struct State;
-
  private:
+  friend struct DeviceState;
   friend class Graph;
-  std::shared_ptr<State> state_;
-};
+  explicit Device(std::shared_ptr<DeviceState> state) : state_(std::move(state)) {}
 
-struct Recording;
+  std::shared_ptr<DeviceState> state_;
+};
 
 /// A matrix in a graph. The default one stands for "none".
 class Value {
@@ -123,12 +123,10 @@ class Program {
 
   [[nodiscard]] Device device() const;
 
-  class State;
-
  private:
   friend class Graph;
   Program() = default;
-  std::shared_ptr<State> state_;
+  std::shared_ptr<ProgramState> state_;
 };
 
 class Graph {

@@ -91,7 +91,7 @@ Tensor zeros(const std::shared_ptr<Backend>& backend, const Layout& layout, Form
 
 }  // namespace
 
-Device::State::~State() {
+DeviceState::~DeviceState() {
   try {
     drain_to(0);
   } catch (const std::exception&) {
@@ -99,7 +99,7 @@ Device::State::~State() {
   }
 }
 
-void Device::State::drain_to(int runs) {
+void DeviceState::drain_to(int runs) {
   try {
     for (; backend->in_flight() > runs; in_flight.pop_front()) backend->wait();
   } catch (const DeviceError&) {
@@ -112,10 +112,8 @@ Device::Device(const std::string& name, int threads) {
   constexpr int kMostThreads = 1024;
   require(threads >= 0 && threads <= kMostThreads, "threads must be from 0 to {}, not {}", kMostThreads,
           threads);
-  state_ = std::make_shared<State>(open_device(name, threads, nullptr));
+  state_ = std::make_shared<DeviceState>(open_device(name, threads, nullptr));
 }
-
-Device::Device(std::unique_ptr<Backend> backend) : state_(std::make_shared<State>(std::move(backend))) {}
 
 std::string Device::description() const { return state_->backend->description(); }
 

@@ -11,13 +11,18 @@
 namespace vdcores::graph {
 
 /// A back end, and what its runs in flight must keep alive.
-struct Device::State {
+struct DeviceState {
   using Owners = std::vector<std::shared_ptr<const void>>;
 
-  explicit State(std::unique_ptr<Backend> opened) : backend(std::move(opened)) {}
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
-  ~State();
+  explicit DeviceState(std::unique_ptr<Backend> opened) : backend(std::move(opened)) {}
+  DeviceState(const DeviceState&) = delete;
+  DeviceState& operator=(const DeviceState&) = delete;
+  ~DeviceState();
+
+  /// For tests, which make a back end of their own.
+  static Device wrap(std::unique_ptr<Backend> opened) {
+    return Device(std::make_shared<DeviceState>(std::move(opened)));
+  }
 
   /// Waits until no more than `runs` are in flight. The caller holds `mutex`.
   void drain_to(int runs);

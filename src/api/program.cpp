@@ -27,9 +27,10 @@ void check_rules(const Schedule& schedule, const vdcores::Program& program) {
 
 }  // namespace
 
-class Program::State {
+class ProgramState {
  public:
-  State(Device device, Device::State& device_state, const Recording& recording, const Schedule& schedule);
+  ProgramState(Device device, DeviceState& device_state, const Recording& recording,
+               const Schedule& schedule);
 
   void run(const Tensors& tensors, const RunOptions& options, Timeline* timeline = nullptr);
   const Device& device() const { return device_; }
@@ -58,7 +59,7 @@ class Program::State {
   void write_indices(const Entry& entry, const Tensor& indices);
 
   Device device_;
-  Device::State& device_state_;
+  DeviceState& device_state_;
   Schedule schedule_;
   std::shared_ptr<Resident> resident_;
   std::vector<const Entry*> indices_, plain_constants_;
@@ -68,8 +69,8 @@ class Program::State {
   StepTable table_;
 };
 
-Program::State::State(Device device, Device::State& device_state, const Recording& recording,
-                      const Schedule& schedule)
+ProgramState::ProgramState(Device device, DeviceState& device_state, const Recording& recording,
+                           const Schedule& schedule)
     : device_(std::move(device)),
       device_state_(device_state),
       schedule_(schedule),
@@ -86,7 +87,7 @@ Program::State::State(Device device, Device::State& device_state, const Recordin
   check_rules(schedule, *usual_->program);
 }
 
-const Program::State::Compiled& Program::State::compiled_for(const Variant& variant) {
+const ProgramState::Compiled& ProgramState::compiled_for(const Variant& variant) {
   if (const auto found = variants_.find(variant); found != variants_.end()) return found->second;
   const Expansion expansion = replay(recording(), backend().machine(), schedule_, variant);
   Compiled compiled{VerifiedProgram(vdcores::compile(expansion.graph)), nullptr, expansion.table};
@@ -101,8 +102,8 @@ const Program::State::Compiled& Program::State::compiled_for(const Variant& vari
   return variants_.emplace(variant, std::move(compiled)).first->second;
 }
 
-const Tensor& Program::State::find(const Tensors& tensors, const std::string& name,
-                                   const Layout& declared) const {
+const Tensor& ProgramState::find(const Tensors& tensors, const std::string& name,
+                                 const Layout& declared) const {
   const auto found = tensors.find(name);
   require(found != tensors.end(), "the run has no tensor for '{}'", name);
   const Tensor& tensor = found->second;
@@ -114,15 +115,14 @@ const Tensor& Program::State::find(const Tensors& tensors, const std::string& na
   return tensor;
 }
 
-void Program::State::check_place(const std::string& name, const Tensor& tensor) const {
+void ProgramState::check_place(const std::string& name, const Tensor& tensor) const {
   if (tensor.cuda_device != backend().cuda_device())
     refuse("'{}' is on {}, but the program is for {}; move it there", name, place_name(tensor.cuda_device),
            backend().description());
 }
 
 // The compiler takes different names for different memory.
-void Program::State::check_output(const std::string& name, const Tensor& output,
-                                  const Tensors& tensors) const {
+void ProgramState::check_output(const std::string& name, const Tensor& output, const Tensors& tensors) const {
   require(!output.read_only, "the output '{}' is read-only", name);
   const auto check_apart = [&](const std::string& other_name, const Tensor& other) {
     require(&other == &output || !overlap(output, other), "the output '{}' overlaps '{}'", name, other_name);
@@ -132,7 +132,7 @@ void Program::State::check_output(const std::string& name, const Tensor& output,
   for (const Entry* constant : plain_constants_) check_apart(constant->name, constant->constant);
 }
 
-std::vector<AttentionSequence> Program::State::check_sequences(const std::vector<Sequence>& sequences) const {
+std::vector<AttentionSequence> ProgramState::check_sequences(const std::vector<Sequence>& sequences) const {
   std::vector<AttentionSequence> checked;
   std::set<int32_t> appended_to;
   int64_t rows = 0;
@@ -156,7 +156,7 @@ std::vector<AttentionSequence> Program::State::check_sequences(const std::vector
   return checked;
 }
 
-bool Program::State::should_split(const std::vector<AttentionSequence>& sequences) const {
+bool ProgramState::should_split(const std::vector<AttentionSequence>& sequences) const {
   return std::ranges::any_of(usual_->plans, [&](const AttentionPlan& plan) {
     return AttentionPlan::is_worth_splitting(plan.shape(), sequences, usual_->program->machine.cores,
                                              schedule_);
@@ -164,7 +164,7 @@ bool Program::State::should_split(const std::vector<AttentionSequence>& sequence
 }
 
 // The host's indices go into the table. For the device's, the table points at their copy.
-void Program::State::write_indices(const Entry& entry, const Tensor& indices) {
+void ProgramState::write_indices(const Entry& entry, const Tensor& indices) {
   for (int index = 0, word = entry.first_index; index < indices.cols; ++index, ++word) {
     int32_t row = ~word;
     if (indices.cuda_device < 0) {
@@ -180,8 +180,8 @@ void Program::State::write_indices(const Entry& entry, const Tensor& indices) {
                           row_address(indices), row_bytes(indices));
 }
 
-void Program::State::run(const Tensors& tensors, const RunOptions& options, Timeline* timeline) {
-  Device::State::Owners owners{resident_};
+void ProgramState::run(const Tensors& tensors, const RunOptions& options, Timeline* timeline) {
+  DeviceState::Owners owners{resident_};
   for (const auto& [name, tensor] : tensors) {
     require(std::ranges::count(recording().arguments, name, &Argument::name) +
                     std::ranges::count(indices_, name, &Entry::name) >
@@ -233,7 +233,7 @@ std::string Graph::inspect(const std::string& machine, const std::string& schedu
 Program Graph::compile(const Device& device, const std::string& schedule) const {
   Program program;
   program.state_ =
-      std::make_shared<Program::State>(device, *device.state_, *recording_, Schedule::parse(schedule));
+      std::make_shared<ProgramState>(device, *device.state_, *recording_, Schedule::parse(schedule));
   return program;
 }
 

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/adapter_pool.h"
@@ -21,6 +22,9 @@ class EngineCore {
  public:
   EngineCore(std::unique_ptr<Runner> runner, int vocab_size, std::vector<Token> eos_token_ids,
              const EngineOptions& options);
+
+  /// For tests and benchmarks, which make a core of their own.
+  static Engine wrap(std::unique_ptr<EngineCore> core) { return Engine(std::move(core)); }
 
   RequestId add(Request request);
   void cancel(RequestId id);

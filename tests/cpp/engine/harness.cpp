@@ -14,7 +14,8 @@ Engine fake_engine(const Sizes& sizes, const EngineOptions& options, FakeRunner*
                                                 .max_rows_while_decoding = sizes.max_rows_while_decoding,
                                                 .max_idle_pages = sizes.max_idle_pages});
   runner = owned.get();
-  return Engine(std::make_unique<EngineCore>(std::move(owned), toy::kVocab, std::vector{toy::kEos}, options));
+  return EngineCore::wrap(
+      std::make_unique<EngineCore>(std::move(owned), toy::kVocab, std::vector{toy::kEos}, options));
 }
 
 }  // namespace

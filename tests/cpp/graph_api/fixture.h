@@ -5,6 +5,7 @@
 #include <optional>
 #include <random>
 
+#include "api/device.h"
 #include "base/dtype.h"
 #include "support/devices.h"
 #include "vdcores/graph.h"
@@ -35,7 +36,7 @@ class GraphApi : public testing::DeviceTest {
  protected:
   void SetUp() override {
     DeviceTest::SetUp();
-    if (backend_) device_.emplace(std::move(backend_));
+    if (backend_) device_ = DeviceState::wrap(std::move(backend_));
   }
 
   /// Exact in bf16, so that only the operator's own error shows.

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "api/device.h"
 #include "ops/registry.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/cuda/cuda_backend.h"
@@ -11,7 +12,8 @@ namespace {
 // A GPU takes the first kernel that has all of a program's handlers, and the narrow one is first.
 TEST(GraphKernels, ADecoderNeedsOnlyTheNarrowKernel) {
   // Nothing is run, so the handlers' names are enough.
-  const Device narrow(cpu::make_backend({gpu::names_of(NarrowHandlers{})}, 1, Machine::named("h100")));
+  const Device narrow =
+      DeviceState::wrap(cpu::make_backend({gpu::names_of(NarrowHandlers{})}, 1, Machine::named("h100")));
   for (const int rows : {1, 3, 8}) {
     Graph graph;
     const auto weight = [&](const std::string& name, int outputs) {

@@ -17,8 +17,9 @@ inline Engine engine_on(std::unique_ptr<Backend> backend, const ModelSource& mod
   if (options.max_num_seqs == 0) options.max_num_seqs = 32;
   if (options.max_num_batched_tokens == 0)
     options.max_num_batched_tokens = std::max(32, options.max_num_seqs);
-  return Engine(std::make_unique<EngineCore>(make_runner(model, options, std::move(backend)),
-                                             model.config.vocab, model.config.eos_token_ids, options));
+  return EngineCore::wrap(std::make_unique<EngineCore>(make_runner(model, options, std::move(backend)),
+                                                       model.config.vocab, model.config.eos_token_ids,
+                                                       options));
 }
 
 }  // namespace vdcores::testing
