@@ -40,15 +40,21 @@ AdapterSlots::AdapterSlots(Projections projections, const EngineOptions& options
   const SlotSizes sizes = choose_sizes(projections_, options, backend);
   max_rank_ = sizes.max_rank;
   slots_.resize(sizes.slots);
-  int64_t bytes = 0;
   for (const auto& [name, projection] : projections_) {
-    offsets_[name + kDownPool] = std::exchange(bytes, bytes + projection.down_layout(pool_tiles()).bytes());
-    offsets_[name + kUpPool] = std::exchange(bytes, bytes + projection.up_layout(pool_tiles()).bytes());
+    offsets_[name + kDownPool] = std::exchange(bytes_, bytes_ + projection.down_layout(pool_tiles()).bytes());
+    offsets_[name + kUpPool] = std::exchange(bytes_, bytes_ + projection.up_layout(pool_tiles()).bytes());
   }
-  require(bytes <= backend.free_bytes(),
-          "too little memory: max_loras={} at max_lora_rank={} takes {} MiB, and {} has {} MiB", slots(),
-          max_rank_, bytes >> 20, backend.description(), backend.free_bytes() >> 20);
-  memory_ = backend.allocate(bytes);
+  if (options.max_loras > 0 || options.max_lora_rank > 0) take_memory();
+}
+
+void AdapterSlots::take_memory() {
+  const std::scoped_lock lock(memory_mutex_);
+  if (memory_) return;
+  require(bytes_ <= backend_.free_bytes(),
+          "too little memory: max_loras={} at max_lora_rank={} takes {} MiB, and {} has {} MiB; slots that "
+          "these options ask for are taken before the KV cache",
+          slots(), max_rank_, bytes_ >> 20, backend_.description(), backend_.free_bytes() >> 20);
+  memory_ = backend_.allocate(bytes_);
 }
 
 std::byte* AdapterSlots::find(const std::string& name) const {
@@ -61,6 +67,7 @@ AdapterHandle AdapterSlots::register_adapter(const std::string& folder,
   auto adapter = std::make_shared<const Adapter>(folder, projections_);
   require(adapter->rank() <= max_rank_, "{}: the adapter has rank {}, but max_lora_rank is {}", folder,
           adapter->rank(), max_rank_);
+  take_memory();
   prepare(adapter->rank());
   const std::scoped_lock lock(registry_mutex_);
   registered_[next_handle_] = std::move(adapter);

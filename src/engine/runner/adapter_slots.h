@@ -18,13 +18,15 @@ namespace vdcores {
 /// the members that it shares.
 class AdapterSlots {
  public:
-  /// Takes the slots' memory. Options of 0 get sizes that leave nearly all of it to the KV cache.
+  /// Takes the slots' memory if an option asks for slots, and else leaves that to the first adapter. Options
+  /// of 0 get sizes that are small beside the device's memory.
   AdapterSlots(Projections projections, const EngineOptions& options, Backend& backend);
 
   int slots() const { return static_cast<int>(slots_.size()); }
+  int max_rank() const { return max_rank_; }
   /// Rank tiles in each pool.
   int pool_tiles() const { return slots() * slot_tiles(); }
-  /// A pool's address, or null for an unknown name.
+  /// A pool's address, or null for an unknown name. Pools have one once an adapter is registered.
   std::byte* find(const std::string& name) const;
 
   /// Calls `prepare(rank)` once the folder has passed its checks.
@@ -43,13 +45,17 @@ class AdapterSlots {
   };
 
   int slot_tiles() const { return ceil_div(max_rank_, lora::kRankTile); }
+  void take_memory();
   void copy_in(const Adapter& adapter, int slot);
 
   Backend& backend_;
   Projections projections_;
   int max_rank_ = 0;
-  Buffer memory_;
+  int64_t bytes_ = 0;
   std::map<std::string, int64_t> offsets_;
+
+  std::mutex memory_mutex_;  // not the registry's, for which steps wait
+  Buffer memory_;
 
   std::mutex registry_mutex_;  // guards the next two
   std::map<AdapterHandle, std::shared_ptr<const Adapter>> registered_;
