@@ -96,6 +96,7 @@ struct ModelInfo {
   int max_num_batched_tokens = 0;
   int64_t kv_cache_tokens = 0;
   int max_loras = 0;
+  int max_lora_rank = 0;
   std::vector<Token> eos_token_ids;
   std::string device;  ///< In words, such as "cuda:0 (NVIDIA H100)".
 };

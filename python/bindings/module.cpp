@@ -175,6 +175,7 @@ void bind_results(nb::module_& module) {
       .def_ro("max_num_batched_tokens", &ModelInfo::max_num_batched_tokens)
       .def_ro("kv_cache_tokens", &ModelInfo::kv_cache_tokens)
       .def_ro("max_loras", &ModelInfo::max_loras)
+      .def_ro("max_lora_rank", &ModelInfo::max_lora_rank)
       .def_ro("eos_token_ids", &ModelInfo::eos_token_ids)
       .def_ro("device", &ModelInfo::device);
   nb::class_<EngineStats>(module, "EngineStats")

@@ -21,6 +21,7 @@ ModelInfo describe(const RunnerLimits& limits, int vocab_size, std::vector<Token
           .max_num_batched_tokens = limits.max_rows,
           .kv_cache_tokens = int64_t{limits.pages - 1} * kPageTokens,
           .max_loras = limits.adapter_slots,
+          .max_lora_rank = limits.max_lora_rank,
           .eos_token_ids = std::move(eos_token_ids),
           .device = limits.device};
 }

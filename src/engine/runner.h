@@ -29,6 +29,7 @@ struct RunnerLimits {
   int max_sequences = 0;  ///< Sequences in a step, and samples in a step.
   int max_model_len = 0;
   int adapter_slots = 0;
+  int max_lora_rank = 0;
   std::string device;
   /// Tokens in a step that some sequence waits on for its next token. It bounds that wait.
   int max_rows_while_decoding = 512;

@@ -95,6 +95,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   backend_->set_options(run_options);
 
   limits_.adapter_slots = adapters_.slots();
+  limits_.max_lora_rank = adapters_.max_rank();
   choose_pool_size(config, options, *backend_, limits_);
   for (int layer = 0; layer < config.layers; ++layer)
     add_state(cache_name(layer), cache_layout(config, limits_.pages), poison);

@@ -72,6 +72,7 @@ TEST_F(AdapterRefusals, AnotherBaseModel) {
 }
 
 TEST_F(AdapterRefusals, ARankAboveTheLimit) {
+  EXPECT_EQ(engine_.info().max_lora_rank, 20);
   EXPECT_EQ(refusal_of(PeftFolder(model_.config, 20).path()), "");
   EXPECT_THAT(refusal_of(PeftFolder(model_.config, 21).path()),
               HasSubstr("rank 21, but max_lora_rank is 20"));
