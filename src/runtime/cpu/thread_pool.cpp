@@ -1,6 +1,11 @@
 #include "runtime/cpu/thread_pool.h"
 
 #include <chrono>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+#include "vdcores/error.h"
 
 namespace vdcores::cpu {
 namespace {
@@ -19,6 +24,11 @@ ThreadPool::ThreadPool(int threads) {
 }
 
 ThreadPool::~ThreadPool() {
+  if (lost_its_workers()) {
+    // The handles name no thread of this process, so they can be neither joined nor detached.
+    std::ignore = std::make_unique<std::vector<std::thread>>(std::move(workers_)).release();
+    return;
+  }
   job_ = nullptr;
   ++round_;
   round_.notify_all();
@@ -26,6 +36,10 @@ ThreadPool::~ThreadPool() {
 }
 
 void ThreadPool::run(const std::function<void(int)>& job) {
+  if (lost_its_workers())
+    throw DeviceError(
+        "the device's threads did not survive a fork; open it in this process, or start processes with "
+        "spawn");
   job_ = &job;
   busy_ = workers_.size();
   ++round_;
