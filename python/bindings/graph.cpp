@@ -76,21 +76,21 @@ void bind_device(nb::module_& module) {
     return self.allocate(to_dtype(dtype), shape.first, shape.second);
   };
   const auto copy = [](const Device& self, nb::handle source, nb::handle target) {
-    const Tensor from = to_tensor("source", source), to = to_tensor("target", target);
+    const Tensor from = to_source("source", source), to = to_tensor("target", target);
     from_host(self, [&] { self.copy(from, to); });
   };
   const auto upload = [](const Device& self, nb::handle array, const std::optional<std::string>& dtype) {
-    const Tensor from = to_tensor("array", array);
+    const Tensor from = to_source("array", array);
     return from_host(self, [&] { return self.upload(from, dtype ? to_dtype(*dtype) : from.dtype); });
   };
   const auto pack = [](const Device& self, const nb::args& arrays, int runs) {
     std::vector<Tensor> parts;
     for (const nb::handle array : arrays)
-      parts.push_back(to_tensor(fmt::format("part {}", parts.size()), array));
+      parts.push_back(to_source(fmt::format("part {}", parts.size()), array));
     return from_host(self, [&] { return self.pack(parts, runs); });
   };
   const auto pack_gated = [](const Device& self, nb::handle gate, nb::handle up) {
-    const Tensor gates = to_tensor("gate", gate), ups = to_tensor("up", up);
+    const Tensor gates = to_source("gate", gate), ups = to_source("up", up);
     return from_host(self, [&] { return self.pack_gated(gates, ups); });
   };
   nb::class_<Device>(module, "Device")

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "api/tensors.h"
 #include "base/require.h"
@@ -20,6 +21,11 @@ nb::dlpack::dtype dlpack_type(DType dtype) {
   return dtype == DType::kF32 ? nb::dtype<float>() : nb::dtype<int32_t>();
 }
 
+bool has_plain_rows(const nb::ndarray<nb::ro>& array) {
+  if (array.ndim() != 2) return array.ndim() != 1 || array.stride(0) == 1;
+  return array.stride(1) == 1 && std::cmp_greater_equal(array.stride(0), array.shape(1));
+}
+
 template <class Array>
 Tensor view(const std::string& name, nb::handle source, Array array) {
   const auto dtype = std::ranges::find(kDTypes, array.dtype(), dlpack_type);
@@ -32,8 +38,9 @@ Tensor view(const std::string& name, nb::handle source, Array array) {
   require(rows <= INT32_MAX && cols <= INT32_MAX, "'{}' is too large at {} x {}", name, rows, cols);
   check_shape(name, static_cast<int>(rows), static_cast<int>(cols));
   require(cols == 1 || array.stride(last) == 1,
-          "the elements of a row of '{}' are {} apart, and must touch; copy it", name, array.stride(last));
-  require(rows == 1 || array.stride(0) != 0, "'{}' repeats one row; copy it", name);
+          "the elements of a row of '{}' are {} apart, and must touch; copy it with Device's upload", name,
+          array.stride(last));
+  require(rows == 1 || array.stride(0) != 0, "'{}' repeats one row; copy it with Device's upload", name);
   const bool is_cuda = array.device_type() == nb::device::cuda::value;
   require(is_cuda || array.device_type() == nb::device::cpu::value ||
               array.device_type() == nb::device::cuda_host::value,
@@ -58,6 +65,14 @@ Tensor to_tensor(const std::string& name, nb::handle array) {
     return view(name, array, std::move(fixed));
   refuse("'{}' is a {} that DLPack cannot export{}", name, nb::inst_name(array).c_str(),
          nb::hasattr(array, "requires_grad") ? "; if it requires a gradient, detach it" : "");
+}
+
+Tensor to_source(const std::string& name, nb::handle array) {
+  using Dense = nb::ndarray<nb::ro, nb::c_contig>;
+  if (nb::ndarray<nb::ro> given; !nb::isinstance<Tensor>(array) && !array.is_none() &&
+                                 nb::try_cast(array, given, false) && !has_plain_rows(given))
+    if (Dense dense; nb::try_cast(array, dense)) return view(name, array, std::move(dense));
+  return to_tensor(name, array);
 }
 
 nb::object to_array(const Tensor& tensor) {

@@ -12,6 +12,9 @@ namespace vdcores::graph {
 /// A view of any array of one or two dimensions, which it keeps alive. A vector is one row.
 Tensor to_tensor(const std::string& name, nanobind::handle array);
 
+/// The same for an array that is about to be copied, and so may have any strides.
+Tensor to_source(const std::string& name, nanobind::handle array);
+
 /// An object with `__dlpack__` and `__dlpack_device__`.
 nanobind::object to_array(const Tensor& tensor);
 

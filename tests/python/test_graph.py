@@ -89,6 +89,23 @@ def test_what_needs_a_copy_is_refused_by_name(x, message):
         doubler((4, 4))(x=x)
 
 
+def test_what_is_copied_anyway_may_have_any_strides(device):
+    target, numbers = vg.Device(device), np.arange(15, dtype=np.float32).reshape(3, 5)
+    for array in (
+        numbers.T,
+        numbers[::-1],
+        numbers[:, ::2],
+        numbers[:, 1],
+        np.broadcast_to(numbers[0], (3, 5)),
+    ):
+        assert np.array_equal(torch.from_dlpack(target.upload(array)).cpu(), np.atleast_2d(array))
+
+    graph, columns = vg.Graph(), torch.randn(16, 32, device=device).bfloat16()
+    graph.output("y", vg.linear(graph.input("x", (16, 16)), graph.constant("w", target.pack(columns.T))))
+    y = graph.compile(target)(x=torch.eye(16, device=device))["y"]
+    assert torch.equal(torch.from_dlpack(y), columns.float())
+
+
 def test_a_schedule_changes_the_listing_and_not_the_result(device, tmp_path):
     x = torch.randn(40, 64, device=device)
     graph = vg.Graph()
