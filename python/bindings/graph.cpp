@@ -27,6 +27,7 @@ namespace {
 
 using Maybe = std::optional<Value>;
 using ValueOrNumber = std::variant<Value, float>;
+using Shape = std::vector<int>;
 using Sequences = std::vector<std::tuple<int, int, std::vector<int32_t>>>;
 
 // In the order of their enumerators.
@@ -45,6 +46,20 @@ Enum named(const Names& names, const std::string& name) {
     known.append(index > 0 ? ", " : "").append(names[index]);
   }
   refuse("'{}' is not one of {}", name, known);
+}
+
+/// As for an array, one dimension is a row.
+std::pair<int, int> to_shape(const std::string& name, const Shape& shape) {
+  require(shape.size() == 1 || shape.size() == 2, "'{}' has {} dimensions, and must have one or two", name,
+          shape.size());
+  return {shape.size() == 1 ? 1 : shape.front(), shape.back()};
+}
+
+/// Inputs and outputs become keywords of `run`, beside its own.
+const std::string& as_keyword(const std::string& name) {
+  require(name != "sequences" && name != "stream",
+          "'{}' is an option of a run, so no input or output can have that name", name);
+  return name;
 }
 
 Operand to_operand(const ValueOrNumber& operand) {
@@ -72,8 +87,9 @@ void bind_tensor(nb::module_& module) {
 }
 
 void bind_device(nb::module_& module) {
-  const auto allocate = [](const Device& self, std::pair<int, int> shape, const std::string& dtype) {
-    return self.allocate(to_dtype(dtype), shape.first, shape.second);
+  const auto allocate = [](const Device& self, const Shape& shape, const std::string& dtype) {
+    const auto [rows, cols] = to_shape("a new tensor", shape);
+    return self.allocate(to_dtype(dtype), rows, cols);
   };
   const auto copy = [](const Device& self, nb::handle source, nb::handle target) {
     const Tensor from = to_source("source", source), to = to_tensor("target", target);
@@ -140,24 +156,31 @@ void bind_program(nb::module_& module) {
       .def("trace", with_keywords(&Program::trace), "sequences"_a = nb::tuple(), "stream"_a = nb::none(),
            "tensors"_a);
 
-  const auto input = [](Graph& self, const std::string& name, std::pair<int, int> shape,
-                        const std::string& dtype) {
-    return self.input(name, to_dtype(dtype), shape.first, shape.second);
+  const auto input = [](Graph& self, const std::string& name, const Shape& shape, const std::string& dtype) {
+    const auto [rows, cols] = to_shape(name, shape);
+    return self.input(as_keyword(name), to_dtype(dtype), rows, cols);
   };
   const auto constant = [](Graph& self, const std::string& name, nb::handle array) {
     return self.constant(name, to_tensor(name, array));
   };
   const auto output = [](Graph& self, const std::string& name, const Value& value,
                          const std::optional<std::string>& dtype) {
-    self.output(name, value, dtype ? std::optional(to_dtype(*dtype)) : std::nullopt);
+    self.output(as_keyword(name), value, dtype ? std::optional(to_dtype(*dtype)) : std::nullopt);
+  };
+  // A path holds any text, so this takes both.
+  using TextOrPath = std::filesystem::path;
+  const auto inspect = [](const Graph& self, const std::string& machine, const TextOrPath& schedule,
+                          const std::vector<int>& cores) { return self.inspect(machine, schedule, cores); };
+  const auto compile = [](const Graph& self, const Device& device, const TextOrPath& schedule) {
+    return self.compile(device, schedule);
   };
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
       .def("input", input, "name"_a, "shape"_a, "dtype"_a = "f32")
       .def("constant", constant, "name"_a, "array"_a)
       .def("output", output, "name"_a, "value"_a, "dtype"_a = nb::none())
-      .def("inspect", &Graph::inspect, "machine"_a = "h100", "schedule"_a = "", "cores"_a = nb::make_tuple(0))
-      .def("compile", &Graph::compile, "device"_a, "schedule"_a = "");
+      .def("inspect", inspect, "machine"_a = "h100", "schedule"_a = "", "cores"_a = nb::make_tuple(0))
+      .def("compile", compile, "device"_a, "schedule"_a = "");
 }
 
 void bind_value(nb::module_& module) {
@@ -167,6 +190,8 @@ void bind_value(nb::module_& module) {
       .def(
           "__matmul__", [](const Value& a, const Value& b) { return matmul(a, b); }, nb::is_operator())
       .def("__neg__", [](const Value& self) { return self * -1.0F; });
+  // Or NumPy would answer `value * array` with an operator for each element.
+  value.attr("__array_ufunc__") = nb::none();
   const auto arithmetic = [&](const char* method, const char* reflected, Function function) {
     value.def(
         method, [=](const Value& a, const ValueOrNumber& b) { return map(function, a, to_operand(b)); },

@@ -106,19 +106,39 @@ def test_what_is_copied_anyway_may_have_any_strides(device):
     assert torch.equal(torch.from_dlpack(y), columns.float())
 
 
+def test_a_shape_is_read_as_an_array_is():
+    x = torch.randn(5)
+    assert torch.equal(torch.from_dlpack(doubler(x.shape)(x=x)["y"])[0], 2 * x)
+    assert vg.Device("cpu").allocate([5]).shape == (1, 5)
+    with pytest.raises(InputError, match="'x' has 3 dimensions"):
+        doubler((2, 3, 4))
+
+
+def test_python_mistakes_are_caught_where_they_are_made():
+    graph = vg.Graph()
+    x = graph.input("x", (2, 4))
+    with pytest.raises(InputError, match="'stream' is an option of a run"):
+        graph.input("stream", (2, 4))
+    with pytest.raises(InputError, match="'sequences' is an option of a run"):
+        graph.output("sequences", x)
+    with pytest.raises(TypeError):
+        np.ones((2, 4), np.float32) * x
+    assert (np.float32(2) * x).shape == (x * np.float32(2)).shape == (2, 4)
+
+
 def test_a_schedule_changes_the_listing_and_not_the_result(device, tmp_path):
     x = torch.randn(40, 64, device=device)
     graph = vg.Graph()
     graph.output("y", vg.softmax(vg.map("tanh", graph.input("x", (40, 64)), name="squash"), name="p"))
     file = tmp_path / "apart.schedule"
     file.write_text("vdcores-schedule 1\n[squash] sms=0\n[p] sms=1\n")
-    assert graph.inspect() != graph.inspect("h100", "local_links=0") != graph.inspect("h100", str(file))
+    assert graph.inspect() != graph.inspect("h100", "local_links=0") != graph.inspect("h100", file)
     target = vg.Device(device, threads=2)
     usual = torch.from_dlpack(graph.compile(target)(x=x)["y"])
     assert torch.equal(torch.from_dlpack(graph.compile(target, "local_links=0")(x=x)["y"]), usual)
 
     y = torch.empty_like(x)
-    profile = graph.compile(target, str(file)).trace(x=x, y=y)
+    profile = graph.compile(target, file).trace(x=x, y=y)
     torch.testing.assert_close(y, usual)
     assert "squash" in profile.summary and "squash" in profile.svg
     assert any(
