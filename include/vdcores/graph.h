@@ -211,7 +211,7 @@ inline Value operator-(const Operand& a, const Operand& b) { return map(Function
 inline Value operator*(const Operand& a, const Operand& b) { return map(Function::kMultiply, a, b); }
 inline Value operator/(const Operand& a, const Operand& b) { return map(Function::kDivide, a, b); }
 
-/// Axis 1 leaves one column, and axis 0 one row.
+/// Axis 1 or -1 leaves one column, and axis 0 or -2 one row.
 Value reduce(Reduction reduction, const Value& x, int axis = 1, const std::string& name = "");
 
 /// An operator of the plugin that is loaded.

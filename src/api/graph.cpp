@@ -50,7 +50,9 @@ Value Recording::add(const std::string& op, std::string name, const std::vector<
   require(first != operands.end() && std::ranges::all_of(std::span(operands).first(required), is_given),
           "{}: an operand is missing", name.empty() ? op : name);
   const Recording& recording = *first->recording_;
-  if (name.empty()) name = fmt::format("{}_{}", op, recording.entries.size());
+  for (size_t number = recording.entries.size(); name.empty(); ++number)
+    if (const std::string usual = fmt::format("{}_{}", op, number); !recording.names.contains(usual))
+      name = usual;
   recording.check_name(name);
 
   Entry entry{.name = name, .expand = std::move(expand)};

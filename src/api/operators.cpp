@@ -146,9 +146,10 @@ Value map(Function function, const Operand& a, const Operand& b, const std::stri
 }
 
 Value reduce(Reduction reduction, const Value& x, int axis, const std::string& name) {
-  require(axis == 0 || axis == 1, "{}: the axis must be 0 or 1, not {}", or_else(name, "reduce"), axis);
+  require(axis >= -2 && axis <= 1, "{}: the axis must be 0, 1, -2 or -1, not {}", or_else(name, "reduce"),
+          axis);
   return Recording::add("reduce", name, {x}, 1, [=](Expansion& to, const std::string& as, auto in) {
-    return (axis == 0 ? reduce_columns : reduce_rows)(to.graph, as, reduction, in[0]);
+    return (axis % 2 == 0 ? reduce_columns : reduce_rows)(to.graph, as, reduction, in[0]);
   });
 }
 

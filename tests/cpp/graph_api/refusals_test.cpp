@@ -33,7 +33,7 @@ TEST_F(GraphRefusals, AnOperatorNamesItselfAndTheValue) {
   expect_refusal([&] { softmax(picks, "p"); }, "p: cannot read 'picks', which is i32, as f32");
   expect_refusal([&] { softmax(packed, "p"); }, "p: 'packed' is packed");
   expect_refusal([&] { gather(x_, argmax(x_, "best")); }, "gather: 'best' is not an input of i32");
-  expect_refusal([&] { reduce(Reduction::kSum, x_, 2); }, "the axis must be 0 or 1, not 2");
+  expect_refusal([&] { reduce(Reduction::kSum, x_, 2); }, "the axis must be 0, 1, -2 or -1, not 2");
   expect_refusal([&] { softmax({}); }, "softmax: an operand is missing");
   expect_refusal([&] { softmax(x_, "other"); }, "the graph has a 'other' already");
   expect_refusal([&] { x_ + Graph().input("z", DType::kF32, 1, 1); }, "'z' belongs to another graph");
@@ -92,6 +92,12 @@ TEST_F(GraphRefusals, IndicesAndPagesAreChecked) {
   expect({0, 1}, {{2, 15, {0}}}, "2 rows from position 15, but 1 pages of 16");
   expect({0, 1}, {{2, 0, {2}}}, "has page 2, but a cache has 2 pages");
   expect({0, 1}, {{1, 0, {1}}, {1, 3, {1}}}, "sequence 1 appends to page 1");
+}
+
+TEST_F(GraphRefusals, NotANegativeAxisOrANameLikeTheDefault) {
+  EXPECT_EQ(softmax(softmax(x_, "softmax_2")).name(), "softmax_3");
+  EXPECT_EQ(reduce(Reduction::kSum, x_, -1).cols(), 1);
+  EXPECT_EQ(reduce(Reduction::kSum, x_, -2).rows(), 1);
 }
 
 }  // namespace
