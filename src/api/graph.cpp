@@ -68,6 +68,7 @@ Graph::Graph() : recording_(std::make_shared<Recording>()) {}
 Value Graph::input(const std::string& name, DType dtype, int rows, int cols) {
   recording_->check_name(name);
   check_shape(name, rows, cols);
+  check_size(name, rows, cols);
   Entry entry{.name = name,
               .kind = dtype == DType::kI32 ? Kind::kIndices : Kind::kInput,
               .layout = {dtype, rows, cols}};

@@ -1,6 +1,7 @@
 // Each public operator: what can be checked of its operands' kinds, and the internal one that it expands to.
 
 #include <algorithm>
+#include <cmath>
 
 #include "api/recording.h"
 #include "ops/copy.h"
@@ -21,11 +22,16 @@ void check_ordinary(const std::string& op, const Value& value) {
   if (form_of(value) > Form::kPacked) refuse("{}: '{}' is a gated weight or a KV cache", op, value.name());
 }
 
+void check_eps(const std::string& op, float eps) {
+  require(eps >= 0 && std::isfinite(eps), "{}: eps must be 0 or more, not {}", op, eps);
+}
+
 std::string or_else(const std::string& name, const char* op) { return name.empty() ? op : name; }
 
 }  // namespace
 
 Value linear(const Value& x, const Value& weight, const LinearOptions& options, const std::string& name) {
+  check_eps(or_else(name, "linear"), options.eps);
   const Form form = form_of(weight);
   if (weight && form != Form::kPacked && form != Form::kGated)
     refuse("{}: the weight '{}' is not packed; pack it, or use matmul", or_else(name, "linear"),
@@ -45,12 +51,14 @@ Value matmul(const Value& a, const Value& b, bool transpose_b, const std::string
 }
 
 Value rms_norm(const Value& x, const Value& gain, float eps, const std::string& name) {
+  check_eps(or_else(name, "rms_norm"), eps);
   return Recording::add("rms_norm", name, {x, gain}, 2, [=](Expansion& to, const std::string& as, auto in) {
     return vdcores::rms_norm(to.graph, as, in[0], in[1], eps);
   });
 }
 
 Value layer_norm(const Value& x, const Value& gain, const Value& bias, float eps, const std::string& name) {
+  check_eps(or_else(name, "layer_norm"), eps);
   return Recording::add("layer_norm", name, {x, gain, bias}, 2,
                         [=](Expansion& to, const std::string& as, auto in) {
                           return vdcores::layer_norm(to.graph, as, in[0], in[1], in[2], eps);
@@ -67,6 +75,7 @@ Value attention(const Value& qkv, const Value& cache, const Value& frequencies,
                 const AttentionOptions& options, const std::string& name) {
   const std::string op = or_else(name, "attention");
   require(qkv && cache && frequencies, "{}: an operand is missing", op);
+  check_eps(op, options.eps);
   require(form_of(cache) == Form::kPaged, "{}: '{}' is not a KV cache", op, cache.name());
   require(options.kv_heads > 0 && options.heads <= qkv.cols() && options.window >= 0,
           "{}: cannot have {} heads, {} KV heads and a window of {}", op, options.heads, options.kv_heads,

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "api/recording.h"
+#include "api/tensors.h"
 #include "ops/copy.h"
 
 namespace vdcores::graph {
@@ -111,6 +112,7 @@ std::pair<Internal, std::vector<bool>> try_out(const Recording& recording, const
   const Internal result = entry.expand(trial, entry.name, operands);
   require(result.id >= 0 && std::ranges::count(operands, result.id, &Internal::id) == 0,
           "{}: an operator must return a value that it writes", entry.name);
+  check_size(entry.name, result.rows, result.cols);
 
   std::vector<bool> needs_copy(operands.size());
   each_read(trial.graph, [&](const PortInfo& port, const Range& range) {

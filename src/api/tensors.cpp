@@ -16,6 +16,12 @@ void check_shape(const std::string& name, int rows, int cols) {
           "'{}' is {} x {}, but each side must be from 1 to {}", name, rows, cols, kLongestSide);
 }
 
+void check_size(const std::string& name, int rows, int cols) {
+  constexpr int64_t kMostElements = int64_t{1} << 32;
+  require(int64_t{rows} * cols <= kMostElements, "'{}' is {} x {}, but a value has at most {} elements", name,
+          rows, cols, kMostElements);
+}
+
 void check_view(const std::string& name, const Tensor& tensor) {
   check_shape(name, tensor.rows, tensor.cols);
   require(tensor.data != nullptr, "'{}' has no data", name);

@@ -22,6 +22,8 @@ inline std::byte* row_address(const Tensor& tensor, int64_t row = 0) {
 std::string place_name(int cuda_device);
 
 void check_shape(const std::string& name, int rows, int cols);
+/// Refuses an input or a result so large that cutting it into tasks would exhaust the host.
+void check_size(const std::string& name, int rows, int cols);
 /// Refuses what is no matrix at all.
 void check_view(const std::string& name, const Tensor& tensor);
 

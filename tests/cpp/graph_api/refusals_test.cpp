@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
+
 #include "vdcores/graph.h"
 
 namespace vdcores::graph {
@@ -98,6 +100,15 @@ TEST_F(GraphRefusals, NotANegativeAxisOrANameLikeTheDefault) {
   EXPECT_EQ(softmax(softmax(x_, "softmax_2")).name(), "softmax_3");
   EXPECT_EQ(reduce(Reduction::kSum, x_, -1).cols(), 1);
   EXPECT_EQ(reduce(Reduction::kSum, x_, -2).rows(), 1);
+}
+
+TEST_F(GraphRefusals, NumbersThatCannotBeMeant) {
+  const Value row = graph_.input("row", DType::kF32, 1, 1 << 20),
+              column = graph_.input("column", DType::kF32, 1 << 20, 1);
+  expect_refusal([&] { map(Function::kAdd, row, column, "sum"); }, "'sum' is 1048576 x 1048576");
+  expect_refusal([&] { graph_.input("huge", DType::kF32, 1 << 20, 1 << 20); }, "'huge' is 1048576 x 1048576");
+  expect_refusal([&] { rms_norm(row, row, -1, "norm"); }, "norm: eps must be 0 or more, not -1");
+  expect_refusal([&] { layer_norm(row, row, {}, NAN); }, "layer_norm: eps must be 0 or more, not nan");
 }
 
 }  // namespace
