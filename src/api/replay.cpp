@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "api/recording.h"
 #include "api/tensors.h"
@@ -52,9 +53,7 @@ class Replay {
       if (entry.kind == Kind::kComputed)
         values_[id] = entry.expand(expansion_, entry.name, operands_of(entry));
     }
-    for (size_t index = 0; index < arguments.size(); ++index)
-      if (const Argument& argument = recording_.arguments[index]; argument.is_output)
-        graph.export_to(computed(argument.entry), arguments[index]);
+    export_outputs(arguments);
     return std::move(expansion_);
   }
 
@@ -68,6 +67,27 @@ class Replay {
       if (!argument.is_output) values_[argument.entry] = declared.back();
     }
     return declared;
+  }
+
+  // A task has a store for each form in which its result is read, and for each output. Where those are too
+  // many, the outputs are made of copies.
+  void export_outputs(const std::vector<Internal>& arguments) {
+    vdcores::Graph& graph = expansion_.graph;
+    std::map<int, std::set<std::pair<DType, int>>> forms;  // by value
+    each_read(graph, [&](const PortInfo& port, const Range& range) {
+      forms[range.value].emplace(port.dtype, range.group);
+    });
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      const Argument& output = recording_.arguments[index];
+      if (!output.is_output) continue;
+      Internal value = computed(output.entry);
+      const auto outputs = std::ranges::count_if(recording_.arguments, [&](const Argument& other) {
+        return other.is_output && other.entry == output.entry;
+      });
+      if (outputs + std::ssize(forms[value.id]) > kMaxStores && output.layout.dtype != DType::kI32)
+        value = copy(graph, output.name + ".copy", value, output.layout.dtype, value.rows);
+      graph.export_to(value, arguments[index]);
+    }
   }
 
   std::vector<Internal> operands_of(const Entry& entry) {

@@ -106,6 +106,20 @@ def test_what_is_copied_anyway_may_have_any_strides(device):
     assert torch.equal(torch.from_dlpack(y), columns.float())
 
 
+@pytest.mark.parametrize("outputs", [1, 5])
+def test_a_value_may_be_read_in_every_form_and_be_several_outputs(outputs, device):
+    target, graph, x = vg.Device(device), vg.Graph(), torch.randn(4, 32, device=device)
+    value = graph.input("x", (4, 32)) * 2
+    graph.output("p", vg.softmax(value))
+    graph.output("normed", vg.rms_norm(value, graph.constant("gain", x[0])))
+    graph.output("gram", vg.matmul(value, value, transpose_b=True))
+    for index in range(outputs):
+        graph.output(f"y{index}", value)
+    assert "y0.copy" in graph.inspect("h100")
+    results = graph.compile(target)(x=x)
+    assert all(torch.equal(torch.from_dlpack(results[f"y{index}"]), 2 * x) for index in range(outputs))
+
+
 def test_a_shape_is_read_as_an_array_is():
     x = torch.randn(5)
     assert torch.equal(torch.from_dlpack(doubler(x.shape)(x=x)["y"])[0], 2 * x)
