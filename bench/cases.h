@@ -25,6 +25,7 @@ struct Plan {
   int repeats = 1;
   int stall = 0;  ///< The prompt that prefills beside each case's batch, if any.
   std::string device = "auto";
+  std::string host_only;  ///< A card to plan for without running anything, if any.
   int threads = 0;
   int max_num_batched_tokens = 0;
   bool json = false;
@@ -39,6 +40,7 @@ struct Result {
   double ms_per_step = 0;
   int64_t bytes_per_step = 0;
   double roof_ms = 0;
+  int64_t host_bytes = 0;  ///< By how much the heap had grown since the model was loaded.
   std::optional<double> ttft_ms;
   std::optional<double> stall_ms;
 };

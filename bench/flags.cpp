@@ -102,6 +102,9 @@ void declare_flags(CLI::App& app, Plan& plan, Axes& axes) {
   app.add_option("--schedule", axes.schedules, "Schedule options; repeatable, to run each case under each");
   app.add_option("--device", plan.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   app.add_option("--threads", plan.threads, "Threads of the CPU back end")->check(CLI::Range(1, 4096));
+  app.add_option("--host-only", plan.host_only,
+                 "Time only the host's planning for this card, such as h100; needs no GPU")
+      ->excludes("--device", "--threads");
   app.add_option("--max-num-batched-tokens", plan.max_num_batched_tokens, "Tokens in one step")
       ->check(length);
   app.add_flag("--json", plan.json, "Print a line of JSON for each case");

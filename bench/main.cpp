@@ -11,6 +11,7 @@
 #include "cases.h"
 #include "engine/engine_core.h"
 #include "examine.h"
+#include "host_only.h"
 #include "models/checkpoint.h"
 #include "random_adapters.h"
 #include "workload.h"
@@ -70,6 +71,7 @@ class ModelBench {
     Result result{.model = model_, .device = engine_.info().device};
     result.ms_per_step = median_of(plan_.repeats, [&] { return workload.ms_per_step(); });
     result.contexts = workload.contexts();
+    result.host_bytes = workload.heap_while_running() - heap_when_loaded_;
     result.bytes_per_step = mean_bytes_per_step(one, result.contexts);
     result.roof_ms = median_of(plan_.repeats, [&] { return runner_->read_roof_ms(result.bytes_per_step); });
     if (one.prefill > 0) result.ttft_ms = median_of(plan_.repeats, [&] { return workload.ttft_ms(); });
@@ -88,10 +90,14 @@ class ModelBench {
       engine_.load_adapter(adapter_name(i), folder.string());
       adapter_bytes_.push_back(weight_bytes);
     }
+    heap_when_loaded_ = heap_bytes();
   }
 
   Engine open(const ModelConfig& config) {
-    std::unique_ptr<EngineCore> core = open_engine(model_, options_for(plan_, model_, config));
+    const EngineOptions options = options_for(plan_, model_, config);
+    std::unique_ptr<EngineCore> core = plan_.host_only.empty()
+                                           ? open_engine(model_, options)
+                                           : open_host_only(config, plan_.host_only, options);
     runner_ = &core->runner();
     return EngineCore::wrap(std::move(core));
   }
@@ -113,14 +119,19 @@ class ModelBench {
   Runner* runner_ = nullptr;
   Engine engine_;
   uint64_t next_prompt_seed_ = 0;
+  int64_t heap_when_loaded_ = 0;
 };
 
 void run(const Plan& plan) {
   // Loading is slow, so a mistake about the last model is found before the first is loaded.
   for (const std::string& model : plan.models) options_for(plan, model, open_model(model).config);
   for (const std::string& model : plan.models) {
-    ModelBench bench(plan, model);
-    for (const Case& one : plan.cases) report(plan, one, bench.measure(one), &one == plan.cases.data());
+    std::optional<ModelBench> bench;
+    for (const Case& one : plan.cases) {
+      // A case's memory must not include what the one before left in the prefix cache.
+      if (!bench || !plan.host_only.empty()) bench.emplace(plan, model);
+      report(plan, one, bench->measure(one), &one == plan.cases.data());
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cases.h"
+#include "engine/page_pool.h"
 
 namespace vdcores::bench {
 namespace {
@@ -40,6 +41,7 @@ void print_json(const Plan& plan, const Case& measured, const Result& result) {
                                  {"churn", measured.churn},
                                  {"adapters", measured.adapters},
                                  {"ranks", ranks_of(plan, measured)}};
+  if (!plan.host_only.empty()) line["host_bytes"] = result.host_bytes;
   if (result.ttft_ms) line.update({{"prefill", measured.prefill}, {"ttft_ms", *result.ttft_ms}});
   if (result.stall_ms) line.update({{"stall", plan.stall}, {"stall_ms", *result.stall_ms}});
   fmt::print("{}\n", line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
@@ -69,11 +71,25 @@ void print_row(const Plan& plan, const Case& measured, const Result& result, boo
              100 * result.roof_ms / result.ms_per_step, fmt::join(notes_on(plan, measured, result), "; "));
 }
 
+void print_host_row(const Plan& plan, const Case& measured, const Result& result, bool first) {
+  if (first) {
+    fmt::print("{} on {}\n{:>5}  {:<18} {:>9} {:>9} {:>9}  case\n", result.model, result.device, "batch",
+               "contexts", "pages", "us/step", "heap KiB");
+  }
+  int64_t pages = 0;
+  for (const int context : result.contexts) pages += pages_for(context);
+  fmt::print("{:>5}  {:<18} {:>9} {:>9.1f} {:>9}  {}\n", result.contexts.size(), run_lengths(result.contexts),
+             pages, 1e3 * result.ms_per_step, result.host_bytes >> 10,
+             fmt::join(notes_on(plan, measured, result), "; "));
+}
+
 }  // namespace
 
 void report(const Plan& plan, const Case& measured, const Result& result, bool first) {
   if (plan.json) {
     print_json(plan, measured, result);
+  } else if (!plan.host_only.empty()) {
+    print_host_row(plan, measured, result, first);
   } else {
     print_row(plan, measured, result, first);
   }

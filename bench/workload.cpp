@@ -8,6 +8,7 @@
 
 #include "base/require.h"
 #include "engine/runner.h"
+#include "host_only.h"
 
 namespace vdcores::bench {
 namespace {
@@ -50,6 +51,7 @@ double Workload::ms_per_step() {
             tokens, contexts_.size());
   }
   const double ms = ms_since(start);
+  heap_while_running_ = heap_bytes();
   stop_batch();
   return ms / steps_;
 }

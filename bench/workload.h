@@ -29,6 +29,8 @@ class Workload {
 
   /// Where the sequences stood when `ms_per_step` started its clock.
   [[nodiscard]] const std::vector<int>& contexts() const { return contexts_; }
+  /// The process's heap when `ms_per_step` stopped its clock.
+  [[nodiscard]] int64_t heap_while_running() const { return heap_while_running_; }
 
  private:
   [[nodiscard]] Request request(int sequence, int prompt_tokens, uint64_t prompt_seed) const;
@@ -45,6 +47,7 @@ class Workload {
   std::vector<RequestId> batch_;
   std::optional<Request> visitor_;  // Joins before each step, for one token.
   std::vector<int> contexts_;
+  int64_t heap_while_running_ = 0;
 };
 
 }  // namespace vdcores::bench

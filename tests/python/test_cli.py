@@ -2,6 +2,7 @@
 
 import io
 import json
+import platform
 import shutil
 import signal
 import subprocess
@@ -229,3 +230,12 @@ def test_inspect_and_trace_take_a_saved_schedule(tiny_model, tmp_path, capfd):
 def test_bench_runs_the_native_program(tiny_model, capfd):
     assert main(["bench", "--model", str(tiny_model), "--batch", "2", "--steps", "2", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["batch"] == 2
+
+
+def test_bench_measures_the_host_alone(tiny_model, capfd):
+    flags = ["--host-only", "h100", "--batch", "2,20", "--context", "800", "--steps", "2", "--json"]
+    assert main(["bench", "--model", str(tiny_model), *flags, "--adapters", "2", "--sampling", "top-p"]) == 0
+    small, large = map(json.loads, capfd.readouterr().out.splitlines())
+    assert "h100" in large["device"] and large["contexts"] == [800] * 20
+    assert large["host_bytes"] <= 10 * small["host_bytes"]
+    assert large["host_bytes"] > 20 * 800 * 4 or platform.libc_ver()[0] != "glibc"
