@@ -34,9 +34,9 @@ Value Scope::linear(Value x, const std::vector<WeightPart>& parts, const Project
   const Value bias = options.bias ? weight(parts, ".bias", 0, runs) : Value{};
   const Value matrix = weight(parts, ".weight", x.cols, runs);
   const LinearOptions resolved{options.norm, bias, options.gate, options.add};
+  // The root's only product is the head, which adapters leave alone. Its weight may be the embeddings'.
+  if (prefix_.empty()) return plugin().linear(model_->graph(), "lm_head", x, matrix, resolved);
   const std::string name = joined_name(parts);
-  // The root's only product is the head, which adapters leave alone.
-  if (prefix_.empty()) return plugin().linear(model_->graph(), name, x, matrix, resolved);
   Projection projection{name.substr(prefix_.size()), {parts, x.cols, runs}};
   for (WeightPart& part : projection.weight.parts) part.name.insert(0, prefix_);
   return model_->project(name, projection, x, matrix, resolved);

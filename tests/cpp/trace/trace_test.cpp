@@ -96,6 +96,12 @@ TEST(Inspect, ReadsAModelsKvBytesOffItsStepTable) {
   EXPECT_THAT(text, ContainsRegex("128 +8 +52.4 MB [^\n]*model.layers...self_attn.attention"));
 }
 
+TEST(Inspect, TellsATiedHeadFromTheEmbeddings) {
+  const std::string text = inspect_step(open_model("llama-3.2-1b").config, {}, small_gpu(), {}, {});
+  EXPECT_THAT(text, HasSubstr(" lm_head linear<1>"));
+  EXPECT_THAT(text, Not(HasSubstr("embed_tokens linear")));
+}
+
 class Traces : public DeviceTest {};
 
 TEST_P(Traces, OfAModelHaveEveryOperatorAndNoOverlapOnATrack) {
