@@ -108,14 +108,20 @@ void inspect(int argc, const char* const* argv) {
   if (!saved.empty()) schedule.save(saved);
 }
 
+/// The hub's cache keeps a model in models--OWNER--NAME/snapshots/REVISION.
+std::string short_name(const std::string& model) {
+  const std::filesystem::path folder = (std::filesystem::path(model) / "").parent_path();
+  const std::string cached = folder.parent_path().parent_path().filename().string();
+  return cached.starts_with("models--") ? cached.substr(cached.rfind("--") + 2) : folder.filename().string();
+}
+
 std::string title_of(const Command& command, const Backend& backend) {
   const auto& [contexts, prefill] = command.step;
   const std::string step =
       prefill > 0 ? fmt::format("prefill {}", prefill) : fmt::format("batch {}", contexts.size());
   const std::string& schedule = command.options.schedule;
-  const std::string model = (std::filesystem::path(command.model) / "").parent_path().filename().string();
-  return fmt::format("{}, {}, {}{}{}", model, step, backend.description(), schedule.empty() ? "" : ", ",
-                     schedule);
+  return fmt::format("{}, {}, {}{}{}", short_name(command.model), step, backend.description(),
+                     schedule.empty() ? "" : ", ", schedule);
 }
 
 void trace(int argc, const char* const* argv) {

@@ -227,6 +227,12 @@ def test_inspect_and_trace_take_a_saved_schedule(tiny_model, tmp_path, capfd):
     assert "--output" in capfd.readouterr().err
 
 
+def test_a_trace_names_a_model_of_the_hub(tiny_model, tmp_path, capfd):
+    snapshot = shutil.copytree(tiny_model, tmp_path / "models--owner--Tiny" / "snapshots" / "0a1b")
+    assert main(["trace", "--model", str(snapshot), "--device", "cpu"]) == 0
+    assert capfd.readouterr().out.startswith("Tiny, batch 1")
+
+
 def test_bench_runs_the_native_program(tiny_model, capfd):
     assert main(["bench", "--model", str(tiny_model), "--batch", "2", "--steps", "2", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["batch"] == 2
