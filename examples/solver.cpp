@@ -1,7 +1,7 @@
 // Conjugate gradients: all iterations are one program, in which the matrix loads on while the dot products
 // are still being summed.   Usage: solver [DEVICE [SIZE [SCHEDULE]]]
 
-#include <vdcores/graph.h>
+#include "solver.h"
 
 #include <chrono>
 #include <cmath>
@@ -9,31 +9,7 @@
 #include <numeric>
 #include <string>
 
-namespace vg = vdcores::graph;
 using vdcores::DType;
-
-namespace {
-
-constexpr int kIterations = 12;
-
-vg::Value dot(const vg::Value& a, const vg::Value& b) { return vg::reduce(vdcores::Reduction::kSum, a * b); }
-
-/// Solves a x = b, for a symmetric positive definite a.
-vg::Value solve(const vg::Value& a, const vg::Value& b) {
-  vg::Value x = b * 0, residual = b, direction = b, norm = dot(b, b);
-  for (int i = 0; i < kIterations; ++i) {
-    const vg::Value product = vg::linear(direction, a, {}, "product." + std::to_string(i));
-    const vg::Value step = norm / dot(direction, product);
-    x = x + step * direction;
-    if (i + 1 == kIterations) break;
-    residual = residual - step * product;
-    const vg::Value last_norm = std::exchange(norm, dot(residual, residual));
-    direction = residual + norm / last_norm * direction;
-  }
-  return x;
-}
-
-}  // namespace
 
 int main(int argc, char** argv) try {
   const vg::Device device(argc > 1 ? argv[1] : "auto");

@@ -2,6 +2,8 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "../../../examples/solver.h"
+#include "api/device.h"
 #include "compiler/compiler.h"
 #include "engine/examine.h"
 #include "ops/linear/linear.h"
@@ -148,6 +150,32 @@ TEST(RunAhead, IndependentLoadsGoOnWhileAProducerIsLate) {
   };
   EXPECT_TRUE(weights_come_first(""));
   EXPECT_FALSE(weights_come_first("run_ahead=0"));
+}
+
+TEST(RunAhead, TheSolversMatrixLoadsWhileItsRightSideIsLate) {
+  const auto matrix_comes_first = [](const std::string& schedule) {
+    const vg::Device device = vg::DeviceState::wrap(open(Device::kEmulator, small_gpu(2)));
+    const vg::Tensor x = device.allocate(DType::kF32, 1, 32), b = device.allocate(DType::kF32, 1, 32);
+    vg::Graph graph;
+    vg::Value late = graph.input("b", DType::kF32, 1, 32);
+    for (int hop = 0; hop < 20; ++hop) late = vg::map(Function::kAdd, late, 1, fmt::format("delay.{}", hop));
+    graph.output("x", solve(graph.constant("a", device.pack({device.allocate(DType::kBf16, 32, 32)})), late));
+    const vg::Profile profile =
+        graph.compile(device, schedule + " [delay] sms=0 [product] sms=1").trace({{"b", b}, {"x", x}});
+
+    double first_load = INFINITY, last_delay = 0;  // their ends
+    const nlohmann::json events = nlohmann::json::parse(profile.perfetto_json)["traceEvents"];
+    for (const nlohmann::json& event : events) {
+      if (event["ph"] != "X") continue;
+      const double end = event["ts"].get<double>() + event["dur"].get<double>();
+      if (event["args"].value("load", "").starts_with("a[")) first_load = std::min(first_load, end);
+      if (event["name"] == "delay.19") last_delay = std::max(last_delay, end);
+    }
+    EXPECT_TRUE(std::isfinite(first_load) && last_delay > 0);
+    return first_load < last_delay / 2;
+  };
+  EXPECT_TRUE(matrix_comes_first(""));
+  EXPECT_FALSE(matrix_comes_first("run_ahead=0"));
 }
 
 }  // namespace
