@@ -15,7 +15,13 @@ SOURCES = {
     if path.suffix in (".h", ".cpp", ".cu", ".py", ".txt")
 }
 REGISTRIES = ("src/ops/registry.h", "src/ops/general_registry.h")
-CONFIG = ("src/models/config.cpp", "src/models/families/families.h", "src/models/families/families.cpp")
+# What marks a line outside a family's own file as one that only this family needs.
+FAMILIES = {
+    "llama": r"llama|kStated\b|mlp_bias",
+    "qwen3": r"qwen3|kStatedForAttention|HeadNorms|\b[qk]_gain",
+    "qwen2": r"qwen2|kQkv",
+    "mistral": r"mistral|kAllLayers",
+}
 
 
 def mentions(pattern: str, files: tuple[str, ...]) -> dict[str, int]:
@@ -23,9 +29,19 @@ def mentions(pattern: str, files: tuple[str, ...]) -> dict[str, int]:
     return {file: count for file, count in counts.items() if count}
 
 
-def report(what: str, file: str, elsewhere: dict[str, int], limit: int) -> bool:
-    total = len(SOURCES[file]) + sum(elsewhere.values())
-    parts = ", ".join(f"{name} {count}" for name, count in ({file: len(SOURCES[file])} | elsewhere).items())
+def whole(file: str) -> dict[str, int]:
+    return {file: len(SOURCES[file])}
+
+
+def family_lines(family: str) -> dict[str, int]:
+    files = tuple(name for name in SOURCES if name.startswith(("src/models/", "src/ops/")))
+    own = f"src/models/families/{family}.cpp"
+    return mentions(f"(?i){FAMILIES[family]}", files) | (whole(own) if own in SOURCES else {})
+
+
+def report(what: str, counts: dict[str, int], limit: int) -> bool:
+    total = sum(counts.values())
+    parts = ", ".join(f"{name} {count}" for name, count in counts.items())
     print(f"{what}: {total} lines of at most {limit} ({parts})")
     return total <= limit
 
@@ -40,13 +56,10 @@ def is_in_one_place(handler: str, file: str) -> bool:
 
 def main() -> int:
     plugin = mentions("vdcores_add_plugin", ("examples/own_operator/CMakeLists.txt",))
-    results = [
-        report(family, f"src/models/families/{family}.cpp", mentions(f"(?i){family}", CONFIG), 100)
-        for family in ("llama", "qwen3")
-    ]
+    results = [report(family, family_lines(family), 100) for family in FAMILIES]
     results += [
-        report("llama in Python", "examples/llama.py", {}, 100),
-        report("own operator", "examples/own_operator/my_norm.h", plugin, 60),
+        report("llama in Python", whole("examples/llama.py"), 100),
+        report("own operator", whole("examples/own_operator/my_norm.h") | plugin, 60),
         is_in_one_place("Softmax", "src/ops/softmax.h"),
         is_in_one_place("LayerNorm", "src/ops/layer_norm.h"),
         is_in_one_place("RmsNorm", "src/ops/rms_norm.h"),

@@ -85,7 +85,8 @@ def test_a_plugin_that_cannot_be_used_is_named(tiny_model, tmp_path):
 
 
 def test_effort_is_within_its_limits():
-    assert "my_norm.h" in run(sys.executable, ROOT / "scripts" / "count_effort.py")
+    counts = run(sys.executable, ROOT / "scripts" / "count_effort.py")
+    assert all(f"{what}: " in counts for what in ("llama", "qwen2", "qwen3", "mistral", "own operator"))
 
 
 @pytest.mark.release
