@@ -89,12 +89,14 @@ def solver(bench: Bench) -> Results:
         for left in reversed(range(12)):
             product = vg.linear(direction, matrix)
             step = norm / vg.reduce("sum", direction * product)
+            if not left:
+                graph.output("y", x + step * direction)
+                break
+            residual = residual - step * product
+            last_norm, norm = norm, vg.reduce("sum", residual * residual)
+            kept = norm / last_norm
             x = x + step * direction
-            if left:
-                residual = residual - step * product
-                last_norm, norm = norm, vg.reduce("sum", residual * residual)
-                direction = residual + norm / last_norm * direction
-        graph.output("y", x)
+            direction = residual + kept * direction
         times, y = bench.on_and_off(graph, "run_ahead", b)
         yield {"size": size, "residual": error_of(y @ a, b, 0.02)} | times
 
