@@ -1,6 +1,7 @@
-"""Fails if the library's sm_90a code has a spill or a stack frame, by ptxas's reports from the build.
+"""Fails if the library's sm_90a code has a spill, a stack frame or serialized wgmma, by ptxas's reports.
 
-Shared memory takes most of L1, so either one is a trip to L2 on the critical path.
+Shared memory takes most of L1, so local memory is a trip to L2 on the critical path. And where ptxas cannot
+prove that a wgmma's registers are left alone, it waits for each one, and says so only in passing.
 """
 
 import argparse
@@ -37,14 +38,16 @@ def main() -> int:
         print(f"spills: skipped, because this build has no {ARCHITECTURE} code")
         return 0
 
-    functions = {}
-    for name in objects:
-        functions.update(local_memory((build / f"{name}.ptxas").read_text()))
+    reports = {name: (build / f"{name}.ptxas").read_text() for name in objects}
+    serialized = [name for name, report in reports.items() if "instructions are serialized" in report]
+    for name in serialized:
+        print(f"{name}: wgmma is serialized")
+    functions = {name: sizes for report in reports.values() for name, sizes in local_memory(report).items()}
     faulty = {name: sizes for name, sizes in functions.items() if any(sizes)}
     for name, (stack, stores, loads) in faulty.items():
         print(f"{name}: {stack} bytes of stack, {stores} of spill stores, {loads} of spill loads")
     print(f"spills: {len(faulty)} of {len(functions)} {ARCHITECTURE} functions use local memory")
-    return 0 if functions and not faulty else 1
+    return 0 if functions and not faulty and not serialized else 1
 
 
 if __name__ == "__main__":

@@ -21,6 +21,12 @@ VD_SHARED Octet operator+(const Octet& a, const Octet& b) {
   return zip(a, b, [](Pair x, Pair y) { return x + y; });
 }
 
+VD_SHARED float sum_of_squares(const Octet& values) {
+  Pair sum{0, 0};
+  for (const Pair pair : values.pairs) sum = sum + pair * pair;
+  return sum.first + sum.second;
+}
+
 namespace detail {
 
 struct alignas(16) FourWords {

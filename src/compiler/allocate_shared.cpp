@@ -113,7 +113,10 @@ void count_slots(SharedPlan& shared, int room, double small_part, const Schedule
   auto& [bulk, small] = shared.rings;
   const int most_small = std::clamp((room - kFewestSlots * bulk.slot_bytes) / small.slot_bytes, 1, kMaxSlots);
   small.slots = static_cast<int>(std::lround(room * small_part / small.slot_bytes));
-  if (small.slot_bytes < bulk.slot_bytes) small.slots = round_up(small.slots, kSmallWarps);
+  // Activations come from L2, so a few large slots cover their latency.
+  constexpr int kMostLargeSlots = 5;
+  small.slots = small.slot_bytes < bulk.slot_bytes ? round_up(small.slots, kSmallWarps)
+                                                   : std::min(small.slots, kMostLargeSlots);
   small.slots = std::min(std::max(small.slots, kSmallWarps), most_small);
   if (schedule.small_slots > 0) small.slots = schedule.small_slots;
   bulk.slots = std::min(kMaxSlots, (room - small.bytes()) / bulk.slot_bytes);
@@ -127,6 +130,10 @@ void allocate_shared(Program& program, const Schedule& schedule) {
   for (const NodeInfo& node : program.nodes)
     shared.scratch_bytes = std::max(shared.scratch_bytes, node.scratch_bytes);
   const double small_part = size_slots(program);
+  // Where activations are much of the traffic, L2 has neither room nor bandwidth to spare.
+  constexpr int kPrefetched = 12;
+  if (schedule.prefetch && program.pacing.ahead_in_flight > 0 && small_part < 0.3)
+    program.pacing.prefetched = kPrefetched;
 
   std::vector<std::vector<Tenancy>> held;
   held.reserve(program.cores.size());

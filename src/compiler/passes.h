@@ -47,7 +47,7 @@ struct Plan {
     return schedule.local_links && (link == LinkChoice::kAuto || link == LinkChoice::kLocal);
   }
   bool seeks_fusion(const PlannedTask& task) const {
-    return allows_fusion(task) && (graph.seeks_fusion() || schedule_of(task).link == LinkChoice::kLocal);
+    return allows_fusion(task) && (!graph.is_tuned() || schedule_of(task).link == LinkChoice::kLocal);
   }
   /// Whether a range is a fixed part of a value that lives within the run.
   bool can_be_local(const Range& range) const {

@@ -1,6 +1,7 @@
 // A workload as operators on matrices. It names no core, barrier, slot or link.
 #pragma once
 
+#include <any>
 #include <functional>
 #include <string>
 #include <utility>
@@ -32,6 +33,7 @@ struct ValueInfo {
   int cols = 0;
   int external = -1;         // the external tensor that this value is, or is a later state of
   std::vector<int> exports;  // external tensors that receive a copy
+  std::any offer;
 };
 
 class Graph {
@@ -59,9 +61,18 @@ class Graph {
   void export_to(Value value, Value destination);
   /// Names the state in which negative gather indices are looked up.
   void carry_indices_in(Value state) { carried_ = values_[state.id].external; }
-  /// For a graph whose placement is tuned: unless the schedule says `link=local`, no task moves to its
-  /// producer's core, and the only local links are those that need no copy.
-  void fuse_only_on_request() { seeks_fusion_ = false; }
+  /// For a model's graph, whose placement is tuned and whose values have few readers. Unless the schedule
+  /// says `link=local`, no task moves to its producer's core, and the only local links are those that need no
+  /// copy. Operators may spend a task's stores on speed.
+  void mark_as_tuned() { is_tuned_ = true; }
+
+  /// Leaves a note from a value's writer to the operators added later, for instance of work that it could
+  /// take over from them. `offer_of` is null if there is none of that type.
+  void offer(Value value, std::any note) { values_[value.id].offer = std::move(note); }
+  template <class Note>
+  const Note* offer_of(Value value) const {
+    return std::any_cast<Note>(&values_[value.id].offer);
+  }
 
   /// Adds an operator after those that it reads from. `lower(Tasks<Handler>&)` cuts it into tasks.
   template <class Handler, class Lower>
@@ -81,22 +92,32 @@ class Graph {
     for (size_t node = first; node < nodes_.size(); ++node) nodes_[node].phase = static_cast<int>(first);
   }
 
+  /// Keeps the operators from `nodes()[first]` on to some cores, unless the schedule names others.
+  void confine(size_t first, Span cores) {
+    for (size_t node = first; node < nodes_.size(); ++node) nodes_[node].cores = cores;
+  }
+
   /// Gives the last operator `count` cores that the one before it leaves alone. They can then prepare for
   /// it, and their rings hold its chunks, while that one runs.
   void dedicate_cores(int count) {
     if (nodes_.size() < 2 || nodes_.end()[-2].phase != std::ssize(nodes_) - 2) return;
-    nodes_.end()[-1].cores = {0, count};
-    nodes_.end()[-2].cores = {count, machine_.cores - count};
+    confine(nodes_.size() - 2, {count, machine_.cores - count});
+    confine(nodes_.size() - 1, {0, count});
   }
 
   const Machine& machine() const { return machine_; }
   const Schedule& schedule() const { return schedule_; }
   const std::string& name_of(Value value) const { return values_[value.id].name; }
+  bool is_external(Value value) const { return values_[value.id].external >= 0; }
+  bool is_constant(Value value) const {
+    const int tensor = values_[value.id].external;
+    return tensor >= 0 && externals_[tensor].storage == Storage::kConstant;
+  }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<ValueInfo>& values() const { return values_; }
   const std::vector<Tensor>& externals() const { return externals_; }
   int carried() const { return carried_; }
-  bool seeks_fusion() const { return seeks_fusion_; }
+  bool is_tuned() const { return is_tuned_; }
 
  private:
   template <class Port>
@@ -122,7 +143,7 @@ class Graph {
   std::vector<Tensor> externals_;
   int arguments_ = 0;
   int carried_ = -1;
-  bool seeks_fusion_ = true;
+  bool is_tuned_ = false;
 };
 
 }  // namespace vdcores

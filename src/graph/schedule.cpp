@@ -44,6 +44,7 @@ std::vector<Option> all_options(Schedule& s) {
   std::vector<Option> options = {{"polled_links", &s.polled_links},
                                  {"local_links", &s.local_links},
                                  {"evict_first", &s.evict_first},
+                                 {"prefetch", &s.prefetch},
                                  {"polled_rows", &s.polled_rows, 0, kLarge},
                                  {"polled_kib", &s.polled_kib, 0, kLarge},
                                  {"ahead_in_flight", &s.pacing.ahead_in_flight, 1, kMaxSlots},

@@ -28,6 +28,7 @@ struct Schedule {
   bool polled_links = true;
   bool local_links = true;
   bool evict_first = true;
+  bool prefetch = true;
   int polled_rows = 8;
   int polled_kib = 64;
   Pacing pacing;

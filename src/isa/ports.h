@@ -59,6 +59,10 @@ struct Tile {
       return load_octet(at(row, col), at(row, col + 4 < cols ? col + 4 : col));
     }
   }
+  /// One row, as a tile of its own.
+  VD_DEVICE Tile row(int index) const {
+    return {reinterpret_cast<const std::byte*>(at(index, 0)), 1, cols, pitch, group_shift};
+  }
   VD_DEVICE Region region() const { return {{first_row, rows}, {first_col, cols}}; }
 };
 
@@ -146,6 +150,7 @@ class Target {
 /// Writes to one of the places to which an output goes.
 class Writer {
  public:
+  Writer() = default;
   VD_DEVICE Writer(const code::Store& store, const Bases& bases)
       : data_(
             reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(bases.of[store.base]) + store.address)),
@@ -162,6 +167,16 @@ class Writer {
   template <class T>
   VD_DEVICE void put_one(int row, int col, T value) const {
     target(row, col).put_one(value);
+  }
+
+  /// Calls `put(writer)`, apart for the writers that the compiler may then know not to be polled. That
+  /// doubles the code, and takes the branches out of a long series of stores.
+  template <class Put>
+  VD_DEVICE void specialized(Put put) const {
+    if (to_next_ != 0) return put(*this);
+    Writer plain = *this;
+    plain.to_next_ = 0;
+    put(plain);
   }
 
   /// For the CPU: `count` values of a row, from an even column on.
@@ -191,11 +206,11 @@ class Writer {
     return data_ + byte_offset(down, across, group_shift_, uint64_t{pitch_});
   }
 
-  std::byte* data_;
-  std::ptrdiff_t to_next_;  // 0 unless polled
-  uint32_t pitch_;
-  int row_, col_, group_shift_;
-  bool is_bf16_;
+  std::byte* data_ = nullptr;
+  std::ptrdiff_t to_next_ = 0;  // unless polled
+  uint32_t pitch_ = 0;
+  int row_ = 0, col_ = 0, group_shift_ = 0;
+  bool is_bf16_ = false;
 };
 
 /// What every output has: its shape, and a `Writer` for each place to which it goes.
@@ -213,6 +228,28 @@ class OutputPort {
     VD_NO_UNROLL
     for (int place = first; place < output_.stores; ++place) put(writer(place));
   }
+
+  /// Saves a handler that calls `write` many times from looking up the first place each time.
+  class Open {
+   public:
+    VD_DEVICE explicit Open(const OutputPort& port)
+        : port_(port), places_(port.output_.stores), first_(places_ > 0 ? port.writer(0) : Writer()) {}
+
+    template <class Put>
+    VD_DEVICE void write(Put put) const {
+      Writer writer = first_;
+      VD_NO_UNROLL
+      for (int place = 0; place < places_;) {
+        put(writer);
+        if (++place < places_) writer = port_.writer(place);
+      }
+    }
+
+   private:
+    const OutputPort& port_;
+    int places_;
+    Writer first_;
+  };
 
  protected:
   VD_DEVICE bool is_read() const { return output_.stores > 0; }
@@ -251,10 +288,11 @@ struct Sink : OutputPort {
   /// work of `fill` in a quarter of the instructions.
   template <class Core, class OctetAt>
   VD_DEVICE void fill_by_octets(Core& core, Region region, OctetAt octet_at) const {
+    const Open open(*this);
     core.each(region.rows.size, ceil_div(region.cols.size, Octet::kSize), [&](int row, int octet) {
       const int col = Octet::kSize * octet;
       const Octet values = octet_at(row, col);
-      write([&](const Writer& to) {
+      open.write([&](const Writer& to) {
         to.put_octet(region.rows.begin + row, region.cols.begin + col, values, region.cols.size - col);
       });
     });

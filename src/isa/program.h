@@ -147,6 +147,7 @@ struct SharedPlan {
 struct Pacing {
   int ahead_in_flight = 3;   // while running ahead of the compute core; 0 turns that off
   int urgent_in_flight = 7;  // while the compute core waits for them
+  int prefetched = 0;        // into L2, beyond a ring that stands full
 };
 
 struct Program {

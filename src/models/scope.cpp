@@ -33,7 +33,8 @@ Value Scope::linear(Value x, const std::vector<WeightPart>& parts, const Project
   const int runs = options.gate ? ceil_div(parts.front().rows, kGateRun) : options.runs;
   const Value bias = options.bias ? weight(parts, ".bias", 0, runs) : Value{};
   const Value matrix = weight(parts, ".weight", x.cols, runs);
-  const LinearOptions resolved{options.norm, bias, options.gate, options.add};
+  // A model in bf16 rounds each product anyway.
+  const LinearOptions resolved{options.norm, bias, options.gate, options.add, true};
   // The root's only product is the head, which adapters leave alone. Its weight may be the embeddings'.
   if (prefix_.empty()) return plugin().linear(model_->graph(), "lm_head", x, matrix, resolved);
   const std::string name = joined_name(parts);

@@ -30,7 +30,12 @@ struct ReduceRows {
   VD_HANDLER void run(Core& core, const Args& args, Held<float> x, Sink y) {
     each_row(core, x.rows, [&](auto& threads, int row) {
       float mine = args.nothing();
-      threads.each(x.cols, [&](int col) { mine = args.add(mine, x(row, col)); });
+      const int octets = x.cols / Octet::kSize, rest = octets * Octet::kSize;
+      threads.each(octets, [&](int octet) {
+        for (const Pair pair : x.octet(row, octet * Octet::kSize).pairs)
+          mine = args.add(args.add(mine, pair.first), pair.second);
+      });
+      threads.each(x.cols - rest, [&](int col) { mine = args.add(mine, x(row, rest + col)); });
       const float total = args.is_sum ? threads.sum(mine) : threads.max(mine);
       put_row(threads, y, row, [&](int col) { return (col == 0 ? total : args.nothing()) * args.after; });
     });

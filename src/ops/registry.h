@@ -5,6 +5,7 @@
 #include "ops/attention/handlers.h"
 #include "ops/gather_rows.h"
 #include "ops/greedy.h"
+#include "ops/linear/finish.h"
 #include "ops/linear/narrow.h"
 #include "ops/linear/wide.h"
 #include "ops/lora/handlers.h"
@@ -24,14 +25,16 @@ using CommonHandlers = TypeList<MergeAttention, GatherRows, SummarizeLogits, Cho
 using NarrowOnly = TypeList<NarrowLinear<1>, NarrowLinear<2>, NarrowLinear<4>, NarrowLinear<8>,  //
                             DecodeAttention<64>, DecodeAttention<128>, DecodeAttention<kAnyHeads>>;
 
-using WideOnly = TypeList<WideProduct<16>, WideProduct<32>, WideProduct<64>, WideProduct<128>,
-                          WideProduct<256>, FinishProduct, RmsNorm, RotateAndAppend, CausalAttention<64>,
-                          CausalAttention<128>, CausalAttention<kAnyHeads>>;
+using WideOnly =
+    TypeList<WideProduct<16>, WideProduct<32>, WideProduct<64>, WideProduct<128>, WideProduct<256>,
+             WideProduct<128, 2>, FinishProduct<bf16>, FinishProduct<float>, RmsNorm, RotateAndAppend,
+             CausalAttention<64>, CausalAttention<128>, CausalAttention<kAnyHeads>>;
 
 using SamplingHandlers =
     TypeList<sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice, sampling::JoinDraws>;
 
-using NarrowLora = TypeList<NarrowLoraDown, NarrowLoraUp>;
+using NarrowLora =
+    TypeList<NarrowLoraDown<1>, NarrowLoraDown<2>, NarrowLoraDown<4>, NarrowLoraDown<8>, NarrowLoraUp>;
 using WideLora = TypeList<WideLoraDown, WideLoraUp>;
 
 using NarrowHandlers = Joined<NarrowOnly, CommonHandlers>;

@@ -15,10 +15,8 @@ struct RmsNorm {
     while (x.has_next()) {
       const Tile<bf16> row = x.next();
       float squares = 0;
-      core.each(row.cols / Octet::kSize, [&](int octet) {
-        for (const Pair pair : row.octet(0, octet * Octet::kSize).pairs)
-          squares += pair.first * pair.first + pair.second * pair.second;
-      });
+      core.each(row.cols / Octet::kSize,
+                [&](int octet) { squares += sum_of_squares(row.octet(0, octet * Octet::kSize)); });
       const float scale = inverse_sqrt(quotient(core.sum(squares), static_cast<float>(row.cols)) + args.eps);
       y.fill_by_octets(core, row.region(), [&](int /*row*/, int col) {
         return zip(row.octet(0, col), gain.octet(0, col),

@@ -43,6 +43,7 @@ void lay_out_shared(const Program& program, Frame& frame) {
 
   const int slots = program.shared.rings[static_cast<int>(Flow::kBulk)].slots;
   frame.ahead_in_flight = std::min(program.pacing.ahead_in_flight, slots);
+  frame.prefetched = program.pacing.prefetched;
   frame.urgent_in_flight = std::min(program.pacing.urgent_in_flight, slots);
   frame.bulk_copies = program.machine.bulk_copies;
 }

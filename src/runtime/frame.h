@@ -67,7 +67,7 @@ struct Frame {
 
   RingFrame rings[kFlows];
   uint32_t held_offset, scratch_offset, shared_bytes;
-  uint32_t ahead_in_flight, urgent_in_flight;
+  uint32_t ahead_in_flight, urgent_in_flight, prefetched;
   bool bulk_copies;
 };
 

@@ -116,7 +116,7 @@ class Encoder {
       encoded.cols = load->region.cols.size;
       encoded.group_shift = program_.chunk_layout(*load).group_shift();
       encoded.in_bulk = program_.machine.bulk_copies && load->link != Link::kPolled &&
-                        load->link != Link::kLocal && !load->gather;
+                        load->link != Link::kLocal && (!load->gather || load->gather->whole_groups);
       encoded.chunk_rows = load->chunk_rows;
       encoded.chunk_cols = load->chunk_cols;
       if (load->is_held()) {

@@ -16,7 +16,7 @@ StepTensors::StepTensors(const ModelConfig& config, int max_rows, int max_sample
 StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
   const StepTensors& tensors = facts.tensors;
   Graph graph(facts.machine, facts.schedule);
-  graph.fuse_only_on_request();
+  graph.mark_as_tuned();
   ModelGraph model(graph, facts.config, key.shape, facts.pages, facts.lora_tiles);
   const Scope root(model);
   const Value saved = graph.state(StepTensors::kHidden, tensors.hidden);

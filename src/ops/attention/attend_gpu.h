@@ -1,148 +1,13 @@
-// Attention on tensor cores. The MMA's 16 rows are query heads, of one token or of several, and the
-// weights stay in registers between the two products.
+// How a compute core's warps share a piece of attention.
 #pragma once
 
 #include "ops/attention/result.h"
-#include "runtime/cuda/compute_core.h"
+#include "ops/attention/softmax_gpu.h"
 
 namespace vdcores::gpu {
 
-/// Positions that a warp takes at once, one for each lane.
-constexpr int kBlockPositions = ptx::kWarpSize;
-
 /// Blocks in a chunk of 16 KB.
 VD_SHARED constexpr int blocks_per_chunk(int dim_variant) { return dim_variant == 64 ? 2 : 1; }
-
-/// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight.
-template <int Dim, int Eights>
-class WarpSoftmax {
-  static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kSums = kUnits * Eights / 2;
-
- public:
-  /// Rows past `rows` repeat the last.
-  VD_DEVICE WarpSoftmax(const AttentionArgs& args, const bf16* queries, int rows)
-      : units_(args.dim / 8), scale_(args.score_scale * kLog2E) {
-    const bf16* row =
-        queries + lesser(lane_index() % 16, rows - 1) * args.head_pitch() + lane_index() / 16 * 8;
-    VD_UNROLL
-    for (int unit = 0; unit < kUnits; unit += 2)
-      if (has(unit)) queries_[unit / 2] = ptx::load_matrices(row + unit * 8);
-  }
-
-  /// Takes in one block of two pages. Its rows after `last` may hold NaN, so that row stands in for them.
-  /// Of the block, this lane's row of eight r sees the positions of `seen[r]`.
-  VD_DEVICE void add(const bf16* block, int last, const Span (&seen)[Eights]) {
-    const int lane = lane_index();
-    float scores[4][4] = {};
-    const bf16* keys[2] = {
-        row_of(block, lesser(lane / 16 * 8 + lane % 8, last)) + lane / 8 % 2 * kUnitStride,
-        row_of(block, lesser(lane / 16 * 8 + lane % 8 + 16, last)) + lane / 8 % 2 * kUnitStride};
-    VD_UNROLL
-    for (int unit = 0; unit < kUnits; unit += 2) {
-      if (!has(unit)) continue;
-      VD_UNROLL
-      for (int page = 0; page < 2; ++page) {
-        const ptx::Quad k = ptx::load_matrices(keys[page] + unit * kUnitStride);
-        ptx::multiply_add(scores[2 * page], queries_[unit / 2], k.x, k.y);
-        ptx::multiply_add(scores[2 * page + 1], queries_[unit / 2], k.z, k.w);
-      }
-    }
-    uint32_t weights[4][2] = {};
-    float fades[2] = {1, 1};
-    VD_UNROLL
-    for (int r = 0; r < Eights; ++r) fades[r] = weigh(scores, r, seen[r], weights);
-    // The largest score seldom changes.
-    if (ptx::any_lane(fades[0] != 1 || fades[1] != 1)) {
-      VD_UNROLL
-      for (int i = 0; i < kSums * 4; ++i) sums_[i / 4][i % 4] *= fades[i % 4 / 2 % Eights];
-    }
-    const bf16* value = row_of(block, lesser(lane, last)) + units_ * kUnitStride;
-    VD_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) {
-      if (!has(unit)) continue;
-      const ptx::Quad v = ptx::load_matrices_transposed(value + unit * kUnitStride);
-      // With eight query rows, the MMA's other eight hold the sums of every second unit.
-      const int lower = Eights == 2 ? 0 : unit % 2, upper = 1 - lower;
-      float (&sum)[4] = sums_[unit * Eights / 2];
-      ptx::multiply_add(sum, {weights[0][lower], weights[0][upper], weights[1][lower], weights[1][upper]},
-                        v.x, v.y);
-      ptx::multiply_add(sum, {weights[2][lower], weights[2][upper], weights[3][lower], weights[3][upper]},
-                        v.z, v.w);
-    }
-  }
-
-  /// Replaces a row of a block by a key and value that lie side by side.
-  VD_DEVICE void patch(const bf16* block, int row, const bf16* key_and_value) const {
-    auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row_of(block, row)));
-    if (const int unit = lane_index(); unit < 2 * units_)
-      to[unit * kPageRows] = reinterpret_cast<const ptx::Quad*>(key_and_value)[unit];
-    ptx::sync_warp();
-  }
-
-  /// Ends the softmax. For this lane's rows below `rows`, it calls `open(row, top, total)`, and then what
-  /// that returns with `(col, pair)` for this lane's columns. `top` is the largest score, and neither
-  /// the total nor the pairs have been divided by the total.
-  template <class Open>
-  VD_DEVICE void each_result(int rows, Open open) const {
-    VD_UNROLL
-    for (int r = 0; r < Eights; ++r) {
-      const int row = lane_index() / 4 + 8 * r;
-      const float total = combine_lanes<1, 4>(total_[r], Plus{});
-      if (row >= rows) continue;
-      const auto put = open(row, top_[r] * (1 / kLog2E), total);
-      VD_UNROLL
-      for (int unit = 0; unit < kUnits; ++unit) {
-        const float (&sum)[4] = sums_[unit * Eights / 2];
-        const int half = Eights == 2 ? r : unit % 2;
-        if (has(unit)) put(unit * 8 + lane_index() % 4 * 2, Pair{sum[2 * half], sum[2 * half + 1]});
-      }
-    }
-  }
-
- private:
-  static constexpr int kUnitStride = kPageRows * 8;
-  static constexpr float kLog2E = 1.44269504F;
-
-  VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
-    return block + (row & -kPageRows) * 2 * 8 * units_ + (row & (kPageRows - 1)) * 8;
-  }
-  // Prompts pass their head size as a variable. Without a branch every few units, ptxas starts all the
-  // loads at once and spills.
-  VD_DEVICE bool has(int unit) const { return (Dim == kAnyHeads ? unit : unit & -4) < units_; }
-
-  /// Returns the factor that brings the sums so far to the new largest score.
-  VD_DEVICE float weigh(const float (&scores)[4][4], int r, Span seen, uint32_t (&weights)[4][2]) {
-    const int first = lane_index() % 4 * 2 - seen.begin;
-    float mine[8];
-    VD_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const bool is_seen =
-          static_cast<unsigned>(first + i / 2 * 8 + i % 2) < static_cast<unsigned>(seen.size);
-      mine[i] = is_seen ? scores[i / 2][2 * r + i % 2] : -INFINITY;
-    }
-    const float largest = fmaxf(fmaxf(fmaxf(mine[0], mine[1]), fmaxf(mine[2], mine[3])),
-                                fmaxf(fmaxf(mine[4], mine[5]), fmaxf(mine[6], mine[7])));
-    const float top = fmaxf(top_[r], combine_lanes<1, 4>(largest, Largest{}) * scale_),
-                fade = exp2f(top_[r] - top);
-    const bool is_first = top_[r] == kVeryNegative;
-    top_[r] = top;
-    total_[r] *= fade;
-    VD_UNROLL
-    for (int i = 0; i < 8; i += 2) {
-      const float even = exp2f(mine[i] * scale_ - top), odd = exp2f(mine[i + 1] * scale_ - top);
-      total_[r] += even + odd;
-      weights[i / 2][r] = pack_pair(even, odd);
-    }
-    return is_first ? 1 : fade;
-  }
-
-  int units_;
-  float scale_;  // to powers of two
-  ptx::Quad queries_[kUnits / 2] = {};
-  float sums_[kSums][4] = {};
-  float top_[2] = {kVeryNegative, kVeryNegative};
-  float total_[2] = {};
-};
 
 template <int Dim>
 class Attend {
@@ -206,18 +71,26 @@ class Attend {
       release();
       const int first = piece.position + first_token, end = piece.end, row = lane_index() / 4;
       const int positions[2] = {first + row / args.group, first + (row + 8) / args.group};
+      const Span open = open_to_warpgroup(args, piece);
       VD_NO_UNROLL
       for (int chunk_begin = piece.begin; chunk_begin < first + count; chunk_begin += kChunkPositions) {
-        const bf16* chunk = pages.front();
+        const bf16* block = pages.front();
+        if (!pages.comes_in_bulk()) ptx::fence_async_shared();
         VD_NO_UNROLL
         for (int begin = chunk_begin; begin < lesser(chunk_begin + kChunkPositions, first + count);
-             begin += kBlockPositions)
-          softmax.add(chunk + (begin - chunk_begin) * 2 * args.dim, end - 1 - begin,
+             begin += kBlockPositions, block += kBlockPositions * 2 * args.dim) {
+          if constexpr (Dim != kAnyHeads)
+            if (begin >= open.begin && begin + kBlockPositions <= open.begin + open.size) {
+              softmax.add_as_warpgroup(block);
+              continue;
+            }
+          softmax.add(block, end - 1 - begin,
                       {seen_by(args, end, positions[0], begin), seen_by(args, end, positions[1], begin)});
+        }
         pages.pop();
       }
       pages.skip_rest();
-      out.write([&](const Writer& writer) {
+      const auto put_results = [&](const Writer& writer) {
         const AttentionResult result{args, piece, writer};
         softmax.each_result(count * args.group, [&](int query, float top, float total) {
           const int token = first_token + query / args.group, head = query % args.group;
@@ -227,7 +100,8 @@ class Attend {
             result.put(token, head, col, values * inverse);
           };
         });
-      });
+      };
+      out.write([&](const Writer& writer) { writer.specialized(put_results); });
     });
     pages.skip_rest();
   }
@@ -237,6 +111,13 @@ class Attend {
   VD_DEVICE static Span seen_by(const AttentionArgs& args, int end, int position, int origin) {
     const int begin = greater(0, position + 1 - args.window);
     return {begin - origin, greater(0, lesser(position + 1, end) - begin)};
+  }
+
+  /// The positions that all queries of this warpgroup see; none unless each of its warps has some.
+  VD_DEVICE static Span open_to_warpgroup(const AttentionArgs& args, const Piece& piece) {
+    const int tile = args.tile_tokens(), first_token = Core::warp() / 4 * 4 * tile;
+    const int first = piece.position + first_token, begin = first + 4 * tile - args.window;
+    return {begin, first_token + 3 * tile < piece.queries.count ? first + 1 - begin : 0};
   }
 
   // An item is a pair of columns of one head.

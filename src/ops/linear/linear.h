@@ -25,6 +25,8 @@ struct LinearOptions {
   Value bias;         // one row, with a column for each row of the weight
   bool gate = false;  // silu(gate) * up, which halves the columns
   Value add;          // of the result's shape
+  /// Whether sums may be rounded to bf16 on their way to the bias, which is quicker for more than eight rows.
+  bool rounds_parts = false;
 };
 
 /// x times the transpose of `weight`. The columns of x are a multiple of 16.

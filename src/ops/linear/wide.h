@@ -1,4 +1,4 @@
-// `linear` for more than eight rows: a product in two-dimensional tiles, and what follows it.
+// `linear` for more than eight rows: a product in two-dimensional tiles.
 #pragma once
 
 #include "ops/linear/cpu_product.h"
@@ -7,59 +7,43 @@
 
 namespace vdcores {
 
-/// Up to 128 weight rows times up to `Rows` rows of x.
-template <int Rows>
+/// `Tiles` tiles of 128 weight rows, of which the last may have fewer, times up to `Rows` rows of x. If there
+/// are `squares`, x has been multiplied by an RMS norm's gain, and the even columns of a row of them add up
+/// to the sum of its squares before that.
+template <int Rows, int Tiles = 1>
 struct WideProduct {
-  static constexpr auto kName = "product";
+  static constexpr auto kName = Tiles == 1 ? "product" : "double_product";
   static constexpr int kVariant = Rows;
   static constexpr bool kHasLargeTiles = true;
   struct Args {
     bool gate;
+    float eps;
+    float inverse_cols;
+  };
+  struct Scratch {
+    gpu::GateExchange exchange;
+    float norms[Rows];
   };
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
-                      Sink y) {
+                      Held<float> squares, Sink y) {
+    Scratch& scratch = *core.template scratch<Scratch>();
+    core.each(squares.rows, [&](int row) {
+      float sum = 0;
+      for (int col = 0; col < squares.cols; col += 2) sum += squares(row, col);
+      scratch.norms[row] = inverse_sqrt(sum * args.inverse_cols + args.eps);
+    });
+    const bool is_normed = squares.rows > 0;
     if constexpr (Core::kIsGpu) {
-      gpu::multiply_wide<Rows>(weights, x, args.gate, y);
+      gpu::wide_product<Rows, Tiles>(weights, x, is_normed ? scratch.norms : nullptr, args.gate,
+                                     scratch.exchange, y);
     } else {
       const cpu::Product product(core, weights, x);
       y.fill(core, [&](int row, int col) {
         if (col >= weights.rows()) return Pair{0, 0};  // the last tile's padding
-        return bias_and_gate([&](int at) { return product.pair(row, at); }, nullptr, args.gate, col);
-      });
-    }
-  }
-};
-
-/// Adds up the products of the parts of k, in order, and applies bias, gate and addend. A chunk has
-/// `width` columns of each part, side by side.
-struct FinishProduct {
-  static constexpr auto kName = "finish_product";
-  struct Args {
-    int parts;
-    int width;
-    bool gate;
-  };
-
-  template <class Core>
-  VD_HANDLER void run(Core& core, const Args& args, Stream<float, Core> products, Stream<float, Core> add,
-                      Held<bf16> bias, Sink y) {
-    const int parts = args.parts, width = args.width, y_width = args.gate ? width / 2 : width;
-    for (int chunk = 0; products.has_next(); ++chunk) {
-      const Tile<float> tile = products.next(), addend = add.has_next() ? add.next() : Tile<float>{};
-      const Span cols{chunk * y_width, lesser(y_width, y.cols() - chunk * y_width)};
-      y.fill_by_octets(core, {{0, tile.rows}, cols}, [&](int row, int col) {
-        const auto product = [&](int at) {
-          Octet total = tile.octet(row, at);
-          for (int part = 1; part < parts; ++part) total = total + tile.octet(row, part * width + at);
-          return bias ? total + bias.octet(0, chunk * width + at) : total;
-        };
-        const int first = weight_row_of(col, args.gate);
-        const Octet value = args.gate ? zip(product(first), product(first + kGateRun),
-                                            [](Pair a, Pair b) { return gated(a, b); })
-                                      : product(first);
-        return addend.rows > 0 ? value + addend.octet(row, col) : value;
+        const float norm = is_normed ? scratch.norms[row] : 1;
+        return bias_and_gate([&](int at) { return product.pair(row, at) * norm; }, nullptr, args.gate, col);
       });
     }
   }

@@ -1,118 +1,184 @@
-// A wide product on tensor cores. Each warp has 16 weight rows, which go through its registers; the
-// tensor cores read x where it lies. The next weights are loaded while a product runs.
+// A wide product on tensor cores, which read the weights and x where they lie.
+//
+// The rows of an operand must be evenly spaced in eights, and a group of weights has two eights. So the
+// first warpgroup takes the upper eight of every group and the second the lower, which under a gate are the
+// gate rows and the up rows.
 #pragma once
 
 #include "ops/linear/linear.h"
 #include "runtime/cuda/compute_core.h"
-#include "runtime/cuda/ptx/warpgroup.h"
 
 namespace vdcores::gpu {
 
 constexpr int kWideTileRows = kComputeWarps * kWeightGroup;
 constexpr int kWideChunkCols = 64;
-constexpr int kStepCols = 16;  // of one MMA
 
-/// Stores a warp's sums. Neighbouring weight rows lie in lanes four apart, which trade one value so
-/// that each has a pair.
+/// What the warpgroups hand each other in a round of a gate, and in the round before.
+struct GateExchange {
+  struct alignas(16) Block {
+    float sums[4];
+  };
+  Block blocks[2][kComputeThreads];
+};
+
+VD_DEVICE int warpgroup_index() { return Core::warp() / 4; }
+
+/// The products of one tile. A thread's `sums[block][2 * g + t]` is for row `8 * block + 2 * (lane % 4) + t`
+/// of x, and row `lane / 4` of its warpgroup's eight in the weight group `2 * (warp % 4) + g`.
 template <int Rows>
-VD_DEVICE void store_wide(float (&sums)[Rows / 8][4], bool gate, const Sink& y) {
-  const int rows = y.rows(), cols = y.cols();
-  const bool is_odd = lane_index() / 4 % 2 != 0;
-  VD_UNROLL
-  for (int index = 0; index < Rows / 8; ++index) {
-    float (&block)[4] = sums[index];
-    if (gate) block[0] = silu(block[0]) * block[2], block[1] = silu(block[1]) * block[3];
+struct WideSums {
+  static constexpr int kBlocks = Rows / 8;
+
+  /// Multiplies by a factor for each row of x.
+  VD_DEVICE void scale(const float* factors) {
+    const float* mine = factors + lane_index() % 4 * 2;
     VD_UNROLL
-    for (int i = 0; i < 4; i += 2) {
-      const float even_row = block[i], odd_row = block[i + 1];
-      const float traded = shuffle_xor(is_odd ? even_row : odd_row, 4);
-      block[i] = is_odd ? traded : even_row;
-      block[i + 1] = is_odd ? odd_row : traded;
+    for (int block = 0; block < kBlocks; ++block) {
+      const Pair factor = load_pair(mine + 8 * block);
+      VD_UNROLL
+      for (int i = 0; i < 4; ++i) sums[block][i] *= i % 2 == 0 ? factor.first : factor.second;
     }
   }
-  y.write([&](const Writer& writer) {
-    // These are made inside the loop over the stores, or all that follows from them is hoisted and spilled.
-    ptx::warpgroup_fence(sums);
-    const int first_row = lane_index() % 4 * 2 + lane_index() / 4 % 2;
-    const int first_col = Core::warp() * (gate ? kGateRun : kWeightGroup) + lane_index() / 8 * 2;
-    const bool has_first = first_col < cols, has_second = !gate && first_col + kGateRun < cols;
+
+  /// Each warpgroup finishes every second block, and keeps the results in its even blocks.
+  template <bool HasUps>
+  VD_DEVICE void gate(GateExchange& exchange) {
     VD_UNROLL
-    for (int block = 0; block < Rows / 8; ++block) {
-      const int row = first_row + 8 * block;
-      if (row < rows && has_first) writer.put_pair(row, first_col, {sums[block][0], sums[block][1]});
-      if (row < rows && has_second)
-        writer.put_pair(row, first_col + kGateRun, {sums[block][2], sums[block][3]});
+    for (int round = 0; round < kBlocks / 2; ++round) {
+      const float (&given)[4] = sums[2 * round + (HasUps ? 0 : 1)];
+      exchange.blocks[round % 2][ptx::thread_index()] = {given[0], given[1], given[2], given[3]};
+      Core::sync();
+      const GateExchange::Block taken =
+          exchange.blocks[round % 2][ptx::thread_index() ^ (kComputeThreads / 2)];
+      VD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float kept = sums[2 * round + (HasUps ? 1 : 0)][i];
+        sums[2 * round][i] = HasUps ? silu(taken.sums[i]) * kept : silu(kept) * taken.sums[i];
+      }
     }
-  });
-}
+  }
 
-/// Starts `Steps` products. `finish_steps` must follow before anything touches their operands.
-template <int Rows, int Steps>
-VD_DEVICE void start_steps(float (&sums)[Rows / 8][4], const ptx::Quad* weights, const bf16* x) {
-  ptx::warpgroup_fence(sums);
-  ptx::warpgroup_begin();
-  VD_UNROLL
-  for (int step = 0; step < Steps; ++step)
-    ptx::warpgroup_multiply_add<Rows>(sums, weights[step], x + step * kStepCols * Rows, Rows * kUnitBytes,
-                                      8 * kUnitBytes);
-  ptx::warpgroup_commit();
-}
+  /// Neighbouring weight rows lie in lanes four apart, which trade one value so that each has a pair.
+  VD_DEVICE void store(bool is_gated, const Sink& y, int first_group) {
+    const int rows = y.rows(), cols = y.cols();
+    const bool is_odd = lane_index() / 4 % 2 != 0;
+    each_block(is_gated, [&](int /*block*/, float (&four)[4]) {
+      VD_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        const float even_row = four[i], odd_row = four[i + 1];
+        const float traded = shuffle_xor(is_odd ? even_row : odd_row, 4);
+        four[i] = is_odd ? traded : even_row;
+        four[i + 1] = is_odd ? odd_row : traded;
+      }
+    });
+    const auto put_all = [&](const Writer& writer) {
+      // These are made inside the loop over the stores, or all that follows from them is hoisted and spilled.
+      ptx::warpgroup_fence(sums);
+      const int eight = 8 * warpgroup_index(), group_cols = is_gated ? kGateRun : kWeightGroup;
+      const int first_row = (is_gated ? eight : 0) + lane_index() % 4 * 2 + lane_index() / 4 % 2;
+      const int col =
+          (is_gated ? 0 : eight) + (first_group + Core::warp() % 4 * 2) * group_cols + lane_index() / 8 * 2;
+      const int first_rows = col < cols ? rows : 0, second_rows = col + group_cols < cols ? rows : 0;
+      each_block(is_gated, [&](int block, const float (&four)[4]) {
+        const int row = first_row + 8 * block;
+        if (row < first_rows) writer.put_pair(row, col, {four[0], four[1]});
+        if (row < second_rows) writer.put_pair(row, col + group_cols, {four[2], four[3]});
+      });
+    };
+    y.write([&](const Writer& writer) { writer.specialized(put_all); });
+  }
 
-template <int Blocks>
-VD_DEVICE void finish_steps(float (&sums)[Blocks][4]) {
-  ptx::warpgroup_wait<0>();
-  ptx::warpgroup_fence(sums);
-}
-
-template <int Rows>
-VD_DEVICE void multiply_wide(Core::Stream<bf16>& weights, Core::Stream<bf16>& x, bool gate, const Sink& y) {
-  constexpr int kSteps = kWideChunkCols / kStepCols;
-  // A warp without weight rows repeats the last, because its warpgroup needs it.
-  const int group = lesser(Core::warp(), (weights.rows() - 1) / kWeightGroup);
-  const int my_row = group * kWeightGroup * kWideChunkCols + lane_index() * 8;
-  const auto take_weights = [&](ptx::Quad(&fragments)[kSteps]) {
-    const bf16* mine = weights.front() + my_row;
+  template <class F>
+  VD_DEVICE void each_block(bool is_gated, F f) {
     VD_UNROLL
-    for (int step = 0; step < kSteps; ++step)
-      fragments[step] = ptx::load_matrices(mine + step * kStepCols * kWeightGroup);
-    weights.pop();
+    for (int block = 0; block < kBlocks; block += 2) f(block, sums[block]);
+    if (is_gated) return;
+    VD_UNROLL
+    for (int block = 1; block < kBlocks; block += 2) f(block, sums[block]);
+  }
+
+  float sums[kBlocks][4] = {};
+};
+
+/// Adds all chunks' products to `tiles`. One chunk's are queued while those of the chunk before still run.
+/// With more than one tile, k is a whole number of chunks.
+template <int Rows, int Tiles>
+VD_DEVICE void multiply_wide(WideSums<Rows> (&tiles)[Tiles], Core::Stream<bf16>& weights,
+                             Core::Stream<bf16>& x) {
+  constexpr int kStepCols = 16;
+  const bool needs_fence = !weights.comes_in_bulk() || !x.comes_in_bulk();
+  const int x_chunk_cols = x.chunk_cols(), eight = warpgroup_index() * 8 * kUnitBytes / int{sizeof(bf16)};
+  int left = weights.cols(), x_col = 0;
+  Loan weight_loan, x_loan;
+  const auto end_loans = [&] { weight_loan.end(), x_loan.end(); };
+  const auto fence_sums = [&] {
+    VD_UNROLL
+    for (WideSums<Rows>& tile : tiles) ptx::warpgroup_fence(tile.sums);
+  };
+  const auto start_step = [&](int tile, int step) {
+    ptx::warpgroup_multiply_add<Rows>(
+        tiles[tile].sums,
+        {weights.landed() + eight, kWeightGroup * kUnitBytes, kWeightGroup * kWideChunkCols * 2},
+        {x.landed() + x_col * Rows, Rows * kUnitBytes, 8 * kUnitBytes}, step);
+  };
+  // A ring may have no slot but the one on loan.
+  const auto drain_and_wait = [&] {
+    ptx::warpgroup_wait<0>();
+    end_loans();
+    weights.front();
+    x.front();
+    if (needs_fence) ptx::fence_async_shared();
   };
 
-  const bool x_needs_fence = !x.comes_in_bulk();
-  const auto take_x = [&] {
-    const bf16* chunk = x.front();
-    if (x_needs_fence) ptx::fence_async_shared();
-    return chunk;
-  };
-
-  float sums[Rows / 8][4] = {};
-  ptx::Quad now[kSteps], next[kSteps] = {};
-  take_weights(now);
-  const bf16* x_chunk = take_x();
-  const int x_chunk_cols = x.chunk_cols();
-  int left = weights.cols();
+  fence_sums();
   VD_NO_UNROLL
-  for (int x_left = x_chunk_cols; left >= kWideChunkCols;) {
-    start_steps<Rows, kSteps>(sums, now, x_chunk);
-    left -= kWideChunkCols;
-    if (left > 0) take_weights(next);
-    finish_steps(sums);
+  for (; left >= kWideChunkCols; left -= kWideChunkCols) {
     VD_UNROLL
-    for (int step = 0; step < kSteps; ++step) now[step] = next[step];
-    x_chunk += kWideChunkCols * Rows;
-    if ((x_left -= kWideChunkCols) > 0 || left == 0) continue;
-    x.pop();
-    x_chunk = take_x();
-    x_left = x_chunk_cols;
+    for (int tile = 0; tile < Tiles; ++tile) {
+      const bool has_weights = weights.has_landed(), has_x = tile > 0 || x.has_landed();
+      if (ptx::any_lane(!has_weights || !has_x || needs_fence)) [[unlikely]]
+        drain_and_wait();
+      ptx::warpgroup_begin();
+      VD_UNROLL
+      for (int step = 0; step < kWideChunkCols / kStepCols; ++step) start_step(tile, step);
+      ptx::warpgroup_commit();
+      const bool ends_step = tile == Tiles - 1;
+      if (ends_step) x_col = x_col + kWideChunkCols == x_chunk_cols ? 0 : x_col + kWideChunkCols;
+      const Loan next_weight_loan = weights.lend(), next_x_loan = ends_step && x_col == 0 ? x.lend() : Loan();
+      ptx::warpgroup_wait<1>();
+      end_loans();
+      weight_loan = next_weight_loan, x_loan = next_x_loan;
+    }
   }
+  VD_NO_UNROLL
+  for (int step = 0; Tiles == 1 && step * kStepCols < left; ++step) {
+    drain_and_wait();
+    ptx::warpgroup_begin();
+    start_step(0, step);
+    ptx::warpgroup_commit();
+  }
+  ptx::warpgroup_wait<0>();
+  fence_sums();
+  end_loans();
+  weights.close();
+  x.close();
+}
+
+/// `norms` has a factor for each row of x, or is null. It need not be complete before the product ends.
+template <int Rows, int Tiles>
+VD_DEVICE void wide_product(Core::Stream<bf16>& weights, Core::Stream<bf16>& x, const float* norms,
+                            bool is_gated, GateExchange& exchange, const Sink& y) {
+  WideSums<Rows> tiles[Tiles];
+  multiply_wide(tiles, weights, x);
+  if (norms != nullptr) Core::sync();
   VD_UNROLL
-  for (int step = 0; step < kSteps - 1; ++step) {
-    if (step * kStepCols >= left) continue;
-    start_steps<Rows, 1>(sums, now + step, x_chunk + step * kStepCols * Rows);
-    finish_steps(sums);
+  for (int index = 0; index < Tiles; ++index) {
+    WideSums<Rows>& tile = tiles[index];
+    if (norms != nullptr) tile.scale(norms);
+    if (is_gated)
+      warpgroup_index() == 0 ? tile.template gate<false>(exchange) : tile.template gate<true>(exchange);
+    tile.store(is_gated, y, index * kComputeWarps);
   }
-  x.skip_rest();
-  store_wide<Rows>(sums, gate, y);
 }
 
 }  // namespace vdcores::gpu

@@ -1,10 +1,11 @@
 #include "ops/lora/lora.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
+#include <ranges>
 #include <utility>
 
+#include "ops/linear/narrow_tasks.h"
 #include "ops/lora/handlers.h"
 #include "ops/rms_norm.h"
 
@@ -54,50 +55,32 @@ struct Projection {
         .gathered(gather);
   }
 
-  template <class Record>
-  Range down_matrix(int list, Span k) const {
-    return adapters.down.col_range(k)
-        .in_groups(kRankTile)
-        .in_chunks(kRankTile, kDownChunkCols)
-        .gathered(listed_groups<Record>(list, offsetof(Record, matrix)));
-  }
-
-  // Every factor is cut along k until each core has a slice. The slices' sums are a few kilobytes in all,
-  // and reach every core while the base product runs.
   Value add_narrow_down(Graph& graph) const {
-    constexpr int kMostSlices = 16, kShortestSlice = 64;
-    const int slices = std::clamp(graph.machine().cores / plan.factor_lists(), 1,
-                                  lesser(kMostSlices, ceil_div(x.cols, kShortestSlice)));
-    const Value partials = graph.result(name + ".lora", 1, plan.factor_lists() * slices * kPartialCols);
-    graph.add<NarrowLoraDown>(name, [*this, slices, partials](Tasks<NarrowLoraDown>& tasks) {
-      const auto group = static_cast<int>(std::bit_ceil(static_cast<unsigned>(x.rows)));
-      tasks.need_scratch(sizeof(GpuDown<1>::Scratch));
-      for (int factor = 0; factor < plan.factor_lists(); ++factor)
-        for (int slice = 0; slice < slices; ++slice) {
-          const int list = plan.factor_list(factor);
-          const Span k = Span{0, x.cols / 16}.part(slice, slices).scaled(16);
-          tasks.add({}, Range::table(list), down_matrix<RowFactor>(list, k),
-                    x.col_range(k).in_groups(group).in_chunks(group, kDownChunkCols), norm.gain.col_range(k),
-                    partials.col_range(Span{factor * slices + slice, 1}.scaled(kPartialCols)));
-        }
+    const Value reduced = graph.result(name + ".lora", 1, plan.factors() * kRankTile);
+    with_narrow_variant(x.rows, [&]<int Rows>() {
+      graph.add<NarrowLoraDown<Rows>>(name + ".lora", [*this, reduced](Tasks<NarrowLoraDown<Rows>>& tasks) {
+        each_narrow_task<Rows>(tasks, reduced.cols, x, [&](Span ranks, const Range& all_of_x) {
+          const int first = ranks.begin / kRankTile;
+          const Range factors = adapters.down.row_range({plan.factor_group(first), ranks.size})
+                                    .gathered({.indexed = true, .whole_groups = true});
+          tasks.add({norm.eps, 1.0F / static_cast<float>(x.cols)},
+                    Range::table(plan.factor_row(first), ranks.size / kRankTile), in_narrow_chunks(factors),
+                    all_of_x, norm.gain.all(), reduced.col_range(ranks));
+        });
+      });
     });
-    return partials;
+    return reduced;
   }
 
   // A core finishes the columns whose base product it made, in one task if it can hold them.
-  void add_narrow_up(Graph& graph, Value partials, Value base, Value y) const {
-    graph.add<NarrowLoraUp>(name, [*this, partials, base, y](Tasks<NarrowLoraUp>& tasks) {
+  void add_narrow_up(Graph& graph, Value reduced, Value base, Value y) const {
+    graph.add<NarrowLoraUp>(name, [*this, reduced, base, y](Tasks<NarrowLoraUp>& tasks) {
       constexpr int kMostTiles = 32;
-      tasks.need_scratch(plan.rows() * plan.depth() * int{sizeof(NarrowLoraUp::Coefficients)});
       for (int share = 0; const Span mine : narrow_shares(base.cols, tasks.cores())) {
         tasks.begin_share(share++);
         for (int first = mine.begin; first < mine.end(); first += kMostTiles) {
           const Span cols = Span{first, kMostTiles}.clipped(mine.end()).scaled(kWeightGroup);
-          UpArgs args = up_args(cols);
-          args.slices = static_cast<uint16_t>(partials.cols / kPartialCols / plan.factor_lists());
-          args.eps = norm.eps;
-          args.inverse_cols = norm.gain ? 1.0F / static_cast<float>(x.cols) : 0;
-          tasks.add(args, Range::table(plan.use_list(0)), up_matrices(0, cols), partials.all(),
+          tasks.add(up_args(cols), Range::table(plan.use_list(0)), up_matrices(0, cols), reduced.all(),
                     base.col_range(cols), y.col_range(y_cols(cols)));
         }
       }
@@ -107,11 +90,15 @@ struct Projection {
   Value add_wide_down(Graph& graph) const {
     const Value reduced =
         graph.result(name + ".lora", plan.blocks() * kBlockRows, plan.parts() * plan.depth() * kRankTile);
-    graph.add<WideLoraDown>(name, [*this, reduced](Tasks<WideLoraDown>& tasks) {
-      tasks.need_scratch(sizeof(GpuDown<kBlockRows>::Scratch));
+    graph.add<WideLoraDown>(name + ".lora", [*this, reduced](Tasks<WideLoraDown>& tasks) {
+      tasks.need_scratch(sizeof(GpuDown::Scratch));
       for (int index = 0; index < plan.factor_lists(); ++index) {
         const int list = plan.factor_list(index);
-        tasks.add({}, Range::table(list), down_matrix<BlockFactor>(list, {0, x.cols}),
+        tasks.add({}, Range::table(list),
+                  adapters.down.all()
+                      .in_groups(kRankTile)
+                      .in_chunks(kRankTile, kDownChunkCols)
+                      .gathered(listed_groups<BlockFactor>(list, offsetof(BlockFactor, matrix))),
                   x.all()
                       .in_groups(kBlockRows)
                       .in_chunks(kBlockRows, kDownChunkCols)
@@ -140,6 +127,17 @@ struct Projection {
   }
 };
 
+/// How many cores take a narrow product's factors while the rest take its tiles. The fewest tiles for the
+/// busiest core come first, and then the fewest factors, which have one more hop to make.
+int cores_for_factors(int factors, int tiles, int cores) {
+  constexpr int kFewestCores = 16;  // fewer cannot be divided finely enough
+  if (cores < kFewestCores) return 0;
+  return std::ranges::min(std::views::iota(1, cores), {}, [&](int count) {
+    const int each = ceil_div(factors, count);
+    return std::pair{greater(each, ceil_div(tiles, cores - count)), each};
+  });
+}
+
 }  // namespace
 
 Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weight, LinearOptions options,
@@ -166,6 +164,11 @@ Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weigh
   if (plan.is_narrow()) {
     projection.add_narrow_up(graph, reduced, base, y);
     graph.join_phase(first_node);
+    const int cores = graph.machine().cores;
+    if (const int apart = cores_for_factors(plan.factors(), weight.rows / kWeightGroup, cores); apart > 0) {
+      graph.confine(first_node, {cores - apart, apart});
+      graph.confine(first_node + 1, {0, cores - apart});
+    }
   } else {
     projection.add_wide_up(graph, reduced, base, y);
   }

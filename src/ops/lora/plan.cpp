@@ -48,7 +48,8 @@ LoraPlan::LoraPlan(int rows, int depth, int parts, int cores, TableLayout& layou
     : rows_(rows),
       depth_(depth),
       parts_(parts),
-      factor_lists_(is_narrow() ? rows * depth * parts : lesser(cores, rows * depth * parts)),
+      factor_lists_(is_narrow() ? 0 : lesser(cores, factors())),
+      first_factor_(layout.reserve(is_narrow() ? 2 * factors() : 0)),
       first_head_(layout.reserve((factor_lists_ + 2 * blocks()) * kHeadWords)) {}
 
 bool LoraPlan::is_narrow() const { return rows_ <= kNarrowRows; }
@@ -72,22 +73,22 @@ std::vector<int> LoraPlan::depths_for(int program_rows, int most_tiles) {
 void LoraPlan::write(std::span<const Span> tiles_by_row, StepTable& table) const {
   require(std::ssize(tiles_by_row) <= rows_ && depth_for(rows_, tiles_by_row) <= depth_,
           "a step's adapters do not fit a program for {} rows of {} rank tiles", rows_, depth_);
-  std::vector<std::vector<BlockFactor>> dealt(is_narrow() ? 0 : factor_lists_);
-  int factors = 0;
+  std::vector<std::vector<BlockFactor>> dealt(factor_lists_);
+  int factor = 0;
   for (int block = 0; block < blocks(); ++block) {
     const auto [tiles, uses] = BlockTiles(tiles_by_row, block, !is_narrow());
     const Run run{table.append<int32_t>(tiles), static_cast<int32_t>(tiles.size()), 0};
     table.set_list<Run>(tile_list(block), {&run, 1});
     table.set_list<TileUse>(use_list(block), uses);
     for (size_t index = 0; index < tiles.size(); ++index)
-      for (int part = 0; part < parts_; ++part, ++factors) {
+      for (int part = 0; part < parts_; ++part, ++factor) {
         const Run matrix{tiles[index] * parts_ + part, 1, 0};
         const auto [rows, rank] = uses[index];
         if (is_narrow()) {
-          const RowFactor factor{matrix, std::countr_zero(static_cast<unsigned>(rows))};
-          table.set_list<RowFactor>(factor_list(factors), {&factor, 1});
+          table.set(factor_group(factor), matrix.first);
+          table.set(factor_row(factor), std::countr_zero(static_cast<unsigned>(rows)));
         } else {
-          dealt[factors % factor_lists_].push_back(
+          dealt[factor % factor_lists_].push_back(
               {matrix, {block, 1, 0}, rows, part * depth_ * kRankTile + rank});
         }
       }

@@ -31,7 +31,13 @@ class LoraPlan {
   bool is_narrow() const;
   int blocks() const { return ceil_div(rows_, lora::kBlockRows); }
 
-  /// Lists of at most one `RowFactor`, by tile and then part; in a wide program, of `BlockFactor`s.
+  /// A factor is one part of one tile. A narrow program has room for this many, each for one row, by tile and
+  /// then part.
+  int factors() const { return rows_ * depth_ * parts_; }
+  /// Words that give a narrow program's factors their row group in the down pool, and their row.
+  int factor_group(int index) const { return first_factor_ + index; }
+  int factor_row(int index) const { return first_factor_ + factors() + index; }
+  /// A wide program has lists of `BlockFactor`s instead.
   int factor_lists() const { return factor_lists_; }
   int factor_list(int index) const { return first_head_ + index * kHeadWords; }
   /// A list of one `Run`, which indexes the tiles that a block's rows use.
@@ -47,7 +53,7 @@ class LoraPlan {
 
   int rows_, depth_, parts_;
   int factor_lists_;
-  int first_head_;
+  int first_factor_, first_head_;
 };
 
 }  // namespace vdcores

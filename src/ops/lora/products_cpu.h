@@ -1,4 +1,4 @@
-// The CPU's forms of the classes in products_gpu.h.
+// The CPU's form of `GpuUp`.
 #pragma once
 
 #include "ops/linear/cpu_product.h"
@@ -8,33 +8,10 @@
 namespace vdcores::lora {
 
 template <int Rows>
-class CpuDown;
-template <int Rows>
 class CpuUp;
 
 // nvcc refuses host code that calls the ports' device functions, even if nothing uses it.
 #ifndef __CUDACC__
-
-template <int Rows>
-class CpuDown {
- public:
-  template <class Core, class Chunks>
-  CpuDown(Core& /*core*/, Chunks& matrix, Chunks& x, int first_row, const bf16* gains)
-      : product_(matrix.whole(), rows_of(x.whole(), first_row),
-                 {reinterpret_cast<const std::byte*>(gains), gains != nullptr ? 1 : 0, x.cols()}) {}
-
-  Pair pair(int row, int rank) const { return product_.pair(row, rank); }
-  float squares() const { return product_.squares(0); }
-
- private:
-  static Tile<bf16> rows_of(Tile<bf16> x, int first_row) {
-    x.data = reinterpret_cast<const std::byte*>(x.at(first_row, 0));
-    x.rows = Rows;
-    return x;
-  }
-
-  cpu::Product product_;
-};
 
 template <int Rows>
 class CpuUp {

@@ -8,25 +8,20 @@
 
 namespace vdcores::lora {
 
-/// Up to `Rows` rows of x times one tile of A. The warps take turns along k.
-template <int Rows>
+/// A block of rows of x times one tile of A. The warps take turns along k.
 class GpuDown {
   static constexpr int kStepCols = 16;
   static constexpr int kWarpSteps = kDownChunkCols / kStepCols / gpu::kComputeWarps;
 
  public:
   struct Scratch {
-    float sums[gpu::kComputeWarps][Rows][kRankTile];
-    float squares[gpu::kComputeWarps];
+    float sums[gpu::kComputeWarps][kBlockRows][kRankTile];
   };
 
-  /// Multiplies the rows from `first_row` on. `gains` may be null.
-  VD_DEVICE GpuDown(gpu::Core& core, gpu::Core::Stream<bf16>& matrix, gpu::Core::Stream<bf16>& x,
-                    int first_row, const bf16* gains)
+  VD_DEVICE GpuDown(gpu::Core& core, gpu::Core::Stream<bf16>& matrix, gpu::Core::Stream<bf16>& x)
       : scratch_(*core.scratch<Scratch>()) {
     const int lane = gpu::lane_index(), warp = gpu::Core::warp();
-    const int x_row = first_row + lane % Rows, x_col = lane / 16 * 8;
-    float low[4] = {}, high[4] = {}, squares[4] = {};
+    float low[4] = {}, high[4] = {};
     VD_NO_UNROLL
     while (matrix.has_next()) {
       const Tile<bf16> factors = matrix.next(), inputs = x.next();
@@ -35,13 +30,7 @@ class GpuDown {
         const int col = (step * gpu::kComputeWarps + warp) * kStepCols;
         if (col >= factors.cols) break;
         const ptx::Quad b = ptx::load_matrices(factors.at(0, col) + lane * 8);
-        ptx::Quad a = ptx::load_matrices(inputs.at(x_row, col + x_col));
-        if (gains != nullptr) {
-          ptx::multiply_add(squares, a, a.x, a.z);
-          const ptx::Quad g = ptx::load_matrices(gains + (factors.first_col + col + x_col));
-          a = {ptx::multiply_pairs(a.x, g.x), ptx::multiply_pairs(a.y, g.y), ptx::multiply_pairs(a.z, g.z),
-               ptx::multiply_pairs(a.w, g.w)};
-        }
+        const ptx::Quad a = ptx::load_matrices(inputs.at(lane % kBlockRows, col + lane / 16 * 8));
         ptx::multiply_add(low, a, b.x, b.z);
         ptx::multiply_add(high, a, b.y, b.w);
       }
@@ -50,30 +39,19 @@ class GpuDown {
     matrix.skip_rest();
     x.skip_rest();
     VD_UNROLL
-    for (int half = 0; half * 8 < Rows; ++half) {
-      const int row = lane / 4 + half * 8;
-      if (row >= Rows) break;
-      Pair* to = reinterpret_cast<Pair*>(scratch_.sums[warp][row]) + lane % 4;
+    for (int half = 0; half < 2; ++half) {
+      Pair* to = reinterpret_cast<Pair*>(scratch_.sums[warp][lane / 4 + half * 8]) + lane % 4;
       to[0] = {low[2 * half], low[2 * half + 1]};
       to[4] = {high[2 * half], high[2 * half + 1]};
     }
-    if (lane == 0) scratch_.squares[warp] = squares[0];
     core.sync();
   }
 
-  /// Ranks `rank` and `rank + 1` of a row, counted from the first.
+  /// Ranks `rank` and `rank + 1` of a row.
   VD_DEVICE Pair pair(int row, int rank) const {
     Pair total{0, 0};
     VD_UNROLL
     for (const auto& sums : scratch_.sums) total = total + load_pair(&sums[row][rank]);
-    return total;
-  }
-
-  /// Of the first row, if there were gains.
-  VD_DEVICE float squares() const {
-    float total = 0;
-    VD_UNROLL
-    for (const float part : scratch_.squares) total += part;
     return total;
   }
 

@@ -17,8 +17,6 @@ constexpr int kRankTile = 16;
 constexpr int kMostParts = 3;
 /// Wide programs take rows in blocks of one MMA's height.
 constexpr int kBlockRows = 16;
-/// A slice of k yields a tile's sums, then the sum of the squares of x, then zeros up to a whole unit.
-constexpr int kPartialCols = kRankTile + 8;
 constexpr int kDownChunkCols = 512;
 constexpr int kUpChunkCols = 128;
 
@@ -31,12 +29,6 @@ struct PartMap {
     const int within = col % period;
     return (within >= second ? 1 : 0) + (within >= third ? 1 : 0);
   }
-};
-
-/// In a narrow program, one part of one tile, for one row.
-struct RowFactor {
-  Run matrix;
-  int32_t row;
 };
 
 /// In a wide program, one part of one tile, for some rows of a block.

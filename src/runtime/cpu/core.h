@@ -142,6 +142,12 @@ class Core::Stream {
             input_.group_shift};
   }
 
+  /// All of one row group of any run.
+  Tile<T> whole(int group) const {
+    return {core_.address(load(), run_, group), 1 << input_.group_shift, cols(),
+            static_cast<int>(load().pitch), input_.group_shift};
+  }
+
   bool has_next() const { return rows_ > 0 && col_ < cols(); }
 
   Tile<T> next() {

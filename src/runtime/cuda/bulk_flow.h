@@ -44,10 +44,16 @@ class BulkFlow : FlowReader {
         return true;
       }
       // Decoding's weights get a loop of their own, without the branches that other loads need.
-      if (How == Copies::kBulk && load.chunk_segments == 1 && !chunk.is_indexed())
+      if (load.chunk_segments == 1 && !chunk.is_indexed())
         return stream(load, chunk, [&](std::byte* to, Place& place, uint32_t lap) {
-          begin_landing(place, lap, chunk.bytes());
-          ptx::bulk_copy(to, chunk.plain_source(), chunk.bytes(), &place.full, eviction);
+          if constexpr (How == Copies::kBulk) {
+            begin_landing(place, lap, chunk.bytes());
+            ptx::bulk_copy(to, chunk.plain_source(), chunk.bytes(), &place.full, eviction);
+          } else {
+            copy_by_lanes(to, chunk.plain_source(), chunk.bytes(), eviction);
+            ptx::async_copy_hold(&place.full);
+            end_landing(place, lap);
+          }
         });
       return stream(load, chunk, [&](std::byte* to, Place& place, uint32_t lap) {
         copy_chunk<How>(frame_, load, chunk, eviction, to, place, lap);
@@ -59,10 +65,11 @@ class BulkFlow : FlowReader {
 
   template <class Copy>
   VD_DEVICE bool stream(const code::Load& load, ChunkWalk& chunk, Copy copy) {
+    may_prefetch_ = How == Copies::kBulk && frame_.prefetched > 0;
     VD_NO_UNROLL
     for (; !chunk.has_ended(); chunk.advance()) {
       Place& place = next_place();
-      if (!all(await(WaitCause::kSlot, [&] { return has_room(load, place); }))) return false;
+      if (!all(await(WaitCause::kSlot, [&] { return has_room(load, chunk, place); }))) return false;
       copy(next_.data(), place, next_.lap);
       next_.step();
       ++in_flight_;
@@ -70,15 +77,33 @@ class BulkFlow : FlowReader {
     return true;
   }
 
+  // The ring is full and memory is idle. Until a slot is free, the next chunks go to L2 at about the pace at
+  // which memory would deliver them.
+  VD_DEVICE void prefetch(ChunkWalk ahead, Place& place) {
+    constexpr uint32_t kGapNs = 300;
+    may_prefetch_ = false;
+    VD_NO_UNROLL
+    for (uint32_t left = frame_.prefetched; left > 0; --left, ahead.advance()) {
+      if (ahead.has_ended() || ahead.is_indexed() || ptx::barrier_test(&place.empty, next_.parity() ^ 1))
+        return;
+      VD_NO_UNROLL
+      for (uint32_t segment = 0; segment < ahead.segments(); ++segment)
+        ptx::bulk_prefetch(ahead.plain_source(segment), ahead.bytes());
+      ptx::sleep_ns(kGapNs);
+    }
+  }
+
   // The three reads go out together. Whatever is in flight delays every poll, so the queue is shallower
   // until the compute core has been fed.
-  VD_DEVICE bool has_room(const code::Load& load, Place& place) {
+  VD_DEVICE bool has_room(const code::Load& load, const ChunkWalk& chunk, Place& place) {
     const bool is_urgent = ptx::load_shared_relaxed(&control().small_loads_begun) >= load.urgent_at;
     const bool oldest_has_landed = ptx::barrier_test(&control().places[landed_.slot].full, landed_.parity());
     const bool is_free = ptx::barrier_test(&place.empty, next_.parity() ^ 1);
     const uint32_t landed = oldest_has_landed && in_flight_ > 0 ? 1 : 0;
     landed_.step(landed);
     in_flight_ -= landed;
+    if (in_flight_ == 0 && !is_free && !is_urgent && may_prefetch_) [[unlikely]]
+      prefetch(chunk, place);
     return is_free && in_flight_ < (is_urgent ? frame_.urgent_in_flight : frame_.ahead_in_flight);
   }
 
@@ -95,6 +120,7 @@ class BulkFlow : FlowReader {
 
   Cursor landed_ = next_;  // the oldest chunk that is not known to have landed
   uint32_t in_flight_ = 0;
+  bool may_prefetch_ = false;  // once in a run
 };
 
 }  // namespace vdcores::gpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/cuda/control.h"
+#include "runtime/cuda/ptx/warpgroup.h"
 #include "runtime/invoke.h"
 
 namespace vdcores::gpu {
@@ -49,8 +50,7 @@ class Core {
   template <class T>
   class Stream;
 
-  VD_DEVICE explicit Core(const Frame& frame)
-      : frame_(frame), keeps_time_(frame.task_stamps != nullptr && leads()) {}
+  VD_DEVICE explicit Core(const Frame& frame) : frame_(frame) {}
 
   VD_DEVICE static int warp() {
     return static_cast<int>(static_cast<unsigned>(ptx::thread_index()) / ptx::kWarpSize);
@@ -177,20 +177,22 @@ class Core {
     count_time(cause, 1);
   }
 
+  VD_DEVICE bool keeps_time() const { return frame_.task_stamps != nullptr && leads(); }
+
   VD_DEVICE void count_time(int cause, int sign) const {
-    if (keeps_time_) [[unlikely]]
+    if (keeps_time()) [[unlikely]]
       control().waited_ns[cause] += sign * static_cast<uint32_t>(ptx::global_time_ns());
   }
 
   VD_DEVICE void begin_stamp(uint32_t index) const {
-    if (!keeps_time_) [[likely]]
+    if (!keeps_time()) [[likely]]
       return;
     frame_.task_stamps[control().task_extent.first + index].begin = ptx::global_time_ns();
     for (uint32_t& waited : control().waited_ns) waited = 0;
   }
 
   VD_DEVICE void end_stamp(uint32_t index) const {
-    if (!keeps_time_) [[likely]]
+    if (!keeps_time()) [[likely]]
       return;
     TaskStamp& stamp = frame_.task_stamps[control().task_extent.first + index];
     stamp.end = ptx::global_time_ns();
@@ -199,7 +201,6 @@ class Core {
   }
 
   const Frame& frame_;
-  const bool keeps_time_;
 };
 
 }  // namespace vdcores::gpu

@@ -85,6 +85,19 @@ VD_DEVICE void end_landing(Place& place, uint32_t lap) {
   ptx::barrier_arrive(&place.full);
 }
 
+VD_DEVICE void copy_by_lanes(std::byte* to, const std::byte* from, uint32_t bytes, ptx::Eviction eviction) {
+  constexpr int kWarpBytes = ptx::kWarpSize * kUnitBytes, kBurstBytes = ptx::kBurstCopies * kWarpBytes;
+  const int mine = lane_index() * kUnitBytes;
+  int left = static_cast<int>(bytes);
+  to += mine, from += mine;
+  VD_NO_UNROLL
+  for (; left >= kBurstBytes; left -= kBurstBytes, to += kBurstBytes, from += kBurstBytes)
+    ptx::async_copy_burst(to, from, eviction);
+  VD_NO_UNROLL
+  for (; left > mine; left -= kWarpBytes, to += kWarpBytes, from += kWarpBytes)
+    ptx::async_copy(to, from, eviction);
+}
+
 /// Starts to copy the current chunk to `to`. Its landing completes lap `lap` of `place`.
 template <Copies How>
 VD_DEVICE void copy_chunk(const Frame& frame, const code::Load& load, const ChunkWalk& chunk,
@@ -106,11 +119,8 @@ VD_DEVICE void copy_chunk(const Frame& frame, const code::Load& load, const Chun
                      eviction);
   } else {
     VD_NO_UNROLL
-    for (uint32_t segment = 0; segment < segments; ++segment, to += spacing) {
-      const std::byte* from = chunk.source(frame, load, segment);
-      for (uint32_t byte = lane_index() * kUnitBytes; byte < bytes; byte += ptx::kWarpSize * kUnitBytes)
-        ptx::async_copy(to + byte, from + byte, eviction);
-    }
+    for (uint32_t segment = 0; segment < segments; ++segment, to += spacing)
+      copy_by_lanes(to, chunk.source(frame, load, segment), bytes, eviction);
     ptx::async_copy_hold(&place.full);
     end_landing(place, lap);
   }

@@ -3,6 +3,26 @@
 
 namespace vdcores::gpu {
 
+/// A warp's hold on a slot that warpgroup products are reading, or on none.
+class Loan {
+ public:
+  Loan() = default;
+  VD_DEVICE explicit Loan(int place) : place_(place) {}
+
+  /// Releases the slot, once the products have ended.
+  VD_DEVICE void end() {
+    if constexpr (!ptx::kWarpgroupsReadAsync) {
+      ptx::fence_async_shared();
+      ptx::sync_warp();
+    }
+    if (place_ >= 0) ptx::barrier_arrive(&control().places[place_].empty);
+    place_ = -1;
+  }
+
+ private:
+  int place_ = -1;  // in the one lane that arrives for the warp
+};
+
 /// Each warp has its own position in the stream. A slot is free again when all eight have released it.
 template <class T>
 class Core::Stream {
@@ -27,7 +47,12 @@ class Core::Stream {
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
-  VD_DEVICE ~Stream() {
+  VD_DEVICE ~Stream() { close(); }
+
+  /// Skips all that is left. A handler that calls this early has the stream's registers for what follows.
+  VD_DEVICE void close() {
+    if (is_closed_) return;
+    is_closed_ = true;
     skip_rest();
     VD_NO_UNROLL
     while (!runs_.empty()) [[unlikely]] {
@@ -62,6 +87,19 @@ class Core::Stream {
     release(at_, 1);
     at_.step();
     --left_;
+  }
+
+  /// Whether `front` would return at once, in a stream that has not been dealt.
+  VD_DEVICE bool has_landed() const { return ptx::barrier_test(&place(at_).full, at_.parity()); }
+  /// The current chunk, which has landed.
+  VD_DEVICE const T* landed() const { return reinterpret_cast<const T*>(at_.data()); }
+
+  /// Passes the current chunk, which only warpgroup products read, and keeps its slot until they have.
+  VD_DEVICE Loan lend() {
+    const Loan loan(lane_ == 0 ? flow_ * kMaxSlots + static_cast<int>(at_.slot) : -1);
+    at_.step();
+    --left_;
+    return loan;
   }
 
   VD_DEVICE void skip_rest() {
@@ -155,7 +193,8 @@ class Core::Stream {
   int left_ = 0;              // its chunks that this warp has not passed
   bool has_skipped_ = false;  // so this warp cannot tell a lap by its parity alone
   bool is_showing_ = false;   // `next` has handed out the current chunk
-  int row_ = 0, col_ = 0;     // of the next tile
+  bool is_closed_ = false;
+  int row_ = 0, col_ = 0;  // of the next tile
 };
 
 }  // namespace vdcores::gpu

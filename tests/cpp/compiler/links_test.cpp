@@ -150,7 +150,7 @@ TEST(Fusion, LargeValuesAndTunedGraphsFuseOnlyOnRequest) {
   const auto is_fused = [](const Graph& graph) {
     return verified(graph).tensors.back().storage == Storage::kLocal;
   };
-  const auto tuned = [](Graph graph) { return graph.fuse_only_on_request(), graph; };
+  const auto tuned = [](Graph graph) { return graph.mark_as_tuned(), graph; };
   const Cut cut{.row_blocks = 2};
   EXPECT_TRUE(is_fused(two_copies("", cut)));
   EXPECT_FALSE(is_fused(tuned(two_copies("", cut))));

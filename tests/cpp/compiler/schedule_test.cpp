@@ -127,7 +127,7 @@ TEST(Schedule, SplitsAProductByRowsOrByK) {
   for (const int rows : {1, 16}) {
     const Program program = product(rows, "[y] split=k k_splits=2 tile=32");
     EXPECT_EQ(weight_tiles(program, 7), (std::vector<Region>{{{96, 32}, {512, 512}}}));
-    EXPECT_EQ(program.nodes.back().handler, "finish_product");
+    EXPECT_EQ(program.nodes.back().handler, "finish_product<32>");
   }
 }
 

@@ -147,10 +147,17 @@ void bulk_copy(void* to, const void* from, uint32_t bytes, Barrier* barrier, Evi
   });
 }
 
+void bulk_prefetch(const void* /*from*/, uint32_t /*bytes*/) {}
+
 void async_copy(void* to, const void* from, Eviction /*eviction*/) {
   Gpu& gpu = Gpu::current();
   uint64_t& last_landing = gpu.thread().async_copies_land_at;
   last_landing = std::max(last_landing, start_copy(gpu, __func__, to, from, kCopyUnit));
+}
+
+void async_copy_burst(void* to, const void* from, Eviction eviction) {
+  for (size_t byte = 0; byte < size_t{kBurstCopies} * kWarpSize * kCopyUnit; byte += kWarpSize * kCopyUnit)
+    async_copy(static_cast<std::byte*>(to) + byte, static_cast<const std::byte*>(from) + byte, eviction);
 }
 
 void async_copy_hold(Barrier* barrier) {

@@ -12,7 +12,6 @@ using emulator::Lanes;
 using emulator::Warp;
 
 constexpr uint32_t kMaxSleepNs = 1'000'000;
-constexpr uint64_t kCyclesPerNs = 2;
 
 struct Shuffle {
   uint32_t value;
@@ -107,12 +106,12 @@ bool any_lane(bool vote) {
   return vote;
 }
 
-// The hardware promises only a time between none and twice the one asked for.
 bool elect_one() {
   sync_warp();
   return thread_index() % kWarpSize == 0;
 }
 
+// The hardware promises only a time between none and twice the one asked for.
 void sleep_ns(uint32_t duration) {
   Gpu& gpu = Gpu::current();
   gpu.sleep(gpu.random().below(2 * std::min(duration, kMaxSleepNs) + 1));
@@ -122,12 +121,6 @@ uint64_t global_time_ns() {
   Gpu& gpu = Gpu::current();
   gpu.yield();
   return gpu.now();
-}
-
-// The SMs' counters have nothing in common, and block 0's wraps soon after the start.
-uint32_t clock_cycles() {
-  const uint32_t start = static_cast<uint32_t>(block_index()) * 0x9E3779B9U - 20'000U;
-  return start + static_cast<uint32_t>(global_time_ns() * kCyclesPerNs);
 }
 
 }  // namespace vdcores::ptx

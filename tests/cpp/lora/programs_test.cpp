@@ -31,19 +31,19 @@ TEST(AdapterPrograms, AStepWithoutAdaptersHasNoneOfTheirOperators) {
   for (const NodeInfo& node : decode_program(0).nodes) EXPECT_FALSE(node.handler.starts_with("lora"));
 }
 
-TEST(AdapterPrograms, ACoreHasTwoMoreTasksInAPhaseAndWaitsForNoCounter) {
+TEST(AdapterPrograms, ACoreHasOneMoreTaskInAPhaseAndWaitsForNoCounter) {
   const VerifiedProgram program(decode_program(1));
   const Program plain = decode_program(0);
   EXPECT_GE(slots_of(*program), slots_of(plain) - 2);
   for (size_t core = 0; core < plain.cores.size(); ++core) {
     const CoreStreams& streams = program->cores[core];
-    EXPECT_LE(streams.tasks.size(), plain.cores[core].tasks.size() + size_t{2} * 4 * 2);
+    EXPECT_LE(streams.tasks.size(), plain.cores[core].tasks.size() + size_t{2} * 4);
     for (int index = 0; index < std::ssize(streams.tasks); ++index) {
       const Task& task = streams.tasks[index];
       if (program->nodes[task.node].handler != "lora_up") continue;
-      const Load& partials = *streams.load_of(task.inputs[2]);
-      EXPECT_EQ(partials.link, Link::kPolled);
-      EXPECT_LT(partials.after, index) << "the poll waits for the base product";
+      const Load& reduced = *streams.load_of(task.inputs[2]);
+      EXPECT_EQ(reduced.link, Link::kPolled);
+      EXPECT_LT(reduced.after, index) << "the poll waits for the base product";
       EXPECT_GE(task.inputs[3].local, 0);
     }
   }

@@ -13,23 +13,31 @@ namespace {
 constexpr int kRows = 64;
 constexpr int kDepth = 16;
 constexpr int kThreads = 128;
-constexpr size_t kSharedBytes = 16384;
+constexpr uint32_t kTurned = 16384, kA = 32768, kSharedBytes = kA + 4096;
 
 // Small integers, so that the sums are exact in any order.
 VD_SHARED float a_at(int row, int k) { return static_cast<float>((row * 7 + k * k * 3) % 67 - 33); }
 VD_SHARED float b_at(int k, int column) { return static_cast<float>((column * 5 + k * k * 11) % 257 - 128); }
+
+VD_DEVICE bf16& element(uint32_t offset) { return *reinterpret_cast<bf16*>(shared_memory() + offset); }
 
 VD_DEVICE uint32_t a_pair(int row, int k) {
   return bf16(a_at(row, k)).bits | uint32_t{bf16(a_at(row, k + 1)).bits} << 16;
 }
 
 template <int N>
-__global__ void multiply_twice(float* product, uint32_t k_stride, uint32_t n_stride) {
+__global__ void multiply_in_each_form(float* product, uint32_t k_stride, uint32_t n_stride) {
   for (int i = thread_index(); i < N * kDepth; i += kThreads) {
     const int n = i / kDepth;
     const int k = i % kDepth;
-    std::byte* at = shared_memory() + n / 8 * n_stride + k / 8 * k_stride + n % 8 * 16 + k % 8 * 2;
-    *reinterpret_cast<bf16*>(at) = bf16(b_at(k, n));
+    const uint32_t matrix = n / 8 * n_stride + k / 8 * k_stride;
+    element(matrix + n % 8 * 16 + k % 8 * 2) = bf16(b_at(k, n));
+    element(kTurned + matrix + k % 8 * 16 + n % 8 * 2) = bf16(b_at(k, n));
+  }
+  for (int i = thread_index(); i < kRows * kDepth; i += kThreads) {
+    const int m = i / kDepth;
+    const int k = i % kDepth;
+    element(kA + m / 8 * 512 + k / 8 * 256 + m % 8 * 16 + k % 8 * 2) = bf16(a_at(m, k));
   }
   fence_async_shared();
   sync_threads(0, kThreads);
@@ -40,8 +48,10 @@ __global__ void multiply_twice(float* product, uint32_t k_stride, uint32_t n_str
   float sums[N / 8][4] = {};
   warpgroup_fence(sums);
   warpgroup_begin();
-  warpgroup_multiply_add<N>(sums, a, shared_memory(), k_stride, n_stride);
-  warpgroup_multiply_add<N>(sums, a, shared_memory(), k_stride, n_stride);
+  const Operand plain{shared_memory(), k_stride, n_stride};
+  warpgroup_multiply_add<N>(sums, {shared_memory() + kA, 256, 512}, plain);
+  warpgroup_multiply_add<N, false>(sums, a, plain);
+  warpgroup_multiply_add<N, true>(sums, a, {shared_memory() + kTurned, k_stride, n_stride});
   warpgroup_commit();
   warpgroup_wait<0>();
   warpgroup_fence(sums);
@@ -55,12 +65,12 @@ void check_product(uint32_t k_stride, uint32_t n_stride) {
   float* product = nullptr;
   ASSERT_EQ(cudaMallocHost(&product, sizeof(float) * kRows * N), cudaSuccess);
   const std::unique_ptr<float, decltype(&cudaFreeHost)> owner(product, cudaFreeHost);
-  multiply_twice<N><<<1, kThreads, kSharedBytes>>>(product, k_stride, n_stride);
+  multiply_in_each_form<N><<<1, kThreads, kSharedBytes>>>(product, k_stride, n_stride);
   ASSERT_EQ(cudaGetLastError(), cudaSuccess);
   ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
   for (int i = 0; i < kRows * N; ++i) {
     float expected = 0;
-    for (int k = 0; k < kDepth; ++k) expected += 2 * a_at(i / N, k) * b_at(k, i % N);
+    for (int k = 0; k < kDepth; ++k) expected += 3 * a_at(i / N, k) * b_at(k, i % N);
     ASSERT_EQ(product[i], expected) << "row " << i / N << ", column " << i % N << " of " << N;
   }
 }

@@ -144,9 +144,9 @@ TEST(Time, TryWaitGivesUp) {
   launch({.shared_bytes = 8}, [] {
     Barrier* barrier = make_barrier(1);
     EXPECT_TRUE(barrier_try_wait(barrier, 1));
-    const uint32_t start = clock_cycles();
+    const uint64_t start = global_time_ns();
     EXPECT_FALSE(barrier_try_wait(barrier, 0));
-    EXPECT_GT(clock_cycles() - start, 1000U);
+    EXPECT_GT(global_time_ns() - start, 500U);
   });
 }
 

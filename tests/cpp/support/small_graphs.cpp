@@ -1,8 +1,10 @@
 #include "support/small_graphs.h"
 
+#include <bit>
+
 #include "graph/task_builder.h"
 #include "ops/gather_rows.h"
-#include "ops/linear/wide.h"
+#include "ops/linear/finish.h"
 
 namespace vdcores::testing {
 namespace {
@@ -36,10 +38,13 @@ void copy_on(Graph& graph, int core, const std::string& name, const Range& from,
 
 Value sum(Graph& graph, const std::string& name, Value a, Value b, Cut cut) {
   const Value y = graph.result(name, a.rows, a.cols);
-  graph.add<FinishProduct>(name, [=](Tasks<FinishProduct>& tasks) {
+  graph.add<FinishProduct<float>>(name, [=](Tasks<FinishProduct<float>>& tasks) {
     for (const auto [rows, cols] : blocks_of(a, cut))
-      tasks.add({.parts = 1, .width = cut.chunk_cols}, a.at(rows, cols).in_chunks(rows.size, cut.chunk_cols),
-                b.at(rows, cols).in_chunks(rows.size, cut.chunk_cols), {}, y.at(rows, cols));
+      tasks.add({.parts = 1,
+                 .width = cut.chunk_cols,
+                 .row_shift = static_cast<int>(std::bit_width(static_cast<unsigned>(rows.size - 1)))},
+                a.at(rows, cols).in_chunks(rows.size, cut.chunk_cols),
+                b.at(rows, cols).in_chunks(rows.size, cut.chunk_cols), {}, {}, y.at(rows, cols), {}, {});
   });
   return y;
 }

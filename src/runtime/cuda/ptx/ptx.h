@@ -44,8 +44,6 @@ VD_PTX bool elect_one();
 VD_PTX void sleep_ns(uint32_t duration);
 /// The same on every SM, but it may tick coarsely.
 VD_PTX uint64_t global_time_ns();
-/// This SM's cycles, modulo 2^32.
-VD_PTX uint32_t clock_cycles();
 
 // Barriers. An arrival releases and a successful wait acquires, both within the block.
 VD_PTX void barrier_init(Barrier* barrier, int arrivals);
@@ -60,8 +58,14 @@ VD_PTX bool barrier_try_wait(Barrier* barrier, uint32_t parity);
 // Asynchronous copies from global to shared memory. Addresses and sizes are multiples of 16.
 enum class Eviction : uint8_t { kNormal, kFirst };
 VD_PTX void bulk_copy(void* to, const void* from, uint32_t bytes, Barrier* barrier, Eviction eviction);
+/// Brings bytes into L2, on cards with bulk copies.
+VD_PTX void bulk_prefetch(const void* from, uint32_t bytes);
 /// Sixteen bytes, on cards without bulk copies.
 VD_PTX void async_copy(void* to, const void* from, Eviction eviction);
+/// `kBurstCopies` of those, each a warp's 512 bytes after the last. They share one computation of the
+/// addresses, without which a warp cannot keep up with memory.
+constexpr int kBurstCopies = 4;
+VD_PTX void async_copy_burst(void* to, const void* from, Eviction eviction);
 /// Keeps the barrier's phase open until this thread's `async_copy`s so far have landed. It does not
 /// count as one of the phase's arrivals.
 VD_PTX void async_copy_hold(Barrier* barrier);

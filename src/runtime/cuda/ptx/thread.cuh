@@ -61,10 +61,4 @@ VD_PTX uint64_t global_time_ns() {
   return time;
 }
 
-VD_PTX uint32_t clock_cycles() {
-  uint32_t cycles;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles));
-  return cycles;
-}
-
 }  // namespace vdcores::ptx

@@ -2,14 +2,14 @@
 // `wgmma` on sm_90a, and `mma` on other cards and in the emulator. All four warps call, in order:
 //
 //   warpgroup_fence(sums);
-//   warpgroup_begin();                   // again whenever `a` or `sums` were written since
-//   warpgroup_multiply_add<N>(sums, ...);  // any number
+//   warpgroup_begin();
+//   warpgroup_multiply_add<N>(sums, a, b);  // any number
 //   warpgroup_commit();
-//   warpgroup_wait<0>();                 // only now may `sums` be read and `b` overwritten
+//   warpgroup_wait<0>();  // only now may `sums` be read, and `a` and `b` overwritten
 //   warpgroup_fence(sums);
 //
 // `wgmma` reads shared memory as bulk copies write it, through the asynchronous proxy: a thread that
-// wrote `b` in any other way calls `fence_async_shared` before it signals the warpgroup.
+// wrote an operand in any other way calls `fence_async_shared` before it signals the warpgroup.
 #pragma once
 
 #include <cstddef>
@@ -23,18 +23,31 @@ namespace vdcores::ptx {
 template <int N>
 concept WarpgroupWidth = N == 16 || N == 32 || N == 64 || N == 128 || N == 256;
 
-/// sums += a * b, where b is 16 x N and this warp holds 16 of the 64 rows. `a` and each `sums[i]`
-/// (columns 8i to 8i + 7) are laid out as for `multiply_add`.
-///
-/// `b` is in shared memory, in matrices of 128 contiguous bytes: 8 columns, each with 8 values of k.
-/// The upper half of k lies `k_stride_bytes` on, and the next 8 columns `n_stride_bytes` on. The
-/// address and both strides are multiples of 16.
+/// Rows of 16 values of k in shared memory, as matrices of 128 contiguous bytes: 8 rows of 8 values. The
+/// upper half of k lies `k_stride_bytes` on, and the next 8 rows `row_stride_bytes` on. The address and
+/// both strides are multiples of 16.
+struct Operand {
+  const void* data;
+  uint32_t k_stride_bytes, row_stride_bytes;
+};
+
+/// sums += a times the transpose of b, where a has 64 rows and b has N. Each warp gets 16 of a's rows, and
+/// `sums[i]` (columns 8i to 8i + 7) is laid out as for `multiply_add`. Both operands start `step` times
+/// 16 values of k on.
 template <int N>
   requires WarpgroupWidth<N>
-VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const void* b, uint32_t k_stride_bytes,
-                                      uint32_t n_stride_bytes);
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Operand a, Operand b, uint32_t step = 0);
+
+/// The same with this warp's rows of `a` in registers, laid out as for `multiply_add`. They must be left
+/// alone until the product has ended. With `Turned`, each 128 bytes of b are 8 values of k of 8 rows each.
+template <int N, bool Turned>
+  requires WarpgroupWidth<N>
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b, uint32_t step = 0);
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+/// Whether operands are read through the asynchronous proxy, so that a bulk copy may follow unfenced.
+constexpr bool kWarpgroupsReadAsync = true;
 
 /// Sets the registers of each of this warpgroup's threads. Taking waits for others to give.
 template <int Registers>
@@ -66,10 +79,11 @@ VD_DEVICE void warpgroup_fence(float (&sums)[Tiles][4]) {
 }
 
 /// Fields count 16-byte units. For a K-major operand without swizzle, the "leading dimension" offset
-/// (bit 16) steps along k, and the "stride dimension" offset (bit 32) along n.
-VD_DEVICE uint64_t matrix_descriptor(const void* b, uint32_t k_stride_bytes, uint32_t n_stride_bytes) {
-  const auto field = [](uint32_t bytes) { return bytes >> 4 & 0x3FFFU; };
-  return uint64_t{field(n_stride_bytes)} << 32 | (field(k_stride_bytes) << 16 | field(shared_address(b)));
+/// (bit 16) steps along k, and the "stride dimension" offset (bit 32) along the rows.
+VD_DEVICE uint64_t matrix_descriptor(Operand operand, uint32_t step) {
+  const uint32_t address = shared_address(operand.data) >> 4 & 0x3FFFU,
+                 k_stride = operand.k_stride_bytes >> 4;
+  return uint64_t{operand.row_stride_bytes >> 4} << 32 | (address + (k_stride << 16) + 2 * step * k_stride);
 }
 
 // VD_SUMS_N applies F to 1 ... N / 2 - 1: the numbers of all the sums but the first.
@@ -84,25 +98,37 @@ VD_DEVICE uint64_t matrix_descriptor(const void* b, uint32_t k_stride_bytes, uin
   VD_TEN(F, 9) VD_TEN(F, 10) VD_TEN(F, 11) F(120) F(121) F(122) F(123) F(124) F(125) F(126) F(127)
 #define VD_SUM_NAME(i) ", %" #i
 #define VD_SUM_OPERAND(i) , "+f"(sums[(i) / 4][(i) % 4])
-// The last four operands say: add to the sums, negate neither a nor b, and b is K-major.
-#define VD_WGMMA(n, a_and_b)                                                                  \
-  if constexpr (N == (n))                                                                     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "                  \
-                 "{%0" VD_SUMS_##n(VD_SUM_NAME) "}, " a_and_b ", 1, 1, 1, 0;"                 \
-                 : "+f"(sums[0][0]) VD_SUMS_##n(VD_SUM_OPERAND)                               \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor) : "memory")
+// After a and b come: add to the sums, negate neither, and whether those in shared memory are turned.
+#define VD_WGMMA(n, a_and_b, turned, ...)                                       \
+  if constexpr (N == (n))                                                       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "    \
+                 "{%0" VD_SUMS_##n(VD_SUM_NAME) "}, " a_and_b ", 1, 1, 1, " turned ";" \
+                 : "+f"(sums[0][0]) VD_SUMS_##n(VD_SUM_OPERAND) : __VA_ARGS__ : "memory")
+#define VD_FROM_SHARED(n, a_and_b) \
+  VD_WGMMA(n, a_and_b, "0, 0", "l"(matrix_descriptor(a, step)), "l"(matrix_descriptor(b, step)))
+#define VD_FROM_REGISTERS(n, a_and_b, turned) \
+  VD_WGMMA(n, a_and_b, turned, "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(matrix_descriptor(b, step)), \
+           "n"(Turned ? 1 : 0))
 // clang-format on
 
 template <int N>
   requires WarpgroupWidth<N>
-VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const void* b, uint32_t k_stride_bytes,
-                                      uint32_t n_stride_bytes) {
-  const uint64_t descriptor = matrix_descriptor(b, k_stride_bytes, n_stride_bytes);
-  VD_WGMMA(16, "{%8, %9, %10, %11}, %12");
-  VD_WGMMA(32, "{%16, %17, %18, %19}, %20");
-  VD_WGMMA(64, "{%32, %33, %34, %35}, %36");
-  VD_WGMMA(128, "{%64, %65, %66, %67}, %68");
-  VD_WGMMA(256, "{%128, %129, %130, %131}, %132");
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Operand a, Operand b, uint32_t step) {
+  VD_FROM_SHARED(16, "%8, %9");
+  VD_FROM_SHARED(32, "%16, %17");
+  VD_FROM_SHARED(64, "%32, %33");
+  VD_FROM_SHARED(128, "%64, %65");
+  VD_FROM_SHARED(256, "%128, %129");
+}
+
+template <int N, bool Turned>
+  requires WarpgroupWidth<N>
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b, uint32_t step) {
+  VD_FROM_REGISTERS(16, "{%8, %9, %10, %11}, %12", "%13");
+  VD_FROM_REGISTERS(32, "{%16, %17, %18, %19}, %20", "%21");
+  VD_FROM_REGISTERS(64, "{%32, %33, %34, %35}, %36", "%37");
+  VD_FROM_REGISTERS(128, "{%64, %65, %66, %67}, %68", "%69");
+  VD_FROM_REGISTERS(256, "{%128, %129, %130, %131}, %132", "%133");
 }
 
 #undef VD_TEN
@@ -114,8 +140,12 @@ VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const voi
 #undef VD_SUM_NAME
 #undef VD_SUM_OPERAND
 #undef VD_WGMMA
+#undef VD_FROM_SHARED
+#undef VD_FROM_REGISTERS
 
 #else  // Each product is complete when it returns, so there is nothing to order.
+
+constexpr bool kWarpgroupsReadAsync = false;
 
 template <int Registers>
 VD_DEVICE void warpgroup_take_registers() {}
@@ -128,19 +158,31 @@ VD_DEVICE void warpgroup_wait() {}
 template <int Tiles>
 VD_DEVICE void warpgroup_fence(float (& /*sums*/)[Tiles][4]) {}
 
-template <int N>
+/// The address that this lane gives `load_matrices` for a matrix of an operand.
+VD_DEVICE const void* matrix_row(Operand from, uint32_t eight, uint32_t k_eight) {
+  const uint32_t offset = eight * from.row_stride_bytes + k_eight * from.k_stride_bytes;
+  return static_cast<const std::byte*>(from.data) + (offset + static_cast<uint32_t>(thread_index()) % 8 * 16);
+}
+
+template <int N, bool Turned>
   requires WarpgroupWidth<N>
-VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, const void* b, uint32_t k_stride_bytes,
-                                      uint32_t n_stride_bytes) {
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b, uint32_t step) {
   const uint32_t lane = static_cast<uint32_t>(thread_index()) % kWarpSize;
-  const uint32_t row = lane % 8 * 16 + lane / 8 % 2 * k_stride_bytes + lane / 16 * n_stride_bytes;
   VD_UNROLL
   for (uint32_t tile = 0; tile < N / 8; tile += 2) {
-    const uint32_t offset = row + tile * n_stride_bytes;
-    const Quad two_tiles = load_matrices(static_cast<const std::byte*>(b) + offset);
+    const void* row = matrix_row(b, tile + lane / 16, 2 * step + lane / 8 % 2);
+    const Quad two_tiles = Turned ? load_matrices_transposed(row) : load_matrices(row);
     multiply_add(sums[tile], a, two_tiles.x, two_tiles.y);
     multiply_add(sums[tile + 1], a, two_tiles.z, two_tiles.w);
   }
+}
+
+template <int N>
+  requires WarpgroupWidth<N>
+VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Operand a, Operand b, uint32_t step) {
+  const auto thread = static_cast<uint32_t>(thread_index());
+  const void* row = matrix_row(a, thread / kWarpSize % 4 * 2 + thread / 8 % 2, 2 * step + thread / 16 % 2);
+  warpgroup_multiply_add<N, false>(sums, load_matrices(row), b, step);
 }
 
 #endif

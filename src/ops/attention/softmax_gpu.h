@@ -1,0 +1,185 @@
+// Attention's two products on tensor cores. The MMA's 16 rows are query heads, of one token or of several,
+// and the weights stay in registers between the two.
+#pragma once
+
+#include "ops/attention/records.h"
+#include "runtime/cuda/compute_core.h"
+
+namespace vdcores::gpu {
+
+/// Positions that a warp takes at once, one for each lane.
+constexpr int kBlockPositions = ptx::kWarpSize;
+
+/// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight.
+template <int Dim, int Eights>
+class WarpSoftmax {
+  static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kSums = kUnits * Eights / 2;
+
+ public:
+  /// Rows past `rows` repeat the last.
+  VD_DEVICE WarpSoftmax(const AttentionArgs& args, const bf16* queries, int rows)
+      : units_(args.dim / 8), scale_(args.score_scale * kLog2E) {
+    const bf16* row =
+        queries + lesser(lane_index() % 16, rows - 1) * args.head_pitch() + lane_index() / 16 * 8;
+    VD_UNROLL
+    for (int unit = 0; unit < kUnits; unit += 2)
+      if (has(unit)) queries_[unit / 2] = ptx::load_matrices(row + unit * 8);
+  }
+
+  /// Takes in one block of two pages. Its rows after `last` may hold NaN, so that row stands in for them.
+  /// Of the block, this lane's row of eight r sees the positions of `seen[r]`.
+  VD_DEVICE void add(const bf16* block, int last, const Span (&seen)[Eights]) {
+    const int lane = lane_index();
+    float scores[4][4] = {};
+    const bf16* keys[2] = {
+        row_of(block, lesser(lane / 16 * 8 + lane % 8, last)) + lane / 8 % 2 * kUnitStride,
+        row_of(block, lesser(lane / 16 * 8 + lane % 8 + 16, last)) + lane / 8 % 2 * kUnitStride};
+    VD_UNROLL
+    for (int unit = 0; unit < kUnits; unit += 2) {
+      if (!has(unit)) continue;
+      VD_UNROLL
+      for (int page = 0; page < 2; ++page) {
+        const ptx::Quad k = ptx::load_matrices(keys[page] + unit * kUnitStride);
+        ptx::multiply_add(scores[2 * page], queries_[unit / 2], k.x, k.y);
+        ptx::multiply_add(scores[2 * page + 1], queries_[unit / 2], k.z, k.w);
+      }
+    }
+    uint32_t weights[4][2] = {};
+    weigh(scores, weights, [&](int r, int position) {
+      return static_cast<unsigned>(position - seen[r].begin) < static_cast<unsigned>(seen[r].size);
+    });
+    const bf16* value = row_of(block, lesser(lane, last)) + units_ * kUnitStride;
+    VD_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) {
+      if (!has(unit)) continue;
+      const ptx::Quad v = ptx::load_matrices_transposed(value + unit * kUnitStride);
+      // With eight query rows, the MMA's other eight hold the sums of every second unit.
+      const int lower = Eights == 2 ? 0 : unit % 2, upper = 1 - lower;
+      float (&sum)[4] = sums_[unit * Eights / 2];
+      ptx::multiply_add(sum, {weights[0][lower], weights[0][upper], weights[1][lower], weights[1][upper]},
+                        v.x, v.y);
+      ptx::multiply_add(sum, {weights[2][lower], weights[2][upper], weights[3][lower], weights[3][upper]},
+                        v.z, v.w);
+    }
+  }
+
+  /// Takes in a block that every row of all four warps sees whole. They share one read of it.
+  VD_DEVICE void add_as_warpgroup(const bf16* block) {
+    constexpr int kPageElements = kPageRows * 2 * Dim, kUnitStrideBytes = kUnitStride * sizeof(bf16);
+    float scores[2][2][4] = {};
+    ptx::warpgroup_fence(scores[0]), ptx::warpgroup_fence(scores[1]);
+    ptx::warpgroup_begin();
+    VD_UNROLL
+    for (int step = 0; step < kUnits; ++step)
+      ptx::warpgroup_multiply_add<kPageRows, false>(
+          scores[step % 2], queries_[step / 2],
+          {block + step % 2 * kPageElements, kUnitStrideBytes, 8 * kUnitBytes}, step / 2);
+    ptx::warpgroup_commit();
+    ptx::warpgroup_wait<0>();
+    ptx::warpgroup_fence(scores[0]), ptx::warpgroup_fence(scores[1]);
+
+    float in_order[4][4];
+    VD_UNROLL
+    for (int i = 0; i < 16; ++i) in_order[i / 4][i % 4] = scores[i / 8][i / 4 % 2][i % 4];
+    uint32_t weights[4][2] = {};
+    weigh(in_order, weights, [](int /*r*/, int /*position*/) { return true; });
+
+    ptx::warpgroup_fence(sums_);
+    ptx::warpgroup_begin();
+    VD_UNROLL
+    for (int page = 0; page < 2; ++page)
+      ptx::warpgroup_multiply_add<Dim, true>(
+          sums_,
+          {weights[2 * page][0], weights[2 * page][1], weights[2 * page + 1][0], weights[2 * page + 1][1]},
+          {block + page * kPageElements + kUnits * kUnitStride, 8 * kUnitBytes, kUnitStrideBytes});
+    ptx::warpgroup_commit();
+    ptx::warpgroup_wait<0>();
+    ptx::warpgroup_fence(sums_);
+  }
+
+  /// Replaces a row of a block by a key and value that lie side by side.
+  VD_DEVICE void patch(const bf16* block, int row, const bf16* key_and_value) const {
+    auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row_of(block, row)));
+    if (const int unit = lane_index(); unit < 2 * units_)
+      to[unit * kPageRows] = reinterpret_cast<const ptx::Quad*>(key_and_value)[unit];
+    ptx::sync_warp();
+  }
+
+  /// Ends the softmax. For this lane's rows below `rows`, it calls `open(row, top, total)`, and then what
+  /// that returns with `(col, pair)` for this lane's columns. `top` is near the largest score, and neither
+  /// the total nor the pairs have been divided by the total.
+  template <class Open>
+  VD_DEVICE void each_result(int rows, Open open) const {
+    VD_UNROLL
+    for (int r = 0; r < Eights; ++r) {
+      const int row = lane_index() / 4 + 8 * r;
+      const float total = combine_lanes<1, 4>(total_[r], Plus{});
+      if (row >= rows) continue;
+      const auto put = open(row, top_[r] * (1 / kLog2E), total);
+      VD_UNROLL
+      for (int unit = 0; unit < kUnits; ++unit) {
+        const float (&sum)[4] = sums_[unit * Eights / 2];
+        const int half = Eights == 2 ? r : unit % 2;
+        if (has(unit)) put(unit * 8 + lane_index() % 4 * 2, Pair{sum[2 * half], sum[2 * half + 1]});
+      }
+    }
+  }
+
+ private:
+  static constexpr int kUnitStride = kPageRows * 8;
+  static constexpr float kLog2E = 1.44269504F;
+
+  VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
+    return block + (row & -kPageRows) * 2 * 8 * units_ + (row & (kPageRows - 1)) * 8;
+  }
+  // Prompts pass their head size as a variable. Without a branch every few units, ptxas starts all the
+  // loads at once and spills.
+  VD_DEVICE bool has(int unit) const { return (Dim == kAnyHeads ? unit : unit & -4) < units_; }
+
+  /// Turns scores into weights, and brings the sums so far to their scale. `is_seen(r, position)` masks.
+  template <class IsSeen>
+  VD_DEVICE void weigh(const float (&scores)[4][4], uint32_t (&weights)[4][2], IsSeen is_seen) {
+    float fades[2] = {1, 1};
+    VD_UNROLL
+    for (int r = 0; r < Eights; ++r) fades[r] = weigh_row(scores, r, weights, is_seen);
+    if (ptx::any_lane(fades[0] != 1 || fades[1] != 1)) {
+      VD_UNROLL
+      for (int i = 0; i < kSums * 4; ++i) sums_[i / 4][i % 4] *= fades[i % 4 / 2 % Eights];
+    }
+  }
+
+  /// Returns the factor for the row's sums so far.
+  template <class IsSeen>
+  VD_DEVICE float weigh_row(const float (&scores)[4][4], int r, uint32_t (&weights)[4][2], IsSeen is_seen) {
+    float mine[8];
+    VD_UNROLL
+    for (int i = 0; i < 8; ++i)
+      mine[i] =
+          is_seen(r, lane_index() % 4 * 2 + i / 2 * 8 + i % 2) ? scores[i / 2][2 * r + i % 2] : -INFINITY;
+    const float largest = fmaxf(fmaxf(fmaxf(mine[0], mine[1]), fmaxf(mine[2], mine[3])),
+                                fmaxf(fmaxf(mine[4], mine[5]), fmaxf(mine[6], mine[7])));
+    // The scale follows the largest score only from afar, so that it seldom changes.
+    constexpr float kSlack = 8;
+    const float highest = combine_lanes<1, 4>(largest, Largest{}) * scale_;
+    const float top = highest > top_[r] + kSlack ? highest : top_[r], fade = exp2f(top_[r] - top);
+    const bool is_first = top_[r] == kVeryNegative;
+    top_[r] = top;
+    total_[r] *= fade;
+    VD_UNROLL
+    for (int i = 0; i < 8; i += 2) {
+      const float even = exp2f(mine[i] * scale_ - top), odd = exp2f(mine[i + 1] * scale_ - top);
+      total_[r] += even + odd;
+      weights[i / 2][r] = pack_pair(even, odd);
+    }
+    return is_first ? 1 : fade;
+  }
+
+  int units_;
+  float scale_;  // to powers of two
+  ptx::Quad queries_[kUnits / 2] = {};
+  float sums_[kSums][4] = {};
+  float top_[2] = {kVeryNegative, kVeryNegative};
+  float total_[2] = {};
+};
+
+}  // namespace vdcores::gpu

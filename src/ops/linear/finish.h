@@ -1,0 +1,78 @@
+// What follows a wide product that cannot store its results as they are.
+#pragma once
+
+#include "ops/linear/epilogue.h"
+
+namespace vdcores {
+
+struct FinishArgs {
+  int parts;
+  int width;      // of a tile
+  int row_shift;  // a task has up to `1 << row_shift` rows
+  bool gate;
+};
+
+/// Adds up the products of the parts of k, in order, and applies bias, gate and addend. A chunk has all of
+/// the task's rows and some tiles, each with its parts side by side.
+///
+/// With a `gain` it also begins the RMS norm of the product that comes next, which ends it: `gained` is y
+/// times the gain, and `squares` begins with the sum of the squares of each row of y.
+template <class Part>
+struct FinishProduct {
+  static constexpr auto kName = "finish_product";
+  static constexpr int kVariant = 8 * sizeof(Part);
+  static constexpr int kSums = 256;  // as many as there are threads, so that none shares one
+  using Args = FinishArgs;
+  struct Scratch {
+    float squares[kSums];
+  };
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& args, Stream<Part, Core> products, Stream<float, Core> add,
+                      Held<bf16> bias, Held<bf16> gain, Sink y, Sink gained, Sink squares) {
+    const int parts = args.parts, width = args.width, shift = args.row_shift;
+    const float tiles_per_col = quotient(1, static_cast<float>(width));
+    const Sink::Open open_y(y), open_gained(gained);
+    float* sums = core.template scratch<Scratch>()->squares;
+    if (gain) core.each(kSums, [&](int index) { sums[index] = 0; });
+    for (int first = 0; products.has_next();) {
+      const Tile<Part> tile = products.next();
+      const Tile<float> addend = add.has_next() ? add.next() : Tile<float>{};
+      const int tile_cols = parts == 1 ? tile.cols : tile.cols / parts;
+      const int y_first = args.gate ? first / 2 : first;
+      const int cols = lesser(args.gate ? tile_cols / 2 : tile_cols, y.cols() - y_first);
+      // Neighbouring threads take neighbouring rows, which is how grouped tensors lie.
+      core.each(ceil_div(cols, Octet::kSize) << shift, [&](int item) {
+        const int row = item & ((1 << shift) - 1), col = (item >> shift) * Octet::kSize;
+        if (row >= tile.rows) return;
+        const auto product = [&](int at) {
+          const int from =
+              at + static_cast<int>(static_cast<float>(at + 1) * tiles_per_col) * width * (parts - 1);
+          Octet total = tile.octet(row, from);
+          for (int part = 1; part < parts; ++part) total = total + tile.octet(row, from + part * width);
+          return bias ? total + bias.octet(0, first + at) : total;
+        };
+        const int at = weight_row_of(col, args.gate);
+        Octet value = product(at);
+        if (args.gate) value = zip(value, product(at + kGateRun), [](Pair a, Pair b) { return gated(a, b); });
+        if (addend.rows > 0) value = value + addend.octet(row, col);
+        open_y.write([&](const Writer& to) { to.put_octet(row, y_first + col, value, cols - col); });
+        if (!gain) return;
+        sums[item & (kSums - 1)] += sum_of_squares(value);
+        value = zip(value, gain.octet(0, y_first + col), [](Pair a, Pair b) { return a * b; });
+        open_gained.write([&](const Writer& to) { to.put_octet(row, y_first + col, value, Octet::kSize); });
+      });
+      first += tile_cols;
+    }
+    if (!gain) return;
+    core.sync();
+    core.each_team(squares.rows(), [&](auto& team, int row) {
+      float sum = 0;
+      team.each(kSums >> shift, [&](int index) { sum += sums[(index << shift) + row]; });
+      sum = team.sum(sum);
+      if (team.leads()) squares.put_pair(row, 0, {sum, 0});
+    });
+  }
+};
+
+}  // namespace vdcores

@@ -1,0 +1,39 @@
+// How a narrow product is cut into tasks.
+#pragma once
+
+#include "ops/linear/narrow_gpu.h"
+#include "ops/linear/operands.h"
+
+namespace vdcores {
+
+template <class Add>
+void with_narrow_variant(int rows, Add add) {
+  with_variant<1, 2, 4, kNarrowRows>(rows, add);
+}
+
+inline Range in_narrow_chunks(const Range& weights) {
+  return weights.in_groups(kWeightGroup).in_chunks(kWeightGroup, gpu::kNarrowChunkCols);
+}
+
+/// Every core gets an equal run of tiles, and takes a few at a time along all of k. Calls
+/// `add(weight_rows, all_of_x)` for each task.
+template <int Rows, class Add>
+void each_narrow_task(TaskList& tasks, int weight_rows, Value x, Add add) {
+  constexpr int kMostPlainTiles = 32;  // in a task without tensor cores, which norms x anew
+  const Schedule& schedule = tasks.schedule();
+  const int default_bytes = Rows <= 2 ? 4096 : 8192;
+  const int x_chunk_bytes = schedule.small_chunk_bytes > 0 ? schedule.small_chunk_bytes : default_bytes;
+  const int x_chunk_cols = round_up(ceil_div(x_chunk_bytes, Rows * 2), gpu::kNarrowChunkCols);
+  const Range all_of_x = x.all().in_groups(x_group(tasks.machine(), Rows)).in_chunks(Rows, x_chunk_cols);
+  tasks.need_scratch(sizeof(typename gpu::NarrowProduct<Rows>::Scratch));
+
+  const int most = tasks.machine().tensor_cores ? gpu::kNarrowTiles : kMostPlainTiles;
+  const int at_once = schedule.tile > 0 ? lesser(ceil_div(schedule.tile, kWeightGroup), most) : most;
+  for (int share = 0; const Span mine : narrow_shares(weight_rows, tasks.cores())) {
+    tasks.begin_share(share++);
+    for (int first = mine.begin; first < mine.end(); first += at_once)
+      add(Span{first, at_once}.clipped(mine.end()).scaled(kWeightGroup).clipped(weight_rows), all_of_x);
+  }
+}
+
+}  // namespace vdcores

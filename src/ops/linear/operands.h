@@ -1,0 +1,32 @@
+// What the narrow and the wide lowering of `linear` share.
+#pragma once
+
+#include "ops/linear/linear.h"
+
+namespace vdcores {
+
+struct LinearOperands {
+  Value x, weight, y;
+  LinearOptions options;
+
+  /// The result's columns that these weight rows make.
+  Span y_cols(Span weight_rows) const {
+    return options.gate ? Span{weight_rows.begin / 2, weight_rows.size / 2} : weight_rows;
+  }
+};
+
+void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands);
+void add_wide_linear(Graph& graph, const std::string& name, LinearOperands operands);
+
+/// Calls `add.template operator()<V>()` for the first variant V that is at least `rows`, or the last.
+template <int Variant, int... Larger, class Add>
+void with_variant(int rows, Add add) {
+  if constexpr (sizeof...(Larger) > 0)
+    if (rows > Variant) return with_variant<Larger...>(rows, add);
+  add.template operator()<Variant>();
+}
+
+/// The row group in which a product for up to `rows` rows reads x.
+inline int x_group(const Machine& machine, int rows) { return machine.tensor_cores ? rows : 1; }
+
+}  // namespace vdcores

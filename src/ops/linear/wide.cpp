@@ -1,0 +1,190 @@
+#include "ops/linear/wide.h"
+
+#include <algorithm>
+#include <bit>
+#include <memory>
+#include <utility>
+
+#include "ops/linear/finish.h"
+#include "ops/linear/operands.h"
+#include "ops/rms_norm.h"
+
+namespace vdcores {
+namespace {
+
+constexpr int kSlotBytes = 16384, kDoubleRows = 128;
+
+/// How a wide product is cut.
+struct WideTiling {
+  static constexpr int kMostRows = 256, kMostParts = 8, kShortestPart = 256;
+
+  WideTiling(const Machine& machine, const Schedule& schedule, Value x, Value weight)
+      : row_blocks(ceil_div(x.rows, kMostRows)) {
+    const int cores = schedule.cores_on(machine),
+              full_tiles = ceil_div(weight.rows, gpu::kWideTileRows) * row_blocks;
+    // Too few tiles to go round are cut along k as well.
+    const int enough = std::clamp(cores / full_tiles, schedule.split == Split::kK ? 2 : 1, kMostParts);
+    const int wanted = schedule.k_splits > 0 ? schedule.k_splits : enough;
+    parts = schedule.split == Split::kRows ? 1 : std::clamp(wanted, 1, ceil_div(x.cols, kShortestPart));
+    // Lower tiles fill the last wave.
+    const int places = greater(1, round_up(full_tiles * parts, cores) / (parts * row_blocks));
+    const int tile = schedule.tile > 0 ? schedule.tile : ceil_div(weight.rows, places);
+    height = lesser(gpu::kWideTileRows, round_up(tile, kWeightGroup));
+    tiles = ceil_div(weight.rows, height);
+  }
+
+  int row_blocks;
+  int parts;   // of k
+  int height;  // in weight rows
+  int tiles;
+};
+
+/// The operator that finishes a product. It offers to begin the norm of a later one, which saves that a hop.
+struct Finishing {
+  static constexpr int kMostRows = 8, kMostHeldCols = 4096;
+
+  Finishing(const Graph& graph, const LinearOperands& linear, Value parts, const WideTiling& tiling,
+            int cores)
+      : operands(linear), products(parts) {
+    const int tile_bytes = tiling.parts * tiling.height * (linear.options.rounds_parts ? 2 : 4);
+    const auto fitting = static_cast<unsigned>(std::clamp(kSlotBytes / tile_bytes, 1, kMostRows));
+    args = {tiling.parts, tiling.height, std::countr_zero(std::bit_floor(fitting)), linear.options.gate};
+    group = graph.machine().tensor_cores ? rows() : 1;
+    // A task has few stores, so a user's values are not asked for in yet another form.
+    const Value addend = linear.options.add;
+    addend_group = graph.is_tuned() && addend && !graph.is_external(addend) ? group : 1;
+    chunk_tiles = greater(1, kSlotBytes / rows() / greater(tile_bytes, tiling.height * 4));
+    tiles = tiling.tiles;
+    col_blocks = lesser(
+        tiles, greater(cores / ceil_div(linear.y.rows, rows()), ceil_div(linear.weight.rows, kMostHeldCols)));
+  }
+
+  int rows() const { return 1 << args.row_shift; }
+
+  template <class Handler>
+  void lower(Tasks<Handler>& tasks) const {
+    const auto& [x, weight, y, options] = operands;
+    const int chunk_cols = chunk_tiles * args.width;
+    tasks.need_scratch(sizeof(typename Handler::Scratch));
+    for (int row = 0; row < y.rows; row += rows())
+      for (int block = 0; block < col_blocks; ++block) {
+        const Span some = Span{row, rows()}.clipped(y.rows), mine = Span{0, tiles}.part(block, col_blocks);
+        const Span weight_rows = mine.scaled(args.width).clipped(weight.rows),
+                   cols = operands.y_cols(weight_rows);
+        const Range parts = products.at(some, mine.scaled(args.parts * args.width));
+        tasks.add(args, parts.in_groups(group).in_chunks(rows(), args.parts * chunk_cols),
+                  options.add.at(some, cols)
+                      .in_groups(addend_group)
+                      .in_chunks(rows(), operands.y_cols({0, chunk_cols}).size),
+                  options.bias.col_range(weight_rows), gain.col_range(cols), y.at(some, cols),
+                  gained.at(some, cols), squares.at(some, {2 * block, 2}));
+      }
+  }
+
+  LinearOperands operands;
+  Value products;
+  FinishArgs args{};
+  int group = 1, addend_group = 1, chunk_tiles = 0, tiles = 0, col_blocks = 0;
+  Value gain, gained, squares;  // once the offer is taken
+};
+
+/// Replaces x by its norm. Or only by x times the gain, and then returns the squares that complete it.
+Value normalize(Graph& graph, const std::string& name, Value& x, const Norm& norm) {
+  const auto* offer = graph.offer_of<std::shared_ptr<Finishing>>(x);
+  if (offer == nullptr || (*offer)->gain || !graph.is_constant(norm.gain)) {
+    x = rms_norm(graph, name + ".norm", x, norm.gain, norm.eps);
+    return {};
+  }
+  const std::shared_ptr<Finishing> writer = *offer;
+  writer->gain = norm.gain;
+  x = writer->gained = graph.result(name + ".gained", x.rows, x.cols);
+  return writer->squares = graph.result(name + ".squares", x.rows, 2 * writer->col_blocks);
+}
+
+/// Adds the task for some weight rows, a part of k and a block of rows.
+template <int Rows, int Tiles>
+void add_product(Tasks<WideProduct<Rows, Tiles>>& tasks, const LinearOperands& operands, Value squares,
+                 Region weights, int block, Span y_cols) {
+  const auto& [x, weight, y, options] = operands;
+  const int group = x_group(tasks.machine(), Rows);
+  const Span rows = Span{block, 1}.scaled(Rows).clipped(x.rows);
+  tasks.need_scratch(sizeof(typename WideProduct<Rows, Tiles>::Scratch));
+  // The tensor cores read a whole tile of the slot, however few rows it has.
+  tasks.add({options.gate, options.norm.eps, 1.0F / static_cast<float>(x.cols)},
+            weight.at(weights.rows, weights.cols)
+                .in_groups(kWeightGroup)
+                .in_chunks(gpu::kWideTileRows, gpu::kWideChunkCols),
+            x.at(rows, weights.cols)
+                .in_groups(group)
+                .in_chunks(Rows, greater(gpu::kWideChunkCols, kSlotBytes / (Rows * 2))),
+            squares.row_range(rows).in_groups(group), y.at(rows, y_cols.clipped(y.cols)));
+}
+
+// Tasks that run at the same time share their weights, which so come from memory once.
+template <int Rows>
+void lower_product(Tasks<WideProduct<Rows>>& tasks, const LinearOperands& operands, Value squares,
+                   const WideTiling& tiling) {
+  const int all_k = operands.x.cols;
+  const Span k_chunks{0, ceil_div(all_k, gpu::kWideChunkCols)};
+  int added = 0;
+  for (int tile = 0; tile < tiling.tiles; ++tile)
+    for (int part = 0; part < tiling.parts; ++part)
+      for (int block = 0; block < tiling.row_blocks; ++block) {
+        const Region weights{Span{tile, 1}.scaled(tiling.height).clipped(operands.weight.rows),
+                             k_chunks.part(part, tiling.parts).scaled(gpu::kWideChunkCols).clipped(all_k)};
+        tasks.begin_share(added++ % tasks.cores());
+        add_product(tasks, operands, squares, weights, block,
+                    operands.y_cols(Span{tile * tiling.parts + part, 1}.scaled(tiling.height)));
+      }
+}
+
+/// How many tasks of two tiles a direct product has, or 0. At 128 rows a tile reads as much of x as of the
+/// weights, and L2 cannot deliver both at the pace of memory.
+int double_tasks(const Machine& machine, const Schedule& schedule, const LinearOperands& operands) {
+  const int groups = ceil_div(operands.weight.rows, kWeightGroup),
+            tile_groups = gpu::kWideTileRows / kWeightGroup;
+  const int count = round_up(ceil_div(groups, 2 * tile_groups), schedule.cores_on(machine));
+  const bool suits = machine.tensor_cores && schedule.tile == 0 && operands.x.rows > kDoubleRows / 2 &&
+                     operands.x.rows <= kDoubleRows && operands.x.cols % gpu::kWideChunkCols == 0;
+  return suits && groups / count > tile_groups ? count : 0;
+}
+
+void lower_double(Tasks<WideProduct<kDoubleRows, 2>>& tasks, const LinearOperands& operands, Value squares,
+                  int count) {
+  const Span groups{0, ceil_div(operands.weight.rows, kWeightGroup)};
+  for (int index = 0; index < count; ++index) {
+    const Span rows = groups.part(index, count).scaled(kWeightGroup).clipped(operands.weight.rows);
+    add_product(tasks, operands, squares, {rows, {0, operands.x.cols}}, 0, operands.y_cols(rows));
+  }
+}
+
+}  // namespace
+
+void add_wide_linear(Graph& graph, const std::string& name, LinearOperands operands) {
+  auto& [x, weight, y, options] = operands;
+  const Value squares = options.norm.gain ? normalize(graph, name, x, options.norm) : Value{};
+  const Schedule schedule = graph.schedule().of(name);
+  const WideTiling tiling(graph.machine(), schedule, x, weight);
+  // The product stores whole pairs, so an odd last column needs the second operator too.
+  const bool is_direct = tiling.parts == 1 && !options.bias && !options.add && y.cols % 2 == 0;
+  if (const int count = is_direct ? double_tasks(graph.machine(), schedule, operands) : 0; count > 0)
+    return graph.add<WideProduct<kDoubleRows, 2>>(
+        name, [=](auto& tasks) { lower_double(tasks, operands, squares, count); });
+  LinearOperands product = operands;
+  if (!is_direct) {
+    product.y = graph.result(name + ".parts", x.rows, tiling.tiles * tiling.parts * tiling.height);
+    product.options = {.norm = options.norm};
+  }
+  with_variant<16, 32, 64, 128, WideTiling::kMostRows>(x.rows, [&]<int Rows>() {
+    graph.add<WideProduct<Rows>>(name, [=](auto& tasks) { lower_product(tasks, product, squares, tiling); });
+  });
+  if (is_direct) return;
+  const auto finishing =
+      std::make_shared<Finishing>(graph, operands, product.y, tiling, schedule.cores_on(graph.machine()));
+  const auto lower = [finishing](auto& tasks) { finishing->lower(tasks); };
+  options.rounds_parts ? graph.add<FinishProduct<bf16>>(name, lower)
+                       : graph.add<FinishProduct<float>>(name, lower);
+  if (graph.is_tuned()) graph.offer(y, finishing);
+}
+
+}  // namespace vdcores
