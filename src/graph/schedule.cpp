@@ -213,6 +213,8 @@ Schedule read_file(const std::string& path) {
   require(file.gcount() <= kMostBytes, "it is too large to be a schedule");
   std::string_view text(content.data(), file.gcount());
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  require(text.find('\0') == std::string_view::npos,
+          "it is not UTF-8 text; if it is UTF-16, save it again as UTF-8");
   read_header(text);
   return read_options(text);
 }

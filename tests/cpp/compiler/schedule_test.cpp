@@ -90,6 +90,7 @@ TEST_F(ScheduleFile, MayHaveCommentsAndComeFromWindows) {
 TEST_F(ScheduleFile, IsNamedInItsErrors) {
   EXPECT_THAT([&] { read("tile=16"); },
               refuses(".schedule\": a schedule file begins with 'vdcores-schedule 1'"));
+  EXPECT_THAT([&] { read(std::string("\xFF\xFEv\0d\0", 6)); }, refuses(".schedule\": it is not UTF-8"));
   EXPECT_THAT([&] { read("vdcores-schedule 1\ntile=x"); }, refuses(".schedule\": tile takes"));
 }
 
