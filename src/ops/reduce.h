@@ -56,9 +56,25 @@ struct ReduceColumns {
   }
 };
 
+/// A first round for a few long rows, on the cores that wrote them. One core would poll for them for longer.
+inline Value reduce_strips(Graph& graph, const std::string& name, Reduction reduction, Value x) {
+  const std::vector<Strip> strips = strips_of(x, graph.schedule().of(name).cores_on(graph.machine()));
+  const Value y = graph.result(name + ".strips", x.rows, 2 * static_cast<int>(strips.size()));
+  graph.add<ReduceRows>(name, [=](Tasks<ReduceRows>& tasks) {
+    for (int index = 0; const auto& [share, cols] : strips) {
+      tasks.begin_share(share);
+      tasks.add(Reducer::of(reduction, x.cols, false), x.col_range(cols), y.col_range({2 * index++, 2}));
+    }
+  });
+  return y;
+}
+
 /// One column, with a result for each row of x.
 inline Value reduce_rows(Graph& graph, const std::string& name, Reduction reduction, Value x) {
-  for (const int count = x.cols;;) {
+  constexpr int kLongestPolledRow = 1024;
+  const int count = x.cols;
+  if (x.rows <= kNarrowRows && x.cols > kLongestPolledRow) x = reduce_strips(graph, name, reduction, x);
+  for (;;) {
     const int pieces = ceil_div(x.cols, kLongestHeldRow), width = pieces > 1 ? 2 : 1;
     const Value y = graph.result(pieces > 1 ? name + ".parts" : name, x.rows, pieces * width);
     graph.add<ReduceRows>(name, [=](Tasks<ReduceRows>& tasks) {

@@ -23,24 +23,36 @@ void each_row_block(TaskList& tasks, int rows, int cols, Add add) {
   }
 }
 
-/// Calls `add(rows, cols)` for the tiles of a value. Few rows are cut by columns, as `linear` cuts its
-/// result.
+/// Some columns of a value of few rows.
+struct Strip {
+  int share;
+  Span cols;
+};
+
+/// Cuts a value of few rows by columns, as `linear` cuts its result.
+inline std::vector<Strip> strips_of(Value value, int cores) {
+  const int width = kTileElements / value.rows / kWeightGroup * kWeightGroup;
+  std::vector<Strip> strips;
+  for (int share = 0; const Span units : narrow_shares(value.cols, cores)) {
+    const Span cols = units.scaled(kWeightGroup).clipped(value.cols);
+    for (int col = cols.begin; col < cols.end(); col += width)
+      strips.push_back({share, Span{col, width}.clipped(cols.end())});
+    ++share;
+  }
+  return strips;
+}
+
+/// Calls `add(rows, cols)` for the tiles of a value.
 template <class Add>
 void each_tile(TaskList& tasks, Value value, Add add) {
-  const auto across = [&](Span rows, Span cols, int width) {
-    for (int col = cols.begin; col < cols.end(); col += width)
-      add(rows, Span{col, width}.clipped(cols.end()));
-  };
-  if (value.rows > kNarrowRows) {
-    each_row_block(tasks, value.rows, value.cols,
-                   [&](Span rows) { across(rows, {0, value.cols}, kLongestHeldRow); });
-    return;
-  }
-  const int units = ceil_div(value.cols, kWeightGroup), shares = lesser(units, tasks.cores());
-  for (int share = 0; share < shares; ++share) {
+  if (value.rows > kNarrowRows)
+    return each_row_block(tasks, value.rows, value.cols, [&](Span rows) {
+      for (int col = 0; col < value.cols; col += kLongestHeldRow)
+        add(rows, Span{col, kLongestHeldRow}.clipped(value.cols));
+    });
+  for (const auto& [share, cols] : strips_of(value, tasks.cores())) {
     tasks.begin_share(share);
-    across({0, value.rows}, Span{0, units}.part(share, shares).scaled(kWeightGroup).clipped(value.cols),
-           kTileElements / value.rows / kWeightGroup * kWeightGroup);
+    add(Span{0, value.rows}, cols);
   }
 }
 
