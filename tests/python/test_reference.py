@@ -68,10 +68,16 @@ CASES = {
     "mistral-window": ("mistral", {"sliding_window": 21}, 4, 1, 64),
     "mistral-no-window": ("mistral", {"sliding_window": None}, 4, 2, 32),
 }
+SMALL = {"hidden_size": 2048, "tie_word_embeddings": True}
+# All layers have the same tasks, and the reference of a whole 8B would take minutes.
+LARGE = {"hidden_size": 4096, "num_hidden_layers": 2} | heads(32, 8, 128)
 FULL_SHAPES = {
+    "llama-3.1-8b": ("llama", LARGE | {"vocab_size": 128256, "intermediate_size": 14336}),
+    "qwen3-8b": ("qwen3", LARGE | {"vocab_size": 151936, "intermediate_size": 12288}),
     "llama-3.2-1b": (
         "llama",
-        {"vocab_size": 128256, "intermediate_size": 8192, "num_hidden_layers": 16}
+        SMALL
+        | {"vocab_size": 128256, "intermediate_size": 8192, "num_hidden_layers": 16}
         | heads(32, 8, 64)
         | rope(
             "llama3",
@@ -84,11 +90,20 @@ FULL_SHAPES = {
     ),
     "qwen3-1.7b": (
         "qwen3",
-        {"vocab_size": 151936, "intermediate_size": 6144, "num_hidden_layers": 28}
+        SMALL
+        | {"vocab_size": 151936, "intermediate_size": 6144, "num_hidden_layers": 28}
         | heads(16, 8, 128)
         | rope("default", rope_theta=1e6),
     ),
 }
+ABLATIONS = ["run_ahead=0", "polled_links=0", "local_links=0"]
+OTHER_MACHINES = [
+    "shared_kib=99",
+    "cores=46",
+    "cores=108",
+    "bulk_copies=0",
+    "cores=108,shared_kib=163,bulk_copies=0",
+]
 
 
 def load(folder, device, **options):
@@ -196,11 +211,18 @@ def test_real_model_in_the_emulator(real_model):
 @pytest.mark.parametrize("shape", FULL_SHAPES)
 def test_full_shape(shape, tmp_path):
     family, sizes = FULL_SHAPES[shape]
-    common = {"hidden_size": 2048, "tie_word_embeddings": True, "max_position_embeddings": 32768}
-    write_checkpoint(tmp_path, family, device="cuda", **common, **sizes)
+    write_checkpoint(tmp_path, family, device="cuda", max_position_embeddings=32768, **sizes)
     reference = Reference(tmp_path, random_sequences(tmp_path), "cuda")
     torch.cuda.empty_cache()
-    check_every_step_shape(load(tmp_path, "cuda"), reference)
+    for schedule in ["", *ABLATIONS, *(OTHER_MACHINES if shape == "llama-3.1-8b" else [])]:
+        print(schedule)
+        engine = load(tmp_path, "cuda", schedule=schedule)
+        check_every_step_shape(engine, reference, decoded=20 if schedule else 70)
+        for batch in (2, 4) if schedule else (2, 4, 32, 128):
+            sequences = [tokens[:8] for tokens in reference.sequences[:4]] * 32
+            logits = engine.logits(sequences[:batch], 1)
+            reference.check(logits[:4])
+            reference.check(logits[-4:])
     shutil.rmtree(tmp_path)
 
 
