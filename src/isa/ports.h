@@ -270,18 +270,12 @@ struct Sink : OutputPort {
     write([&](const Writer& writer) { writer.put_pair(row, col, values); });
   }
 
-  /// A pair's place, worked out before its values are known so that they leave sooner.
-  struct Aim {
-    Target first;
-    int row, col;
-  };
-  VD_DEVICE Aim aim(int row, int col) const {
-    return {is_read() ? writer(0).target(row, col) : Target{}, row, col};
-  }
+  /// A pair's first place, worked out before its values are known so that they leave sooner.
+  VD_DEVICE Target aim(int row, int col) const { return is_read() ? writer(0).target(row, col) : Target{}; }
 
-  VD_DEVICE void put_pair(const Aim& aim, Pair values) const {
-    if (is_read()) aim.first.put(values);
-    write([&](const Writer& other) { other.put_pair(aim.row, aim.col, values); }, 1);
+  VD_DEVICE void put_pair(const Target& aim, int row, int col, Pair values) const {
+    if (is_read()) aim.put(values);
+    write([&](const Writer& other) { other.put_pair(row, col, values); }, 1);
   }
 
   /// Writes `octet_at(row, col)` to every eighth column of `region` and the seven after it. It does the

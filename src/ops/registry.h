@@ -27,8 +27,8 @@ using NarrowOnly = TypeList<NarrowLinear<1>, NarrowLinear<2>, NarrowLinear<4>, N
 
 using WideOnly =
     TypeList<WideProduct<16>, WideProduct<32>, WideProduct<64>, WideProduct<128>, WideProduct<256>,
-             WideProduct<128, 2>, FinishProduct<bf16>, FinishProduct<float>, RmsNorm, RotateAndAppend,
-             CausalAttention<64>, CausalAttention<128>, CausalAttention<kAnyHeads>>;
+             FinishProduct<bf16>, FinishProduct<float>, RmsNorm, RotateAndAppend, CausalAttention<64>,
+             CausalAttention<128>, CausalAttention<kAnyHeads>>;
 
 using SamplingHandlers =
     TypeList<sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice, sampling::JoinDraws>;

@@ -128,11 +128,12 @@ class Attend {
     return static_cast<int>(static_cast<unsigned>(item) % kHeadPairs * 2);
   }
 
-  VD_DEVICE Sink::Aim aim(int item) const {
-    return out_.aim(piece_.out_row, piece_.out_col + head_of(item) * args_.result_pitch() + col_of(item));
+  VD_DEVICE int out_col(int item) const {
+    return piece_.out_col + head_of(item) * args_.result_pitch() + col_of(item);
   }
+  VD_DEVICE Target aim(int item) const { return out_.aim(piece_.out_row, out_col(item)); }
 
-  VD_DEVICE void join(const bf16* spare, int item, const Sink::Aim& to) const {
+  VD_DEVICE void join(const bf16* spare, int item, const Target& to) const {
     const int dim = args_.dim, pitch = args_.group * args_.head_pitch(), col = col_of(item);
     if (col >= dim) return;
     const bf16* first = spare + head_of(item) * args_.head_pitch();
@@ -149,15 +150,16 @@ class Attend {
       sum = sum + load_pair(first + warp * pitch + col) * fade;
       total += weights[warp].second * fade;
     }
-    out_.put_pair(to, sum * quotient(1, total));
-    if (args_.split && col == 0) out_.put_pair(to.row, to.col + dim, {top + logarithm(total), 0});
+    out_.put_pair(to, piece_.out_row, out_col(item), sum * quotient(1, total));
+    if (args_.split && col == 0)
+      out_.put_pair(piece_.out_row, out_col(item) + dim, {top + logarithm(total), 0});
   }
 
   const AttentionArgs& args_;
   const Piece& piece_;
   const Sink& out_;
   int begin_, end_, position_;
-  Sink::Aim aim_;  // of this thread's first item
+  Target aim_;  // of this thread's first item
 };
 
 }  // namespace vdcores::gpu

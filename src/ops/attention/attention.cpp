@@ -107,8 +107,8 @@ class AttentionBuilder {
         name_, [=, args = args_, plan = plan_, in = operands_](Tasks<RotateAndAppend>& tasks) {
           constexpr int kChunkBytes = 16384;
           const int kv_heads = plan.shape().kv_heads, slice = (args.group + 2) * args.dim;
-          const int chunk_rows =
-              std::clamp(qkv.rows * kv_heads / tasks.cores(), 1, lesser(8, kChunkBytes / (2 * slice)));
+          const int chunk_rows = std::clamp(ceil_div(qkv.rows * kv_heads, tasks.cores()), 1,
+                                            lesser(8, kChunkBytes / (2 * slice)));
           const int head_blocks = std::clamp(tasks.cores() / ceil_div(qkv.rows, chunk_rows), 1, kv_heads);
           tasks.need_scratch(chunk_rows * args.dim / 2 * int{sizeof(Rotation)});
           for (int row = 0; row < qkv.rows; row += chunk_rows)

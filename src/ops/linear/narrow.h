@@ -20,10 +20,11 @@ struct NarrowLinear {
   /// Turns products into one pair of results.
   class Finish {
    public:
-    Finish() = default;
+    /// Without a pair to finish, nothing is read.
     VD_DEVICE Finish(const Args& args, const Held<bf16>& gain, const Held<bf16>& bias, const Held<float>& add,
-                     int row, int col)
+                     int row, int col, bool has_pair = true)
         : args_(args), is_normed_(gain), weight_row_(weight_row_of(col, args.gate)) {
+      if (!has_pair) return;
       if (bias) bias_ = load_pair(bias.values() + weight_row_);
       if (bias && args.gate) up_bias_ = load_pair(bias.values() + weight_row_ + kGateRun);
       if (add) addend_ = add.pair(row, col);
@@ -41,9 +42,9 @@ struct NarrowLinear {
     }
 
    private:
-    Args args_{};
-    bool is_normed_ = false;
-    int weight_row_ = 0;
+    const Args& args_;  // not a copy, since registers are scarce
+    bool is_normed_;
+    int weight_row_;
     Pair bias_{}, up_bias_{}, addend_{};
   };
 
@@ -53,11 +54,11 @@ struct NarrowLinear {
     if constexpr (Core::kIsGpu) {
       // A thread has at most one pair, and prepares all that it can before it waits for x.
       const int row = Core::warp(), col = 2 * gpu::lane_index(), cols = row < y.rows() ? y.cols() : 0;
-      const Finish finish = col < cols ? Finish(args, gain, bias, add, row, col) : Finish();
-      const Sink::Aim aim = y.aim(row, col);
+      const Finish finish(args, gain, bias, add, row, col, col < cols);
+      const Target aim = y.aim(row, col);
       const gpu::NarrowProduct<Rows> product(core, weights, x, gain);
       if (col + 1 < cols) [[likely]] {
-        y.put_pair(aim, finish(product, row));
+        y.put_pair(aim, row, col, finish(product, row));
       } else if (col < cols) [[unlikely]] {
         y.write([&](const Writer& writer) { writer.put_one(row, col, finish(product, row).first); });
       }

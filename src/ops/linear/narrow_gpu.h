@@ -47,16 +47,16 @@ class NarrowProduct {
     const int seat = tile * seats_per_tile_ + turn * kWarpsPerTeam + half;
 
     const int cols = weights.cols(), x_chunk_cols = x.chunk_cols();
-    const bf16* gains = gain ? gain.values() : nullptr;
+    const bool is_normed = static_cast<bool>(gain);
+    const bf16* gains = gain.values();
     int col = turn * kNarrowChunkCols + half * kWarpCols, x_end = 0;
-    const bf16* x_chunk = nullptr;
     const auto x_at_col = [&] {
       VD_NO_UNROLL
       for (; col >= x_end; x_end += x_chunk_cols) {
         if (x_end > 0) x.pop();
-        x_chunk = x.front();
+        x.front();
       }
-      return x_chunk + (col - (x_end - x_chunk_cols)) * Rows;
+      return x.landed() + (col - (x_end - x_chunk_cols)) * Rows;
     };
 
     const int lane = lane_index();
@@ -74,8 +74,8 @@ class NarrowProduct {
       release();
       const bf16* mine = x_at_col();
       if (!is_whole) [[unlikely]] {
-        sums.template add<false>(fragments, mine, gains != nullptr, gains, col, cols);
-      } else if (gains != nullptr) {
+        sums.template add<false>(fragments, mine, is_normed, gains, col, cols);
+      } else if (is_normed) {
         sums.template add<true>(fragments, mine, true, gains, col, cols);
       } else {
         sums.template add<true>(fragments, mine, false, gains, col, cols);

@@ -12,7 +12,7 @@
 namespace vdcores {
 namespace {
 
-constexpr int kSlotBytes = 16384, kDoubleRows = 128;
+constexpr int kSlotBytes = 16384;
 
 /// How a wide product is cut.
 struct WideTiling {
@@ -101,61 +101,30 @@ Value normalize(Graph& graph, const std::string& name, Value& x, const Norm& nor
   return writer->squares = graph.result(name + ".squares", x.rows, 2 * writer->col_blocks);
 }
 
-/// Adds the task for some weight rows, a part of k and a block of rows.
-template <int Rows, int Tiles>
-void add_product(Tasks<WideProduct<Rows, Tiles>>& tasks, const LinearOperands& operands, Value squares,
-                 Region weights, int block, Span y_cols) {
-  const auto& [x, weight, y, options] = operands;
-  const int group = x_group(tasks.machine(), Rows);
-  const Span rows = Span{block, 1}.scaled(Rows).clipped(x.rows);
-  tasks.need_scratch(sizeof(typename WideProduct<Rows, Tiles>::Scratch));
-  // The tensor cores read a whole tile of the slot, however few rows it has.
-  tasks.add({options.gate, options.norm.eps, 1.0F / static_cast<float>(x.cols)},
-            weight.at(weights.rows, weights.cols)
-                .in_groups(kWeightGroup)
-                .in_chunks(gpu::kWideTileRows, gpu::kWideChunkCols),
-            x.at(rows, weights.cols)
-                .in_groups(group)
-                .in_chunks(Rows, greater(gpu::kWideChunkCols, kSlotBytes / (Rows * 2))),
-            squares.row_range(rows).in_groups(group), y.at(rows, y_cols.clipped(y.cols)));
-}
-
 // Tasks that run at the same time share their weights, which so come from memory once.
 template <int Rows>
 void lower_product(Tasks<WideProduct<Rows>>& tasks, const LinearOperands& operands, Value squares,
                    const WideTiling& tiling) {
-  const int all_k = operands.x.cols;
-  const Span k_chunks{0, ceil_div(all_k, gpu::kWideChunkCols)};
+  const auto& [x, weight, y, options] = operands;
+  const int group = x_group(tasks.machine(), Rows);
+  const int x_chunk_cols = greater(gpu::kWideChunkCols, kSlotBytes / (Rows * 2));
+  const Span k_chunks{0, ceil_div(x.cols, gpu::kWideChunkCols)};
+  tasks.need_scratch(sizeof(typename WideProduct<Rows>::Scratch));
   int added = 0;
   for (int tile = 0; tile < tiling.tiles; ++tile)
     for (int part = 0; part < tiling.parts; ++part)
       for (int block = 0; block < tiling.row_blocks; ++block) {
-        const Region weights{Span{tile, 1}.scaled(tiling.height).clipped(operands.weight.rows),
-                             k_chunks.part(part, tiling.parts).scaled(gpu::kWideChunkCols).clipped(all_k)};
+        const Span k = k_chunks.part(part, tiling.parts).scaled(gpu::kWideChunkCols).clipped(x.cols);
+        const Span rows = Span{block, 1}.scaled(Rows).clipped(x.rows);
+        const Span cols = operands.y_cols(Span{tile * tiling.parts + part, 1}.scaled(tiling.height));
+        const Range weights = weight.at(Span{tile, 1}.scaled(tiling.height).clipped(weight.rows), k);
         tasks.begin_share(added++ % tasks.cores());
-        add_product(tasks, operands, squares, weights, block,
-                    operands.y_cols(Span{tile * tiling.parts + part, 1}.scaled(tiling.height)));
+        // The tensor cores read a whole tile of the slot, however few rows it has.
+        tasks.add({options.gate, options.norm.eps, 1.0F / static_cast<float>(x.cols)},
+                  weights.in_groups(kWeightGroup).in_chunks(gpu::kWideTileRows, gpu::kWideChunkCols),
+                  x.at(rows, k).in_groups(group).in_chunks(Rows, x_chunk_cols),
+                  squares.row_range(rows).in_groups(group), y.at(rows, cols.clipped(y.cols)));
       }
-}
-
-/// How many tasks of two tiles a direct product has, or 0. At 128 rows a tile reads as much of x as of the
-/// weights, and L2 cannot deliver both at the pace of memory.
-int double_tasks(const Machine& machine, const Schedule& schedule, const LinearOperands& operands) {
-  const int groups = ceil_div(operands.weight.rows, kWeightGroup),
-            tile_groups = gpu::kWideTileRows / kWeightGroup;
-  const int count = round_up(ceil_div(groups, 2 * tile_groups), schedule.cores_on(machine));
-  const bool suits = machine.tensor_cores && schedule.tile == 0 && operands.x.rows > kDoubleRows / 2 &&
-                     operands.x.rows <= kDoubleRows && operands.x.cols % gpu::kWideChunkCols == 0;
-  return suits && groups / count > tile_groups ? count : 0;
-}
-
-void lower_double(Tasks<WideProduct<kDoubleRows, 2>>& tasks, const LinearOperands& operands, Value squares,
-                  int count) {
-  const Span groups{0, ceil_div(operands.weight.rows, kWeightGroup)};
-  for (int index = 0; index < count; ++index) {
-    const Span rows = groups.part(index, count).scaled(kWeightGroup).clipped(operands.weight.rows);
-    add_product(tasks, operands, squares, {rows, {0, operands.x.cols}}, 0, operands.y_cols(rows));
-  }
 }
 
 }  // namespace
@@ -167,9 +136,6 @@ void add_wide_linear(Graph& graph, const std::string& name, LinearOperands opera
   const WideTiling tiling(graph.machine(), schedule, x, weight);
   // The product stores whole pairs, so an odd last column needs the second operator too.
   const bool is_direct = tiling.parts == 1 && !options.bias && !options.add && y.cols % 2 == 0;
-  if (const int count = is_direct ? double_tasks(graph.machine(), schedule, operands) : 0; count > 0)
-    return graph.add<WideProduct<kDoubleRows, 2>>(
-        name, [=](auto& tasks) { lower_double(tasks, operands, squares, count); });
   LinearOperands product = operands;
   if (!is_direct) {
     product.y = graph.result(name + ".parts", x.rows, tiling.tiles * tiling.parts * tiling.height);

@@ -7,12 +7,11 @@
 
 namespace vdcores {
 
-/// `Tiles` tiles of 128 weight rows, of which the last may have fewer, times up to `Rows` rows of x. If there
-/// are `squares`, x has been multiplied by an RMS norm's gain, and the even columns of a row of them add up
-/// to the sum of its squares before that.
-template <int Rows, int Tiles = 1>
+/// Up to 128 weight rows times up to `Rows` rows of x. If there are `squares`, x has been multiplied by an
+/// RMS norm's gain, and the even columns of a row of them add up to the sum of its squares before that.
+template <int Rows>
 struct WideProduct {
-  static constexpr auto kName = Tiles == 1 ? "product" : "double_product";
+  static constexpr auto kName = "product";
   static constexpr int kVariant = Rows;
   static constexpr bool kHasLargeTiles = true;
   struct Args {
@@ -36,8 +35,10 @@ struct WideProduct {
     });
     const bool is_normed = squares.rows > 0;
     if constexpr (Core::kIsGpu) {
-      gpu::wide_product<Rows, Tiles>(weights, x, is_normed ? scratch.norms : nullptr, args.gate,
-                                     scratch.exchange, y);
+      gpu::WideSums<Rows> sums(weights, x);
+      if (is_normed) core.sync(), sums.scale(scratch.norms);
+      if (args.gate) sums.gate(scratch.exchange);
+      sums.store(args.gate, y);
     } else {
       const cpu::Product product(core, weights, x);
       y.fill(core, [&](int row, int col) {

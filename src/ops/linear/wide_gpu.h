@@ -21,13 +21,61 @@ struct GateExchange {
   Block blocks[2][kComputeThreads];
 };
 
-VD_DEVICE int warpgroup_index() { return Core::warp() / 4; }
-
-/// The products of one tile. A thread's `sums[block][2 * g + t]` is for row `8 * block + 2 * (lane % 4) + t`
-/// of x, and row `lane / 4` of its warpgroup's eight in the weight group `2 * (warp % 4) + g`.
+/// A thread's `sums_[block][2 * g + t]` is for row `8 * block + 2 * (lane % 4) + t` of x, and row `lane / 4`
+/// of its warpgroup's eight in the weight group `2 * (warp % 4) + g`.
 template <int Rows>
-struct WideSums {
-  static constexpr int kBlocks = Rows / 8;
+class WideSums {
+ public:
+  /// One chunk's products are queued while those of the chunk before still run.
+  VD_DEVICE WideSums(Core::Stream<bf16>& weights, Core::Stream<bf16>& x) {
+    const bool needs_fence = !weights.comes_in_bulk() || !x.comes_in_bulk();
+    const int x_chunk_cols = x.chunk_cols(), eight = warpgroup_index() * 8 * kUnitBytes / int{sizeof(bf16)};
+    int left = weights.cols(), x_col = 0;
+    Loan weight_loan, x_loan;
+    const auto end_loans = [&] { weight_loan.end(), x_loan.end(); };
+    const auto start_step = [&](int step) {
+      ptx::warpgroup_multiply_add<Rows>(
+          sums_, {weights.landed() + eight, kWeightGroup * kUnitBytes, kWeightGroup * kWideChunkCols * 2},
+          {x.landed() + x_col * Rows, Rows * kUnitBytes, 8 * kUnitBytes}, step);
+    };
+    // A ring may have no slot but the one on loan.
+    const auto drain_and_wait = [&] {
+      ptx::warpgroup_wait<0>();
+      end_loans();
+      weights.front();
+      x.front();
+      if (needs_fence) ptx::fence_async_shared();
+    };
+
+    ptx::warpgroup_fence(sums_);
+    VD_NO_UNROLL
+    for (; left >= kWideChunkCols; left -= kWideChunkCols) {
+      const bool has_weights = weights.has_landed(), has_x = x.has_landed();
+      if (ptx::any_lane(!has_weights || !has_x || needs_fence)) [[unlikely]]
+        drain_and_wait();
+      ptx::warpgroup_begin();
+      VD_UNROLL
+      for (int step = 0; step < kWideChunkCols / kStepCols; ++step) start_step(step);
+      ptx::warpgroup_commit();
+      x_col = x_col + kWideChunkCols == x_chunk_cols ? 0 : x_col + kWideChunkCols;
+      const Loan next_weight_loan = weights.lend(), next_x_loan = x_col == 0 ? x.lend() : Loan();
+      ptx::warpgroup_wait<1>();
+      end_loans();
+      weight_loan = next_weight_loan, x_loan = next_x_loan;
+    }
+    VD_NO_UNROLL
+    for (int step = 0; step * kStepCols < left; ++step) {
+      drain_and_wait();
+      ptx::warpgroup_begin();
+      start_step(step);
+      ptx::warpgroup_commit();
+    }
+    ptx::warpgroup_wait<0>();
+    ptx::warpgroup_fence(sums_);
+    end_loans();
+    weights.close();
+    x.close();
+  }
 
   /// Multiplies by a factor for each row of x.
   VD_DEVICE void scale(const float* factors) {
@@ -36,30 +84,17 @@ struct WideSums {
     for (int block = 0; block < kBlocks; ++block) {
       const Pair factor = load_pair(mine + 8 * block);
       VD_UNROLL
-      for (int i = 0; i < 4; ++i) sums[block][i] *= i % 2 == 0 ? factor.first : factor.second;
+      for (int i = 0; i < 4; ++i) sums_[block][i] *= i % 2 == 0 ? factor.first : factor.second;
     }
   }
 
   /// Each warpgroup finishes every second block, and keeps the results in its even blocks.
-  template <bool HasUps>
   VD_DEVICE void gate(GateExchange& exchange) {
-    VD_UNROLL
-    for (int round = 0; round < kBlocks / 2; ++round) {
-      const float (&given)[4] = sums[2 * round + (HasUps ? 0 : 1)];
-      exchange.blocks[round % 2][ptx::thread_index()] = {given[0], given[1], given[2], given[3]};
-      Core::sync();
-      const GateExchange::Block taken =
-          exchange.blocks[round % 2][ptx::thread_index() ^ (kComputeThreads / 2)];
-      VD_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const float kept = sums[2 * round + (HasUps ? 1 : 0)][i];
-        sums[2 * round][i] = HasUps ? silu(taken.sums[i]) * kept : silu(kept) * taken.sums[i];
-      }
-    }
+    warpgroup_index() == 0 ? gate_as<false>(exchange) : gate_as<true>(exchange);
   }
 
   /// Neighbouring weight rows lie in lanes four apart, which trade one value so that each has a pair.
-  VD_DEVICE void store(bool is_gated, const Sink& y, int first_group) {
+  VD_DEVICE void store(bool is_gated, const Sink& y) {
     const int rows = y.rows(), cols = y.cols();
     const bool is_odd = lane_index() / 4 % 2 != 0;
     each_block(is_gated, [&](int /*block*/, float (&four)[4]) {
@@ -73,11 +108,10 @@ struct WideSums {
     });
     const auto put_all = [&](const Writer& writer) {
       // These are made inside the loop over the stores, or all that follows from them is hoisted and spilled.
-      ptx::warpgroup_fence(sums);
+      ptx::warpgroup_fence(sums_);
       const int eight = 8 * warpgroup_index(), group_cols = is_gated ? kGateRun : kWeightGroup;
       const int first_row = (is_gated ? eight : 0) + lane_index() % 4 * 2 + lane_index() / 4 % 2;
-      const int col =
-          (is_gated ? 0 : eight) + (first_group + Core::warp() % 4 * 2) * group_cols + lane_index() / 8 * 2;
+      const int col = (is_gated ? 0 : eight) + Core::warp() % 4 * 2 * group_cols + lane_index() / 8 * 2;
       const int first_rows = col < cols ? rows : 0, second_rows = col + group_cols < cols ? rows : 0;
       each_block(is_gated, [&](int block, const float (&four)[4]) {
         const int row = first_row + 8 * block;
@@ -88,97 +122,38 @@ struct WideSums {
     y.write([&](const Writer& writer) { writer.specialized(put_all); });
   }
 
+ private:
+  static constexpr int kBlocks = Rows / 8, kStepCols = 16;
+
+  VD_DEVICE static int warpgroup_index() { return Core::warp() / 4; }
+
+  template <bool HasUps>
+  VD_DEVICE void gate_as(GateExchange& exchange) {
+    VD_UNROLL
+    for (int round = 0; round < kBlocks / 2; ++round) {
+      const float (&given)[4] = sums_[2 * round + (HasUps ? 0 : 1)];
+      exchange.blocks[round % 2][ptx::thread_index()] = {given[0], given[1], given[2], given[3]};
+      Core::sync();
+      const GateExchange::Block taken =
+          exchange.blocks[round % 2][ptx::thread_index() ^ (kComputeThreads / 2)];
+      VD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float kept = sums_[2 * round + (HasUps ? 1 : 0)][i];
+        sums_[2 * round][i] = HasUps ? silu(taken.sums[i]) * kept : silu(kept) * taken.sums[i];
+      }
+    }
+  }
+
   template <class F>
   VD_DEVICE void each_block(bool is_gated, F f) {
     VD_UNROLL
-    for (int block = 0; block < kBlocks; block += 2) f(block, sums[block]);
+    for (int block = 0; block < kBlocks; block += 2) f(block, sums_[block]);
     if (is_gated) return;
     VD_UNROLL
-    for (int block = 1; block < kBlocks; block += 2) f(block, sums[block]);
+    for (int block = 1; block < kBlocks; block += 2) f(block, sums_[block]);
   }
 
-  float sums[kBlocks][4] = {};
+  float sums_[kBlocks][4] = {};
 };
-
-/// Adds all chunks' products to `tiles`. One chunk's are queued while those of the chunk before still run.
-/// With more than one tile, k is a whole number of chunks.
-template <int Rows, int Tiles>
-VD_DEVICE void multiply_wide(WideSums<Rows> (&tiles)[Tiles], Core::Stream<bf16>& weights,
-                             Core::Stream<bf16>& x) {
-  constexpr int kStepCols = 16;
-  const bool needs_fence = !weights.comes_in_bulk() || !x.comes_in_bulk();
-  const int x_chunk_cols = x.chunk_cols(), eight = warpgroup_index() * 8 * kUnitBytes / int{sizeof(bf16)};
-  int left = weights.cols(), x_col = 0;
-  Loan weight_loan, x_loan;
-  const auto end_loans = [&] { weight_loan.end(), x_loan.end(); };
-  const auto fence_sums = [&] {
-    VD_UNROLL
-    for (WideSums<Rows>& tile : tiles) ptx::warpgroup_fence(tile.sums);
-  };
-  const auto start_step = [&](int tile, int step) {
-    ptx::warpgroup_multiply_add<Rows>(
-        tiles[tile].sums,
-        {weights.landed() + eight, kWeightGroup * kUnitBytes, kWeightGroup * kWideChunkCols * 2},
-        {x.landed() + x_col * Rows, Rows * kUnitBytes, 8 * kUnitBytes}, step);
-  };
-  // A ring may have no slot but the one on loan.
-  const auto drain_and_wait = [&] {
-    ptx::warpgroup_wait<0>();
-    end_loans();
-    weights.front();
-    x.front();
-    if (needs_fence) ptx::fence_async_shared();
-  };
-
-  fence_sums();
-  VD_NO_UNROLL
-  for (; left >= kWideChunkCols; left -= kWideChunkCols) {
-    VD_UNROLL
-    for (int tile = 0; tile < Tiles; ++tile) {
-      const bool has_weights = weights.has_landed(), has_x = tile > 0 || x.has_landed();
-      if (ptx::any_lane(!has_weights || !has_x || needs_fence)) [[unlikely]]
-        drain_and_wait();
-      ptx::warpgroup_begin();
-      VD_UNROLL
-      for (int step = 0; step < kWideChunkCols / kStepCols; ++step) start_step(tile, step);
-      ptx::warpgroup_commit();
-      const bool ends_step = tile == Tiles - 1;
-      if (ends_step) x_col = x_col + kWideChunkCols == x_chunk_cols ? 0 : x_col + kWideChunkCols;
-      const Loan next_weight_loan = weights.lend(), next_x_loan = ends_step && x_col == 0 ? x.lend() : Loan();
-      ptx::warpgroup_wait<1>();
-      end_loans();
-      weight_loan = next_weight_loan, x_loan = next_x_loan;
-    }
-  }
-  VD_NO_UNROLL
-  for (int step = 0; Tiles == 1 && step * kStepCols < left; ++step) {
-    drain_and_wait();
-    ptx::warpgroup_begin();
-    start_step(0, step);
-    ptx::warpgroup_commit();
-  }
-  ptx::warpgroup_wait<0>();
-  fence_sums();
-  end_loans();
-  weights.close();
-  x.close();
-}
-
-/// `norms` has a factor for each row of x, or is null. It need not be complete before the product ends.
-template <int Rows, int Tiles>
-VD_DEVICE void wide_product(Core::Stream<bf16>& weights, Core::Stream<bf16>& x, const float* norms,
-                            bool is_gated, GateExchange& exchange, const Sink& y) {
-  WideSums<Rows> tiles[Tiles];
-  multiply_wide(tiles, weights, x);
-  if (norms != nullptr) Core::sync();
-  VD_UNROLL
-  for (int index = 0; index < Tiles; ++index) {
-    WideSums<Rows>& tile = tiles[index];
-    if (norms != nullptr) tile.scale(norms);
-    if (is_gated)
-      warpgroup_index() == 0 ? tile.template gate<false>(exchange) : tile.template gate<true>(exchange);
-    tile.store(is_gated, y, index * kComputeWarps);
-  }
-}
 
 }  // namespace vdcores::gpu

@@ -60,9 +60,9 @@ struct NarrowLoraDown {
       const int col = 2 * ptx::thread_index();
       const bool has_pair = col < reduced.cols();
       const int row = has_pair ? rows[col / lora::kRankTile] : 0;
-      const Sink::Aim aim = reduced.aim(0, col);
+      const Target aim = reduced.aim(0, col);
       const gpu::NarrowProduct<Rows> product(core, factors, x, gain);
-      if (has_pair) reduced.put_pair(aim, normed(product, row, col));
+      if (has_pair) reduced.put_pair(aim, 0, col, normed(product, row, col));
     } else {
       for (int factor = 0; factor < rows.size; ++factor) {
         const cpu::Product product(factors.whole(factor), x.whole().row(rows[factor]), gain);

@@ -9,8 +9,7 @@ namespace vdcores::gpu {
 template <Copies How>
 class BulkFlow : FlowReader {
  public:
-  VD_DEVICE explicit BulkFlow(const Frame& frame)
-      : FlowReader(frame, Flow::kBulk, How == Copies::kBulk || lane_index() == 0) {}
+  VD_DEVICE explicit BulkFlow(const Frame& frame) : FlowReader(frame, Flow::kBulk) {}
 
   VD_DEVICE void run() {
     const code::Load* loads = frame_.loads + extent_.first;

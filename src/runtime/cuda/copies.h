@@ -147,9 +147,8 @@ VD_DEVICE std::byte* held_data(const Frame& frame, const code::Load& load) {
 /// A position in a flow.
 class FlowReader {
  protected:
-  VD_DEVICE FlowReader(const Frame& frame, Flow flow, bool leads)
+  VD_DEVICE FlowReader(const Frame& frame, Flow flow)
       : frame_(frame),
-        keeps_time_(leads && frame.load_stamps != nullptr),
         flow_(static_cast<int>(flow)),
         extent_(frame.cores[ptx::block_index()].flows[flow_]),
         next_(Cursor::start_of(frame.rings[flow_])) {}
@@ -179,13 +178,13 @@ class FlowReader {
 
   VD_DEVICE Place& next_place() const { return control().places[flow_ * kMaxSlots + next_.slot]; }
 
+  /// All lanes store, since a flag for the one that leads would take a register throughout.
   VD_DEVICE void stamp(uint64_t LoadStamp::* moment) const {
-    if (keeps_time_) [[unlikely]]
+    if (frame_.load_stamps != nullptr) [[unlikely]]
       frame_.load_stamps[extent_.first + index_].*moment = ptx::global_time_ns();
   }
 
   const Frame& frame_;
-  const bool keeps_time_;
   const int flow_;
   const code::Extent extent_;
   uint32_t index_ = 0;  // of the current load

@@ -50,7 +50,7 @@ template <class Handlers>
 VD_DEVICE void run_block(const Frame& frame) {
   // Where the card allows it, the memory core passes some of its registers to the compute core.
   constexpr bool kLargeTiles = has_large_tiles(Handlers{});
-  constexpr int kComputeRegisters = kLargeTiles ? 208 : 192,
+  constexpr int kComputeRegisters = kLargeTiles ? 208 : 184,
                 kMemoryRegisters = 3 * 168 - 2 * kComputeRegisters;
   const bool follows_fault = ptx::thread_index() == 0 && ptx::load_relaxed(frame.aborted) != 0;
   set_up_control(frame);

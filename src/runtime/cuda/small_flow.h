@@ -11,9 +11,7 @@ template <int MostDepth>
 class SmallFlow : FlowReader {
  public:
   VD_DEVICE SmallFlow(const Frame& frame, int warp)
-      : FlowReader(frame, Flow::kSmall, lane_index() == 0),
-        window_(control().small_loads[warp]),
-        mine_(kEveryThird << warp) {}
+      : FlowReader(frame, Flow::kSmall), window_(control().small_loads[warp]), mine_(kEveryThird << warp) {}
 
   VD_DEVICE void run() {
     uint64_t fetched = fetch(0);

@@ -81,6 +81,15 @@ TEST_P(Logits, EveryTileWidth) {
   for (const int rows : {16, 17, 64, 100, 256}) expect_right({rows}, rows);
 }
 
+// Blocks between the window's start and the first query need no mask, and take another path.
+TEST_P(Logits, BlocksOfAttentionThatAllQueriesSee) {
+  for (const int head_dim : {64, 128}) {
+    load({.layers = 1, .heads = 4, .kv_heads = 1, .head_dim = head_dim, .window = 90},
+         {.max_num_seqs = 128, .max_num_batched_tokens = 128});
+    expect_right({150}, 128);
+  }
+}
+
 // Arenas that programs shared would go stale here.
 TEST_P(Logits, BatchesOfEightThenOneThenEight) {
   load({.layers = 1});
