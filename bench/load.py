@@ -19,6 +19,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+# Made once, because it reads the certificates, which would count as latency.
+OPENER = urllib.request.build_opener()
+
 
 @dataclass
 class Turn:
@@ -33,7 +36,7 @@ def stream(url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if key := os.environ.get("OPENAI_API_KEY"):
         headers["Authorization"] = f"Bearer {key}"
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request, timeout=600) as response:
+    with OPENER.open(request, timeout=600) as response:
         for line in response:
             if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                 chunk = json.loads(data)
