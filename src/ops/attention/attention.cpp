@@ -1,6 +1,7 @@
 #include "ops/attention/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstddef>
 
@@ -103,22 +104,26 @@ class AttentionBuilder {
   }
 
   void add_append(Value qkv, Value queries, Value cache) {
+    const bool is_grouped = graph_.is_tuned() && graph_.machine().tensor_cores;
     graph_.add<RotateAndAppend>(
         name_, [=, args = args_, plan = plan_, in = operands_](Tasks<RotateAndAppend>& tasks) {
           constexpr int kChunkBytes = 16384;
           const int kv_heads = plan.shape().kv_heads, slice = (args.group + 2) * args.dim;
-          const int chunk_rows = std::clamp(ceil_div(qkv.rows * kv_heads, tasks.cores()), 1,
-                                            lesser(8, kChunkBytes / (2 * slice)));
+          const int most_rows = lesser(RotateAndAppend::kRows, kChunkBytes / (2 * slice));
+          const int fair_rows = std::clamp(ceil_div(qkv.rows * kv_heads, tasks.cores()), 1, most_rows);
+          const auto chunk_rows = static_cast<int>(std::bit_floor(static_cast<unsigned>(fair_rows)));
           const int head_blocks = std::clamp(tasks.cores() / ceil_div(qkv.rows, chunk_rows), 1, kv_heads);
-          tasks.need_scratch(chunk_rows * args.dim / 2 * int{sizeof(Rotation)});
+          tasks.need_scratch(sizeof(RotateAndAppend::Scratch));
           for (int row = 0; row < qkv.rows; row += chunk_rows)
             for (int block = 0; block < head_blocks; ++block) {
               const Span rows = Span{row, chunk_rows}.clipped(qkv.rows),
                          heads = Span{0, kv_heads}.part(block, head_blocks);
               tasks.add(
                   args, Range::table(plan.row_place(row), rows.size),
-                  qkv.at(rows, heads.scaled(slice)).in_chunks(chunk_rows, slice), in.frequencies.all(),
-                  in.q_gain.all(), in.k_gain.all(),
+                  qkv.at(rows, heads.scaled(slice))
+                      .in_groups(is_grouped ? chunk_rows : 1)
+                      .in_chunks(chunk_rows, slice),
+                  in.frequencies.all(), in.q_gain.all(), in.k_gain.all(),
                   queries.at(rows, heads.scaled(args.group * args.head_pitch())).covering(Coverage::kSparse),
                   cache.col_range(heads.scaled(2 * args.dim)).covering(Coverage::kSparse));
             }

@@ -142,9 +142,9 @@ int cache_row(const StepTable& table, const AttentionSequence& sequence, int pos
 }  // namespace
 
 void AttentionShape::check() const {
-  require(kv_heads > 0 && heads % kv_heads == 0 && group() >= 1 && group() <= 16,
+  require(kv_heads > 0 && heads % kv_heads == 0 && group() >= 1 && group() <= kLargestGroup,
           "attention takes 1 to 16 query heads for each KV head, not {} for {}", heads, kv_heads);
-  require(dim >= 16 && dim <= 128 && dim % 16 == 0,
+  require(dim >= 16 && dim <= kLargestHead && dim % 16 == 0,
           "attention takes heads of 16 to 128 in steps of 16, not {}", dim);
 }
 

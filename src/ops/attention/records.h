@@ -10,6 +10,10 @@ namespace vdcores {
 /// head the columns of its key and then of its value.
 constexpr int kPageRows = 16;
 
+constexpr int kLargestHead = 128;
+/// The most query heads of one KV head.
+constexpr int kLargestGroup = 16;
+
 /// The variant of a handler that takes its head size and group from its arguments.
 constexpr int kAnyHeads = 0;
 

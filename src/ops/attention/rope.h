@@ -18,6 +18,20 @@ struct HeadRotator {
     return {by.cos * args.rope_scale, by.sin * args.rope_scale};
   }
 
+  /// Of head `index` of a slice, or null.
+  VD_DEVICE const bf16* gain_of(int index) const {
+    return !q_gain || index > args.group ? nullptr : index < args.group ? q_gain.values() : k_gain.values();
+  }
+
+  /// Turns two neighbouring columns with their partners in the upper half, unless they are a value's.
+  VD_DEVICE static void rotate(Pair& low, Pair& high, Rotation first, Rotation second, bool is_value) {
+    const Pair cos = is_value ? Pair{1, 1} : Pair{first.cos, second.cos};
+    const Pair sin = is_value ? Pair{0, 0} : Pair{first.sin, second.sin};
+    const Pair turned_low = low * cos + high * sin * -1;
+    high = high * cos + low * sin;
+    low = turned_low;
+  }
+
   /// Calls `put(col, pair)` for all of head `index` of a slice. A value is passed on as it is. A query or
   /// key is RMS-normed if it has a gain, and then rotated by the token's `turns`.
   template <class Team, class Put>
@@ -25,7 +39,7 @@ struct HeadRotator {
     const int dim = args.dim, half = dim / 2;
     const bf16* head = slice + index * dim;
     const bool is_value = index > args.group;
-    const bf16* gain = !q_gain || is_value ? nullptr : index < args.group ? q_gain.values() : k_gain.values();
+    const bf16* gain = gain_of(index);
     float scale = 1;
     if (gain != nullptr) {
       float squares = 0;
@@ -39,54 +53,78 @@ struct HeadRotator {
     team.each(half / 2, [&](int pair) {
       const int col = 2 * pair;
       Pair low = load_pair(head + col), high = load_pair(head + col + half);
-      const Rotation first = turns[col], second = turns[col + 1];
       if (gain != nullptr)
         low = low * load_pair(gain + col) * scale, high = high * load_pair(gain + col + half) * scale;
-      const Pair cos = is_value ? Pair{1, 1} : Pair{first.cos, second.cos};
-      const Pair sin = is_value ? Pair{0, 0} : Pair{first.sin, second.sin};
-      put(col, low * cos + high * sin * -1);
-      put(col + half, high * cos + low * sin);
+      rotate(low, high, turns[col], turns[col + 1], is_value);
+      put(col, low);
+      put(col + half, high);
     });
   }
 };
 
-/// Rotates queries and keys, and appends keys and values to the cache. A chunk is a KV head's slice of some
-/// rows.
+/// Rotates queries and keys, and appends keys and values to the cache. A chunk is a KV head's slice of all
+/// the task's rows. Neighbouring threads take neighbouring rows, which is how pages lie.
 struct RotateAndAppend {
   static constexpr auto kName = "rotate_and_append";
+  static constexpr int kRows = 8;
   using Args = AttentionArgs;
+  struct Scratch {
+    Rotation turns[kLargestHead / 2][kRows];
+    float scales[kLargestGroup + 1][kRows];
+  };
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, Records<RowPlace> places, Stream<bf16, Core> qkv,
                       Held<float> frequencies, Held<bf16> q_gain, Held<bf16> k_gain, Sink queries,
                       Sink cache) {
-    const HeadRotator rotate{args, q_gain, k_gain};
-    const int heads = args.group + 2, half = args.dim / 2;
-    auto* turns = core.template scratch<Rotation>();
-    core.each(places.size, half, [&](int row, int index) {
-      turns[row * half + index] = rotate.turn(frequencies, places[row].position, index);
+    const HeadRotator rotator{args, q_gain, k_gain};
+    const int dim = args.dim, half = dim / 2, group = args.group, octets = half / Octet::kSize;
+    Scratch& scratch = *core.template scratch<Scratch>();
+    const auto each_row_of = [&](int count, auto f) {
+      core.each(count * kRows, [&](unsigned item) {
+        if (const int row = item % kRows; row < places.size) f(row, static_cast<int>(item / kRows));
+      });
+    };
+    each_row_of(half, [&](int row, int index) {
+      scratch.turns[index][row] = rotator.turn(frequencies, places[row].position, index);
     });
-    core.sync();
+    const float heads_per_octet = quotient(1, static_cast<float>(octets));
     for (int kv_head = 0; qkv.has_next(); ++kv_head) {
       const Tile<bf16> tile = qkv.next();
-      // With few rows, a row's heads go to different teams.
-      const int ways = tile.rows < 4 ? 8 : 1;
-      core.each_team(tile.rows * ways, [&](auto& team, int item) {
-        const int row = ways == 1 ? item : item / 8, cache_row = places[row].cache_row;
+      each_row_of(q_gain ? group + 1 : 0, [&](int row, int head) {
+        float squares = 0;
+        for (int col = 0; col < dim; col += Octet::kSize)
+          squares += sum_of_squares(tile.octet(row, head * dim + col));
+        scratch.scales[head][row] = inverse_sqrt(quotient(squares, static_cast<float>(dim)) + args.eps);
+      });
+      if (q_gain || kv_head == 0) core.sync();
+      each_row_of((group + 2) * octets, [&](int row, int octet) {
+        const int cache_row = places[row].cache_row;
         if (cache_row < 0) return;
-        const auto rotate_into = [&](const Sink& sink, int first, int end, int to_row, int to_col,
-                                     int pitch) {
+        const int head = static_cast<int>((static_cast<float>(octet) + 0.5F) * heads_per_octet);
+        const int col = (octet - head * octets) * Octet::kSize;
+        Octet low = tile.octet(row, head * dim + col), high = tile.octet(row, head * dim + half + col);
+        if (const bf16* gain = rotator.gain_of(head)) {
+          const auto normed = [scale = scratch.scales[head][row]](Pair value, Pair factor) {
+            return value * factor * scale;
+          };
+          low = zip(low, load_octet(gain + col), normed),
+          high = zip(high, load_octet(gain + half + col), normed);
+        }
+        VD_UNROLL
+        for (int i = 0; i < Octet::kSize / 2; ++i)
+          HeadRotator::rotate(low.pairs[i], high.pairs[i], scratch.turns[col + 2 * i][row],
+                              scratch.turns[col + 2 * i + 1][row], head > group);
+        const auto put = [&](const Sink& sink, int to_row, int to_col) {
           sink.write([&](const Writer& writer) {
-            for (int index = first; index < end; ++index)
-              if (ways == 1 || index % 8 == item % 8)
-                rotate(team, tile.at(row, 0), index, turns + row * half, [&](int col, Pair values) {
-                  writer.put_pair(to_row, to_col + (index - first) * pitch + col, values);
-                });
+            writer.put_octet(to_row, to_col + col, low, Octet::kSize);
+            writer.put_octet(to_row, to_col + half + col, high, Octet::kSize);
           });
         };
-        rotate_into(queries, 0, args.group, row, kv_head * args.group * args.head_pitch(), args.head_pitch());
-        rotate_into(cache, args.group, heads, cache_row, kv_head * 2 * args.dim, args.dim);
+        head < group ? put(queries, row, (kv_head * group + head) * args.head_pitch())
+                     : put(cache, cache_row, (2 * kv_head + head - group) * dim);
       });
+      if (q_gain) core.sync();
     }
   }
 };
