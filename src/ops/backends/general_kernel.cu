@@ -1,12 +1,8 @@
-#include "ops/backends/kernels.h"
+#include "ops/backends/instantiate.cuh"
 #include "ops/general_registry.h"
-#include "runtime/cuda/kernel.h"
 
 namespace vdcores {
 
-gpu::Kernel general_kernel() {
-  return {gpu::names_of(GeneralHandlers{}),
-          reinterpret_cast<const void*>(&gpu::virtual_cores<GeneralHandlers>)};
-}
+gpu::Kernel general_kernel() { return instantiate<GeneralHandlers>(); }
 
 }  // namespace vdcores

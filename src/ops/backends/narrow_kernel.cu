@@ -1,12 +1,8 @@
-#include "ops/backends/kernels.h"
+#include "ops/backends/instantiate.cuh"
 #include "ops/registry.h"
-#include "runtime/cuda/kernel.h"
 
 namespace vdcores {
 
-gpu::Kernel narrow_kernel() {
-  return {gpu::names_of(NarrowHandlers{}),
-          reinterpret_cast<const void*>(&gpu::virtual_cores<NarrowHandlers>)};
-}
+gpu::Kernel narrow_kernel() { return instantiate<NarrowHandlers>(); }
 
 }  // namespace vdcores

@@ -1,11 +1,8 @@
-#include "ops/backends/kernels.h"
+#include "ops/backends/instantiate.cuh"
 #include "ops/registry.h"
-#include "runtime/cuda/kernel.h"
 
 namespace vdcores {
 
-gpu::Kernel wide_kernel() {
-  return {gpu::names_of(WideHandlers{}), reinterpret_cast<const void*>(&gpu::virtual_cores<WideHandlers>)};
-}
+gpu::Kernel wide_kernel() { return instantiate<WideHandlers>(); }
 
 }  // namespace vdcores

@@ -9,7 +9,7 @@ namespace vdcores::gpu {
 template <Copies How>
 class BulkFlow : FlowReader {
  public:
-  VD_DEVICE explicit BulkFlow(const Frame& frame) : FlowReader(frame, Flow::kBulk) {}
+  VD_DEVICE BulkFlow(const Frame& frame, bool may_trace) : FlowReader(frame, may_trace, Flow::kBulk) {}
 
   VD_DEVICE void run() {
     const code::Load* loads = frame_.loads + extent_.first;

@@ -50,7 +50,7 @@ class Core {
   template <class T>
   class Stream;
 
-  VD_DEVICE explicit Core(const Frame& frame) : frame_(frame) {}
+  VD_DEVICE Core(const Frame& frame, bool may_trace) : frame_(frame), may_trace_(may_trace) {}
 
   VD_DEVICE static int warp() {
     return static_cast<int>(static_cast<unsigned>(ptx::thread_index()) / ptx::kWarpSize);
@@ -177,7 +177,7 @@ class Core {
     count_time(cause, 1);
   }
 
-  VD_DEVICE bool keeps_time() const { return frame_.task_stamps != nullptr && leads(); }
+  VD_DEVICE bool keeps_time() const { return may_trace_ && frame_.task_stamps != nullptr && leads(); }
 
   VD_DEVICE void count_time(int cause, int sign) const {
     if (keeps_time()) [[unlikely]]
@@ -201,6 +201,7 @@ class Core {
   }
 
   const Frame& frame_;
+  const bool may_trace_;
 };
 
 }  // namespace vdcores::gpu

@@ -147,8 +147,9 @@ VD_DEVICE std::byte* held_data(const Frame& frame, const code::Load& load) {
 /// A position in a flow.
 class FlowReader {
  protected:
-  VD_DEVICE FlowReader(const Frame& frame, Flow flow)
+  VD_DEVICE FlowReader(const Frame& frame, bool may_trace, Flow flow)
       : frame_(frame),
+        may_trace_(may_trace),
         flow_(static_cast<int>(flow)),
         extent_(frame.cores[ptx::block_index()].flows[flow_]),
         next_(Cursor::start_of(frame.rings[flow_])) {}
@@ -180,11 +181,12 @@ class FlowReader {
 
   /// All lanes store, since a flag for the one that leads would take a register throughout.
   VD_DEVICE void stamp(uint64_t LoadStamp::* moment) const {
-    if (frame_.load_stamps != nullptr) [[unlikely]]
+    if (may_trace_ && frame_.load_stamps != nullptr) [[unlikely]]
       frame_.load_stamps[extent_.first + index_].*moment = ptx::global_time_ns();
   }
 
   const Frame& frame_;
+  const bool may_trace_;
   const int flow_;
   const code::Extent extent_;
   uint32_t index_ = 0;  // of the current load

@@ -51,15 +51,15 @@ cudaDeviceProp open_device(int device, const std::vector<Kernel>& kernels) {
   require(card.major >= 8, "{} is sm_{}{}, and VDCores needs sm_80 or newer", card.name, card.major,
           card.minor);
   check(cudaSetDevice(device), "open the GPU");
-  for (const Kernel& kernel : kernels) {
-    const cudaError_t found =
-        cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(card.sharedMemPerBlockOptin));
-    cudaGetLastError();
-    require(found == cudaSuccess,
-            "this build has no code for {} ({}); build with -DVDCORES_CUDA_ARCHITECTURES={}{}", card.name,
-            cudaGetErrorString(found), card.major, card.minor);
-  }
+  for (const Kernel& kernel : kernels)
+    for (const void* function : {kernel.function, kernel.untraced}) {
+      const cudaError_t found = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                     static_cast<int>(card.sharedMemPerBlockOptin));
+      cudaGetLastError();
+      require(found == cudaSuccess,
+              "this build has no code for {} ({}); build with -DVDCORES_CUDA_ARCHITECTURES={}{}", card.name,
+              cudaGetErrorString(found), card.major, card.minor);
+    }
   return card;
 }
 
@@ -174,8 +174,9 @@ class CudaBackend final : public Backend {
 
     // A cooperative launch makes all blocks resident at once, or fails.
     void* arguments[] = {&frame};
-    check(cudaLaunchCooperativeKernel(kernels_[set].function, dim3(cores), dim3(kThreads), arguments,
-                                      frame.shared_bytes, run_stream_),
+    const void* function = frame.task_stamps != nullptr ? kernels_[set].function : kernels_[set].untraced;
+    check(cudaLaunchCooperativeKernel(function, dim3(cores), dim3(kThreads), arguments, frame.shared_bytes,
+                                      run_stream_),
           "launch the virtual cores");
     check(cudaEventRecord(slot.ended.get(), run_stream_), "record an event");
     ++started_;

@@ -13,6 +13,7 @@ namespace vdcores::gpu {
 struct Kernel {
   Backend::HandlerSet handlers;
   const void* function = nullptr;
+  const void* untraced = function;  // may be compiled without the stamps
 };
 
 template <class... Handler>

@@ -46,7 +46,8 @@ constexpr bool has_large_tiles(TypeList<Handler...> /*handlers*/) {
   return (requires { Handler::kHasLargeTiles; } || ...);
 }
 
-template <class Handlers>
+/// Even asking whether a run is traced costs 1 to 3%, so kernels come without `MayTrace` too.
+template <class Handlers, bool MayTrace = true>
 VD_DEVICE void run_block(const Frame& frame) {
   // Where the card allows it, the memory core passes some of its registers to the compute core.
   constexpr bool kLargeTiles = has_large_tiles(Handlers{});
@@ -59,23 +60,23 @@ VD_DEVICE void run_block(const Frame& frame) {
   const int warp = Core::warp();
   if (warp < kComputeWarps) {
     ptx::warpgroup_take_registers<kComputeRegisters>();
-    Core(frame).run<Handlers>();
+    Core(frame, MayTrace).run<Handlers>();
     return;
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
   if (warp < kComputeWarps + kSmallWarps) {
-    SmallFlow<kLargeTiles ? 4 : 16>(frame, warp - kComputeWarps).run();
+    SmallFlow<kLargeTiles ? 4 : 16>(frame, MayTrace, warp - kComputeWarps).run();
   } else if (!frame.bulk_copies) {
-    BulkFlow<Copies::kByLanes>(frame).run();
+    BulkFlow<Copies::kByLanes>(frame, MayTrace).run();
   } else if (ptx::elect_one()) {  // the other lanes leave: waiting, they would take turns with this one
-    BulkFlow<Copies::kBulk>(frame).run();
+    BulkFlow<Copies::kBulk>(frame, MayTrace).run();
   }
 }
 
 #ifdef __CUDACC__
-template <class Handlers>
+template <class Handlers, bool MayTrace = true>
 __global__ void __launch_bounds__(kThreads, 1) virtual_cores(const __grid_constant__ Frame frame) {
-  run_block<Handlers>(frame);
+  run_block<Handlers, MayTrace>(frame);
 }
 #endif
 

@@ -10,8 +10,10 @@ namespace vdcores::gpu {
 template <int MostDepth>
 class SmallFlow : FlowReader {
  public:
-  VD_DEVICE SmallFlow(const Frame& frame, int warp)
-      : FlowReader(frame, Flow::kSmall), window_(control().small_loads[warp]), mine_(kEveryThird << warp) {}
+  VD_DEVICE SmallFlow(const Frame& frame, bool may_trace, int warp)
+      : FlowReader(frame, may_trace, Flow::kSmall),
+        window_(control().small_loads[warp]),
+        mine_(kEveryThird << warp) {}
 
   VD_DEVICE void run() {
     uint64_t fetched = fetch(0);
