@@ -26,7 +26,7 @@ struct GateExchange {
 template <int Rows>
 class WideSums {
  public:
-  /// One chunk's products are queued while those of the chunk before still run.
+  /// Does the whole product. One chunk's products are queued while those of the chunk before still run.
   VD_DEVICE WideSums(Core::Stream<bf16>& weights, Core::Stream<bf16>& x) {
     const bool needs_fence = !weights.comes_in_bulk() || !x.comes_in_bulk();
     const int x_chunk_cols = x.chunk_cols(), eight = warpgroup_index() * 8 * kUnitBytes / int{sizeof(bf16)};
@@ -38,10 +38,13 @@ class WideSums {
           sums_, {weights.landed() + eight, kWeightGroup * kUnitBytes, kWeightGroup * kWideChunkCols * 2},
           {x.landed() + x_col * Rows, Rows * kUnitBytes, 8 * kUnitBytes}, step);
     };
-    // A ring may have no slot but the one on loan.
-    const auto drain_and_wait = [&] {
-      ptx::warpgroup_wait<0>();
-      end_loans();
+    // A warpgroup must wait as one, so this cannot depend on what each warp has seen land.
+    const bool has_spare_slots = weights.slots() > 1 && x.slots() > 1;
+    const auto await_chunks = [&] {
+      if (!has_spare_slots) [[unlikely]] {
+        ptx::warpgroup_wait<0>();
+        end_loans();
+      }
       weights.front();
       x.front();
       if (needs_fence) ptx::fence_async_shared();
@@ -50,9 +53,7 @@ class WideSums {
     ptx::warpgroup_fence(sums_);
     VD_NO_UNROLL
     for (; left >= kWideChunkCols; left -= kWideChunkCols) {
-      const bool has_weights = weights.has_landed(), has_x = x.has_landed();
-      if (ptx::any_lane(!has_weights || !has_x || needs_fence)) [[unlikely]]
-        drain_and_wait();
+      await_chunks();
       ptx::warpgroup_begin();
       VD_UNROLL
       for (int step = 0; step < kWideChunkCols / kStepCols; ++step) start_step(step);
@@ -65,7 +66,7 @@ class WideSums {
     }
     VD_NO_UNROLL
     for (int step = 0; step * kStepCols < left; ++step) {
-      drain_and_wait();
+      await_chunks();
       ptx::warpgroup_begin();
       start_step(step);
       ptx::warpgroup_commit();

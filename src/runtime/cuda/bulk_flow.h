@@ -119,7 +119,7 @@ class BulkFlow : FlowReader {
 
   Cursor landed_ = next_;  // the oldest chunk that is not known to have landed
   uint32_t in_flight_ = 0;
-  bool may_prefetch_ = false;  // once in a run
+  bool may_prefetch_ = false;  // once for each `Run` of a load
 };
 
 }  // namespace vdcores::gpu

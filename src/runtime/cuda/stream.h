@@ -70,6 +70,7 @@ class Core::Stream {
   /// If not, threads write the chunks, and a fence must come before the tensor cores read them in place.
   VD_DEVICE bool comes_in_bulk() const { return input_.in_bulk; }
   VD_DEVICE bool empty() const { return left_ == 0; }
+  VD_DEVICE int slots() const { return static_cast<int>(at_.slots); }
 
   VD_DEVICE void next_run() {
     skip_rest();
@@ -89,9 +90,7 @@ class Core::Stream {
     --left_;
   }
 
-  /// Whether `front` would return at once, in a stream that has not been dealt.
-  VD_DEVICE bool has_landed() const { return ptx::barrier_test(&place(at_).full, at_.parity()); }
-  /// The current chunk, which has landed.
+  /// The current chunk, for which this warp has waited.
   VD_DEVICE const T* landed() const { return reinterpret_cast<const T*>(at_.data()); }
 
   /// Passes the current chunk, which only warpgroup products read, and keeps its slot until they have.

@@ -8,8 +8,8 @@
 //   warpgroup_wait<0>();  // only now may `sums` be read, and `a` and `b` overwritten
 //   warpgroup_fence(sums);
 //
-// `wgmma` reads shared memory as bulk copies write it, through the asynchronous proxy: a thread that
-// wrote an operand in any other way calls `fence_async_shared` before it signals the warpgroup.
+// `wgmma` reads shared memory as bulk copies write it, through the asynchronous proxy: where an
+// operand was written in any other way, `fence_async_shared` must come between the writes and the product.
 #pragma once
 
 #include <cstddef>
