@@ -113,10 +113,11 @@ void count_slots(SharedPlan& shared, int room, double small_part, const Schedule
   auto& [bulk, small] = shared.rings;
   const int most_small = std::clamp((room - kFewestSlots * bulk.slot_bytes) / small.slot_bytes, 1, kMaxSlots);
   small.slots = static_cast<int>(std::lround(room * small_part / small.slot_bytes));
-  // Activations come from L2, so a few large slots cover their latency.
+  // Activations come from L2, so a few large slots cover their latency, and weights need as many.
   constexpr int kMostLargeSlots = 5;
-  small.slots = small.slot_bytes < bulk.slot_bytes ? round_up(small.slots, kSmallWarps)
-                                                   : std::min(small.slots, kMostLargeSlots);
+  small.slots = small.slot_bytes < bulk.slot_bytes
+                    ? round_up(small.slots, kSmallWarps)
+                    : std::min({small.slots, kMostLargeSlots, room / (small.slot_bytes + bulk.slot_bytes)});
   small.slots = std::min(std::max(small.slots, kSmallWarps), most_small);
   if (schedule.small_slots > 0) small.slots = schedule.small_slots;
   bulk.slots = std::min(kMaxSlots, (room - small.bytes()) / bulk.slot_bytes);
@@ -132,7 +133,8 @@ void allocate_shared(Program& program, const Schedule& schedule) {
   const double small_part = size_slots(program);
   // Where activations are much of the traffic, L2 has neither room nor bandwidth to spare.
   constexpr int kPrefetched = 12;
-  if (schedule.prefetch && program.pacing.ahead_in_flight > 0 && small_part < 0.3)
+  constexpr double kMuch = 0.3;
+  if (schedule.prefetch && program.pacing.ahead_in_flight > 0 && small_part < kMuch)
     program.pacing.prefetched = kPrefetched;
 
   std::vector<std::vector<Tenancy>> held;

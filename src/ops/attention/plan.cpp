@@ -27,9 +27,12 @@ int64_t cost_of(const Piece& piece) {
 
 /// Calls `visit(sequence, row, piece)` for KV head 0 of every uncut piece, with its positions set.
 template <class Visit>
-void each_whole_piece(const AttentionShape& shape, std::span<const AttentionSequence> sequences,
+void each_whole_piece(const AttentionShape& shape, std::span<const AttentionSequence> sequences, int cores,
                       Visit visit) {
-  const int most_tokens = kTilesPerPiece * AttentionArgs{.group = shape.group()}.tile_tokens();
+  // Where cores would stay idle, a piece gets one warpgroup instead of two, and ends sooner.
+  int most_tokens = kTilesPerPiece * AttentionArgs{.group = shape.group()}.tile_tokens(), halves = 0;
+  for (const AttentionSequence& sequence : sequences) halves += ceil_div(sequence.rows, most_tokens / 2);
+  if (halves * shape.kv_heads <= cores) most_tokens /= 2;
   int first_row = 0;
   for (const AttentionSequence& sequence : sequences) {
     for (int token = 0; token < sequence.rows; token += most_tokens) {
@@ -164,7 +167,7 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, AttentionMode mode, in
 int64_t AttentionPlan::imbalance_bytes(const AttentionShape& shape,
                                        std::span<const AttentionSequence> sequences, int cores) {
   int64_t count = 0, total = 0, longest = 0, shortest = INT64_MAX;
-  each_whole_piece(shape, sequences, [&](const AttentionSequence&, const Piece& piece) {
+  each_whole_piece(shape, sequences, cores, [&](const AttentionSequence&, const Piece& piece) {
     total += shape.kv_heads * cost_of(piece);
     if (piece.queries.count > 1) return;
     count += shape.kv_heads;
@@ -198,7 +201,7 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
   for (; row < rows_; ++row) table.set(row_place(row), RowPlace{0, -1});
 
   std::vector<Dealt> pieces;
-  each_whole_piece(shape_, sequences, [&](const AttentionSequence& sequence, Piece piece) {
+  each_whole_piece(shape_, sequences, shares_, [&](const AttentionSequence& sequence, Piece piece) {
     if (is_decode()) piece.cache_row = cache_row(table, sequence, piece.position);
     piece.out_row = piece.queries.first;
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
