@@ -47,6 +47,11 @@ VD_SHARED float inverse_sqrt(float x) {
 #endif
 }
 
+/// What an RMS norm multiplies a row by, apart from its gain.
+VD_SHARED float rms_factor(float squares, float inverse_cols, float eps) {
+  return inverse_sqrt(squares * inverse_cols + eps);
+}
+
 VD_SHARED float silu(float x) { return quotient(x, 1 + exponential(-x)); }
 
 struct alignas(8) Rotation {

@@ -92,17 +92,17 @@ class Graph {
     for (size_t node = first; node < nodes_.size(); ++node) nodes_[node].phase = static_cast<int>(first);
   }
 
-  /// Keeps the operators from `nodes()[first]` on to some cores, unless the schedule names others.
-  void confine(size_t first, Span cores) {
-    for (size_t node = first; node < nodes_.size(); ++node) nodes_[node].cores = cores;
+  /// Runs some of `nodes()` on these cores, unless the schedule names others.
+  void confine(Span nodes, Span cores) {
+    for (int node = nodes.begin; node < nodes.end(); ++node) nodes_[node].cores = cores;
   }
 
   /// Gives the last operator `count` cores that the one before it leaves alone. They can then prepare for
   /// it, and their rings hold its chunks, while that one runs.
   void dedicate_cores(int count) {
     if (nodes_.size() < 2 || nodes_.end()[-2].phase != std::ssize(nodes_) - 2) return;
-    confine(nodes_.size() - 2, {count, machine_.cores - count});
-    confine(nodes_.size() - 1, {0, count});
+    nodes_.end()[-1].cores = {0, count};
+    nodes_.end()[-2].cores = {count, machine_.cores - count};
   }
 
   const Machine& machine() const { return machine_; }

@@ -6,6 +6,9 @@
 
 namespace vdcores {
 
+/// What operators aim for in one chunk. A ring's slots all have the size of its largest.
+constexpr int kChunkBytes = 16384;
+
 /// How much of its range a task writes.
 enum class Coverage : uint8_t {
   kAll,

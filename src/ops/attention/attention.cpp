@@ -107,7 +107,6 @@ class AttentionBuilder {
     const bool is_grouped = graph_.is_tuned() && graph_.machine().tensor_cores;
     graph_.add<RotateAndAppend>(
         name_, [=, args = args_, plan = plan_, in = operands_](Tasks<RotateAndAppend>& tasks) {
-          constexpr int kChunkBytes = 16384;
           const int kv_heads = plan.shape().kv_heads, slice = (args.group + 2) * args.dim;
           const int most_rows = lesser(RotateAndAppend::kRows, kChunkBytes / (2 * slice));
           const int fair_rows = std::clamp(ceil_div(qkv.rows * kv_heads, tasks.cores()), 1, most_rows);
@@ -132,7 +131,7 @@ class AttentionBuilder {
 
   void add_merge(Value partials, Value mixed) {
     graph_.add<MergeAttention>(name_, [=, args = args_, plan = plan_](Tasks<MergeAttention>& tasks) {
-      constexpr int kChunkBytes = 4096;
+      constexpr int kSmallChunkBytes = 4096;
       const int kv_heads = plan.shape().kv_heads;
       // Few rows have many partial results each, so their heads are merged on different cores.
       const int head_blocks = std::clamp(tasks.cores() / (plan.merge_blocks() * kv_heads), 1, args.group);
@@ -149,7 +148,7 @@ class AttentionBuilder {
             const Range to = mixed.at(plan.merge_rows(block),
                                       Span{kv_head * args.group + heads.begin, heads.size}.scaled(args.dim));
             tasks.add(args, Range::table(list),
-                      gathered.in_chunks(greater(1, kChunkBytes / (4 * cols.size)), cols.size),
+                      gathered.in_chunks(greater(1, kSmallChunkBytes / (4 * cols.size)), cols.size),
                       to.covering(plan.is_decode() ? Coverage::kAll : Coverage::kSparse));
           }
     });

@@ -35,7 +35,7 @@ struct NarrowLinear {
       const Pair first = product.pair(row, weight_row_),
                  up = product.pair(row, weight_row_ + (args_.gate ? kGateRun : 0));
       // RMS norm is one factor for each row, so it can follow the product instead of preceding it.
-      const float norm = inverse_sqrt(product.squares(row) * args_.inverse_cols + args_.eps),
+      const float norm = rms_factor(product.squares(row), args_.inverse_cols, args_.eps),
                   scale = is_normed_ ? norm : 1;
       const Pair value = first * scale + bias_;
       return (args_.gate ? gated(value, up * scale + up_bias_) : value) + addend_;

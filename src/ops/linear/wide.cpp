@@ -12,8 +12,6 @@
 namespace vdcores {
 namespace {
 
-constexpr int kSlotBytes = 16384;
-
 /// How a wide product is cut.
 struct WideTiling {
   static constexpr int kMostRows = 256, kMostParts = 8, kShortestPart = 256;
@@ -41,41 +39,42 @@ struct WideTiling {
 
 /// The operator that finishes a product. It offers to begin the norm of a later one, which saves that a hop.
 struct Finishing {
-  static constexpr int kMostRows = 8, kMostHeldCols = 4096;
+  static constexpr int kMostTaskRows = 8, kMostHeldCols = 4096;
 
   Finishing(const Graph& graph, const LinearOperands& linear, Value parts, const WideTiling& tiling,
             int cores)
       : operands(linear), products(parts) {
     const int tile_bytes = tiling.parts * tiling.height * (linear.options.rounds_parts ? 2 : 4);
-    const auto fitting = static_cast<unsigned>(std::clamp(kSlotBytes / tile_bytes, 1, kMostRows));
+    const auto fitting = static_cast<unsigned>(std::clamp(kChunkBytes / tile_bytes, 1, kMostTaskRows));
     args = {tiling.parts, tiling.height, std::countr_zero(std::bit_floor(fitting)), linear.options.gate};
-    group = graph.machine().tensor_cores ? rows() : 1;
+    group = graph.machine().tensor_cores ? task_rows() : 1;
     // A task has few stores, so a user's values are not asked for in yet another form.
     const Value addend = linear.options.add;
     addend_group = graph.is_tuned() && addend && !graph.is_external(addend) ? group : 1;
-    chunk_tiles = greater(1, kSlotBytes / rows() / greater(tile_bytes, tiling.height * 4));
+    chunk_tiles = greater(1, kChunkBytes / task_rows() / greater(tile_bytes, tiling.height * 4));
     tiles = tiling.tiles;
-    col_blocks = lesser(
-        tiles, greater(cores / ceil_div(linear.y.rows, rows()), ceil_div(linear.weight.rows, kMostHeldCols)));
+    col_blocks = lesser(tiles, greater(cores / ceil_div(linear.y.rows, task_rows()),
+                                       ceil_div(linear.weight.rows, kMostHeldCols)));
   }
 
-  int rows() const { return 1 << args.row_shift; }
+  int task_rows() const { return 1 << args.row_shift; }
 
   template <class Handler>
   void lower(Tasks<Handler>& tasks) const {
     const auto& [x, weight, y, options] = operands;
     const int chunk_cols = chunk_tiles * args.width;
     tasks.need_scratch(sizeof(typename Handler::Scratch));
-    for (int row = 0; row < y.rows; row += rows())
+    for (int row = 0; row < y.rows; row += task_rows())
       for (int block = 0; block < col_blocks; ++block) {
-        const Span some = Span{row, rows()}.clipped(y.rows), mine = Span{0, tiles}.part(block, col_blocks);
+        const Span some = Span{row, task_rows()}.clipped(y.rows),
+                   mine = Span{0, tiles}.part(block, col_blocks);
         const Span weight_rows = mine.scaled(args.width).clipped(weight.rows),
                    cols = operands.y_cols(weight_rows);
         const Range parts = products.at(some, mine.scaled(args.parts * args.width));
-        tasks.add(args, parts.in_groups(group).in_chunks(rows(), args.parts * chunk_cols),
+        tasks.add(args, parts.in_groups(group).in_chunks(task_rows(), args.parts * chunk_cols),
                   options.add.at(some, cols)
                       .in_groups(addend_group)
-                      .in_chunks(rows(), operands.y_cols({0, chunk_cols}).size),
+                      .in_chunks(task_rows(), operands.y_cols({0, chunk_cols}).size),
                   options.bias.col_range(weight_rows), gain.col_range(cols), y.at(some, cols),
                   gained.at(some, cols), squares.at(some, {2 * block, 2}));
       }
@@ -107,7 +106,7 @@ void lower_product(Tasks<WideProduct<Rows>>& tasks, const LinearOperands& operan
                    const WideTiling& tiling) {
   const auto& [x, weight, y, options] = operands;
   const int group = x_group(tasks.machine(), Rows);
-  const int x_chunk_cols = greater(gpu::kWideChunkCols, kSlotBytes / (Rows * 2));
+  const int x_chunk_cols = greater(gpu::kWideChunkCols, kChunkBytes / (Rows * 2));
   const Span k_chunks{0, ceil_div(x.cols, gpu::kWideChunkCols)};
   tasks.need_scratch(sizeof(typename WideProduct<Rows>::Scratch));
   int added = 0;

@@ -31,7 +31,7 @@ struct WideProduct {
     core.each(squares.rows, [&](int row) {
       float sum = 0;
       for (int col = 0; col < squares.cols; col += 2) sum += squares(row, col);
-      scratch.norms[row] = inverse_sqrt(sum * args.inverse_cols + args.eps);
+      scratch.norms[row] = rms_factor(sum, args.inverse_cols, args.eps);
     });
     const bool is_normed = squares.rows > 0;
     if constexpr (Core::kIsGpu) {

@@ -53,7 +53,7 @@ struct NarrowLoraDown {
   VD_HANDLER void run(Core& core, const Args& args, Records<int32_t> rows, Stream<bf16, Core> factors,
                       Stream<bf16, Core> x, Held<bf16> gain, Sink reduced) {
     const auto normed = [&](const auto& product, int row, int col) {
-      const float norm = inverse_sqrt(product.squares(row) * args.inverse_cols + args.eps);
+      const float norm = rms_factor(product.squares(row), args.inverse_cols, args.eps);
       return product.pair(row, col) * (gain ? norm : 1);
     };
     if constexpr (Core::kIsGpu) {

@@ -14,8 +14,6 @@ namespace {
 
 using namespace lora;
 
-constexpr int kSlotBytes = 16384;
-
 /// Row groups, which the `Run` at `run_offset` of each record of a list names.
 template <class Record>
 Gather listed_groups(int list, size_t run_offset) {
@@ -48,7 +46,7 @@ struct Projection {
     Gather gather = listed_groups<Run>(plan.tile_list(block), 0);
     gather.indexed = true;
     const int chunk_cols = lesser(cols.size, kUpChunkCols);
-    const int tiles = kSlotBytes / (chunk_cols * kRankTile * int{sizeof(bf16)});
+    const int tiles = kChunkBytes / (chunk_cols * kRankTile * int{sizeof(bf16)});
     return adapters.up.col_range(cols)
         .in_groups(kRankTile)
         .in_chunks(tiles * kRankTile, chunk_cols)
@@ -166,8 +164,9 @@ Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weigh
     graph.join_phase(first_node);
     const int cores = graph.machine().cores;
     if (const int apart = cores_for_factors(plan.factors(), weight.rows / kWeightGroup, cores); apart > 0) {
-      graph.confine(first_node, {cores - apart, apart});
-      graph.confine(first_node + 1, {0, cores - apart});
+      const int down = static_cast<int>(first_node), nodes = static_cast<int>(graph.nodes().size());
+      graph.confine({down, 1}, {cores - apart, apart});
+      graph.confine({down + 1, nodes - down - 1}, {0, cores - apart});
     }
   } else {
     projection.add_wide_up(graph, reduced, base, y);

@@ -26,7 +26,8 @@ class Passes {
  public:
   Passes(Graph& graph, int rows, int vocab, bool searches) : graph_(graph), rows_(rows), vocab_(vocab) {
     // Every slice of a row reads the histograms of all, so more than these cost more than they save.
-    const int most = lesser(searches ? 24 : 32, ceil_div(vocab, kChunkTokens / 2));
+    constexpr int kMostSlices = 32, kMostSearchedSlices = 24;
+    const int most = lesser(searches ? kMostSearchedSlices : kMostSlices, ceil_div(vocab, kChunkTokens / 2));
     slices_ = greater(ceil_div(vocab, kLongestSlice), lesser(most, graph.machine().cores / rows));
   }
 

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <set>
 
 #include "engine/runner/step_programs.h"
 #include "isa/verifier.h"
@@ -47,6 +48,18 @@ TEST(AdapterPrograms, ACoreHasOneMoreTaskInAPhaseAndWaitsForNoCounter) {
       EXPECT_GE(task.inputs[3].local, 0);
     }
   }
+}
+
+TEST(AdapterPrograms, FactorsHaveCoresOfTheirOwn) {
+  const Program program = decode_program(1);
+  for (const CoreStreams& streams : program.cores) {
+    std::set<std::string> names;
+    for (const Task& task : streams.tasks) names.insert(program.nodes[task.node].name);
+    for (const std::string& name : names)
+      EXPECT_FALSE(name.ends_with(".lora") && names.contains(name.substr(0, name.rfind('.')) + ".base"))
+          << name;
+  }
+  EXPECT_EQ(std::ranges::count(program.nodes, "lora_down<8>", &NodeInfo::handler), 2 * 4);
 }
 
 TEST(AdapterPrograms, TheLargestRankFitsASmallCard) {
