@@ -16,8 +16,8 @@
 //   scratch<T>()                      memory that lasts for one task
 //
 // A `Stream<T, Core>` has `has_next()` and `next()`, which shows every thread the next tile of the
-// range until it is called again. A range that is gathered by a list is a series of runs, and
-// `next_run()` opens each. Whatever a handler leaves unread is skipped for it.
+// range until it is called again, or until `release_tile()`. A range that is gathered by a list is a
+// series of runs, and `next_run()` opens each. Whatever a handler leaves unread is skipped for it.
 #pragma once
 
 #include <atomic>

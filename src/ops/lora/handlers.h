@@ -16,14 +16,15 @@ struct UpArgs {
   bool gate;
 };
 
-/// Goes along `cols` columns. `coefficients()` has `rows(tile)`, a bit for each row that uses a tile, and
-/// `of(tile, part, row)`, the 16 values by which the row multiplies it; it is called as late as can be.
+/// Goes along `cols` columns. `coefficients()` has `uses(tile, row)`, and `of(tile, part, row)`, the 16
+/// values by which the row multiplies the tile; it is called as late as can be.
 /// `base_at(col)` is the base product from that column on.
 template <int Rows, class Core, class Coefficients, class BaseAt>
-VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, int tiles,
-                           Coefficients coefficients, int cols, BaseAt base_at, const Sink& y) {
+VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, Coefficients coefficients,
+                           int cols, BaseAt base_at, const Sink& y) {
   using Up = std::conditional_t<Core::kIsGpu, GpuUp<Rows>, CpuUp<Rows>>;
   matrices.next_run();
+  const int tiles = matrices.rows() / kRankTile;
   VD_NO_UNROLL
   for (int col = 0; col < cols; col += kUpChunkCols) {
     Up sums(args.map, {args.first_col + col, lesser(kUpChunkCols, cols - col)});
@@ -32,6 +33,7 @@ VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, int
       const Tile<bf16> chunk = matrices.next();
       sums.add(chunk, tile, coefficients());
       tile += chunk.rows / kRankTile;
+      matrices.release_tile();  // later, its fence would wait for the stores
     }
     sums.finish(base_at(col), args.gate, y, args.gate ? col / 2 : col);
   }
@@ -78,31 +80,39 @@ struct NarrowLoraUp {
   static constexpr auto kName = "lora_up";
   using Args = lora::UpArgs;
 
+  template <class TilesOf>
   struct Coefficients {
-    const lora::TileUse* uses;
+    TilesOf tiles_of;
     const bf16* reduced;
     int parts;
 
-    VD_DEVICE int rows(int tile) const { return uses[tile].rows; }
+    VD_DEVICE bool uses(int tile, int row) const {
+      const Span tiles = tiles_of(row);
+      return static_cast<unsigned>(tile - tiles.begin) < static_cast<unsigned>(tiles.size);
+    }
     VD_DEVICE const bf16* of(int tile, int part, int /*row*/) const {
       return reduced + (tile * parts + part) * lora::kRankTile;
     }
   };
 
   template <class Core>
-  VD_HANDLER void run(Core& /*core*/, const Args& args, Records<lora::TileUse> uses,
+  VD_HANDLER void run(Core& /*core*/, const Args& args, Records<Span> tiles_by_row,
                       Stream<bf16, Core> matrices, Stream<bf16, Core> reduced, Held<float> base, Sink y) {
+    // A lane of the GPU has one row, and asks for its tiles first: the table is seldom in L1.
+    Span mine;
+    if constexpr (Core::kIsGpu) mine = tiles_by_row[lora::GpuUp<kNarrowRows>::first_row()];
+    const auto tiles_of = [&](int row) { return Core::kIsGpu ? mine : tiles_by_row[row]; };
     const bf16* values = nullptr;
     const auto coefficients = [&] {
       if (reduced.has_next()) values = reduced.next().at(0, 0);
-      return Coefficients{uses.data, values, args.parts};
+      return Coefficients<decltype(tiles_of)>{tiles_of, values, args.parts};
     };
     const auto base_at = [&](int col) {
       Tile<float> rest = base;
       rest.data = reinterpret_cast<const std::byte*>(base.at(0, col));
       return rest;
     };
-    lora::multiply_up<kNarrowRows, Core>(args, matrices, uses.size, coefficients, base.cols, base_at, y);
+    lora::multiply_up<kNarrowRows, Core>(args, matrices, coefficients, base.cols, base_at, y);
   }
 };
 
@@ -136,13 +146,13 @@ struct WideLoraUp {
   using Args = lora::UpArgs;
 
   struct Coefficients {
-    const lora::TileUse* uses;
+    const lora::TileUse* tiles;
     Tile<bf16> reduced;
     int part_cols;
 
-    VD_DEVICE int rows(int tile) const { return uses[tile].rows; }
+    VD_DEVICE bool uses(int tile, int row) const { return (tiles[tile].rows >> row & 1) != 0; }
     VD_DEVICE const bf16* of(int tile, int part, int row) const {
-      return reduced.at(row, part * part_cols + uses[tile].rank);
+      return reduced.at(row, part * part_cols + tiles[tile].rank);
     }
   };
 
@@ -151,7 +161,7 @@ struct WideLoraUp {
                       Stream<bf16, Core> matrices, Held<bf16> reduced, Stream<float, Core> base, Sink y) {
     const auto coefficients = [&] { return Coefficients{uses.data, reduced, reduced.cols / args.parts}; };
     lora::multiply_up<lora::kBlockRows, Core>(
-        args, matrices, uses.size, coefficients, base.cols(), [&](int /*col*/) { return base.next(); }, y);
+        args, matrices, coefficients, base.cols(), [&](int /*col*/) { return base.next(); }, y);
   }
 };
 

@@ -78,8 +78,8 @@ struct Projection {
         tasks.begin_share(share++);
         for (int first = mine.begin; first < mine.end(); first += kMostTiles) {
           const Span cols = Span{first, kMostTiles}.clipped(mine.end()).scaled(kWeightGroup);
-          tasks.add(up_args(cols), Range::table(plan.use_list(0)), up_matrices(0, cols), reduced.all(),
-                    base.col_range(cols), y.col_range(y_cols(cols)));
+          tasks.add(up_args(cols), Range::table(plan.row_tiles(), kNarrowRows), up_matrices(0, cols),
+                    reduced.all(), base.col_range(cols), y.col_range(y_cols(cols)));
         }
       }
     });

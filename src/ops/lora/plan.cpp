@@ -1,7 +1,6 @@
 #include "ops/lora/plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <vector>
 
 #include "ops/linear/linear.h"
@@ -11,14 +10,15 @@ namespace {
 
 using namespace lora;
 
-/// The tiles that one block of rows uses.
+constexpr int kSpanWords = sizeof(Span) / sizeof(int32_t);
+
+/// The tiles that one block of rows uses, each listed once for all its rows.
 struct BlockTiles {
-  /// With `shared`, a tile is listed once for all its rows, and otherwise once for each.
-  BlockTiles(std::span<const Span> tiles_by_row, int block, bool shared) {
+  BlockTiles(std::span<const Span> tiles_by_row, int block) {
     const Span rows = Span{block, 1}.scaled(kBlockRows).clipped(static_cast<int>(tiles_by_row.size()));
     for (int row = 0; row < rows.size; ++row) {
       const Span mine = tiles_by_row[rows.begin + row];
-      const auto first = (shared ? std::ranges::find(tiles, mine.begin) : tiles.end()) - tiles.begin();
+      const auto first = std::ranges::find(tiles, mine.begin) - tiles.begin();
       const bool is_new = first == std::ssize(tiles);
       for (int tile = 0; tile < mine.size; ++tile) {
         if (is_new) {
@@ -33,6 +33,11 @@ struct BlockTiles {
   std::vector<int32_t> tiles;
   std::vector<TileUse> uses;
 };
+
+void list_tiles(int head, std::span<const int32_t> tiles, StepTable& table) {
+  const Run run{table.append(tiles), static_cast<int32_t>(tiles.size()), 0};
+  table.set_list<Run>(head, {&run, 1});
+}
 
 // A narrow program deals its cores out by depth. A wide one only holds more, so it needs fewer sizes.
 int round_depth(int program_rows, int needed) {
@@ -49,7 +54,7 @@ LoraPlan::LoraPlan(int rows, int depth, int parts, int cores, TableLayout& layou
       depth_(depth),
       parts_(parts),
       factor_lists_(is_narrow() ? 0 : lesser(cores, factors())),
-      first_factor_(layout.reserve(is_narrow() ? 2 * factors() : 0)),
+      first_factor_(layout.reserve(is_narrow() ? 2 * factors() + kNarrowRows * kSpanWords : 0)),
       first_head_(layout.reserve((factor_lists_ + 2 * blocks()) * kHeadWords)) {}
 
 bool LoraPlan::is_narrow() const { return rows_ <= kNarrowRows; }
@@ -73,24 +78,37 @@ std::vector<int> LoraPlan::depths_for(int program_rows, int most_tiles) {
 void LoraPlan::write(std::span<const Span> tiles_by_row, StepTable& table) const {
   require(std::ssize(tiles_by_row) <= rows_ && depth_for(rows_, tiles_by_row) <= depth_,
           "a step's adapters do not fit a program for {} rows of {} rank tiles", rows_, depth_);
+  is_narrow() ? write_narrow(tiles_by_row, table) : write_wide(tiles_by_row, table);
+}
+
+void LoraPlan::write_narrow(std::span<const Span> tiles_by_row, StepTable& table) const {
+  std::vector<int32_t> tiles;
+  for (int row = 0, factor = 0; row < std::ssize(tiles_by_row); ++row) {
+    const Span mine = tiles_by_row[row];
+    table.set(row_tiles() + row * kSpanWords, Span{static_cast<int>(tiles.size()), mine.size});
+    for (int tile = mine.begin; tile < mine.end(); ++tile) {
+      tiles.push_back(tile);
+      for (int part = 0; part < parts_; ++part, ++factor) {
+        table.set(factor_group(factor), tile * parts_ + part);
+        table.set(factor_row(factor), row);
+      }
+    }
+  }
+  list_tiles(tile_list(0), tiles, table);
+}
+
+void LoraPlan::write_wide(std::span<const Span> tiles_by_row, StepTable& table) const {
   std::vector<std::vector<BlockFactor>> dealt(factor_lists_);
-  int factor = 0;
-  for (int block = 0; block < blocks(); ++block) {
-    const auto [tiles, uses] = BlockTiles(tiles_by_row, block, !is_narrow());
-    const Run run{table.append<int32_t>(tiles), static_cast<int32_t>(tiles.size()), 0};
-    table.set_list<Run>(tile_list(block), {&run, 1});
+  for (int block = 0, factor = 0; block < blocks(); ++block) {
+    const auto [tiles, uses] = BlockTiles(tiles_by_row, block);
+    list_tiles(tile_list(block), tiles, table);
     table.set_list<TileUse>(use_list(block), uses);
     for (size_t index = 0; index < tiles.size(); ++index)
       for (int part = 0; part < parts_; ++part, ++factor) {
         const Run matrix{tiles[index] * parts_ + part, 1, 0};
         const auto [rows, rank] = uses[index];
-        if (is_narrow()) {
-          table.set(factor_group(factor), matrix.first);
-          table.set(factor_row(factor), std::countr_zero(static_cast<unsigned>(rows)));
-        } else {
-          dealt[factor % factor_lists_].push_back(
-              {matrix, {block, 1, 0}, rows, part * depth_ * kRankTile + rank});
-        }
+        dealt[factor % factor_lists_].push_back(
+            {matrix, {block, 1, 0}, rows, part * depth_ * kRankTile + rank});
       }
   }
   for (int list = 0; list < std::ssize(dealt); ++list)

@@ -37,12 +37,14 @@ class LoraPlan {
   /// Words that give a narrow program's factors their row group in the down pool, and their row.
   int factor_group(int index) const { return first_factor_ + index; }
   int factor_row(int index) const { return first_factor_ + factors() + index; }
+  /// A `Span` of the tile list for each of `kNarrowRows` rows.
+  int row_tiles() const { return factor_row(factors()); }
   /// A wide program has lists of `BlockFactor`s instead.
   int factor_lists() const { return factor_lists_; }
   int factor_list(int index) const { return first_head_ + index * kHeadWords; }
   /// A list of one `Run`, which indexes the tiles that a block's rows use.
   int tile_list(int block) const { return factor_list(factor_lists_ + 2 * block); }
-  /// A `TileUse` for each of those.
+  /// In a wide program, a `TileUse` for each of those.
   int use_list(int block) const { return tile_list(block) + kHeadWords; }
 
   /// Rows past those given have no adapter.
@@ -50,6 +52,9 @@ class LoraPlan {
 
  private:
   static constexpr int kHeadWords = sizeof(ListHead) / sizeof(int32_t);
+
+  void write_narrow(std::span<const Span> tiles_by_row, StepTable& table) const;
+  void write_wide(std::span<const Span> tiles_by_row, StepTable& table) const;
 
   int rows_, depth_, parts_;
   int factor_lists_;

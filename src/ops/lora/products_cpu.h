@@ -24,7 +24,7 @@ class CpuUp {
   void add(const Tile<bf16>& chunk, int first, const Coefficients& coefficients) {
     for (int tile = 0; tile < chunk.rows / kRankTile; ++tile)
       for (int row = 0; row < Rows; ++row) {
-        if ((coefficients.rows(first + tile) >> row & 1) == 0) continue;
+        if (!coefficients.uses(first + tile, row)) continue;
         for (int col = 0; col < cols_.size; col += kUnitCols)
           add_unit(coefficients.of(first + tile, parts_.part_of(cols_.begin + col), row),
                    chunk.at(tile * kRankTile, col), &sums_[row][col]);

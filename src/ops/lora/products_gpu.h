@@ -71,6 +71,9 @@ class GpuUp {
         low_part_(parts.part_of(cols.begin + col_)),
         high_part_(parts.part_of(cols.begin + col_ + 8)) {}
 
+  /// A lane has this row, and every eighth after it.
+  VD_DEVICE static int first_row() { return gpu::lane_index() / 4; }
+
   /// Adds the tiles of a chunk, of which the first is the list's tile `first`.
   template <class Coefficients>
   VD_DEVICE void add(const Tile<bf16>& chunk, int first, const Coefficients& coefficients) {
@@ -78,14 +81,15 @@ class GpuUp {
     const int lane = gpu::lane_index(), tiles = chunk.rows / kRankTile;
     const auto add_tile = [&](int tile) {
       const ptx::Quad b = ptx::load_matrices_transposed(chunk.at(tile * kRankTile, col_) + lane * 8);
-      const int rows = coefficients.rows(first + tile) >> (lane / 4);
+      const bool uses[2] = {coefficients.uses(first + tile, first_row()),
+                            Rows > 8 && coefficients.uses(first + tile, first_row() + 8)};
       // Selects, because what another row's adapter left unwritten may be NaN.
       const auto fragment = [&](int part) {
         const auto word = [&](int half, int index) {
           if (half * 8 >= Rows) return 0U;
-          const bf16* values = coefficients.of(first + tile, part, lane / 4 + half * 8);
+          const bf16* values = coefficients.of(first + tile, part, first_row() + half * 8);
           const uint32_t pair = reinterpret_cast<const uint32_t*>(values)[index + lane % 4];
-          return (rows >> (half * 8) & 1) != 0 ? pair : 0U;
+          return uses[half] ? pair : 0U;
         };
         return ptx::Quad{word(0, 0), word(1, 0), word(0, 4), word(1, 4)};
       };
@@ -111,7 +115,7 @@ class GpuUp {
     const int first_col = y_col + (gate ? col_ / 2 : col_) + pair_col;
     VD_UNROLL
     for (int half = 0; half * 8 < Rows; ++half) {
-      const int row = lane / 4 + half * 8;
+      const int row = first_row() + half * 8;
       if (row >= base.rows) break;
       const Pair low = base.pair(row, col_ + pair_col) + Pair{low_[2 * half], low_[2 * half + 1]};
       const Pair high = base.pair(row, col_ + pair_col + 8) + Pair{high_[2 * half], high_[2 * half + 1]};

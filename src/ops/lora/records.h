@@ -39,7 +39,7 @@ struct BlockFactor {
   int32_t col;   // of the result
 };
 
-/// Who uses a tile of the up pool.
+/// In a wide program, who uses a tile of the up pool.
 struct TileUse {
   int32_t rows;  // of the block, a bit for each
   int32_t rank;  // at which the tile begins within its adapter

@@ -150,6 +150,8 @@ class Core::Stream {
 
   bool has_next() const { return rows_ > 0 && col_ < cols(); }
 
+  void release_tile() {}
+
   Tile<T> next() {
     // The segments of an indexed load lie apart, so each is a tile of its own.
     const int tile_rows = is_regular(load()) ? input_.chunk_rows : 1 << input_.group_shift;

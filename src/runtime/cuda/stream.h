@@ -115,6 +115,11 @@ class Core::Stream {
 
   VD_DEVICE bool has_next() const { return left_ > (is_showing_ ? 1 : 0); }
 
+  VD_DEVICE void release_tile() {
+    if (is_showing_) pop();
+    is_showing_ = false;
+  }
+
   VD_DEVICE Tile<T> next() {
     if (is_showing_) pop();
     is_showing_ = true;
