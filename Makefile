@@ -27,7 +27,7 @@ NINJA_IN = MAKEFLAGS= $(BIN)/ninja -j $(JOBS) -C
 
 MAKEFLAGS += --no-print-directory
 .PHONY: release-check check-slow-tests check-cpu-only check-architectures check-aarch64
-.PHONY: memcheck run build test test-gpu lint format clean configure product everything test-setup
+.PHONY: memcheck run build test run-tests test-gpu lint format clean configure product everything test-setup
 
 # Through the environment, so that the shell never parses them.
 run: export VDCORES_RUN_MODEL := $(value MODEL)
@@ -39,10 +39,13 @@ run: build
 build:
 	@$(MAKE) -j2 .venv/package.stamp product
 
-test: test-setup
+# clang-tidy runs at a low priority beside the rest, in the time that they leave idle.
+test:
+	@$(MAKE) -j2 everything lint run-tests
+
+run-tests: everything .venv/test.stamp
 	$(CTEST) --parallel $(JOBS)
 	$(BIN)/python scripts/check_spills.py build
-	@$(MAKE) lint
 	$(BIN)/pytest
 
 test-gpu: test-setup
@@ -87,7 +90,7 @@ lint: .venv/test.stamp configure
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(BIN)/python scripts/run_clang_tidy.py build --jobs $(JOBS)
+	nice -n 19 $(BIN)/python scripts/run_clang_tidy.py build --jobs $(JOBS)
 
 format: .venv/lint.stamp
 	@$(BIN)/clang-format -i $(CPP_FILES)
