@@ -41,7 +41,7 @@ build:
 
 # clang-tidy runs at a low priority beside the rest, in the time that they leave idle.
 test:
-	@$(MAKE) -j2 everything lint run-tests
+	@$(MAKE) -j2 --keep-going everything lint run-tests
 
 run-tests: everything .venv/test.stamp
 	$(CTEST) --parallel $(JOBS)
