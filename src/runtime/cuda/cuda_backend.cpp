@@ -57,8 +57,8 @@ cudaDeviceProp open_device(int device, const std::vector<Kernel>& kernels) {
                                                      static_cast<int>(card.sharedMemPerBlockOptin));
       cudaGetLastError();
       require(found == cudaSuccess,
-              "this build has no code for {} ({}); build with -DVDCORES_CUDA_ARCHITECTURES={}{}", card.name,
-              cudaGetErrorString(found), card.major, card.minor);
+              "this build has no code for {} ({}); build with -DVDCORES_CUDA_ARCHITECTURES={}{}{}", card.name,
+              cudaGetErrorString(found), card.major, card.minor, card.major == 9 ? "a" : "");
     }
   return card;
 }
