@@ -36,6 +36,14 @@ BARE_TEMPLATE = (
 )
 
 
+def heads(count, kv, size):
+    return {"num_attention_heads": count, "num_key_value_heads": kv, "head_dim": size}
+
+
+def rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e4, **options}}
+
+
 def write_checkpoint(folder, family, *, dtype=torch.bfloat16, shard="20GB", device="cpu", **sizes):
     """Weights are large enough for attention to be sharp, and no gain is 1 or bias 0."""
     config = transformers.AutoConfig.for_model(family, **(TINY | sizes))

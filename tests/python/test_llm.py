@@ -7,18 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import safetensors.torch
-import torch
 
-from checkpoints import Reference, edit_json, make_tokenizer, random_tokens, write_checkpoint
+from checkpoints import edit_json, make_tokenizer, random_tokens, write_checkpoint
+from comparisons import check_against_solo, greedy, log_softmax
 from vdcores import LLM, AsyncLLM, InputError, SamplingParams
 
 USER = [{"role": "user", "content": "What is the capital of France?"}]
 # Around the edges of pages of any size up to 128.
 PROMPTS = [random_tokens(n, n) for n in (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129)]
-
-
-def greedy(max_tokens, **options):
-    return SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, **options)
 
 
 def load(folder, device, **options):
@@ -30,24 +26,6 @@ def llm(tiny_model, device):
     llm = load(tiny_model, device)
     yield llm
     assert llm._model.engine.stats().pages_used == 0
-
-
-def log_softmax(logits):
-    return torch.from_numpy(logits).log_softmax(-1).numpy()
-
-
-def check_against_solo(results, folder, device, adapter=None):
-    """Each token is greedy and has its logprob, as transformers finds them for the request alone."""
-    sequences = [r.prompt_token_ids + r.outputs[0].token_ids[:-1] for r in results]
-    reference = Reference(folder, sequences, device, adapter)
-    drawable = make_tokenizer().get_vocab_size()
-    for result, exact, rounded in zip(results, reference.exact, reference.rounded, strict=True):
-        output = result.outputs[0]
-        exact, rounded = (log_softmax(x[-len(output.token_ids) :]) for x in (exact, rounded))
-        tolerance = 2 * np.abs(rounded - exact).max()
-        chosen = exact[np.arange(len(exact)), output.token_ids]
-        assert np.abs(output.logprobs - chosen).max() <= tolerance
-        assert (exact[:, :drawable].max(axis=1) - chosen).max() <= tolerance
 
 
 def test_the_real_model_answers(real_model, device):

@@ -1,7 +1,5 @@
 """Teacher-forced logits are no further from transformers' fp32 than twice its own bf16 error."""
 
-import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,30 +10,22 @@ import torch
 from checkpoints import (
     Reference,
     edit_json,
+    heads,
     random_tokens,
     reference_logits,
+    rope,
     write_adapter,
     write_checkpoint,
 )
-from vdcores._core import Engine
+from comparisons import LENGTHS, check_every_step_shape, load, random_sequences
 from vdcores.tokenizer import Tokenizer
 
-LONG = 300
-LENGTHS = [LONG, 33, 17, 16, 15, 9, 2, 1]
 PASSAGE = (
     "The lighthouse stands on a rock two miles from the shore. Its keepers rowed out in 1871 with "
     "oil, flour and a clock, and wrote down the weather every four hours.\n\n"
     "def mean(values):\n    return sum(values) / len(values)\n\n"
     "Question: what is 12 times 12? Answer: 144. Le café est fermé le lundi. "
 )
-
-
-def heads(count, kv, size):
-    return {"num_attention_heads": count, "num_key_value_heads": kv, "head_dim": size}
-
-
-def rope(kind, **options):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e4, **options}}
 
 
 SCALINGS = {
@@ -68,72 +58,6 @@ CASES = {
     "mistral-window": ("mistral", {"sliding_window": 21}, 4, 1, 64),
     "mistral-no-window": ("mistral", {"sliding_window": None}, 4, 2, 32),
 }
-SMALL = {"hidden_size": 2048, "tie_word_embeddings": True}
-# All layers have the same tasks, and the reference of a whole 8B would take minutes.
-LARGE = {"hidden_size": 4096, "num_hidden_layers": 2} | heads(32, 8, 128)
-FULL_SHAPES = {
-    "llama-3.1-8b": ("llama", LARGE | {"vocab_size": 128256, "intermediate_size": 14336}),
-    "qwen3-8b": ("qwen3", LARGE | {"vocab_size": 151936, "intermediate_size": 12288}),
-    "llama-3.2-1b": (
-        "llama",
-        SMALL
-        | {"vocab_size": 128256, "intermediate_size": 8192, "num_hidden_layers": 16}
-        | heads(32, 8, 64)
-        | rope(
-            "llama3",
-            rope_theta=5e5,
-            factor=32.0,
-            low_freq_factor=1.0,
-            high_freq_factor=4.0,
-            original_max_position_embeddings=8192,
-        ),
-    ),
-    "qwen3-1.7b": (
-        "qwen3",
-        SMALL
-        | {"vocab_size": 151936, "intermediate_size": 6144, "num_hidden_layers": 28}
-        | heads(16, 8, 128)
-        | rope("default", rope_theta=1e6),
-    ),
-}
-ABLATIONS = ["run_ahead=0", "polled_links=0", "local_links=0"]
-OTHER_MACHINES = [
-    "shared_kib=99",
-    "cores=46",
-    "cores=108",
-    "bulk_copies=0",
-    "cores=108,shared_kib=163,bulk_copies=0",
-]
-
-
-def load(folder, device, **options):
-    sizes = {"max_model_len": 512, "kv_cache_tokens": 4096, "max_num_batched_tokens": 512}
-    return Engine(str(folder), device=device, poison_buffers=True, **sizes, **options)
-
-
-def random_sequences(folder):
-    vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
-    sequences = [random_tokens(length, length, vocab_size) for length in LENGTHS]
-    sequences[0][1:3] = [0, vocab_size - 1]
-    return sequences
-
-
-def check_every_step_shape(engine, reference, decoded=70):
-    """Narrow and wide steps alternate, so that one program's leftovers would show in the next."""
-    whole, short = reference.sequences[0], reference.sequences[0][:decoded]
-    steps = {
-        "1 row": ([short], 1),
-        "1 row of 8 sequences": ([short[:40], *reference.sequences[1:]], 1),
-        "a long chunk": ([whole], len(whole)),
-        "8 rows of one sequence": ([short], 8),
-        "chunks of several sequences": (reference.sequences, 37),
-        "1 row again": ([short[:20]], 1),
-    }
-    for name, (sequences, rows) in steps.items():
-        print(name, end=": ")
-        logits = engine.logits(sequences, rows)
-        assert [len(rows) for rows in logits] == [len(tokens) for tokens in sequences]
-        reference.check(logits)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -205,25 +129,6 @@ def test_random_checkpoint_in_the_emulator(case, tmp_path):
 def test_real_model_in_the_emulator(real_model):
     tokens = Tokenizer(real_model / "tokenizer.json").encode(PASSAGE)
     check_in_the_emulator(real_model, [tokens[9 * i :][:8] for i in range(8)], decoded=4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", FULL_SHAPES)
-def test_full_shape(shape, tmp_path):
-    family, sizes = FULL_SHAPES[shape]
-    write_checkpoint(tmp_path, family, device="cuda", max_position_embeddings=32768, **sizes)
-    reference = Reference(tmp_path, random_sequences(tmp_path), "cuda")
-    torch.cuda.empty_cache()
-    for schedule in ["", *ABLATIONS, *(OTHER_MACHINES if shape == "llama-3.1-8b" else [])]:
-        print(schedule)
-        engine = load(tmp_path, "cuda", schedule=schedule)
-        check_every_step_shape(engine, reference, decoded=20 if schedule else 70)
-        for batch in (2, 4) if schedule else (2, 4, 32, 128):
-            sequences = [tokens[:8] for tokens in reference.sequences[:4]] * 32
-            logits = engine.logits(sequences[:batch], 1)
-            reference.check(logits[:4])
-            reference.check(logits[-4:])
-    shutil.rmtree(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
