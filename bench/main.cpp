@@ -26,7 +26,6 @@ EngineOptions options_for(const Plan& plan, const std::string& model, const Mode
   EngineOptions options{.device = plan.device,
                         .max_num_batched_tokens = plan.max_num_batched_tokens,
                         .threads = plan.threads,
-                        .schedule = plan.cases.front().schedule,
                         .on_notice = notify};
   for (const Case& one : plan.cases) {
     const int prompt = std::max(one.prefill, plan.stall);
@@ -62,8 +61,8 @@ double median_of(int repeats, const std::function<double()>& measure) {
 /// One model, loaded once for all its cases.
 class ModelBench {
  public:
-  ModelBench(const Plan& plan, const std::string& model)
-      : ModelBench(plan, model, open_model(model).config) {}
+  ModelBench(const Plan& plan, const std::string& model, const Case& first)
+      : ModelBench(plan, model, first, open_model(model).config) {}
 
   Result measure(const Case& one) {
     if (std::exchange(schedule_, one.schedule) != one.schedule) runner_->set_schedule(one.schedule);
@@ -83,8 +82,8 @@ class ModelBench {
   }
 
  private:
-  ModelBench(const Plan& plan, const std::string& model, const ModelConfig& config)
-      : plan_(plan), model_(model), schedule_(plan.cases.front().schedule), engine_(open(config)) {
+  ModelBench(const Plan& plan, const std::string& model, const Case& first, const ModelConfig& config)
+      : plan_(plan), model_(model), schedule_(first.schedule), engine_(open(config)) {
     for (int i = 0; i < std::ranges::max(plan.cases, {}, &Case::adapters).adapters; ++i) {
       const auto [folder, weight_bytes] = adapter_files_.write(config, i, plan.rank_of(i));
       engine_.load_adapter(adapter_name(i), folder.string());
@@ -94,7 +93,8 @@ class ModelBench {
   }
 
   Engine open(const ModelConfig& config) {
-    const EngineOptions options = options_for(plan_, model_, config);
+    EngineOptions options = options_for(plan_, model_, config);
+    options.schedule = schedule_;
     std::unique_ptr<EngineCore> core = plan_.host_only.empty()
                                            ? open_engine(model_, options)
                                            : open_host_only(config, plan_.host_only, options);
@@ -129,7 +129,7 @@ void run(const Plan& plan) {
     std::optional<ModelBench> bench;
     for (const Case& one : plan.cases) {
       // A case's memory must not include what the one before left in the prefix cache.
-      if (!bench || !plan.host_only.empty()) bench.emplace(plan, model);
+      if (!bench || !plan.host_only.empty()) bench.emplace(plan, model, one);
       report(plan, one, bench->measure(one), &one == plan.cases.data());
     }
   }

@@ -245,3 +245,12 @@ def test_bench_measures_the_host_alone(tiny_model, capfd):
     assert "h100" in large["device"] and large["contexts"] == [800] * 20
     assert large["host_bytes"] <= 10 * small["host_bytes"]
     assert large["host_bytes"] > 20 * 800 * 4 or platform.libc_ver()[0] != "glibc"
+
+
+def test_a_second_schedule_does_not_skew_the_hosts_memory(tiny_model, capfd):
+    flags = ["--host-only", "h100", "--context", "800", "--steps", "2", "--json"]
+    assert (
+        main(["bench", "--model", str(tiny_model), *flags, "--schedule", "", "--schedule", "prefetch=0"]) == 0
+    )
+    first, second = (json.loads(line)["host_bytes"] for line in capfd.readouterr().out.splitlines())
+    assert min(first, second) > 0 or platform.libc_ver()[0] != "glibc"

@@ -25,8 +25,9 @@ def resolve_models(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         value = argument
         if argument.startswith("-"):
-            flag, _, value = argument.partition("=")
+            flag, equals, value = argument.partition("=")
             resolved.append(flag)
-        if value:
-            resolved.append(str(resolve_model(value)) if flag == "--model" else value)
+            if not equals:
+                continue
+        resolved.append(str(resolve_model(value)) if flag == "--model" else value)
     return resolved
