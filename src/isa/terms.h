@@ -30,6 +30,10 @@ enum class PortKind : uint8_t {
   kRecords,  // entries of the step table
 };
 
+/// A record's size in a step table.
+template <class Record>
+constexpr int kWordsOf = sizeof(Record) / sizeof(int32_t);
+
 /// A step table entry that points at a list of records, so that a repeat count is data.
 struct ListHead {
   int32_t offset;  // in words

@@ -68,7 +68,4 @@ struct RowPlace {
   int32_t cache_row;  // -1 for padding
 };
 
-template <class Record>
-constexpr int kWordsOf = sizeof(Record) / sizeof(int32_t);
-
 }  // namespace vdcores

@@ -18,7 +18,7 @@ using namespace lora;
 template <class Record>
 Gather listed_groups(int list, size_t run_offset) {
   return {.list = list,
-          .record_words = sizeof(Record) / sizeof(int32_t),
+          .record_words = kWordsOf<Record>,
           .run_word = static_cast<int>(run_offset / sizeof(int32_t)),
           .whole_groups = true};
 }

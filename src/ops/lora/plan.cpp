@@ -10,8 +10,6 @@ namespace {
 
 using namespace lora;
 
-constexpr int kSpanWords = sizeof(Span) / sizeof(int32_t);
-
 /// The tiles that one block of rows uses, each listed once for all its rows.
 struct BlockTiles {
   BlockTiles(std::span<const Span> tiles_by_row, int block) {
@@ -54,8 +52,8 @@ LoraPlan::LoraPlan(int rows, int depth, int parts, int cores, TableLayout& layou
       depth_(depth),
       parts_(parts),
       factor_lists_(is_narrow() ? 0 : lesser(cores, factors())),
-      first_factor_(layout.reserve(is_narrow() ? 2 * factors() + kNarrowRows * kSpanWords : 0)),
-      first_head_(layout.reserve((factor_lists_ + 2 * blocks()) * kHeadWords)) {}
+      first_factor_(layout.reserve(is_narrow() ? 2 * factors() + kNarrowRows * kWordsOf<Span> : 0)),
+      first_head_(layout.reserve((factor_lists_ + 2 * blocks()) * kWordsOf<ListHead>)) {}
 
 bool LoraPlan::is_narrow() const { return rows_ <= kNarrowRows; }
 
@@ -85,7 +83,7 @@ void LoraPlan::write_narrow(std::span<const Span> tiles_by_row, StepTable& table
   std::vector<int32_t> tiles;
   for (int row = 0, factor = 0; row < std::ssize(tiles_by_row); ++row) {
     const Span mine = tiles_by_row[row];
-    table.set(row_tiles() + row * kSpanWords, Span{static_cast<int>(tiles.size()), mine.size});
+    table.set(row_tiles() + row * kWordsOf<Span>, Span{static_cast<int>(tiles.size()), mine.size});
     for (int tile = mine.begin; tile < mine.end(); ++tile) {
       tiles.push_back(tile);
       for (int part = 0; part < parts_; ++part, ++factor) {

@@ -41,18 +41,16 @@ class LoraPlan {
   int row_tiles() const { return factor_row(factors()); }
   /// A wide program has lists of `BlockFactor`s instead.
   int factor_lists() const { return factor_lists_; }
-  int factor_list(int index) const { return first_head_ + index * kHeadWords; }
+  int factor_list(int index) const { return first_head_ + index * kWordsOf<ListHead>; }
   /// A list of one `Run`, which indexes the tiles that a block's rows use.
   int tile_list(int block) const { return factor_list(factor_lists_ + 2 * block); }
   /// In a wide program, a `TileUse` for each of those.
-  int use_list(int block) const { return tile_list(block) + kHeadWords; }
+  int use_list(int block) const { return tile_list(block) + kWordsOf<ListHead>; }
 
   /// Rows past those given have no adapter.
   void write(std::span<const Span> tiles_by_row, StepTable& table) const;
 
  private:
-  static constexpr int kHeadWords = sizeof(ListHead) / sizeof(int32_t);
-
   void write_narrow(std::span<const Span> tiles_by_row, StepTable& table) const;
   void write_wide(std::span<const Span> tiles_by_row, StepTable& table) const;
 

@@ -62,8 +62,7 @@ void draw_tokens(Graph& graph, const Tensors& tensors, int rows, int searches, i
   const Value scores = graph.updated(tensors.scores), usages = graph.updated(tensors.usages);
   Value extremes = passes.records("extremes", Extremes::kWords), histograms;
   passes.add<ScoreTokens>("score", [=](auto& tasks, const Slice& slice) {
-    const Gather slot{.list = slice.word(offsetof(TableRow, usages)),
-                      .record_words = sizeof(Run) / sizeof(int32_t)};
+    const Gather slot{.list = slice.word(offsetof(TableRow, usages)), .record_words = kWordsOf<Run>};
     tasks.add({slice.tokens.begin, drawable}, slice.options(),
               Range::table(slice.word(offsetof(TableRow, entries))),
               Range::table(slice.word(offsetof(TableRow, mask))), tensors.last_drawn.all(),

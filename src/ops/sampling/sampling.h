@@ -17,7 +17,7 @@ struct TableRow {
   ListHead usages;   // a `Run` of the slot's one row if its counts are to be read, or empty
 };
 
-constexpr int kTableRowWords = sizeof(TableRow) / sizeof(int32_t);
+constexpr int kTableRowWords = kWordsOf<TableRow>;
 
 /// The columns of `Tensors::scores` and `Tensors::usages`.
 constexpr int padded_vocab(int vocab) { return round_up(vocab, Four<float>::kSize); }

@@ -121,7 +121,7 @@ class Core::Stream {
   }
 
   VD_DEVICE Tile<T> next() {
-    if (is_showing_) pop();
+    release_tile();
     is_showing_ = true;
     Tile<T> tile =
         packed_tile<T>(reinterpret_cast<const std::byte*>(front()), 0, chunk_cols(), input_.group_shift);
