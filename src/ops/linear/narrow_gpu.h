@@ -41,7 +41,7 @@ class NarrowProduct {
     const int tiles = ceil_div(weights.rows(), kWeightGroup), sharing = tiles == 1   ? kTeams
                                                                         : tiles == 2 ? kTeams / 2
                                                                                      : 1;
-    const int team = Core::warp() / kWarpsPerTeam, half = Core::warp() % kWarpsPerTeam;
+    const int warp = Core::uniform_warp(), team = warp / kWarpsPerTeam, half = warp % kWarpsPerTeam;
     const int turn = tiles == 1 ? team : tiles == 2 ? team / 2 : 0, tile = team - turn * tiles;
     seats_per_tile_ = sharing * kWarpsPerTeam;
     const int seat = tile * seats_per_tile_ + turn * kWarpsPerTeam + half;

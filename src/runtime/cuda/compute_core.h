@@ -55,6 +55,9 @@ class Core {
   VD_DEVICE static int warp() {
     return static_cast<int>(static_cast<unsigned>(ptx::thread_index()) / ptx::kWarpSize);
   }
+  /// The same by a shuffle, which shows the compiler that the lanes agree. Around a warp-wide instruction,
+  /// branch on this: after a branch on `warp()` it guards all that follows against divergence.
+  VD_DEVICE static int uniform_warp() { return static_cast<int>(ptx::shuffle(warp(), 0) % 16); }
 
   template <class F>
   VD_DEVICE static void each(int count, F f) {
@@ -132,7 +135,7 @@ class Core {
 
   /// Starts to bring in a task while the one before it runs. No register waits for it.
   VD_DEVICE void fetch(uint32_t index) const {
-    if (warp() != kFetchingWarp) return;
+    if (uniform_warp() != kFetchingWarp) return;
     const code::Extent extent = control().task_extent;
     const auto* from = reinterpret_cast<const ptx::Quad*>(frame_.tasks + (extent.first + index));
     if (const size_t unit = lane_index();
@@ -145,8 +148,9 @@ class Core {
   }
 
   VD_DEVICE static void await_fetch(uint32_t index) {
+    if (uniform_warp() != kFetchingWarp) return;
     VD_NO_UNROLL
-    while (warp() == kFetchingWarp && !ptx::barrier_try_wait(&control().task_fetched, index & 1)) {
+    while (!ptx::barrier_try_wait(&control().task_fetched, index & 1)) {
     }
   }
 

@@ -12,13 +12,13 @@
 
 namespace vdcores::gpu {
 
-VD_DEVICE void set_up_control(const Frame& frame) {
+VD_DEVICE void set_up_control(const Frame& frame, int warp) {
   Control& shared = control();
   const int thread = ptx::thread_index();
   // The lanes of a warp would set up barriers one after another.
   if (lane_index() == 0) {
     VD_UNROLL
-    for (int place = Core::warp(); place < kPlaces; place += kThreads / ptx::kWarpSize) {
+    for (int place = warp; place < kPlaces; place += kThreads / ptx::kWarpSize) {
       ptx::barrier_init(&shared.places[place].full, 1);
       ptx::barrier_init(&shared.places[place].empty, kComputeWarps);
       shared.places[place].begun = 0;
@@ -51,13 +51,13 @@ template <class Handlers, bool MayTrace = true>
 VD_DEVICE void run_block(const Frame& frame) {
   // Where the card allows it, the memory core passes some of its registers to the compute core.
   constexpr bool kLargeTiles = has_large_tiles(Handlers{});
-  constexpr int kComputeRegisters = kLargeTiles ? 208 : 184,
+  constexpr int kComputeRegisters = kLargeTiles ? 216 : 184,
                 kMemoryRegisters = 3 * 168 - 2 * kComputeRegisters;
   const bool follows_fault = ptx::thread_index() == 0 && ptx::load_relaxed(frame.aborted) != 0;
-  set_up_control(frame);
+  const int warp = Core::uniform_warp();
+  set_up_control(frame, warp);
   if (ptx::sync_threads_any(kBlockBarrier, kThreads, follows_fault)) return;
 
-  const int warp = Core::warp();
   if (warp < kComputeWarps) {
     ptx::warpgroup_take_registers<kComputeRegisters>();
     Core(frame, MayTrace).run<Handlers>();

@@ -35,7 +35,7 @@ class Core::Stream {
         input_(input),
         flow_(static_cast<int>(input.flow)),
         lane_(lane_index()),
-        at_(kept_cursor()) {
+        at_(kept_cursor(uniform_warp())) {
     if (input.rows < 0) [[unlikely]] {
       runs_ = RunList(core.frame_.table, input.offset, input.run_word);
     } else {
@@ -53,14 +53,15 @@ class Core::Stream {
   VD_DEVICE void close() {
     if (is_closed_) return;
     is_closed_ = true;
-    skip_rest();
     VD_NO_UNROLL
-    while (!runs_.empty()) [[unlikely]] {
-      open(runs_.pop(core_.frame_.table, input_.record_words));
+    while (!empty() || !runs_.empty()) {
       skip_rest();
+      if (runs_.empty()) [[likely]]
+        break;
+      open(runs_.pop(core_.frame_.table, input_.record_words));
     }
     ptx::sync_warp();
-    if (input_.load != code::kNoLoad && lane_ == 0) kept_cursor() = at_;
+    if (input_.load != code::kNoLoad && lane_ == 0) kept_cursor(warp()) = at_;
   }
 
   VD_DEVICE int rows() const { return rows_; }
@@ -138,7 +139,7 @@ class Core::Stream {
   /// calls `f(index, chunk, release)` for each of its team's, and `f` calls `release()` once.
   template <int Warps, class F>
   VD_DEVICE void deal(int teams, F f) {
-    const int team = warp() / Warps, end = team < teams ? left_ : 0;
+    const int team = uniform_warp() / Warps, end = team < teams ? left_ : 0;
     Cursor mine = at_;
     mine.advance(team);
     at_.advance(left_);
@@ -156,10 +157,11 @@ class Core::Stream {
   template <class F>
   VD_DEVICE void deal_one(F f) {
     Cursor mine = at_;
-    mine.advance(warp());
+    const int warp = uniform_warp();
+    mine.advance(warp);
     at_.advance(left_);
     has_skipped_ = true;
-    const bool has_chunk = warp() < left_;
+    const bool has_chunk = warp < left_;
     left_ = 0;
     if (!has_chunk) return;
     core_.await(1 + flow_, place(mine), mine.parity(), mine.lap + 1);
@@ -167,7 +169,7 @@ class Core::Stream {
   }
 
  private:
-  VD_DEVICE Cursor& kept_cursor() const { return control().cursors[warp()][flow_]; }
+  VD_DEVICE Cursor& kept_cursor(int warp) const { return control().cursors[warp][flow_]; }
   VD_DEVICE Place& place(const Cursor& cursor) const {
     return control().places[flow_ * kMaxSlots + cursor.slot];
   }
