@@ -169,14 +169,29 @@ class Writer {
     target(row, col).put_one(value);
   }
 
-  /// Calls `put(writer)`, apart for the writers that the compiler may then know not to be polled. That
-  /// doubles the code, and takes the branches out of a long series of stores.
+  /// A writer whose columns count from `col`, and must be multiples of eight. A series of stores through it
+  /// takes a third of the instructions.
+  VD_DEVICE Writer from(int col) const {
+    Writer moved = *this;
+    moved.data_ = at(-row_, col);
+    moved.col_ = 0;
+    return moved;
+  }
+
+  /// Calls `put(writer)`, apart for the writers whose type the compiler then knows, and that they are not
+  /// polled. That triples the code, and takes the branches out of a long series of stores.
   template <class Put>
   VD_DEVICE void specialized(Put put) const {
     if (to_next_ != 0) return put(*this);
     Writer plain = *this;
     plain.to_next_ = 0;
-    put(plain);
+    if (is_bf16_) {
+      plain.is_bf16_ = true;
+      put(plain);
+    } else {
+      plain.is_bf16_ = false;
+      put(plain);
+    }
   }
 
   /// For the CPU: `count` values of a row, from an even column on.

@@ -36,12 +36,12 @@ class Attend {
   /// The warps take the blocks in turn, and their results are joined. `fresh` is the token's own key and
   /// value if the pages do not have them yet.
   VD_DEVICE void token(const bf16* queries, const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare) const {
-    const int partial = Core::warp() / kBlockWarps, first_head = Core::warp() % kBlockWarps * 8;
+    const int warp = Core::uniform_warp(), partial = warp / kBlockWarps, first_head = warp % kBlockWarps * 8;
     const int heads = args_.group - first_head;
     WarpSoftmax<Dim, 1> softmax(args_, queries + (heads > 0 ? first_head * args_.head_pitch() : 0),
                                 greater(heads, 1));
     pages.deal<kBlocks * kBlockWarps>(kPartials / kBlocks, [&](int index, const bf16* chunk, auto release) {
-      const int skipped = Core::warp() % kBlocks * kBlockPositions,
+      const int skipped = warp % kBlocks * kBlockPositions,
                 begin = begin_ + index * kChunkPositions + skipped;
       if (begin < end_) {
         const bf16* block = chunk + skipped * 2 * args_.dim;
@@ -51,10 +51,11 @@ class Attend {
       }
       release();
     });
-    softmax.each_result(heads, [&](int head, float top, float total) {
+    softmax.each_result(heads, [&](int head, int col, float top, float total) {
       bf16* to = spare + (partial * args_.group + first_head + head) * args_.head_pitch();
       *reinterpret_cast<Pair*>(to + args_.dim) = {top, total};
-      return [to](int col, Pair values) { store_pair(to + col, values.first, values.second); };
+      return
+          [to = to + col](int offset, Pair values) { store_pair(to + offset, values.first, values.second); };
     });
     Core::sync();
     Core::each(args_.group * kHeadPairs,
@@ -64,7 +65,7 @@ class Attend {
   /// Several tokens. Each warp takes one chunk of queries, and goes through all the blocks.
   VD_DEVICE static void tokens(const AttentionArgs& args, const Piece& piece, Core::Stream<bf16>& queries,
                                Core::Stream<bf16>& pages, const Sink& out) {
-    const int first_token = Core::warp() * args.tile_tokens();
+    const int first_token = Core::uniform_warp() * args.tile_tokens();
     const int count = lesser(args.tile_tokens(), piece.queries.count - first_token);
     queries.deal_one([&](const bf16* tile, auto release) {
       WarpSoftmax<Dim, 2> softmax(args, tile, count * args.group);
@@ -92,12 +93,12 @@ class Attend {
       pages.skip_rest();
       const auto put_results = [&](const Writer& writer) {
         const AttentionResult result{args, piece, writer};
-        softmax.each_result(count * args.group, [&](int query, float top, float total) {
+        softmax.each_result(count * args.group, [&](int query, int col, float top, float total) {
           const int token = first_token + query / args.group, head = query % args.group;
-          if (lane_index() % 4 == 0) result.put_weight(token, head, top, total);
-          const float inverse = quotient(1, total);
-          return [&, token, head, inverse](int col, Pair values) {
-            result.put(token, head, col, values * inverse);
+          if (col == 0) result.put_weight(token, head, top, total);
+          return [to = writer.from(result.col_of(head) + col), row = piece.out_row + token,
+                  inverse = quotient(1, total)](int offset, Pair values) {
+            to.put_pair(row, offset, values * inverse);
           };
         });
       };
@@ -115,6 +116,7 @@ class Attend {
 
   /// The positions that all queries of this warpgroup see; none unless each of its warps has some.
   VD_DEVICE static Span open_to_warpgroup(const AttentionArgs& args, const Piece& piece) {
+    // With `uniform_warp` here too, the kernel would spill.
     const int tile = args.tile_tokens(), first_token = Core::warp() / 4 * 4 * tile;
     const int first = piece.position + first_token, begin = first + 4 * tile - args.window;
     return {begin, first_token + 3 * tile < piece.queries.count ? first + 1 - begin : 0};

@@ -11,8 +11,10 @@ struct AttentionResult {
   const Piece& piece;
   const Writer& writer;
 
+  VD_DEVICE int col_of(int head) const { return piece.out_col + head * args.result_pitch(); }
+
   VD_DEVICE void put(int token, int head, int col, Pair values) const {
-    writer.put_pair(piece.out_row + token, piece.out_col + head * args.result_pitch() + col, values);
+    writer.put_pair(piece.out_row + token, col_of(head) + col, values);
   }
 
   /// `total` is the sum of exp(score - top).

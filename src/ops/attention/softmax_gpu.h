@@ -105,9 +105,9 @@ class WarpSoftmax {
     ptx::sync_warp();
   }
 
-  /// Ends the softmax. For this lane's rows below `rows`, it calls `open(row, top, total)`, and then what
-  /// that returns with `(col, pair)` for this lane's columns. `top` is near the largest score, and neither
-  /// the total nor the pairs have been divided by the total.
+  /// Ends the softmax. For this lane's rows below `rows`, it calls `open(row, col, top, total)`, and then
+  /// what that returns with `(offset, pair)` for every eighth column from `col` on. `top` is near the largest
+  /// score, and the pairs have not been divided by the total.
   template <class Open>
   VD_DEVICE void each_result(int rows, Open open) const {
     VD_UNROLL
@@ -115,12 +115,12 @@ class WarpSoftmax {
       const int row = lane_index() / 4 + 8 * r;
       const float total = combine_lanes<1, 4>(total_[r], Plus{});
       if (row >= rows) continue;
-      const auto put = open(row, top_[r] * (1 / kLog2E), total);
+      const auto put = open(row, lane_index() % 4 * 2, top_[r] * (1 / kLog2E), total);
       VD_UNROLL
       for (int unit = 0; unit < kUnits; ++unit) {
         const float (&sum)[4] = sums_[unit * Eights / 2];
         const int half = Eights == 2 ? r : unit % 2;
-        if (has(unit)) put(unit * 8 + lane_index() % 4 * 2, Pair{sum[2 * half], sum[2 * half + 1]});
+        if (has(unit)) put(unit * 8, Pair{sum[2 * half], sum[2 * half + 1]});
       }
     }
   }

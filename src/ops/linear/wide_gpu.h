@@ -91,7 +91,7 @@ class WideSums {
 
   /// Each warpgroup finishes every second block, and keeps the results in its even blocks.
   VD_DEVICE void gate(GateExchange& exchange) {
-    warpgroup_index() == 0 ? gate_as<false>(exchange) : gate_as<true>(exchange);
+    Core::uniform_warp() < 4 ? gate_as<false>(exchange) : gate_as<true>(exchange);
   }
 
   /// Neighbouring weight rows lie in lanes four apart, which trade one value so that each has a pair.
@@ -114,10 +114,12 @@ class WideSums {
       const int first_row = (is_gated ? eight : 0) + lane_index() % 4 * 2 + lane_index() / 4 % 2;
       const int col = (is_gated ? 0 : eight) + Core::warp() % 4 * 2 * group_cols + lane_index() / 8 * 2;
       const int first_rows = col < cols ? rows : 0, second_rows = col + group_cols < cols ? rows : 0;
+      const Writer first = writer.from(col), second = writer.from(col + group_cols);
       each_block(is_gated, [&](int block, const float (&four)[4]) {
         const int row = first_row + 8 * block;
-        if (row < first_rows) writer.put_pair(row, col, {four[0], four[1]});
-        if (row < second_rows) writer.put_pair(row, col + group_cols, {four[2], four[3]});
+        const Target first_to = first.target(row, 0), second_to = second.target(row, 0);
+        if (row < first_rows) first_to.put({four[0], four[1]});
+        if (row < second_rows) second_to.put({four[2], four[3]});
       });
     };
     y.write([&](const Writer& writer) { writer.specialized(put_all); });
