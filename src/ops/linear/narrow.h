@@ -52,8 +52,11 @@ struct NarrowLinear {
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
                       Held<bf16> gain, Held<bf16> bias, Held<float> add, Sink y) {
     if constexpr (Core::kIsGpu) {
-      // A thread has at most one pair, and prepares all that it can before it waits for x.
-      const int row = Core::warp(), col = 2 * gpu::lane_index(), cols = row < y.rows() ? y.cols() : 0;
+      // A thread has at most one pair, and prepares all that it can before it waits for x. Threads go in the
+      // order in which the next product's x lies, so that a warp stores whole lines.
+      const auto thread = static_cast<unsigned>(ptx::thread_index());
+      const int row = thread / 4 % Rows, col = thread / (4 * Rows) * 8 + thread % 4 * 2,
+                cols = row < y.rows() ? y.cols() : 0;
       const Finish finish(args, gain, bias, add, row, col, col < cols);
       const Target aim = y.aim(row, col);
       const gpu::NarrowProduct<Rows> product(core, weights, x, gain);
