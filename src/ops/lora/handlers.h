@@ -23,11 +23,12 @@ template <int Rows, class Core, class Coefficients, class BaseAt>
 VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, Coefficients coefficients,
                            int cols, BaseAt base_at, const Sink& y) {
   using Up = std::conditional_t<Core::kIsGpu, GpuUp<Rows>, CpuUp<Rows>>;
+  const Sink::Open open_y(y);
   matrices.next_run();
   const int tiles = matrices.rows() / kRankTile;
   VD_NO_UNROLL
   for (int col = 0; col < cols; col += kUpChunkCols) {
-    Up sums(args.map, {args.first_col + col, lesser(kUpChunkCols, cols - col)});
+    Up sums(args.map, {args.first_col + col, lesser(kUpChunkCols, cols - col)}, base_at(col));
     VD_NO_UNROLL
     for (int tile = 0; tile < tiles;) {
       const Tile<bf16> chunk = matrices.next();
@@ -35,7 +36,7 @@ VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, Coe
       tile += chunk.rows / kRankTile;
       matrices.release_tile();  // later, its fence would wait for the stores
     }
-    sums.finish(base_at(col), args.gate, y, args.gate ? col / 2 : col);
+    sums.finish(args.gate, open_y, args.gate ? col / 2 : col);
   }
 }
 
@@ -91,7 +92,7 @@ struct NarrowLoraUp {
       return static_cast<unsigned>(tile - tiles.begin) < static_cast<unsigned>(tiles.size);
     }
     VD_DEVICE const bf16* of(int tile, int part, int /*row*/) const {
-      return reduced + (tile * parts + part) * lora::kRankTile;
+      return reduced + part * lora::kRankTile + tile * (parts * lora::kRankTile);
     }
   };
 

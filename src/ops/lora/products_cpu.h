@@ -18,7 +18,7 @@ class CpuUp {
   static constexpr int kUnitCols = kUnitBytes / sizeof(bf16);
 
  public:
-  CpuUp(const PartMap& parts, Span cols) : parts_(parts), cols_(cols) {}
+  CpuUp(const PartMap& parts, Span cols, const Tile<float>& base) : parts_(parts), cols_(cols), base_(base) {}
 
   template <class Coefficients>
   void add(const Tile<bf16>& chunk, int first, const Coefficients& coefficients) {
@@ -31,11 +31,13 @@ class CpuUp {
       }
   }
 
-  void finish(const Tile<float>& base, bool gate, const Sink& y, int y_col) const {
-    for (int row = 0; row < base.rows; ++row) {
-      const auto product = [&](int at) { return base.pair(row, at) + load_pair(&sums_[row][at]); };
+  void finish(bool gate, const Sink::Open& y, int y_col) const {
+    for (int row = 0; row < base_.rows; ++row) {
+      const auto product = [&](int at) { return base_.pair(row, at) + load_pair(&sums_[row][at]); };
       for (int col = 0; col < (gate ? cols_.size / 2 : cols_.size); col += 2)
-        y.put_pair(row, y_col + col, bias_and_gate(product, nullptr, gate, col));
+        y.write([&](const Writer& to) {
+          to.put_pair(row, y_col + col, bias_and_gate(product, nullptr, gate, col));
+        });
     }
   }
 
@@ -47,6 +49,7 @@ class CpuUp {
 
   PartMap parts_;
   Span cols_;
+  Tile<float> base_;
   alignas(Pair) float sums_[Rows][kUpChunkCols] = {};
 };
 

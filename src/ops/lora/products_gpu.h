@@ -20,7 +20,7 @@ class GpuDown {
 
   VD_DEVICE GpuDown(gpu::Core& core, gpu::Core::Stream<bf16>& matrix, gpu::Core::Stream<bf16>& x)
       : scratch_(*core.scratch<Scratch>()) {
-    const int lane = gpu::lane_index(), warp = gpu::Core::warp();
+    const int lane = gpu::lane_index(), warp = gpu::Core::uniform_warp();
     float low[4] = {}, high[4] = {};
     VD_NO_UNROLL
     while (matrix.has_next()) {
@@ -59,17 +59,24 @@ class GpuDown {
   Scratch& scratch_;
 };
 
-/// What the adapters add to up to `kUpChunkCols` columns of up to `Rows` rows. A warp has 16 columns.
+/// A base product and what the adapters add to it, in up to `kUpChunkCols` columns of up to `Rows` rows.
+/// A warp has 16 columns.
 template <int Rows>
 class GpuUp {
   static_assert(kUpChunkCols == gpu::kComputeWarps * kWeightGroup);
 
  public:
-  VD_DEVICE GpuUp(const PartMap& parts, Span cols)
-      : col_(gpu::Core::warp() * kWeightGroup),
-        is_idle_(col_ >= cols.size),
+  VD_DEVICE GpuUp(const PartMap& parts, Span cols, const Tile<float>& base)
+      : col_(gpu::Core::uniform_warp() * kWeightGroup),
+        rows_(col_ < cols.size ? base.rows : 0),
         low_part_(parts.part_of(cols.begin + col_)),
-        high_part_(parts.part_of(cols.begin + col_ + 8)) {}
+        high_part_(parts.part_of(cols.begin + col_ + 8)) {
+    each_row([&](int half, int row) {
+      const Pair low = base.pair(row, col_ + pair_col()), high = base.pair(row, col_ + pair_col() + 8);
+      low_[2 * half] = low.first, low_[2 * half + 1] = low.second;
+      high_[2 * half] = high.first, high_[2 * half + 1] = high.second;
+    });
+  }
 
   /// A lane has this row, and every eighth after it.
   VD_DEVICE static int first_row() { return gpu::lane_index() / 4; }
@@ -77,10 +84,11 @@ class GpuUp {
   /// Adds the tiles of a chunk, of which the first is the list's tile `first`.
   template <class Coefficients>
   VD_DEVICE void add(const Tile<bf16>& chunk, int first, const Coefficients& coefficients) {
-    if (is_idle_) return;
+    if (rows_ == 0) return;
     const int lane = gpu::lane_index(), tiles = chunk.rows / kRankTile;
+    const std::byte* mine = chunk.data + col_ * kRankTile * int{sizeof(bf16)} + lane * kUnitBytes;
     const auto add_tile = [&](int tile) {
-      const ptx::Quad b = ptx::load_matrices_transposed(chunk.at(tile * kRankTile, col_) + lane * 8);
+      const ptx::Quad b = ptx::load_matrices_transposed(mine + tile * chunk.pitch);
       const bool uses[2] = {coefficients.uses(first + tile, first_row()),
                             Rows > 8 && coefficients.uses(first + tile, first_row() + 8)};
       // Selects, because what another row's adapter left unwritten may be NaN.
@@ -108,28 +116,31 @@ class GpuUp {
     for (; tile < tiles; ++tile) add_tile(tile);
   }
 
-  /// Adds the base product of these columns, and writes the result from `y_col` on.
-  VD_DEVICE void finish(const Tile<float>& base, bool gate, const Sink& y, int y_col) const {
-    if (is_idle_) return;
-    const int lane = gpu::lane_index(), pair_col = lane % 4 * 2;
-    const int first_col = y_col + (gate ? col_ / 2 : col_) + pair_col;
-    VD_UNROLL
-    for (int half = 0; half * 8 < Rows; ++half) {
-      const int row = first_row() + half * 8;
-      if (row >= base.rows) break;
-      const Pair low = base.pair(row, col_ + pair_col) + Pair{low_[2 * half], low_[2 * half + 1]};
-      const Pair high = base.pair(row, col_ + pair_col + 8) + Pair{high_[2 * half], high_[2 * half + 1]};
-      const Pair first = bias_and_gate([&](int at) { return at < 8 ? low : high; }, nullptr, gate, 0);
+  /// Writes the result from `y_col` on.
+  VD_DEVICE void finish(bool gate, const Sink::Open& y, int y_col) const {
+    const int first_col = y_col + (gate ? col_ / 2 : col_) + pair_col();
+    each_row([&](int half, int row) {
+      const Pair low{low_[2 * half], low_[2 * half + 1]}, high{high_[2 * half], high_[2 * half + 1]};
+      const Pair first = gate ? gated(low, high) : low;
       y.write([&](const Writer& writer) {
         writer.put_pair(row, first_col, first);
         if (!gate) writer.put_pair(row, first_col + 8, high);
       });
-    }
+    });
   }
 
  private:
+  VD_DEVICE static int pair_col() { return gpu::lane_index() % 4 * 2; }
+
+  template <class F>
+  VD_DEVICE void each_row(F f) const {
+    VD_UNROLL
+    for (int half = 0; half * 8 < Rows; ++half)
+      if (const int row = first_row() + half * 8; row < rows_) f(half, row);
+  }
+
   int col_;
-  bool is_idle_;
+  int rows_;  // none in a warp that has no columns
   int low_part_, high_part_;
   float low_[4] = {}, high_[4] = {};
 };

@@ -26,7 +26,7 @@ struct PartMap {
   int second, third;  // where they begin within a period
 
   VD_SHARED int part_of(int col) const {
-    const int within = col % period;
+    const auto within = static_cast<int>(static_cast<unsigned>(col) % static_cast<unsigned>(period));
     return (within >= second ? 1 : 0) + (within >= third ? 1 : 0);
   }
 };
