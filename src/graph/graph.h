@@ -97,14 +97,6 @@ class Graph {
     for (int node = nodes.begin; node < nodes.end(); ++node) nodes_[node].cores = cores;
   }
 
-  /// Gives the last operator `count` cores that the one before it leaves alone. They can then prepare for
-  /// it, and their rings hold its chunks, while that one runs.
-  void dedicate_cores(int count) {
-    if (nodes_.size() < 2 || nodes_.end()[-2].phase != std::ssize(nodes_) - 2) return;
-    nodes_.end()[-1].cores = {0, count};
-    nodes_.end()[-2].cores = {count, machine_.cores - count};
-  }
-
   const Machine& machine() const { return machine_; }
   const Schedule& schedule() const { return schedule_; }
   const std::string& name_of(Value value) const { return values_[value.id].name; }

@@ -6,6 +6,7 @@
 #include <cstddef>
 
 #include "ops/attention/handlers.h"
+#include "ops/linear/linear.h"
 
 namespace vdcores {
 namespace {
@@ -44,14 +45,33 @@ class AttentionBuilder {
       case 128: add_pieces<128>(qkv, out); break;
       default: add_pieces<kAnyHeads>(qkv, out);
     }
-    // The rest must still be able to pull the whole bandwidth.
-    if (plan_.is_decode() && plan_.shares() <= graph_.machine().cores / 4)
-      graph_.dedicate_cores(plan_.shares());
+    if (plan_.is_decode()) keep_apart_from_product(qkv);
     if (plan_.splits()) add_merge(partials, mixed);
     return mixed;
   }
 
  private:
+  // Cores that have no part in the product before attention prepare for it, and load KV, while that runs.
+  // They lie together, because neighbouring SMs are quicker with the same tasks.
+  void keep_apart_from_product(Value qkv) {
+    const std::vector<Node>& nodes = graph_.nodes();
+    const int cores = graph_.machine().cores, shares = plan_.shares();
+    const int attention = static_cast<int>(nodes.size()) - 1, product = attention - 1;
+    if (product < 0 || shares >= cores) return;
+    // The rest must still be able to pull the whole bandwidth.
+    if (shares <= cores / 4 && nodes[product].phase == product) {
+      graph_.confine({attention, 1}, {0, shares});
+      graph_.confine({product, 1}, {shares, cores - shares});
+      return;
+    }
+    graph_.confine({attention, 1}, {cores - shares, shares});
+    // A short product gives up the cores that it can without lengthening its busiest.
+    const int tiles = ceil_div(qkv.cols, kWeightGroup), allowed = nodes[product].cores.size;
+    const int most_tiles = ceil_div(tiles, allowed > 0 ? allowed : cores);
+    for (int node = nodes[product].phase; node <= product && most_tiles <= 2; ++node)
+      if (nodes[node].cores.begin == 0) graph_.confine({node, 1}, {0, ceil_div(tiles, most_tiles)});
+  }
+
   static Range pages_of(Value cache, int list, int dim, int dim_variant) {
     Gather gather = listed<Piece>(list, offsetof(Piece, pages));
     gather.indexed = gather.whole_groups = true;
