@@ -160,3 +160,18 @@ def test_a_schedule_changes_the_listing_and_not_the_result(device, tmp_path):
     )
     with pytest.raises(InputError, match=r"\[sqash\] matches no operator"):
         graph.compile(target, "[sqash] sms=0")
+
+
+def test_attention_narrows_only_the_product_that_feeds_it():
+    cpu, graph = vg.Device("cpu", 1), vg.Graph()
+    x = graph.input("x", (8, 64), "bf16")
+
+    def product(name, rows):
+        return vg.linear(x, graph.constant(f"{name}.w", cpu.pack(np.zeros((rows, 64), "f"))), name=name)
+
+    qkv = product("qkv", 3 * 8 * 64)
+    graph.output("other", product("unrelated", 8192))
+    cache = graph.constant("cache", cpu.kv_cache(16, 8, 64))
+    turns = graph.constant("turns", cpu.upload(np.ones((1, 32), "f")))
+    graph.output("mixed", vg.attention(qkv, cache, turns, heads=8, kv_heads=8))
+    assert " unrelated\n" in graph.inspect("h100", "", [131])

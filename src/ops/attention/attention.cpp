@@ -45,7 +45,7 @@ class AttentionBuilder {
       case 128: add_pieces<128>(qkv, out); break;
       default: add_pieces<kAnyHeads>(qkv, out);
     }
-    if (plan_.is_decode()) keep_apart_from_product(qkv);
+    if (plan_.is_decode()) place_beside_product(qkv);
     if (plan_.splits()) add_merge(partials, mixed);
     return mixed;
   }
@@ -53,7 +53,7 @@ class AttentionBuilder {
  private:
   // Cores that have no part in the product before attention prepare for it, and load KV, while that runs.
   // They lie together, because neighbouring SMs are quicker with the same tasks.
-  void keep_apart_from_product(Value qkv) {
+  void place_beside_product(Value qkv) {
     const std::vector<Node>& nodes = graph_.nodes();
     const int cores = graph_.machine().cores, shares = plan_.shares();
     const int attention = static_cast<int>(nodes.size()) - 1, product = attention - 1;
@@ -65,6 +65,7 @@ class AttentionBuilder {
       return;
     }
     graph_.confine({attention, 1}, {cores - shares, shares});
+    if (nodes[product].name != graph_.name_of(qkv)) return;
     // A short product gives up the cores that it can without lengthening its busiest.
     const int tiles = ceil_div(qkv.cols, kWeightGroup), allowed = nodes[product].cores.size;
     const int most_tiles = ceil_div(tiles, allowed > 0 ? allowed : cores);
