@@ -28,7 +28,8 @@ std::string run_lengths(const std::vector<int>& values) {
 }
 
 void print_json(const Plan& plan, const Case& measured, const Result& result) {
-  nlohmann::ordered_json line = {{"model", result.model},
+  nlohmann::ordered_json line = {{"version", 1},
+                                 {"model", result.model},
                                  {"batch", result.contexts.size()},
                                  {"contexts", result.contexts},
                                  {"device", result.device},

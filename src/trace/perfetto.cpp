@@ -28,7 +28,10 @@ class EventList {
                    name, process_of(core), thread_of(core, track), in_us(begin), in_us(end - begin), args);
   }
 
-  std::string finish() const { return R"({"displayTimeUnit":"ns","traceEvents":[)" + events_ + "\n]}\n"; }
+  std::string finish() const {
+    return R"({"otherData":{"format":"vdcores-trace","version":1},"displayTimeUnit":"ns","traceEvents":[)" +
+           events_ + "\n]}\n";
+  }
 
  private:
   // Perfetto reserves 0, and takes a thread id as the same thread in every process.

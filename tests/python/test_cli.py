@@ -219,7 +219,9 @@ def test_inspect_and_trace_take_a_saved_schedule(tiny_model, tmp_path, capfd):
     files = ["--output", str(events), "--picture", str(picture)]
     assert main(["trace", *model, "--context", "8", "--schedule", saved, *files]) == 0
     assert "model.layers.*.mlp.down_proj" in capfd.readouterr().out
-    slices = json.loads(events.read_text())["traceEvents"]
+    trace = json.loads(events.read_text())
+    assert trace["otherData"] == {"format": "vdcores-trace", "version": 1}
+    slices = trace["traceEvents"]
     assert len({event["pid"] for event in slices if event["name"].endswith("down_proj")}) == 1
     assert ElementTree.parse(picture).getroot().tag.endswith("svg")
 
@@ -235,7 +237,8 @@ def test_a_trace_names_a_model_of_the_hub(tiny_model, tmp_path, capfd):
 
 def test_bench_runs_the_native_program(tiny_model, capfd):
     assert main(["bench", "--model", str(tiny_model), "--batch", "2", "--steps", "2", "--json"]) == 0
-    assert json.loads(capfd.readouterr().out)["batch"] == 2
+    line = json.loads(capfd.readouterr().out)
+    assert (line["version"], line["batch"]) == (1, 2)
 
 
 def test_bench_measures_the_host_alone(tiny_model, capfd):
