@@ -113,5 +113,17 @@ TEST_P(Logits, EverySchedule) {
 
 VD_TEST_ON_EVERY_DEVICE(Logits);
 
+class LogitsOn188Sms : public Logits {
+  void SetUp() override { backend_ = open(GetParam(), Machine::named("rtx-pro-6000")); }
+};
+
+TEST_P(LogitsOn188Sms, InDecodeAndInAPrompt) {
+  load({.inner = 1552, .layers = 1, .vocab = 3011});  // more tiles than SMs
+  expect_right({1, 1, 1, 1, 1}, 1);
+  expect_right({12}, 12);
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulator, LogitsOn188Sms, ::testing::Values(Device::kEmulator));
+
 }  // namespace
 }  // namespace vdcores::testing
