@@ -38,6 +38,6 @@ endif()
 include("${CMAKE_CURRENT_LIST_DIR}/vdcores-targets.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/Plugin.cmake")
 ]])
-write_basic_package_version_file(vdcores-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(vdcores-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/vdcores-config.cmake" "${PROJECT_BINARY_DIR}/vdcores-config-version.cmake"
         DESTINATION "${package_folder}")

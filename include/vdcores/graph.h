@@ -41,7 +41,7 @@ struct Tensor {
 /// A CPU or a GPU. Copies share it, and any thread may use it.
 class Device {
  public:
-  /// "auto", "cpu", "cuda" or "cuda:N". On the CPU, 0 threads take one for each processor.
+  /// "auto", "cpu", "cuda" or "cuda:N". On the CPU, 0 threads take one for each fast physical core.
   explicit Device(const std::string& name = "auto", int threads = 0);
 
   [[nodiscard]] std::string description() const;

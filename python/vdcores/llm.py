@@ -47,9 +47,9 @@ class _Base:
             )
         self._model = Model(model, **without_nulls(dict(options)))
 
-    def load_adapter(self, name: str, adapter: str | Path) -> None:
+    def load_adapter(self, name: str, folder: str | Path) -> None:
         """Names a PEFT adapter, from a folder or hub id, for requests to choose."""
-        self._model.load_adapter(name, adapter)
+        self._model.load_adapter(name, folder)
 
     def unload_adapter(self, name: str) -> None:
         self._model.engine.unload_adapter(name)
