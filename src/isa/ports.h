@@ -169,8 +169,8 @@ class Writer {
     target(row, col).put_one(value);
   }
 
-  /// A writer whose columns count from `col`, and must be multiples of eight. A series of stores through it
-  /// takes a third of the instructions.
+  /// A writer for `col` and every eighth column after it, which it numbers 0, 8 and so on. A series of stores
+  /// through it takes a third of the instructions.
   VD_DEVICE Writer from(int col) const {
     Writer moved = *this;
     moved.data_ = at(-row_, col);

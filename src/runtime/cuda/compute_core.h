@@ -55,9 +55,13 @@ class Core {
   VD_DEVICE static int warp() {
     return static_cast<int>(static_cast<unsigned>(ptx::thread_index()) / ptx::kWarpSize);
   }
-  /// The same by a shuffle, which shows the compiler that the lanes agree. Around a warp-wide instruction,
-  /// branch on this: after a branch on `warp()` it guards all that follows against divergence.
-  VD_DEVICE static int uniform_warp() { return static_cast<int>(ptx::shuffle(warp(), 0) % 16); }
+  /// The same by a shuffle of all lanes, which shows the compiler that they agree. Around a warp-wide
+  /// instruction, branch on this: after a branch on `warp()` it guards what follows against divergence.
+  VD_DEVICE static int uniform_warp() {
+    constexpr uint32_t kBound = 16;  // which the compiler would forget
+    static_assert(kThreads <= kBound * ptx::kWarpSize);
+    return static_cast<int>(ptx::shuffle(warp(), 0) % kBound);
+  }
 
   template <class F>
   VD_DEVICE static void each(int count, F f) {

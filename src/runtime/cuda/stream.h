@@ -53,6 +53,7 @@ class Core::Stream {
   VD_DEVICE void close() {
     if (is_closed_) return;
     is_closed_ = true;
+    // A stream that has been read to its end passes with one branch.
     VD_NO_UNROLL
     while (!empty() || !runs_.empty()) {
       skip_rest();
