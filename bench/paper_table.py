@@ -1,6 +1,7 @@
 """Runs the paper's workloads beside the roof and the PyTorch baseline's best variant, on one card.
 
-Writes every raw line to FOLDER/results.jsonl and a chart to FOLDER/speed.svg, and prints the table.
+Writes every raw line to FOLDER/results.jsonl as it comes, then a chart to FOLDER/speed.svg, and prints the
+table. With nothing in PyTorch's compile cache, that takes more than ten minutes.
 
     python bench/paper_table.py --output results
     python bench/paper_table.py --output results --parts table --models llama-3.2-1b --batches 1 8
@@ -8,9 +9,11 @@ Writes every raw line to FOLDER/results.jsonl and a chart to FOLDER/speed.svg, a
 
 import argparse
 import json
+import shlex
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from pathlib import Path
@@ -51,11 +54,11 @@ def lines_of(command: Command) -> list[Line]:
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
     lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     if not lines:
-        print(f"no result from: {' '.join(command)}", file=sys.stderr)
+        print(f"no result from: {shlex.join(command)}", file=sys.stderr)
     return lines
 
 
-def measure(args: argparse.Namespace) -> list[Line]:
+def measure(args: argparse.Namespace) -> Iterator[Line]:
     ours: list[Command] = []
     theirs: list[Command] = []
     baseline = [sys.executable, str(HERE / "torch_decode.py"), "--steps", "32"]
@@ -65,12 +68,13 @@ def measure(args: argparse.Namespace) -> list[Line]:
         theirs += [[*baseline, "--models", model, *flags] for flags in their_flags]
     # Compiling takes far longer than timing, so one-layer models fill the compile cache side by side.
     # Tuned variants are left out: they choose kernels by timing them, and need the card to themselves.
+    print("compiling the baseline", file=sys.stderr)
     with ThreadPoolExecutor(args.jobs) as pool:
         pool.map(lines_of, [[*command, "--layers", "1"] for command in theirs if "--inductor" not in command])
-    systems = {"vdcores": ours, "pytorch": theirs}
-    return [
-        line | {"system": name} for name, runs in systems.items() for run in runs for line in lines_of(run)
-    ]
+    runs = [("vdcores", run) for run in ours] + [("pytorch", run) for run in theirs]
+    for number, (system, run) in enumerate(runs, 1):
+        print(f"{number} of {len(runs)}: {shlex.join(run)}", file=sys.stderr)
+        yield from (line | {"system": system} for line in lines_of(run))
 
 
 def rows_of(lines: list[Line]) -> list[Line]:
@@ -142,8 +146,11 @@ def main() -> int:
     args = parser.parse_args()
 
     args.output.mkdir(parents=True, exist_ok=True)
-    lines = measure(args)
-    (args.output / "results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines), "utf-8")
+    lines = []
+    with (args.output / "results.jsonl").open("w", encoding="utf-8") as raw:
+        for line in measure(args):
+            lines.append(line)
+            print(json.dumps(line), file=raw, flush=True)
     rows = rows_of(lines)
     print_table(rows)
     if plain := [row for row in rows if row["pytorch_ms"] and not case_of(row)]:
