@@ -4,22 +4,14 @@
 #include <algorithm>
 #include <set>
 
-#include "engine/runner/step_programs.h"
 #include "isa/verifier.h"
+#include "support/shape_programs.h"
 
 namespace vdcores::testing {
 namespace {
 
 Program compile_for(const char* machine, const ProgramKey& key) {
-  ModelConfig config = named_shape("llama-3.1-8b").value();
-  config.layers = 2;
-  const ProgramFacts facts{.config = config,
-                           .tensors = {config, 256, 8},
-                           .machine = Machine::named(machine),
-                           .pages = 8,
-                           .drawable_tokens = config.vocab,
-                           .lora_tiles = 128};
-  return compile_step(facts, key).program;
+  return compile_shape("llama-3.1-8b", machine, key);
 }
 
 Program decode_program(int lora_depth) {

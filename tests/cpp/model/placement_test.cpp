@@ -5,21 +5,13 @@
 #include <string_view>
 #include <utility>
 
-#include "engine/runner/step_programs.h"
+#include "support/shape_programs.h"
 
 namespace vdcores::testing {
 namespace {
 
 Program decode_program(const char* shape, int rows, int lora_depth = 0) {
-  ModelConfig config = named_shape(shape).value();
-  config.layers = 1;
-  const ProgramFacts facts{.config = config,
-                           .tensors = {config, 16, 8},
-                           .machine = Machine::named("h100"),
-                           .pages = 8,
-                           .drawable_tokens = config.vocab,
-                           .lora_tiles = 8};
-  return compile_step(facts, {Stage::kWhole, {.rows = rows, .lora_depth = lora_depth}}).program;
+  return compile_shape(shape, "h100", {Stage::kWhole, {.rows = rows, .lora_depth = lora_depth}});
 }
 
 /// The first and the last core of the operator whose name ends so. It must have all between them too.

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "engine/runner/step_programs.h"
+
+namespace vdcores::testing {
+
+/// A step's program for two layers of a real shape. It reads no weights.
+inline Program compile_shape(const char* shape, const char* machine, const ProgramKey& key) {
+  ModelConfig config = named_shape(shape).value();
+  config.layers = 2;
+  const ProgramFacts facts{.config = config,
+                           .tensors = {config, 256, 8},
+                           .machine = Machine::named(machine),
+                           .pages = 8,
+                           .drawable_tokens = config.vocab,
+                           .lora_tiles = 128};
+  return compile_step(facts, key).program;
+}
+
+}  // namespace vdcores::testing
