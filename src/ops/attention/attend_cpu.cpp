@@ -65,7 +65,7 @@ void PieceSoftmax::write(const Sink& out) const {
       const float all_weights = total(query);
       float mixed[simd::kMostHeadCols];
       for (int col = 0; col < args_.dim; ++col) mixed[col] = sums(query)[col] * (1 / all_weights);
-      writer.put_run(piece_.out_row + token, piece_.out_col + head * args_.result_pitch(), mixed, args_.dim);
+      writer.put_run(piece_.out_row + token, result.col_of(head), mixed, args_.dim);
       result.put_weight(token, head, top(query), all_weights);
     }
   });

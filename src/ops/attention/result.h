@@ -5,7 +5,7 @@
 
 namespace vdcores {
 
-/// Writes a piece's results, whole or partial.
+/// Where a piece's results go, whole or partial.
 struct AttentionResult {
   const AttentionArgs& args;
   const Piece& piece;
@@ -13,13 +13,10 @@ struct AttentionResult {
 
   VD_DEVICE int col_of(int head) const { return piece.out_col + head * args.result_pitch(); }
 
-  VD_DEVICE void put(int token, int head, int col, Pair values) const {
-    writer.put_pair(piece.out_row + token, col_of(head) + col, values);
-  }
-
   /// `total` is the sum of exp(score - top).
   VD_DEVICE void put_weight(int token, int head, float top, float total) const {
-    if (args.split) put(token, head, args.dim, {top + logarithm(total), 0});
+    if (args.split)
+      writer.put_pair(piece.out_row + token, col_of(head) + args.dim, {top + logarithm(total), 0});
   }
 };
 

@@ -44,7 +44,7 @@ struct WideProduct {
       y.fill(core, [&](int row, int col) {
         if (col >= weights.rows()) return Pair{0, 0};  // the last tile's padding
         const float norm = is_normed ? scratch.norms[row] : 1;
-        return bias_and_gate([&](int at) { return product.pair(row, at) * norm; }, nullptr, args.gate, col);
+        return result_pair([&](int at) { return product.pair(row, at) * norm; }, args.gate, col);
       });
     }
   }

@@ -34,10 +34,10 @@ class CpuUp {
   void finish(bool gate, const Sink::Open& y, int y_col) const {
     for (int row = 0; row < base_.rows; ++row) {
       const auto product = [&](int at) { return base_.pair(row, at) + load_pair(&sums_[row][at]); };
-      for (int col = 0; col < (gate ? cols_.size / 2 : cols_.size); col += 2)
-        y.write([&](const Writer& to) {
-          to.put_pair(row, y_col + col, bias_and_gate(product, nullptr, gate, col));
-        });
+      for (int col = 0; col < (gate ? cols_.size / 2 : cols_.size); col += 2) {
+        const Pair values = result_pair(product, gate, col);
+        y.write([&](const Writer& to) { to.put_pair(row, y_col + col, values); });
+      }
     }
   }
 
