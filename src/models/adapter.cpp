@@ -66,6 +66,9 @@ Adapter::Adapter(const fs::path& folder, const Projections& projections)
         settings_.erase(module);
         continue;
       }
+      if (const char* key = settings_.at(module).left_out_by)
+        refuse("{}: the adapter has tensors for {}, but {} in its configuration leaves that module out",
+               folder.string(), module, key);
       const int rank = settings_.at(module).rank;
       weights_.check(down_name(module), rank, projection.weight.cols);
       weights_.check(up_name(module), rows, rank);
@@ -125,8 +128,8 @@ std::vector<bf16> Adapter::pack_up(const Projection& projection) const {
     const int run_size = rows / runs, run_begin = std::exchange(run_end, run_end + run_size);
     const auto setting = settings_.find(module);
     if (setting == settings_.end()) continue;
-    const auto [ranks, scale] = setting->second;
-    const std::vector<bf16> plain = read(up_name(module), rows, ranks, scale);
+    const int ranks = setting->second.rank;
+    const std::vector<bf16> plain = read(up_name(module), rows, ranks, setting->second.scale);
     for (int row = 0; row < rows; ++row) {
       const int col = row / run_size * period + run_begin + row % run_size;
       for (int rank = 0; rank < ranks; ++rank)

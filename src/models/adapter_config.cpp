@@ -1,5 +1,6 @@
 #include "models/adapter_config.h"
 
+#include <algorithm>
 #include <cmath>
 #include <regex>
 #include <set>
@@ -67,6 +68,30 @@ class PerModule {
   std::vector<std::pair<std::regex, JsonValue>> exceptions_;
 };
 
+bool names(const JsonValue& list, const std::string& module) {
+  return std::ranges::any_of(list.items(), [&](const JsonValue& name) {
+    return name.string() == module || module.ends_with(fmt::format(".{}", name.string()));
+  });
+}
+
+/// `layers` is a number or a list of them.
+bool lies_in(const JsonValue& layers, const std::string& module) {
+  return std::ranges::any_of(layers.is_list() ? layers.items() : std::vector{layers}, [&](const auto& layer) {
+    return module.find(fmt::format(".layers.{}.", layer.number())) != std::string::npos;
+  });
+}
+
+/// A regular expression in place of a list of names is not judged, since Python's dialect is not ours.
+const char* key_that_leaves_out(const JsonValue& json, const std::string& module) {
+  const JsonValue excluded = json["exclude_modules"], targets = json["target_modules"];
+  if (excluded.is_list() && names(excluded, module)) return "exclude_modules";
+  if (!targets.is_list()) return nullptr;
+  if (!names(targets, module)) return "target_modules";
+  const bool is_named_in_full = std::ranges::count(targets.items(), module, &JsonValue::string) > 0;
+  const JsonValue layers = json["layers_to_transform"];
+  return is_set(layers) && !is_named_in_full && !lies_in(layers, module) ? "layers_to_transform" : nullptr;
+}
+
 constexpr auto kConfigFile = "adapter_config.json";
 
 // PEFT saves an adapter that has a name, and a trainer each checkpoint, in a folder inside the one given.
@@ -98,7 +123,8 @@ std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::pat
     const JsonValue &stated_rank = ranks.of(module), &stated_alpha = alphas.of(module);
     const int rank = stated_rank ? static_cast<int>(stated_rank.integer(1, kMaxLoraRank)) : kPeftDefault;
     const double alpha = stated_alpha ? stated_alpha.number() : kPeftDefault;
-    settings[module] = {rank, static_cast<float>(alpha / (is_stabilized ? std::sqrt(rank) : rank))};
+    const double scale = alpha / (is_stabilized ? std::sqrt(rank) : rank);
+    settings[module] = {rank, static_cast<float>(scale), key_that_leaves_out(json, module)};
   }
   return settings;
 }

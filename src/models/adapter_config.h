@@ -11,6 +11,7 @@ namespace vdcores {
 struct LoraSetting {
   int rank = 0;
   float scale = 0;
+  const char* left_out_by = nullptr;  // the key for which PEFT would skip the module's tensors
 };
 
 /// Reads `adapter_config.json`, and resolves it for modules such as "model.layers.0.mlp.up_proj". Throws

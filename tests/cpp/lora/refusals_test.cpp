@@ -65,6 +65,29 @@ TEST_F(AdapterRefusals, NotThoseThatAreOff) {
   EXPECT_EQ(refusal_of(folder_.path()), "");
 }
 
+TEST_F(AdapterRefusals, TensorsThatPeftWouldSkip) {
+  const auto refusal_with = [&](const std::string& settings) {
+    folder_.write_config(settings);
+    return refusal_of(folder_.path());
+  };
+  const std::string six = R"("q_proj", "k_proj", "self_attn.v_proj", "o_proj", "gate_proj", "down_proj")";
+  const auto targets = [&](const char* more) {
+    return fmt::format(R"("target_modules": [{}, {}])", six, more);
+  };
+  EXPECT_EQ(refusal_with(targets(R"("model.layers.0.mlp.up_proj", "1.mlp.up_proj")")), "");
+  EXPECT_EQ(refusal_with(R"("target_modules": "all-linear", "exclude_modules": ["lm_head"])"), "");
+  EXPECT_THAT(refusal_with(targets(R"("0.mlp.up_proj", "p_proj")")),
+              HasSubstr("model.layers.1.mlp.up_proj, but target_modules"));
+  EXPECT_THAT(refusal_with(R"("exclude_modules": ["1.self_attn.k_proj"])"),
+              HasSubstr("model.layers.1.self_attn.k_proj, but exclude_modules"));
+  const std::string all = targets(R"("up_proj")");
+  for (const std::string layers : {"[]", "[1, 0]"})
+    EXPECT_EQ(refusal_with(all + R"(, "layers_to_transform": )" + layers), "");
+  for (const std::string layers : {"0", "[0, 10]"})
+    EXPECT_THAT(refusal_with(all + R"(, "layers_to_transform": )" + layers),
+                AllOf(HasSubstr("model.layers.1."), HasSubstr("but layers_to_transform")));
+}
+
 TEST_F(AdapterRefusals, AnotherBaseModel) {
   EXPECT_THAT(refusal_of(PeftFolder(tiny_model({.inner = 128}).config, 8).path()),
               AllOf(HasSubstr("layers.0.mlp.down_proj.lora_A"), HasSubstr("128")));
