@@ -12,7 +12,6 @@ from checkpoints import make_tokenizer
 from vdcores import InputError, SamplingParams
 from vdcores.cli.bench import resolve_models
 from vdcores.files import read_config, read_text
-from vdcores.hub import resolve_model
 from vdcores.params import read_defaults, with_defaults
 from vdcores.template import ChatTemplate
 from vdcores.tokenizer import Detokenizer, StopStrings, Tokenizer
@@ -70,15 +69,6 @@ def test_a_bad_config_is_named_with_its_cause(data, cause, tmp_path):
     (tmp_path / "bad.json").write_bytes(data)
     with pytest.raises(InputError, match=f"bad.json.*{cause}"):
         read_config(tmp_path / "bad.json")
-
-
-def test_a_model_is_a_folder_or_a_hub_id(tmp_path):
-    assert resolve_model(str(tmp_path)) == tmp_path
-    with pytest.raises(InputError, match="neither a folder nor a hub id"):
-        resolve_model(str(tmp_path / "missing"))
-    (tmp_path / "model.gguf").touch()
-    with pytest.raises(InputError, match="is a file"):
-        resolve_model(str(tmp_path / "model.gguf"))
 
 
 def test_bench_resolves_only_models(monkeypatch):

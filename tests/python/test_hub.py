@@ -1,0 +1,92 @@
+"""Models and adapters by hub id, from a hub that is a dictionary of folders."""
+
+import json
+import shutil
+
+import pytest
+from huggingface_hub import errors
+
+from vdcores import LLM, InputError, SamplingParams
+from vdcores.hub import resolve_model
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Maps a repository and a revision to its folder, or to the error of asking for it."""
+    repositories = {}
+
+    def snapshot_download(repo, revision, allow_patterns, **_):
+        source = repositories[repo, revision]
+        if isinstance(source, Exception):
+            raise source
+        snapshot = tmp_path / "cache" / repo / (revision or "main")
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for name in allow_patterns:
+            if (source / name).exists() and not (snapshot / name).exists():
+                shutil.copy(source / name, snapshot)
+        return str(snapshot)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    return repositories
+
+
+def folder_of(folder, files):
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+def test_a_model_is_a_folder_or_a_hub_id(tmp_path):
+    assert resolve_model(str(tmp_path)) == tmp_path
+    with pytest.raises(InputError, match="neither a folder nor a hub id"):
+        resolve_model(str(tmp_path / "missing"))
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(InputError, match="is a file"):
+        resolve_model(str(tmp_path / "model.gguf"))
+
+
+def test_an_adapter_by_hub_id_computes_what_its_folder_does(hub, tiny_model, tiny_adapter, tmp_path):
+    hub["owner/base", None] = tiny_model
+    hub["owner/tuned", "v2"] = tiny_adapter
+    pickled = {"adapter_config.json": '{"peft_type": "LORA"}', "adapter_model.bin": ""}
+    hub["owner/tuned", None] = folder_of(tmp_path / "pickled", pickled)
+
+    llm = LLM("owner/base", device="cpu", adapters={"hub": "owner/tuned@v2", "folder": tiny_adapter})
+    with pytest.raises(InputError, match=r"adapter_model\.safetensors"):
+        llm.load_adapter("pickled", "owner/tuned")
+    greedy = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+    results = llm.generate(["one two three"] * 3, greedy, adapter=[None, "hub", "folder"])
+    base, by_id, by_folder = (result.outputs[0].token_ids for result in results)
+    assert by_id == by_folder != base
+
+
+def test_only_the_weights_that_the_index_names_are_fetched(hub, tmp_path):
+    index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}})
+    wanted = {INDEX: index, "config.json": "{}", "1.safetensors": "", "2.safetensors": ""}
+    hub["owner/twice", None] = folder_of(tmp_path / "twice", wanted | {"model.safetensors": ""})
+    assert {file.name for file in resolve_model("owner/twice").iterdir()} == set(wanted)
+
+    hub["owner/old", None] = folder_of(tmp_path / "old", {"config.json": "{}", "pytorch_model.bin": ""})
+    with pytest.raises(InputError, match=r"owner/old has no model\.safetensors"):
+        resolve_model("owner/old")
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        (errors.GatedRepoError, "it is gated"),
+        (errors.RepositoryNotFoundError, "no such repository"),
+        (errors.RevisionNotFoundError, "no revision 'v9'"),
+        (errors.LocalEntryNotFoundError, "not in the cache"),
+        (ConnectionError, "downloaded: first line$"),
+    ],
+)
+def test_a_failed_download_says_why(hub, kind, cause):
+    # Without __init__, whose arguments vary by the hub's version.
+    hub["owner/model", "v9"] = kind.__new__(kind)
+    hub["owner/model", "v9"].args = ("first line\nsecond line",)
+    with pytest.raises(InputError, match=f"owner/model@v9 .*{cause}"):
+        resolve_model("owner/model@v9")
