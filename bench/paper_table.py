@@ -1,7 +1,8 @@
 """Runs the paper's workloads beside the roof and the PyTorch baseline's best variant, on one card.
 
 Writes every raw line to FOLDER/results.jsonl as it comes, then a chart to FOLDER/speed.svg, and prints the
-table. With nothing in PyTorch's compile cache, that takes more than ten minutes.
+table. With nothing in PyTorch's compile cache, that takes more than ten minutes. A run that fails may have
+been the baseline's best, so it is named after the table, and the exit status is 1.
 
     python bench/paper_table.py --output results
     python bench/paper_table.py --output results --parts table --models llama-3.2-1b --batches 1 8
@@ -10,6 +11,7 @@ table. With nothing in PyTorch's compile cache, that takes more than ten minutes
 import argparse
 import json
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
@@ -51,10 +53,13 @@ def runs_for(model: str, parts: list[str], batches: list[str]) -> tuple[list[Com
 
 
 def lines_of(command: Command) -> list[Line]:
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
-    lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    if not lines:
-        print(f"no result from: {shlex.join(command)}", file=sys.stderr)
+    """What a run prints, and a line with "failed" if it timed nothing or ended early."""
+    run = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    lines = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
+    errors = sum("error" in line for line in lines)
+    # The baseline goes on after a variant that cannot run, and then exits with 1.
+    if errors == len(lines) or run.returncode != min(errors, 1):
+        lines.append({"failed": shlex.join(command), "status": run.returncode})
     return lines
 
 
@@ -105,6 +110,14 @@ def print_table(rows: list[Line]) -> None:
         print(f"| {case} | {ms:.3f} | {row['roof_ms'] / ms:.1%} | {baseline} |")
 
 
+def print_means(rows: list[Line]) -> None:
+    groups = {row["model"]: [other for other in rows if other["model"] == row["model"]] for row in rows}
+    print("\n| Shape | Cases | Geometric mean of the lead |\n" + "|---" * 3 + "|")
+    for name, group in (groups | {"All": rows}).items():
+        lead = statistics.geometric_mean(row["pytorch_ms"] / row["ms_per_step"] for row in group)
+        print(f"| {name} | {len(group)} | {lead:.3f} |")
+
+
 def chart(rows: list[Line]) -> str:
     """Two bars for each row: our share of the roof, and the baseline's."""
     left, width, pitch, top = 170, 480, 30, 52
@@ -145,19 +158,27 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=8, help="processes that compile the baseline")
     args = parser.parse_args()
 
+    results = args.output / "results.jsonl"
+    if results.is_file() and results.stat().st_size:
+        parser.error(f"{results} holds an earlier run; give another --output")
+    if not shutil.which(args.bench):
+        parser.error(f"{args.bench} is not a program; run `make build`, or give --bench")
+
     args.output.mkdir(parents=True, exist_ok=True)
     lines = []
-    with (args.output / "results.jsonl").open("w", encoding="utf-8") as raw:
+    with results.open("w", encoding="utf-8") as raw:
         for line in measure(args):
             lines.append(line)
             print(json.dumps(line), file=raw, flush=True)
-    rows = rows_of(lines)
+    rows = rows_of([line for line in lines if "failed" not in line])
     print_table(rows)
     if plain := [row for row in rows if row["pytorch_ms"] and not case_of(row)]:
-        lead = statistics.geometric_mean(row["pytorch_ms"] / row["ms_per_step"] for row in plain)
-        print(f"\nGeometric mean of {len(plain)} plain cases: {lead:.3f} times PyTorch")
+        print_means(plain)
         (args.output / "speed.svg").write_text(chart(plain), "utf-8")
-    return 0 if rows and all(row["pytorch_ms"] or row["schedule"] for row in rows) else 1
+    failures = [line for line in lines if "failed" in line]
+    for line in failures:
+        print(f"\nFailed with status {line['status']}: {line['failed']}")
+    return 0 if rows and not failures and all(row["pytorch_ms"] or row["schedule"] for row in rows) else 1
 
 
 if __name__ == "__main__":

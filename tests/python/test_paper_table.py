@@ -1,6 +1,7 @@
 """The table's arithmetic and files, on made-up lines."""
 
 import json
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -24,7 +25,32 @@ def test_the_baseline_is_the_fastest_right_variant_of_the_same_case(capsys):
     assert {"<shape>, batch 1", "1.50 times"} <= set(texts)
 
 
-def run_table(folder, monkeypatch, time_the_baseline):
+def test_the_mean_is_geometric_and_over_cases(capsys):
+    leads = [("a", 1), ("a", 4), ("b", 16)]
+    paper_table.print_means([{"model": name, "pytorch_ms": lead, "ms_per_step": 1} for name, lead in leads])
+    means = capsys.readouterr().out.splitlines()[-3:]
+    assert means == ["| a | 2 | 2.000 |", "| b | 1 | 16.000 |", "| All | 3 | 4.000 |"]
+
+
+@pytest.mark.parametrize(
+    ("printed", "status", "failed"),
+    [
+        ([OURS], 0, False),
+        ([OURS, {"error": "no such kernel"}], 1, False),
+        ([], 0, True),
+        ([OURS], 1, True),
+        ([{"error": "no such kernel"}], 1, True),
+        ([OURS, {"error": "no such kernel"}], 3, True),
+    ],
+)
+def test_a_run_fails_if_it_times_nothing_or_ends_early(printed, status, failed):
+    output = "\n".join(["a warning", *map(json.dumps, printed)])
+    lines = paper_table.lines_of([sys.executable, "-c", f"print({output!r}); exit({status})"])
+    assert lines[: len(printed)] == printed
+    assert [line["status"] for line in lines[len(printed) :]] == [status] * failed
+
+
+def run_table(folder, monkeypatch, time_the_baseline, bench=sys.executable):
     def lines_of(command):
         if "--layers" in command:
             return []
@@ -32,7 +58,7 @@ def run_table(folder, monkeypatch, time_the_baseline):
 
     monkeypatch.setattr(paper_table, "lines_of", lines_of)
     flags = ["--output", str(folder), "--parts", "table", "--models", "llama-3.2-1b", "--batches", "8"]
-    monkeypatch.setattr("sys.argv", ["paper_table.py", *flags])
+    monkeypatch.setattr("sys.argv", ["paper_table.py", *flags, "--bench", bench])
     return paper_table.main()
 
 
@@ -44,7 +70,26 @@ def test_a_run_leaves_its_lines_and_a_chart(tmp_path, monkeypatch, capsys):
     assert run_table(tmp_path, monkeypatch, lambda: [baseline(3.0)]) == 0
     assert raw_lines(tmp_path) == [OURS, baseline(3.0)]
     assert "1.50 times" in (tmp_path / "speed.svg").read_text()
-    assert "1.500 times PyTorch" in capsys.readouterr().out
+    assert "| All | 1 | 1.500 |" in capsys.readouterr().out
+
+
+def test_a_failed_run_is_named_though_its_case_has_a_baseline(tmp_path, monkeypatch, capsys):
+    assert run_table(tmp_path, monkeypatch, lambda: [baseline(3.0), {"failed": "tuned", "status": -9}]) == 1
+    assert capsys.readouterr().out.endswith("Failed with status -9: tuned\n")
+
+
+def test_an_earlier_run_is_kept(tmp_path, monkeypatch, capsys):
+    run_table(tmp_path, monkeypatch, lambda: [baseline(3.0)])
+    with pytest.raises(SystemExit):
+        run_table(tmp_path, monkeypatch, lambda: [baseline(4.0)])
+    assert "holds an earlier run" in capsys.readouterr().err
+    assert raw_lines(tmp_path) == [OURS, baseline(3.0)]
+
+
+def test_a_missing_program_is_found_before_the_baseline_compiles(tmp_path, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        run_table(tmp_path, monkeypatch, list, bench=str(tmp_path / "absent"))
+    assert "absent is not a program" in capsys.readouterr().err
 
 
 def test_lines_are_on_disk_before_the_next_run_starts(tmp_path, monkeypatch):
