@@ -1,8 +1,8 @@
 """Runs the paper's workloads beside the roof and the PyTorch baseline's best variant, on one card.
 
 Writes every raw line to FOLDER/results.jsonl as it comes, then a chart to FOLDER/speed.svg, and prints the
-table. With nothing in PyTorch's compile cache, that takes more than ten minutes. A run that fails may have
-been the baseline's best, so it is named after the table, and the exit status is 1.
+table. With nothing in PyTorch's compile cache, that takes more than ten minutes. What failed may have been
+the baseline's best, so it is named after the table. A whole run that failed makes the exit status 1.
 
     python bench/paper_table.py --output results
     python bench/paper_table.py --output results --parts table --models llama-3.2-1b --batches 1 8
@@ -21,31 +21,38 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from torch_baseline.command_line import SOME_VARIANT_FAILED, count
+
 Line = dict[str, Any]
 Command = list[str]
 
 HERE = Path(__file__).parent
+RESULTS = "results.jsonl"
 MODELS = ["llama-3.2-1b", "qwen3-1.7b", "llama-3.1-8b", "qwen3-8b"]
 PARTS = ["table", "ablations", "uneven", "adapters"]
 ABLATIONS = ["run_ahead=0", "polled_links=0", "local_links=0"]
+CONTEXT = 128
 UNEVEN = ",".join(["16384"] + ["128"] * 7)
+EVEN = ",".join(["2160"] * 8)  # as many tokens
 RANKS = ["16", "8,16,32,64"]
+VARIANT_KEYS = ["model", "contexts", "ranks", "attention", "lora", "inductor"]
 
 
-def runs_for(model: str, parts: list[str], batches: list[str]) -> tuple[list[Command], list[Command]]:
+def runs_for(model: str, parts: list[str], batches: list[int]) -> tuple[list[Command], list[Command]]:
     """The flags of our runs and of the baseline's."""
     ours: list[Command] = []
     theirs: list[Command] = []
     if "table" in parts:
-        ours.append(["--batch", ",".join(batches)])
-        theirs.append(["--batches", *batches])
-        if "1" in batches:
+        ours.append(["--batch", ",".join(map(str, batches))])
+        theirs.append(["--batches", *map(str, batches)])
+        if 1 in batches:
             theirs.append(["--batches", "1", "--inductor", "coordinate_descent_tuning"])
     if "ablations" in parts:
         ours.append([flag for ablation in ABLATIONS for flag in ("--schedule", ablation)])
     if "uneven" in parts and "llama" in model:
-        ours.append(["--contexts", UNEVEN])
-        theirs.append(["--uneven", UNEVEN])
+        ours.append(["--contexts", EVEN, "--contexts", UNEVEN])
+        ours.append(["--contexts", UNEVEN, "--schedule", "balance_attention=0"])
+        theirs += [["--uneven", contexts] for contexts in (EVEN, UNEVEN)]
     if "adapters" in parts and "llama" in model:
         ours += [["--batch", "8", "--adapters", "8", "--rank", ranks] for ranks in RANKS]
         theirs += [["--batches", "8", "--ranks", ranks] for ranks in RANKS]
@@ -57,8 +64,7 @@ def lines_of(command: Command) -> list[Line]:
     run = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     lines = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
     errors = sum("error" in line for line in lines)
-    # The baseline goes on after a variant that cannot run, and then exits with 1.
-    if errors == len(lines) or run.returncode != min(errors, 1):
+    if errors == len(lines) or run.returncode != (SOME_VARIANT_FAILED if errors else 0):
         lines.append({"failed": shlex.join(command), "status": run.returncode})
     return lines
 
@@ -96,9 +102,12 @@ def rows_of(lines: list[Line]) -> list[Line]:
 
 
 def case_of(row: Line) -> str:
-    uneven = "uneven" if len(set(row["contexts"])) > 1 else ""
-    ranks = f"ranks {','.join(map(str, sorted(set(row['ranks']))))}" if row["ranks"] else ""
-    return str(row["schedule"] or uneven or ranks)
+    """What sets a row apart from the paper's plain cases."""
+    usual = {"contexts": {CONTEXT}, "ranks": set()}
+    lists = [
+        f"{key} {','.join(map(str, sorted(set(row[key]))))}" for key in usual if set(row[key]) != usual[key]
+    ]
+    return "; ".join(filter(None, [*lists, row["schedule"]]))
 
 
 def print_table(rows: list[Line]) -> None:
@@ -116,6 +125,15 @@ def print_means(rows: list[Line]) -> None:
     for name, group in (groups | {"All": rows}).items():
         lead = statistics.geometric_mean(row["pytorch_ms"] / row["ms_per_step"] for row in group)
         print(f"| {name} | {len(group)} | {lead:.3f} |")
+
+
+def print_failures(lines: list[Line]) -> None:
+    for line in lines:
+        if "failed" in line:
+            print(f"\nFailed with status {line['status']}: {line['failed']}")
+        elif "error" in line:
+            variant = {key: line[key] for key in VARIANT_KEYS if line.get(key)}
+            print(f"\nA variant of the baseline failed: {variant}: {line['error'].splitlines()[0]}")
 
 
 def chart(rows: list[Line]) -> str:
@@ -148,25 +166,35 @@ def chart(rows: list[Line]) -> str:
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>\n{body}\n</svg>\n'
 
 
-def main() -> int:
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--output", type=Path, required=True, metavar="FOLDER")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--batches", nargs="+", default=["1", "2", "4", "8"])
-    parser.add_argument("--bench", default=str(HERE.parent / "build" / "vdcores-bench"))
-    parser.add_argument("--jobs", type=int, default=8, help="processes that compile the baseline")
+    add = parser.add_argument
+    add("--output", type=Path, required=True, metavar="FOLDER")
+    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="uneven and adapters run only the Llamas")
+    add("--models", nargs="+", default=MODELS)
+    add("--batches", nargs="+", type=count, default=[1, 2, 4, 8])
+    add("--bench", default=str(HERE.parent / "build" / "vdcores-bench"))
+    add("--jobs", type=count, default=8, help="processes that compile the baseline")
     args = parser.parse_args()
 
-    results = args.output / "results.jsonl"
-    if results.is_file() and results.stat().st_size:
+    results = args.output / RESULTS
+    if results.is_file() and "ms_per_step" in results.read_text("utf-8"):
         parser.error(f"{results} holds an earlier run; give another --output")
     if not shutil.which(args.bench):
         parser.error(f"{args.bench} is not a program; run `make build`, or give --bench")
+    if not any(runs_for(model, args.parts, args.batches)[0] for model in args.models):
+        parser.error("nothing to run: uneven and adapters run only the Llamas")
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--output: {error}")
+    return args
 
-    args.output.mkdir(parents=True, exist_ok=True)
+
+def main() -> int:
+    args = parse_args()
     lines = []
-    with results.open("w", encoding="utf-8") as raw:
+    with (args.output / RESULTS).open("w", encoding="utf-8") as raw:
         for line in measure(args):
             lines.append(line)
             print(json.dumps(line), file=raw, flush=True)
@@ -175,10 +203,9 @@ def main() -> int:
     if plain := [row for row in rows if row["pytorch_ms"] and not case_of(row)]:
         print_means(plain)
         (args.output / "speed.svg").write_text(chart(plain), "utf-8")
-    failures = [line for line in lines if "failed" in line]
-    for line in failures:
-        print(f"\nFailed with status {line['status']}: {line['failed']}")
-    return 0 if rows and not failures and all(row["pytorch_ms"] or row["schedule"] for row in rows) else 1
+    print_failures(lines)
+    all_ran = not any("failed" in line for line in lines)
+    return 0 if all_ran and all(row["pytorch_ms"] or row["schedule"] for row in rows) else 1
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ norms, RoPE and SwiGLU fused by torch.compile, attention over exactly the contex
 argmax, all replayed as one CUDA graph and timed on the device.
 
 Prints one JSON line for each variant of each case; the baseline of a case is its fastest line. A variant
-that fails, or whose logits are not the eager step's, gets a line with "error", and the others go on.
+that fails, or whose logits are not the eager step's, gets a line with "error", and the others go on. The exit
+status is then 3, which tells it from a crash.
 
     python torch_decode.py --models llama-3.1-8b --batches 1 8 --contexts 128 4096
     python torch_decode.py --models llama-3.1-8b --uneven 16384,128,128,128 --prefill 128 2048
@@ -28,6 +29,7 @@ from torch import Tensor
 
 from torch_baseline.adapters import METHODS, adapter_bytes, with_adapters
 from torch_baseline.batch import ATTENTIONS, Batch
+from torch_baseline.command_line import SOME_VARIANT_FAILED, count
 from torch_baseline.model import EAGER, PRESETS, Model, Stages, random_model
 
 WARMUP_STEPS = 10
@@ -133,12 +135,6 @@ def cases(args: argparse.Namespace) -> Iterator[Case]:
         yield Case([length], [], prefill=True)
 
 
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
 def counts(text: str) -> list[int]:
     return [count(item) for item in text.split(",")]
 
@@ -214,7 +210,7 @@ def main(argv: list[str] | None = None) -> int:
         for line in run_model(name, stages, args):
             print(json.dumps(line | setup), flush=True)
             failed |= "error" in line
-    return int(failed)
+    return SOME_VARIANT_FAILED if failed else 0
 
 
 if __name__ == "__main__":

@@ -25,6 +25,12 @@ def test_the_baseline_is_the_fastest_right_variant_of_the_same_case(capsys):
     assert {"<shape>, batch 1", "1.50 times"} <= set(texts)
 
 
+def test_only_the_papers_cases_count_as_plain():
+    cases = [{}, {"contexts": [2160] * 2}, {"contexts": [900, 128], "schedule": "a=0"}, {"ranks": [16, 8, 8]}]
+    names = [paper_table.case_of(OURS | case) for case in cases]
+    assert names == ["", "contexts 2160", "contexts 128,900; a=0", "ranks 8,16"]
+
+
 def test_the_mean_is_geometric_and_over_cases(capsys):
     leads = [("a", 1), ("a", 4), ("b", 16)]
     paper_table.print_means([{"model": name, "pytorch_ms": lead, "ms_per_step": 1} for name, lead in leads])
@@ -36,11 +42,11 @@ def test_the_mean_is_geometric_and_over_cases(capsys):
     ("printed", "status", "failed"),
     [
         ([OURS], 0, False),
-        ([OURS, {"error": "no such kernel"}], 1, False),
+        ([OURS, {"error": "no such kernel"}], 3, False),
         ([], 0, True),
         ([OURS], 1, True),
-        ([{"error": "no such kernel"}], 1, True),
-        ([OURS, {"error": "no such kernel"}], 3, True),
+        ([{"error": "no such kernel"}], 3, True),
+        ([OURS, {"error": "no such kernel"}], 1, True),
     ],
 )
 def test_a_run_fails_if_it_times_nothing_or_ends_early(printed, status, failed):
@@ -50,7 +56,7 @@ def test_a_run_fails_if_it_times_nothing_or_ends_early(printed, status, failed):
     assert [line["status"] for line in lines[len(printed) :]] == [status] * failed
 
 
-def run_table(folder, monkeypatch, time_the_baseline, bench=sys.executable):
+def run_table(folder, monkeypatch, time_the_baseline, *more_flags):
     def lines_of(command):
         if "--layers" in command:
             return []
@@ -58,7 +64,7 @@ def run_table(folder, monkeypatch, time_the_baseline, bench=sys.executable):
 
     monkeypatch.setattr(paper_table, "lines_of", lines_of)
     flags = ["--output", str(folder), "--parts", "table", "--models", "llama-3.2-1b", "--batches", "8"]
-    monkeypatch.setattr("sys.argv", ["paper_table.py", *flags, "--bench", bench])
+    monkeypatch.setattr("sys.argv", ["paper_table.py", *flags, "--bench", sys.executable, *more_flags])
     return paper_table.main()
 
 
@@ -78,7 +84,14 @@ def test_a_failed_run_is_named_though_its_case_has_a_baseline(tmp_path, monkeypa
     assert capsys.readouterr().out.endswith("Failed with status -9: tuned\n")
 
 
-def test_an_earlier_run_is_kept(tmp_path, monkeypatch, capsys):
+def test_a_failed_variant_is_named(tmp_path, monkeypatch, capsys):
+    failed = CASE | {"attention": "cudnn", "error": "out of memory\nand more"}
+    assert run_table(tmp_path, monkeypatch, lambda: [baseline(3.0), failed]) == 0
+    assert capsys.readouterr().out.endswith("'attention': 'cudnn'}: out of memory\n")
+
+
+def test_an_earlier_run_is_kept_if_it_timed_anything(tmp_path, monkeypatch, capsys):
+    (tmp_path / "results.jsonl").write_text('{"failed": "a typo", "status": 2}\n')
     run_table(tmp_path, monkeypatch, lambda: [baseline(3.0)])
     with pytest.raises(SystemExit):
         run_table(tmp_path, monkeypatch, lambda: [baseline(4.0)])
@@ -86,10 +99,20 @@ def test_an_earlier_run_is_kept(tmp_path, monkeypatch, capsys):
     assert raw_lines(tmp_path) == [OURS, baseline(3.0)]
 
 
-def test_a_missing_program_is_found_before_the_baseline_compiles(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--bench", "absent"], "absent is not a program"),
+        (["--parts", "uneven", "--models", "qwen3-8b"], "nothing to run"),
+        (["--batches", "1,8"], "--batches: invalid"),
+        (["--jobs", "0"], "--jobs: invalid"),
+        (["--output", __file__], "--output: "),
+    ],
+)
+def test_a_mistake_is_found_before_anything_runs(tmp_path, monkeypatch, capsys, flags, cause):
     with pytest.raises(SystemExit):
-        run_table(tmp_path, monkeypatch, list, bench=str(tmp_path / "absent"))
-    assert "absent is not a program" in capsys.readouterr().err
+        run_table(tmp_path, monkeypatch, list, *flags)
+    assert cause in capsys.readouterr().err
 
 
 def test_lines_are_on_disk_before_the_next_run_starts(tmp_path, monkeypatch):

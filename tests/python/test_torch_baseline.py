@@ -69,7 +69,7 @@ def test_a_failing_variant_is_reported_and_the_rest_go_on(capsys):
     flags = (
         "--models tiny --device cpu --no-compile --steps 1 --attention varlen flash --uneven 5,2 --prefill 4"
     )
-    assert torch_decode.main(flags.split()) == 1
+    assert torch_decode.main(flags.split()) == 3
     varlen, flash, prefill = map(json.loads, capsys.readouterr().out.splitlines())
     assert "_flash_attention_forward" in varlen["error"]
     assert flash["contexts"] == [5, 2] and flash["ms_per_step"] > 0
