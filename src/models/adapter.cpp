@@ -87,9 +87,10 @@ Adapter::Adapter(const fs::path& folder, const Projections& projections)
 void Adapter::check_unchanged() const {
   // A file that was only deleted is still mapped.
   const fs::file_time_type now = time_written(folder_);
-  require(now == written_ || now == fs::file_time_type::min(),
-          "{}: adapter_model.safetensors has changed since the adapter was loaded; load it again",
-          folder_.string());
+  require(
+      now == written_ || now == fs::file_time_type::min(),
+      "{}: adapter_model.safetensors has changed since it was loaded; unload the adapter and load it again",
+      folder_.string());
 }
 
 std::vector<bf16> Adapter::read(const std::string& tensor, int rows, int cols, float scale) const {
