@@ -176,6 +176,15 @@ def test_chat_refuses_a_line_that_is_not_text_alone(run, monkeypatch):
     assert (status, error.count("not valid Unicode"), error.count("[2 tokens")) == (0, 1, 1)
 
 
+@pytest.fixture
+def interruptible_children():
+    """A shell's background job ignores SIGINT, and its children would too."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("interruptible_children")
 def test_chat_survives_ctrl_c(real_model):
     command = [*COMMAND, "chat", "--model", real_model, "--max-tokens", "4000", "--ignore-eos"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
