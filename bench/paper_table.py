@@ -78,10 +78,9 @@ def measure(args: argparse.Namespace) -> Iterator[Line]:
         ours += [[args.bench, "--json", "--device", "cuda", "--model", model, *flags] for flags in our_flags]
         theirs += [[*baseline, "--models", model, *flags] for flags in their_flags]
     # Compiling takes far longer than timing, so one-layer models fill the compile cache side by side.
-    # Tuned variants are left out: they choose kernels by timing them, and need the card to themselves.
     print("compiling the baseline", file=sys.stderr)
     with ThreadPoolExecutor(args.jobs) as pool:
-        pool.map(lines_of, [[*command, "--layers", "1"] for command in theirs if "--inductor" not in command])
+        pool.map(lines_of, [[*command, "--layers", "1"] for command in theirs])
     runs = [("vdcores", run) for run in ours] + [("pytorch", run) for run in theirs]
     for number, (system, run) in enumerate(runs, 1):
         print(f"{number} of {len(runs)}: {shlex.join(run)}", file=sys.stderr)

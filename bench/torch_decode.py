@@ -193,7 +193,8 @@ def run_model(name: str, stages: Stages, args: argparse.Namespace) -> Iterator[d
 def main(argv: list[str] | None = None) -> int:
     args = parse_args(argv)
     torch._dynamo.config.recompile_limit = 256  # one specialisation for each shape, row count and method
-    options: dict[str, Any] = dict.fromkeys(args.inductor, True)
+    # Inductor picks among kernels by timing them. A cached pick may come from a run that shared the card.
+    options: dict[str, Any] = {"autotune_local_cache": False} | dict.fromkeys(args.inductor, True)
     stages = tuple(
         stage if args.no_compile else torch.compile(stage, fullgraph=True, dynamic=False, options=options)
         for stage in EAGER
