@@ -26,12 +26,6 @@ std::vector<std::string> modules_of(const Projections& projections) {
   return modules;
 }
 
-/// The least time if there is no such file.
-fs::file_time_type time_written(const fs::path& folder) {
-  std::error_code ignored;
-  return fs::last_write_time(folder / "adapter_model.safetensors", ignored);
-}
-
 size_t index_in(const Layout& layout, int row, int col) { return layout.offset(row, col) / sizeof(bf16); }
 
 }  // namespace
@@ -56,13 +50,18 @@ Layout Projection::up_layout(int tiles) const {
 Adapter::Adapter(const fs::path& folder, const Projections& projections)
     : folder_(folder),
       settings_(read_lora_settings(folder, modules_of(projections))),
-      weights_(folder, "adapter_model"),
-      written_(time_written(folder)) {
+      weights_(folder, "adapter_model") {
+  const std::vector<std::string> tensors = weights_.names();
+  require(!tensors.empty(), "{}: the adapter has no tensors", folder.string());
   std::set<std::string> applied;
   for (const auto& [name, projection] : projections) {
     int& tiles = tiles_[projection.kind];
     for (const auto& [module, rows] : projection.weight.parts) {
       if (!weights_.contains(down_name(module)) && !weights_.contains(up_name(module))) {
+        require(!settings_.at(module).is_surely_targeted,
+                "{}: target_modules names {}, but the adapter has no tensors for it; was it made for another "
+                "model?",
+                folder.string(), module);
         settings_.erase(module);
         continue;
       }
@@ -77,20 +76,10 @@ Adapter::Adapter(const fs::path& folder, const Projections& projections)
       rank_ = std::max(rank_, rank);
     }
   }
-  for (const std::string& tensor : weights_.names())
+  for (const std::string& tensor : tensors)
     require(applied.contains(tensor),
             "{}: tensor {} is not the lora_A or lora_B of a projection in one of this model's layers",
             folder.string(), printable(tensor));
-  require(!applied.empty(), "{}: the adapter has no tensors", folder.string());
-}
-
-void Adapter::check_unchanged() const {
-  // A file that was only deleted is still mapped.
-  const fs::file_time_type now = time_written(folder_);
-  require(
-      now == written_ || now == fs::file_time_type::min(),
-      "{}: adapter_model.safetensors has changed since it was loaded; unload the adapter and load it again",
-      folder_.string());
 }
 
 std::vector<bf16> Adapter::read(const std::string& tensor, int rows, int cols, float scale) const {

@@ -38,9 +38,8 @@ class Adapter {
   /// How many rank tiles it has in each projection of this kind.
   int tiles(const std::string& kind) const { return tiles_.at(kind); }
 
-  /// Throws `InputError` if the weights' file has been written to, which leaves nothing safe to read.
-  void check_unchanged() const;
   /// Its tiles of a projection's pools, zero where a module has a lesser rank or none. B carries the scale.
+  /// Throws `InputError` for a value that is not finite, or if the file has been written to.
   std::vector<bf16> pack_down(const Projection& projection) const;
   std::vector<bf16> pack_up(const Projection& projection) const;
 
@@ -50,7 +49,6 @@ class Adapter {
   std::filesystem::path folder_;
   std::map<std::string, LoraSetting> settings_;  // of the modules that it changes
   Checkpoint weights_;
-  std::filesystem::file_time_type written_;
   std::map<std::string, int> tiles_;
   int rank_ = 0;
 };

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "base/require.h"
+#include "models/input_file.h"
 #include "models/json_value.h"
-#include "models/mapped_file.h"
 #include "vdcores/engine.h"
 
 namespace vdcores {
@@ -31,9 +31,9 @@ void refuse_other_computations(const JsonValue& json) {
     json["bias"].reject("an adapter cannot replace the base model's biases");
 
   if (const JsonValue init = json["init_lora_weights"]; init.is_string()) {
-    const std::string method = init.string();
-    if (method != "gaussian" && method != "eva" && method != "orthogonal")
-      init.reject("that method changes the base weights; convert the adapter to plain LoRA when saving it");
+    if (!std::set<std::string>{"eva", "gaussian", "mica", "nora", "orthogonal"}.contains(init.string()))
+      init.reject(
+          "that method may change the base weights; convert the adapter to plain LoRA when saving it");
   }
 }
 
@@ -49,6 +49,8 @@ class PerModule {
     for (const std::string& key : keys_as_written(file, exceptions)) {
       const JsonValue value = json[exceptions][key];
       if (key.size() > kLongestKey) value.reject("its key is too long for a module's name");
+      if (std::regex_search(key, std::regex(R"(\\[AZzaNU])")))  // std::regex would take them for letters
+        value.reject("its key has an escape that only Python knows; write ^ and $ for the ends");
       try {
         exceptions_.emplace_back(std::regex("(.*\\.)?(" + key + ")"), value);
       } catch (const std::regex_error&) {
@@ -92,6 +94,10 @@ const char* key_that_leaves_out(const JsonValue& json, const std::string& module
   return is_set(layers) && !is_named_in_full && !lies_in(layers, module) ? "layers_to_transform" : nullptr;
 }
 
+bool has_only_lists_of_names(const JsonValue& json) {
+  return json["target_modules"].is_list() && !json["exclude_modules"].is_string();
+}
+
 constexpr auto kConfigFile = "adapter_config.json";
 
 // PEFT saves an adapter that has a name, and a trainer each checkpoint, in a folder inside the one given.
@@ -124,7 +130,9 @@ std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::pat
     const int rank = stated_rank ? static_cast<int>(stated_rank.integer(1, kMaxLoraRank)) : kPeftDefault;
     const double alpha = stated_alpha ? stated_alpha.number() : kPeftDefault;
     const double scale = alpha / (is_stabilized ? std::sqrt(rank) : rank);
-    settings[module] = {rank, static_cast<float>(scale), key_that_leaves_out(json, module)};
+    const char* left_out_by = key_that_leaves_out(json, module);
+    settings[module] = {rank, static_cast<float>(scale), left_out_by,
+                        !left_out_by && has_only_lists_of_names(json)};
   }
   return settings;
 }

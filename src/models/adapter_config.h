@@ -12,6 +12,7 @@ struct LoraSetting {
   int rank = 0;
   float scale = 0;
   const char* left_out_by = nullptr;  // the key for which PEFT would skip the module's tensors
+  bool is_surely_targeted = false;
 };
 
 /// Reads `adapter_config.json`, and resolves it for modules such as "model.layers.0.mlp.up_proj". Throws

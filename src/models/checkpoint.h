@@ -33,7 +33,7 @@ class WeightSource {
   virtual std::vector<std::string> notices() const { return {}; }
 };
 
-/// The safetensors files of a Hugging Face folder. They are mapped, and what was read does not stay resident.
+/// The safetensors files of a Hugging Face folder. They stay open, and must not be written to.
 class Checkpoint final : public WeightSource {
  public:
   /// Opens `STEM.safetensors`, or else the shards that `STEM.safetensors.index.json` names.

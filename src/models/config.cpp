@@ -5,8 +5,8 @@
 #include <limits>
 
 #include "base/require.h"
+#include "models/input_file.h"
 #include "models/json_value.h"
-#include "models/mapped_file.h"
 #include "models/rope.h"
 
 namespace vdcores {

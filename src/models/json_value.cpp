@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "base/require.h"
-#include "models/mapped_file.h"
+#include "models/input_file.h"
 
 namespace vdcores {
 namespace {
@@ -17,6 +17,14 @@ std::string describe(const nlohmann::json* value) {
   if (value->is_object()) return "an object";
   if (value->is_string()) return '"' + printable(value->get_ref<const std::string&>()) + '"';
   return value->dump();
+}
+
+std::string text_of(const std::filesystem::path& path) {
+  constexpr int64_t kLongest = 256 << 20;
+  const InputFile file(path);
+  require(file.size() <= kLongest, "{}: has {} bytes, too many for a configuration", path.string(),
+          file.size());
+  return file.text(0, kLongest);
 }
 
 }  // namespace
@@ -33,9 +41,9 @@ struct JsonValue::Document {
 };
 
 JsonValue JsonValue::read(const std::filesystem::path& file) {
-  const MappedFile mapped(file);
-  refuse_lfs_pointer(file, mapped.bytes());
-  return parse(mapped.bytes(), file.string());
+  const std::string text = text_of(file);
+  refuse_lfs_pointer(file, text);
+  return parse(text, file.string());
 }
 
 JsonValue JsonValue::parse(std::string_view text, const std::string& source) {
@@ -61,7 +69,7 @@ std::vector<std::string> keys_as_written(const std::filesystem::path& file, cons
       keys.push_back(parsed.get<std::string>());
     return true;
   };
-  std::ignore = Json::parse(MappedFile(file).bytes(), note, /*allow_exceptions=*/false);
+  std::ignore = Json::parse(text_of(file), note, /*allow_exceptions=*/false);
   return keys;
 }
 

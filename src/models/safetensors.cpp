@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <functional>
 #include <limits>
+#include <span>
 
 #include "base/require.h"
 #include "models/json_value.h"
@@ -13,8 +15,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
-constexpr size_t kLengthBytes = 8;
-constexpr uint64_t kLongestHeader = 100'000'000;  // the format's own limit
+constexpr int64_t kLengthBytes = 8;
+constexpr int64_t kLongestHeader = 100'000'000;  // the format's own limit
 constexpr int64_t kMostBytes = std::numeric_limits<int64_t>::max();
 
 /// 0 for a type that cannot be read. Such a tensor is an error only if the model needs it.
@@ -22,12 +24,17 @@ int element_bytes(std::string_view dtype) {
   return dtype == "F32" ? 4 : dtype == "BF16" || dtype == "F16" ? 2 : 0;
 }
 
-// A header of any length may precede the data, so nothing in the file is aligned.
-template <class T>
-T load(const char* address) {
-  T value;
-  std::memcpy(&value, address, sizeof value);
-  return value;
+/// In pieces that stay in the cache.
+template <class Stored>
+void read_converted(const InputFile& file, int64_t offset, std::span<bf16> out, auto to_float) {
+  constexpr size_t kPiece = 16384;
+  std::vector<Stored> stored;
+  for (size_t done = 0; done < out.size(); done += kPiece) {
+    stored.resize(std::min(kPiece, out.size() - done));
+    file.read(offset + static_cast<int64_t>(done * sizeof(Stored)),
+              std::as_writable_bytes(std::span(stored)));
+    std::ranges::transform(stored, &out[done], [&](Stored value) { return bf16(to_float(value)); });
+  }
 }
 
 float half_to_float(uint16_t half) {
@@ -38,7 +45,7 @@ float half_to_float(uint16_t half) {
   return bit_cast<float>(bit_cast<uint32_t>(value) | (half & 0x8000U) << 16);
 }
 
-StoredTensor parse_tensor(const JsonValue& entry, std::string_view data) {
+StoredTensor parse_tensor(const JsonValue& entry, int64_t data_bytes) {
   StoredTensor tensor{.dtype = entry["dtype"].string()};
   int64_t bytes = element_bytes(tensor.dtype);
   for (const JsonValue& extent : entry["shape"].items()) {
@@ -54,11 +61,12 @@ StoredTensor parse_tensor(const JsonValue& entry, std::string_view data) {
   if (tensor.converts_to_bf16() && end - begin != bytes) {
     range.reject(fmt::format("it spans {} bytes where the type and shape need {}", end - begin, bytes));
   }
-  if (end > std::ssize(data)) {
+  if (end > data_bytes) {
     offsets[1].reject(
-        fmt::format("the data ends after {} bytes: the file is cut off; download it again", data.size()));
+        fmt::format("the data ends after {} bytes: the file is cut off; download it again", data_bytes));
   }
-  tensor.bytes = data.substr(begin, end - begin);
+  tensor.begin = begin;
+  tensor.end = end;
   return tensor;
 }
 
@@ -66,60 +74,58 @@ StoredTensor parse_tensor(const JsonValue& entry, std::string_view data) {
 
 bool StoredTensor::converts_to_bf16() const { return element_bytes(dtype) != 0; }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path), file_(path) {
-  const std::string_view header = header_text();
-  const std::string_view data = file_.bytes().substr(kLengthBytes + header.size());
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path) {
+  const std::string header = header_text();
+  data_offset_ = kLengthBytes + std::ssize(header);
   for (const auto& [name, entry] : JsonValue::parse(header, path.string() + " (header)").members()) {
-    if (name != "__metadata__") tensors_.emplace(name, parse_tensor(entry, data));
+    if (name != "__metadata__") tensors_.emplace(name, parse_tensor(entry, file_.size() - data_offset_));
   }
   refuse_overlaps();
 }
 
-std::string_view SafetensorsFile::header_text() const {
-  const std::string_view bytes = file_.bytes();
-  const std::string name = path_.string();
-  refuse_lfs_pointer(path_, bytes);
-  require(bytes.size() > kLengthBytes, "{}: is cut off after {} bytes; download it again", name,
-          bytes.size());
-  const auto length = load<uint64_t>(bytes.data());
-  require(length <= kLongestHeader && bytes[kLengthBytes] == '{',
-          "{}: is not a safetensors file; it starts with \"{}\"", name, printable(bytes.substr(0, 16)));
-  require(length <= bytes.size() - kLengthBytes, "{}: is cut off inside its header; download it again", name);
-  return bytes.substr(kLengthBytes, length);
+std::string SafetensorsFile::header_text() const {
+  const std::string start = file_.text(0, 64), name = path().string();
+  refuse_lfs_pointer(path(), start);
+  require(file_.size() > kLengthBytes, "{}: is cut off after {} bytes; download it again", name,
+          file_.size());
+  int64_t length = 0;
+  std::memcpy(&length, start.data(), kLengthBytes);
+  require(length >= 0 && length <= kLongestHeader && start[kLengthBytes] == '{',
+          "{}: is not a safetensors file; it starts with \"{}\"", name, printable(start.substr(0, 16)));
+  require(length <= file_.size() - kLengthBytes, "{}: is cut off inside its header; download it again", name);
+  return file_.text(kLengthBytes, length);
 }
 
 void SafetensorsFile::refuse_overlaps() const {
-  std::multimap<const char*, const decltype(tensors_)::value_type*> by_address;
+  std::multimap<int64_t, const decltype(tensors_)::value_type*> by_begin;
   for (const auto& entry : tensors_) {
-    if (!entry.second.bytes.empty()) by_address.emplace(entry.second.bytes.data(), &entry);
+    if (entry.second.end > entry.second.begin) by_begin.emplace(entry.second.begin, &entry);
   }
-  const char* previous_end = file_.bytes().data();
+  int64_t previous_end = 0;
   std::string_view previous_name;
-  for (const auto& [address, entry] : by_address) {
-    if (address < previous_end) {
-      refuse("{}: tensors {} and {} overlap", path_.string(), printable(previous_name),
+  for (const auto& [begin, entry] : by_begin) {
+    if (begin < previous_end) {
+      refuse("{}: tensors {} and {} overlap", path().string(), printable(previous_name),
              printable(entry->first));
     }
-    previous_end = address + entry->second.bytes.size();
+    previous_end = entry->second.end;
     previous_name = entry->first;
   }
 }
 
 void SafetensorsFile::read(const StoredTensor& tensor, int64_t first, int64_t count, bf16* out) const {
   const int size = element_bytes(tensor.dtype);
-  require(size != 0 && first >= 0 && count >= 0 && count <= std::ssize(tensor.bytes) / size - first,
-          "{}: cannot read {} elements from element {} of a tensor", path_.string(), count, first);
-  if (count == 0) return;
-  const std::string_view part = tensor.bytes.substr(first * size, count * size);
-  const char* in = part.data();
+  require(size != 0 && first >= 0 && count >= 0 && count <= (tensor.end - tensor.begin) / size - first,
+          "{}: cannot read {} elements from element {} of a tensor", path().string(), count, first);
+  const int64_t offset = data_offset_ + tensor.begin + first * size;
+  const std::span values(out, count);
   if (tensor.dtype == "BF16") {
-    std::memcpy(out, in, part.size());
+    file_.read(offset, std::as_writable_bytes(values));
   } else if (tensor.dtype == "F16") {
-    for (int64_t i = 0; i < count; ++i) out[i] = bf16(half_to_float(load<uint16_t>(in + 2 * i)));
+    read_converted<uint16_t>(file_, offset, values, [](uint16_t half) { return half_to_float(half); });
   } else {
-    for (int64_t i = 0; i < count; ++i) out[i] = bf16(load<float>(in + 4 * i));
+    read_converted<float>(file_, offset, values, std::identity{});
   }
-  file_.drop_pages(part);
 }
 
 }  // namespace vdcores

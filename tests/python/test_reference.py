@@ -152,3 +152,12 @@ def test_each_row_of_a_batch_has_its_own_adapter(family, device, tmp_path):
         logits = engine.logits(references[""].sequences * len(references), rows, list(references))
         for got, reference in zip(logits, references.values(), strict=True):
             reference.check([got])
+
+
+@pytest.mark.parametrize("method", ["gaussian", "mica", "nora", "orthogonal"])
+def test_ways_to_start_training_that_leave_the_base_weights_alone(method, tmp_path):
+    base = write_checkpoint(tmp_path / "base", "llama")
+    folder = write_adapter(tmp_path / method, base, r=8, init_lora_weights=method)
+    reference, engine = Reference(base, [random_tokens(20, 0)], "cpu", folder), load(base, "cpu")
+    engine.load_adapter(method, str(folder))
+    reference.check(engine.logits(reference.sequences, 20, [method]))

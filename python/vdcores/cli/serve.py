@@ -1,10 +1,12 @@
 """Serve the model over OpenAI's HTTP API."""
 
 import os
+import resource
 import signal
 import socket
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from vdcores._core import InputError
@@ -46,6 +48,7 @@ def run(flags: Namespace) -> int:
         raise InputError(f"--lora: the name {settings.model_name} is the base model's")
     if flags.ray_address and not flags.replicas:
         raise InputError("--ray-address needs --replicas")
+    _allow_many_files()
     with _listen(flags.host, flags.port) as listener:  # before the model, which is slow to load
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
@@ -56,6 +59,13 @@ def run(flags: Namespace) -> int:
         else:
             _serve(flags, settings, listener, announce)
     return 0
+
+
+def _allow_many_files() -> None:
+    """Each connection and each adapter is an open file, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -88,7 +88,6 @@ void AdapterSlots::begin_load(AdapterHandle adapter, int slot) {
 }
 
 void AdapterSlots::copy_in(const Adapter& adapter, int slot) {
-  adapter.check_unchanged();
   const int first_tile = slot * slot_tiles();
   const auto upload = [&](const std::string& pool, const Layout& before, const std::vector<bf16>& values) {
     backend_.upload(find(pool) + before.bytes(), values.data(),

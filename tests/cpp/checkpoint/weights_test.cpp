@@ -46,6 +46,16 @@ class Weights : public ModelFolderTest {
   }
 };
 
+TEST_F(Weights, ConvertsALongTensorFromAnyRow) {
+  constexpr int kRows = 3, kCols = 20001;
+  std::vector<float> values(size_t{kRows} * kCols);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 251);
+  write("model.safetensors",
+        safetensors(entry("w", "F32", "[3, 20001]", 0, 4L * kRows * kCols), bytes_of(values)));
+  EXPECT_EQ(read(Checkpoint(folder_), "w", kRows, kCols, 1),
+            std::vector(values.begin() + kCols, values.end()));
+}
+
 TEST_F(Weights, ConvertsF16AndF32WithOneNotice) {
   write("model.safetensors",
         safetensors(entry("odd", "U8", "[1]", 0, 1) + "," + entry("half", "F16", "[6]", 1, 13) + "," +

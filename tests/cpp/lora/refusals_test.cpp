@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <fstream>
 
 #include "lora/peft_folder.h"
 #include "ops/backends/backends.h"
@@ -52,6 +53,7 @@ TEST_F(AdapterRefusals, SettingsThatAreNotPlainLora) {
                                                                      {"trainable_token_indices", "[5]"},
                                                                      {"init_lora_weights", R"("pissa")"},
                                                                      {"rank_pattern", R"({"(": 4})"},
+                                                                     {"alpha_pattern", R"({"v_proj\\Z": 4})"},
                                                                      {"lora_alpha", R"("many")"},
                                                                      {"r", "257"}}) {
     folder_.write_config(fmt::format(R"("{}": {})", key, value));
@@ -94,6 +96,19 @@ TEST_F(AdapterRefusals, AnotherBaseModel) {
   EXPECT_THAT(refusal_of(PeftFolder(tiny_model({.layers = 3}).config, 8).path()), HasSubstr("layers.2."));
 }
 
+TEST_F(AdapterRefusals, AShallowerBaseModel) {
+  const PeftFolder shallow(tiny_model({.layers = 1}).config, 8);
+  const auto refusal_with = [&](const std::string& more) {
+    shallow.write_config(R"("target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj",
+                                               "down_proj"])" +
+                         more);
+    return refusal_of(shallow.path());
+  };
+  EXPECT_THAT(refusal_with(""), AllOf(HasSubstr("names model.layers.1."), HasSubstr("another model")));
+  EXPECT_EQ(refusal_with(R"(, "layers_to_transform": [0])"), "");
+  EXPECT_EQ(refusal_with(R"(, "exclude_modules": ".*layers.1.*")"), "");
+}
+
 TEST_F(AdapterRefusals, ARankAboveTheLimit) {
   EXPECT_EQ(engine_.info().max_lora_rank, 20);
   EXPECT_EQ(refusal_of(PeftFolder(model_.config, 20).path()), "");
@@ -128,6 +143,26 @@ TEST_F(AdapterRefusals, AFileThatWasCutAfterLoading) {
   std::filesystem::last_write_time(file, std::filesystem::last_write_time(file) - std::chrono::hours(1));
   EXPECT_THAT(refusal_of(folder_.path(), [&] { std::filesystem::resize_file(file, 0); }),
               HasSubstr("has changed"));
+}
+
+TEST_F(AdapterRefusals, AFileThatWasMovedAndThenRewritten) {
+  const std::filesystem::path file = folder_.path() + "/adapter_model.safetensors",
+                              moved = folder_.path() + "/old";
+  std::filesystem::last_write_time(file, std::filesystem::last_write_time(file) - std::chrono::hours(1));
+  const auto rewrite = [&] {
+    std::filesystem::rename(file, moved);
+    std::fstream(moved).seekp(-1, std::ios::end).put(0);
+  };
+  EXPECT_THAT(refusal_of(folder_.path(), rewrite), HasSubstr("has changed"));
+}
+
+TEST_F(AdapterRefusals, NotAFileWhoseNameAnotherTook) {
+  engine_.load_adapter("before", folder_.path());
+  engine_.load_adapter("after", folder_.path());
+  const auto expected = engine_.logits({{1, 2}}, 1, {"before"});
+  std::filesystem::rename(PeftFolder(model_.config, 8).path() + "/adapter_model.safetensors",
+                          folder_.path() + "/adapter_model.safetensors");
+  EXPECT_EQ(engine_.logits({{1, 2}}, 1, {"after"}), expected);
 }
 
 TEST_F(AdapterRefusals, NotAFolderThatWasDeletedAfterLoading) {
