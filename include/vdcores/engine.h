@@ -86,7 +86,8 @@ struct Output {
   std::vector<TokenLogprob> top_logprobs;  ///< The likeliest first.
   std::optional<FinishReason> finish_reason;
   std::string error;
-  int cached_tokens = 0;  ///< Prompt tokens whose KV was reused.
+  bool device_fault = false;  ///< The error is the device's, and not that of the request or its adapter.
+  int cached_tokens = 0;      ///< Prompt tokens whose KV was reused.
 };
 
 struct ModelInfo {

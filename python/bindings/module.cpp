@@ -167,6 +167,7 @@ void bind_results(nb::module_& module) {
       .def_prop_ro("top_logprobs", top_logprobs_of)
       .def_prop_ro("finish_reason", finish_reason_of)
       .def_ro("error", &Output::error)
+      .def_ro("device_fault", &Output::device_fault)
       .def_ro("cached_tokens", &Output::cached_tokens);
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def_ro("vocab_size", &ModelInfo::vocab_size)

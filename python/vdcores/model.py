@@ -78,6 +78,8 @@ class Model:
         chat_template: str | Path | None = None,
         **options: Any,
     ) -> None:
+        if not isinstance(adapters, Mapping | None):
+            raise InputError("adapters must map names to folders or hub ids")
         self.folder = resolve_model(model)
         path = self.folder / "tokenizer.json"
         self._tokenizer = Tokenizer(path) if path.exists() else None
@@ -160,6 +162,8 @@ class Model:
         expected: ReplyFormat | None,
         tools: ToolChoice,
     ) -> Request:
+        if not isinstance(adapter, str | None):
+            raise InputError(f"adapter must be the name of a loaded adapter, not {adapter!r:.100}")
         params = with_defaults(params, self._defaults)
         if params.stop and not self.has_tokenizer:
             raise InputError(f"stop needs a tokenizer, and {self.folder} has no tokenizer.json")
@@ -206,7 +210,8 @@ class Model:
             if not (job := self._jobs.get(output.request_id)):
                 continue
             if output.token is None:
-                self._fail(job, (job.grammar and job.grammar.failure) or DeviceError(output.error))
+                error = DeviceError(output.error) if output.device_fault else InputError(output.error)
+                self._fail(job, (job.grammar and job.grammar.failure) or error)
                 continue
             delta = job.choices[output.request_id].push(output.token, output)
             if delta.index == 0:

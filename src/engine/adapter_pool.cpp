@@ -1,7 +1,6 @@
 #include "engine/adapter_pool.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/require.h"
 
@@ -13,18 +12,19 @@ void AdapterPool::load(const std::string& name, const std::string& folder) {
   require(!name.empty(), "an adapter's name must not be empty");
   require(!slots_.empty(), "cannot load adapter '{}': the engine has no adapter slots; set max_loras", name);
   // Reading the folder is slow, and must not hold up requests.
-  const auto adapter = std::make_shared<const AdapterHandle>(runner_.register_adapter(folder));
+  const auto unregister = [&runner = runner_](const AdapterHandle* handle) {
+    runner.unregister(*handle);
+    delete handle;
+  };
+  const AdapterHandle handle = runner_.register_adapter(folder);
+  const AdapterRef adapter(new AdapterHandle(handle), unregister);
   const std::scoped_lock lock(mutex_);
-  if (named_.try_emplace(name, adapter).second) return;
-  unloaded_.push_back(adapter);
-  refuse("an adapter named '{}' is already loaded", name);
+  require(named_.try_emplace(name, adapter).second, "an adapter named '{}' is already loaded", name);
 }
 
 void AdapterPool::unload(const std::string& name) {
   const std::scoped_lock lock(mutex_);
-  auto entry = named_.extract(name);
-  require(!entry.empty(), "no adapter named '{}' is loaded", name);
-  unloaded_.push_back(std::move(entry.mapped()));
+  require(named_.erase(name) == 1, "no adapter named '{}' is loaded", name);
 }
 
 AdapterRef AdapterPool::find(const std::string& name) const {
@@ -43,19 +43,14 @@ std::vector<std::string> AdapterPool::names() const {
   return names;
 }
 
-bool AdapterPool::has_unloaded() const {
-  const std::scoped_lock lock(mutex_);
-  return !unloaded_.empty();
-}
-
-int AdapterPool::pin(AdapterHandle adapter) {
+int AdapterPool::pin(const AdapterRef& adapter) {
   int slot = slot_of(adapter);
   if (slot == kNone) {
     slot = least_recently_used();
     if (slot == kNone) return kNone;
     slots_[slot] = {};
     try {
-      runner_.begin_load(adapter, slot);
+      runner_.begin_load(*adapter, slot);
       slots_[slot].adapter = adapter;
       slots_[slot].loading = true;
     } catch (const InputError& error) {
@@ -73,28 +68,12 @@ void AdapterPool::unpin(int slot) {
 
 bool AdapterPool::is_ready(int slot) {
   if (is_loading(slot)) return false;
-  require(slots_[slot].adapter.has_value(), "{}", slots_[slot].error);
+  require(!slots_[slot].adapter.expired(), "{}", slots_[slot].error);
   return true;
 }
 
-void AdapterPool::drop_unloaded() {
-  const std::scoped_lock lock(mutex_);
-  for (auto adapter = unloaded_.begin(); adapter != unloaded_.end();) {
-    const AdapterHandle handle = **adapter;
-    const int slot = slot_of(handle);
-    // Nothing can take a new reference to an adapter that has no name, so a count of one is final.
-    if (adapter->use_count() > 1 || (slot != kNone && is_loading(slot))) {
-      ++adapter;
-      continue;
-    }
-    if (slot != kNone) slots_[slot].adapter.reset();
-    adapter = unloaded_.erase(adapter);
-    runner_.unregister(handle);
-  }
-}
-
-int AdapterPool::slot_of(AdapterHandle adapter) const {
-  const auto found = std::ranges::find(slots_, std::optional(adapter), &Slot::adapter);
+int AdapterPool::slot_of(const AdapterRef& adapter) const {
+  const auto found = std::ranges::find(slots_, adapter, [](const Slot& slot) { return slot.adapter.lock(); });
   return found == slots_.end() ? kNone : static_cast<int>(found - slots_.begin());
 }
 
@@ -102,7 +81,7 @@ int AdapterPool::least_recently_used() {
   int oldest = kNone;
   for (int slot = 0; slot < std::ssize(slots_); ++slot) {
     if (slots_[slot].pins > 0 || is_loading(slot)) continue;
-    if (!slots_[slot].adapter) return slot;
+    if (slots_[slot].adapter.expired()) return slot;
     if (oldest == kNone || slots_[slot].last_use < slots_[oldest].last_use) oldest = slot;
   }
   return oldest;

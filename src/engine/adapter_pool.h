@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,27 +25,24 @@ class AdapterPool {
   /// An empty name is the base model. An unknown one throws `InputError`.
   [[nodiscard]] AdapterRef find(const std::string& name) const;
   [[nodiscard]] std::vector<std::string> names() const;
-  [[nodiscard]] bool has_unloaded() const;
 
   // From the stepping thread.
   /// Holds a slot for the adapter, and starts to load it if need be. `kNone` while every slot is taken.
-  int pin(AdapterHandle adapter);
+  int pin(const AdapterRef& adapter);
   void unpin(int slot);
   /// Whether a pinned slot can be used yet. Throws `InputError` if its load failed.
   bool is_ready(int slot);
-  /// Unregisters the unloaded adapters that no request holds any more.
-  void drop_unloaded();
 
  private:
   struct Slot {
-    std::optional<AdapterHandle> adapter;
+    std::weak_ptr<const AdapterHandle> adapter;
     int pins = 0;
     int64_t last_use = 0;
     bool loading = false;
     std::string error;
   };
 
-  [[nodiscard]] int slot_of(AdapterHandle adapter) const;
+  [[nodiscard]] int slot_of(const AdapterRef& adapter) const;
   int least_recently_used();
   bool is_loading(int slot);
   void record_failure(int slot, const InputError& error);
@@ -55,9 +51,8 @@ class AdapterPool {
   std::vector<Slot> slots_;
   int64_t clock_ = 0;
 
-  mutable std::mutex mutex_;  // Guards the two below.
+  mutable std::mutex mutex_;  // Guards the names.
   std::map<std::string, AdapterRef> named_;
-  std::vector<AdapterRef> unloaded_;
 };
 
 }  // namespace vdcores

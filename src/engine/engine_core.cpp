@@ -70,7 +70,6 @@ std::vector<Output> EngineCore::step() {
   take_inbox();
   try {
     advance();
-    adapters_.drop_unloaded();
   } catch (const DeviceError& error) {
     record_fault(error);
   }
@@ -82,8 +81,7 @@ std::vector<Output> EngineCore::step() {
 void EngineCore::advance() {
   if (in_flight_ == 0) {
     if (!launch()) {
-      if (scheduler_.waiting() > 0 || adapters_.has_unloaded())
-        std::this_thread::sleep_for(kAdapterPollInterval);
+      if (scheduler_.waiting() > 0) std::this_thread::sleep_for(kAdapterPollInterval);
       return;
     }
     submit_masks();
@@ -193,7 +191,6 @@ void EngineCore::publish_stats() {
 }
 
 bool EngineCore::has_work() const {
-  if (adapters_.has_unloaded()) return true;
   const std::scoped_lock lock(inbox_mutex_);
   return has_requests_;
 }

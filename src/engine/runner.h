@@ -104,7 +104,7 @@ class Runner {
   virtual void begin_load(AdapterHandle adapter, int slot) = 0;
   /// Never waits. This and `begin_load` throw `InputError` if the copy failed, which empties the slot.
   virtual bool is_loaded(int slot) = 0;
-  /// The adapter is not loading, and no step in flight names it.
+  /// From any thread. No step in flight names the adapter, and a copy of it that has begun goes on.
   virtual void unregister(AdapterHandle adapter) = 0;
 
   // For benchmarks. Nothing may be in flight.

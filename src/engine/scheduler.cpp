@@ -7,8 +7,8 @@
 namespace vdcores {
 namespace {
 
-// How many requests that wait for an adapter or a prefix one step looks past.
-constexpr int kMaxPassedOver = 64;
+// How many requests that wait for a prefix one step looks past, since each compares whole prompts.
+constexpr int kMaxWaitingForPrefixes = 64;
 
 bool is_decoding(const Sequence* sequence) { return sequence->needs_step() && sequence->backlog() <= 1; }
 
@@ -86,11 +86,14 @@ void Scheduler::preempt_youngest() {
 
 void Scheduler::admit() {
   bool adapter_slots_are_full = false;
-  int passed_over = 0;
-  while (passed_over < std::min(waiting(), kMaxPassedOver) && !free_slots_.empty()) {
+  int passed_over = 0, waiting_for_prefixes = 0;
+  while (passed_over < waiting() && waiting_for_prefixes < kMaxWaitingForPrefixes && !free_slots_.empty()) {
     Sequence& sequence = *waiting_[passed_over];
-    if (!adapter_is_ready(sequence, adapter_slots_are_full) || prefix_is_being_computed(sequence)) {
+    if (!adapter_is_ready(sequence, adapter_slots_are_full)) {
       ++passed_over;
+    } else if (prefix_is_being_computed(sequence)) {
+      ++passed_over;
+      ++waiting_for_prefixes;
     } else if (start(sequence)) {
       waiting_.erase(waiting_.begin() + passed_over);
     } else {
@@ -103,7 +106,7 @@ bool Scheduler::adapter_is_ready(Sequence& sequence, bool& slots_are_full) {
   if (!sequence.adapter) return true;
   // Once a request finds no slot, those behind it pin none, so that one comes free.
   if (sequence.adapter_slot == kNone && !slots_are_full) {
-    sequence.adapter_slot = adapters_.pin(*sequence.adapter);
+    sequence.adapter_slot = adapters_.pin(sequence.adapter);
     slots_are_full = sequence.adapter_slot == kNone;
   }
   try {
@@ -214,7 +217,7 @@ void Scheduler::abandon_steps(const std::string& error) {
   steps_in_flight_ = 0;
   for (Sequence* sequence : running_) {
     sequence->steps_in_flight = 0;
-    if (!sequence->ended) fail(*sequence, error);
+    if (!sequence->ended) end(*sequence, FinishReason::kError, error).device_fault = true;
   }
   pages_.forget_prefixes();  // A run that went wrong may have written anywhere.
 }
@@ -248,12 +251,13 @@ Output& Scheduler::new_output(const Sequence& sequence) {
   return output;
 }
 
-void Scheduler::end(Sequence& sequence, FinishReason reason, const std::string& error) {
+Output& Scheduler::end(Sequence& sequence, FinishReason reason, const std::string& error) {
   Output& output = new_output(sequence);
   output.finish_reason = reason;
   output.error = error;
   sequence.ended = true;
   ended_.push_back(&sequence);
+  return output;
 }
 
 void Scheduler::vacate(Sequence& sequence) {

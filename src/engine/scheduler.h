@@ -66,7 +66,7 @@ class Scheduler {
   void publish_pages(Sequence& sequence, int computed_tokens);
   void emit(Sequence& sequence, const Sample& sample);
   Output& new_output(const Sequence& sequence);
-  void end(Sequence& sequence, FinishReason reason, const std::string& error = {});
+  Output& end(Sequence& sequence, FinishReason reason, const std::string& error = {});
   void vacate(Sequence& sequence);
 
   const RunnerLimits& limits_;

@@ -26,7 +26,7 @@ class Lane {
 
   void wait_for_adapter() {
     if (!sequence_.adapter) return;
-    while ((adapter_slot_ = adapter_pool_.pin(*sequence_.adapter)) == kNone) std::this_thread::yield();
+    while ((adapter_slot_ = adapter_pool_.pin(sequence_.adapter)) == kNone) std::this_thread::yield();
     while (!adapter_pool_.is_ready(adapter_slot_)) std::this_thread::yield();
   }
 

@@ -95,6 +95,10 @@ def test_adapters_share_a_batch_but_no_kv(tiny_model, tiny_adapter, device):
     llm.unload_adapter("tuned")
     with pytest.raises(InputError, match="tuned"):
         llm.generate("a", adapter="tuned")
+    with pytest.raises(InputError, match="must be the name"):
+        llm.generate("a", adapter=tiny_adapter)
+    with pytest.raises(InputError, match="must map names"):
+        load(tiny_model, device, adapters=[tiny_adapter])
 
 
 def test_a_bad_request_is_refused_alone(llm):

@@ -34,6 +34,17 @@ TEST(Adapters, ASlowLoadStallsNobody) {
   h.finish();
 }
 
+TEST(Adapters, AQueueForSlotsDoesNotHoldUpTheBaseModel) {
+  Harness h({.adapter_slots = 1});
+  for (const char* name : {"running", "waiting"}) h.load_adapter(name, name);
+  h.add(request_of({1}, 50, "running"));
+  for (int i = 0; i < 200; ++i) h.add(request_of({1}, 1, "waiting"));
+  const RequestId base = h.add(request_of({1}, 50));
+  h.step(20);
+  EXPECT_EQ(h.replies[base].tokens.size(), 20);
+  h.finish();
+}
+
 TEST(Adapters, ABusyAdapterDoesNotKeepItsSlotForever) {
   Harness h({.adapter_slots = 1});
   for (const char* name : {"busy", "rare"}) h.load_adapter(name, name);
@@ -60,6 +71,16 @@ TEST(Adapters, UnloadingWaitsForTheRequestsThatUseThem) {
   EXPECT_EQ(h.runner->registered_adapters(), 0);
 }
 
+TEST(Adapters, AnIdleOneIsFreedAtOnceAndItsSlotGoesFirst) {
+  Harness h;
+  for (const char* name : {"a", "b", "c"}) h.load_adapter(name, name);
+  for (const char* name : {"a", "b"}) h.run(request_of({1}, 2, name));
+  h.engine.unload_adapter("b");
+  EXPECT_EQ(h.runner->registered_adapters(), 2);
+  for (const char* name : {"c", "a"}) h.run(request_of({1}, 2, name));
+  EXPECT_EQ(h.runner->adapter_loads, 3);
+}
+
 TEST(Adapters, BadOnesAreRefusedAndTheEngineGoesOn) {
   Harness h;
   h.expects_errors = true;
@@ -74,8 +95,10 @@ TEST(Adapters, BadOnesAreRefusedAndTheEngineGoesOn) {
   const RequestId first = h.add(request_of({1}, 5, "cut"));
   const RequestId second = h.add(request_of({1}, 5, "cut"));
   EXPECT_EQ(h.run(request_of({1}, 5, "a")).last.finish_reason, FinishReason::kLength);
-  for (const RequestId id : {first, second})
+  for (const RequestId id : {first, second}) {
     EXPECT_THAT(h.replies[id].last.error, testing::HasSubstr("cut short"));
+    EXPECT_FALSE(h.replies[id].last.device_fault);
+  }
   EXPECT_EQ(h.runner->registered_adapters(), 2);
 }
 

@@ -207,6 +207,7 @@ TEST(Faults, EndRunningRequestsAndSpareTheQueue) {
   h.runner->fault_next_collect = true;
   h.step();
   EXPECT_THAT(h.replies[running].last.error, HasSubstr("SM 3"));
+  EXPECT_TRUE(h.replies[running].last.device_fault);
   EXPECT_FALSE(h.engine.stats().healthy);
   EXPECT_EQ(h.engine.stats().pages_used, 0);
   h.finish();

@@ -122,6 +122,10 @@ void FakeRunner::run(const Part& part, std::span<const Sample> previous, std::sp
     return kv_.at(part.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
   };
   expect(fields.previous_sample < std::ssize(previous));
+  if (fields.adapter_slot != kNone) {
+    const std::scoped_lock lock(mutex_);
+    expect(folders_.contains(adapter_slots_.at(fields.adapter_slot).adapter));
+  }
   const uint64_t weights =
       toy::weights_of(fields.adapter_slot == kNone ? "" : adapter_slots_.at(fields.adapter_slot).folder);
   uint64_t& penalties = penalties_.at(fields.slot);
@@ -174,11 +178,6 @@ bool FakeRunner::is_loaded(int slot) {
 }
 
 void FakeRunner::unregister(AdapterHandle adapter) {
-  for (int slot = 0; slot < limits_.adapter_slots; ++slot) {
-    if (adapter_slots_[slot].adapter != adapter) continue;
-    expect(adapter_slots_[slot].polls_left == 0 && !is_in_flight(slot));
-    adapter_slots_[slot] = {};
-  }
   const std::scoped_lock lock(mutex_);
   expect(folders_.erase(adapter) == 1);
 }
