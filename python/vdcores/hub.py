@@ -1,5 +1,6 @@
 """Finds the folder of a model or an adapter, downloading it from the Hugging Face Hub if need be."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -40,16 +41,22 @@ def resolve_model(model: str | Path) -> Path:
 
 def resolve_adapter(adapter: str | Path) -> Path:
     files = ["adapter_config.json", "adapter_model.safetensors"]
-    return _local(adapter) or _download(str(adapter), files)
+    if folder := _local(adapter):
+        return folder
+    folder = _download(str(adapter), files)
+    if not (folder / files[1]).exists():
+        raise InputError(f"{adapter} has no {files[1]}; .bin files are not read")
+    return folder
 
 
 def _local(name: str | Path) -> Path | None:
     """The folder that `name` means, or None if it is a hub id."""
-    path = Path(name).expanduser()
-    if name and path.is_dir():
+    # Unlike Path's methods, these do not raise for an unknown user or a name that is too long.
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
         return path
-    if path.is_file():
-        raise InputError(f"{name} is a file; give the folder of a Hugging Face checkpoint")
+    if os.path.isfile(path):
+        raise InputError(f"{name} is a file; give the folder that holds the configuration and safetensors")
     if re.fullmatch(r"\w[\w.-]*", str(name)):
         return path
     if isinstance(name, Path) or not _HUB_ID.fullmatch(name):

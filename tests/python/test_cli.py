@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import platform
 import shutil
 import signal
@@ -98,6 +99,25 @@ def test_a_bad_line_of_requests_spares_the_others(run, tmp_path):
         assert cause in report["error"]
 
 
+def test_an_adapter_is_never_passed_over_in_silence(run, tiny_adapter, folder, tmp_path):
+    lora = ["--lora", f"sql={tiny_adapter}", "--temperature", 0, *SHORT]
+    assert "--adapter sql" in run("generate", "a", *lora)[2]
+    lines = [json.dumps({"prompt": "a", "model": name}) for name in (str(folder), "sql", "sq1")]
+    (tmp_path / "r.jsonl").write_text("\n".join(lines))
+    out = run("generate", "--requests", tmp_path / "r.jsonl", *lora)[1]
+    base, adapted, mistyped = map(json.loads, out.splitlines())
+    assert base["logprobs"] != adapted["logprobs"]
+    assert "sq1" in mistyped["error"]
+
+
+def test_an_adapter_that_fails_on_first_use_is_bad_input(run, tiny_adapter, tmp_path):
+    file = shutil.copytree(tiny_adapter, tmp_path / "nan") / "adapter_model.safetensors"
+    spoiled = {name: tensor * torch.nan for name, tensor in safetensors.torch.load_file(file).items()}
+    safetensors.torch.save_file(spoiled, file)
+    status, _, error = run("generate", "a", "--lora", f"nan={file.parent}", "--adapter", "nan")
+    assert (status, "not finite" in error) == (2, True)
+
+
 def cut(path):
     path.write_bytes(path.read_bytes()[:-1000])
 
@@ -159,6 +179,15 @@ def test_bad_usage_names_its_cause(arguments, cause, run):
 def test_too_little_memory_is_refused(run):
     status, _, error = run("generate", "a", "--kv-cache-tokens", 2_000_000_000, device="cuda")
     assert (status, "memory" in error) == (2, True)
+
+
+@pytest.mark.gpu
+def test_a_card_that_the_build_has_no_code_for_is_named(folder):
+    without_machine_code = os.environ | {"CUDA_FORCE_PTX_JIT": "1"}
+    command = [*COMMAND, "generate", "--model", folder, "--device", "cuda", "a"]
+    done = subprocess.run(command, env=without_machine_code, capture_output=True, text=True)
+    assert done.returncode == 2, done.stderr
+    assert f"no code for {torch.cuda.get_device_name()}" in done.stderr
 
 
 def test_chat_reuses_earlier_turns(run, monkeypatch):

@@ -55,7 +55,7 @@ def test_an_adapter_by_hub_id_computes_what_its_folder_does(hub, tiny_model, tin
     hub["owner/tuned", None] = folder_of(tmp_path / "pickled", pickled)
 
     llm = LLM("owner/base", device="cpu", adapters={"hub": "owner/tuned@v2", "folder": tiny_adapter})
-    with pytest.raises(InputError, match=r"adapter_model\.safetensors"):
+    with pytest.raises(InputError, match=r"owner/tuned has no adapter_model\.safetensors; \.bin"):
         llm.load_adapter("pickled", "owner/tuned")
     greedy = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
     results = llm.generate(["one two three"] * 3, greedy, adapter=[None, "hub", "folder"])

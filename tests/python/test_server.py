@@ -243,7 +243,9 @@ def test_a_key_and_adapter_routes(tiny_model, tiny_adapter):
         assert server.call("/health")[0] == 200
 
         load, client = "/v1/load_lora_adapter", client_of(server, "secret")
-        assert server.call(load, tuned | {"lora_path": str(tiny_model)}, key)[0] == 400
+        for path in (str(tiny_model), "~no-such-user/a", "a" * 5000):
+            assert server.call(load, tuned | {"lora_path": path}, key)[0] == 400
+        assert server.call(load, tuned | {"lora_path": str(tiny_adapter), "typo": 1}, key)[0] == 400
         assert server.call(load, tuned | {"lora_path": str(tiny_adapter)}, key)[0] == 200
         names = [model.id for model in client.models.list()]
         replies = [client.completions.create(model=name, prompt="the") for name in names]

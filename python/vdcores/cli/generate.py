@@ -72,7 +72,7 @@ def _run_file(flags: Namespace, options: dict[str, Any]) -> int:
     if not numbered:
         raise InputError(f"{flags.requests} holds no requests")
     model = load_model(flags)
-    requests = [_read_line(model, line, options, flags.adapter) for line in numbered.values()]
+    requests = [_read_line(model, line, options, flags) for line in numbered.values()]
     results = Runner(model).run(requests, use_tqdm=True, return_errors=True)
     for number, result in zip(numbered, results, strict=True):
         if result.error:
@@ -83,14 +83,12 @@ def _run_file(flags: Namespace, options: dict[str, Any]) -> int:
     return 2 if any(result.error for result in results) else 0
 
 
-def _read_line(
-    model: Model, line: str, defaults: dict[str, Any], adapter: str | None
-) -> Request | InputError:
+def _read_line(model: Model, line: str, defaults: dict[str, Any], flags: Namespace) -> Request | InputError:
     try:
         body = defaults | parse_object(line, "the request")
-        if body.get("model") in model.engine.adapters():
-            adapter = body["model"]
-        adapter = protocol.get(body, "adapter", str, adapter)
+        # Files that were written for other servers name their models, which matters only among adapters.
+        name = protocol.get(body, "model", str, flags.model) if flags.lora else flags.model
+        adapter = protocol.get(body, "adapter", str, flags.adapter if name == flags.model else name)
         body.pop("adapter", None)
         if "messages" in body:
             request, *others = [protocol.chat_request(model, body, adapter)]

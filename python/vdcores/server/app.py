@@ -206,6 +206,7 @@ class Server:
         return {"tokens": tokens, "count": len(tokens), "max_model_len": limit}
 
     async def _detokenize(self, body: Object) -> Object:
+        protocol.refuse_other_keys(body, {"model", "tokens"})
         tokenizer = self._model.tokenizer
         tokens = await asyncio.to_thread(self._model.check_tokens, "tokens", body.get("tokens"))
         if not all(0 <= token < tokenizer.size for token in tokens):
@@ -213,6 +214,7 @@ class Server:
         return {"prompt": await asyncio.to_thread(tokenizer.decode, tokens)}
 
     async def _load_adapter(self, body: Object) -> Object:
+        protocol.refuse_other_keys(body, {"lora_name", "lora_path"})
         name, path = get(body, "lora_name", str, ""), get(body, "lora_path", str, "")
         if not name or not path or name == self._settings.model_name:
             raise InputError("give a lora_path, and a lora_name that is not the base model's")
@@ -220,6 +222,7 @@ class Server:
         return await self._models({"name": name})
 
     async def _unload_adapter(self, body: Object) -> Object:
+        protocol.refuse_other_keys(body, {"lora_name"})
         name = get(body, "lora_name", str, "")
         self._model.engine.unload_adapter(self._adapter(name) or name)
         return {"id": name, "object": "model", "deleted": True}
