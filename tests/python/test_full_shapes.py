@@ -58,6 +58,7 @@ OTHER_MACHINES = [
     "cores=108,shared_kib=99,bulk_copies=0",
 ]
 LLAMAS = ["llama-3.2-1b", "llama-3.1-8b"]
+UNEVEN = [16384] + [128] * 7
 # For the workloads that change only the layers.
 SHALLOW = {"num_hidden_layers": 2, "vocab_size": 509}
 
@@ -82,15 +83,15 @@ def test_decoding_and_prefill(shape, write_shape):
         print(schedule)
         engine = load(folder, "cuda", schedule=schedule)
         check_every_step_shape(engine, reference, decoded=20 if schedule else 70)
-        for batch in (2, 4) if schedule else (2, 4, 32, 128):
-            sequences = [tokens[:8] for tokens in reference.sequences[:4]] * 32
+        for batch in (2, 4) if schedule else (2, 4, 32, 128, 255):
+            sequences = [tokens[:8] for tokens in reference.sequences[:4]] * 64
             logits = engine.logits(sequences[:batch], 1)
             reference.check(logits[:4])
-            reference.check(logits[-4:])
+            reference.check(logits[(batch - 1) // 4 * 4 :])
 
 
-@pytest.mark.parametrize("shape", LLAMAS)
-def test_eight_rows_with_adapters(shape, write_shape, tmp_path):
+@pytest.mark.parametrize("shape", [*LLAMAS, "qwen3-8b"])
+def test_decoding_with_adapters(shape, write_shape, tmp_path):
     base, sequences = write_shape(shape, **SHALLOW), [random_tokens(20, 0)]
     engine, plain = load(base, "cuda", max_lora_rank=64), Reference(base, sequences, "cuda")
     references = {}
@@ -105,21 +106,33 @@ def test_eight_rows_with_adapters(shape, write_shape, tmp_path):
         engine.load_adapter(name, str(folder))
         references[name] = Reference(base, sequences, "cuda", folder)
         assert references[name].excess(plain.exact) > 8
-    for names in (list("bebebebe"), list("abcdabcd")):
-        for name, logits in zip(names, engine.logits(sequences * 8, 1, names), strict=True):
+    for names in map(list, ["b", "bebe", "bebebebe", "abcdabcd"]):
+        for name, logits in zip(names, engine.logits(sequences * len(names), 1, names), strict=True):
             references[name].check([logits])
 
 
 @pytest.mark.parametrize("shape", LLAMAS)
 @pytest.mark.parametrize(
-    "contexts", [[16384] + [128] * 7, [4096] * 8, [32768]], ids=["uneven", "even", "one"]
+    ("contexts", "schedule"),
+    [(UNEVEN, ""), (UNEVEN, "balance_attention=0"), ([4096] * 8, ""), ([32768], "")],
+    ids=["uneven", "unbalanced", "even", "one"],
 )
-def test_long_contexts(shape, contexts, write_shape, monkeypatch):
+def test_long_contexts(shape, contexts, schedule, write_shape, monkeypatch):
+    check_long_contexts(write_shape(shape, **SHALLOW), contexts, schedule, monkeypatch)
+
+
+def test_a_sliding_window(write_shape, monkeypatch):
+    folder = write_shape("mistral-small-24b", **SHALLOW, sliding_window=4096)
+    check_long_contexts(folder, [9000, 4000, 128], "", monkeypatch)
+
+
+def check_long_contexts(folder, contexts, schedule, monkeypatch):
     # With grouped heads in fp32, PyTorch would keep every score in memory.
     monkeypatch.setattr("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False)
-    folder = write_shape(shape, **SHALLOW)
     make_tokenizer().save(str(folder / "tokenizer.json"))
-    llm = LLM(folder, device="cuda", poison_buffers=True, kv_cache_tokens=2 * sum(contexts))
-    # Replies outlast the chunks of every prompt, so that all eight decode together.
+    llm = LLM(
+        folder, device="cuda", poison_buffers=True, kv_cache_tokens=2 * sum(contexts), schedule=schedule
+    )
+    # Replies outlast the chunks of every prompt, so that all decode together.
     results = llm.generate([random_tokens(n, seed) for seed, n in enumerate(contexts)], greedy(300))
     check_against_solo(results, folder, "cuda")
