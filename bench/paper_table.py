@@ -35,6 +35,8 @@ CONTEXT = 128
 UNEVEN = ",".join(["16384"] + ["128"] * 7)
 EVEN = ",".join(["2160"] * 8)  # as many tokens
 RANKS = ["16", "8,16,32,64"]
+# The baseline's time is steady while it runs, but differs by some percent each time that it is set up.
+ROUNDS = ["--rounds", "3"]
 VARIANT_KEYS = ["model", "contexts", "ranks", "attention", "lora", "inductor"]
 
 
@@ -44,7 +46,7 @@ def runs_for(model: str, parts: list[str], batches: list[int]) -> tuple[list[Com
     theirs: list[Command] = []
     if "table" in parts:
         ours.append(["--batch", ",".join(map(str, batches))])
-        theirs.append(["--batches", *map(str, batches)])
+        theirs.append([*ROUNDS, "--batches", *map(str, batches)])
         if 1 in batches:
             theirs.append(["--batches", "1", "--inductor", "coordinate_descent_tuning"])
     if "ablations" in parts:
@@ -52,10 +54,12 @@ def runs_for(model: str, parts: list[str], batches: list[int]) -> tuple[list[Com
     if "uneven" in parts and "llama" in model:
         ours.append(["--contexts", EVEN, "--contexts", UNEVEN])
         ours.append(["--contexts", UNEVEN, "--schedule", "balance_attention=0"])
-        theirs += [["--uneven", contexts] for contexts in (EVEN, UNEVEN)]
+        theirs.append([*ROUNDS, "--uneven", EVEN, UNEVEN])
     if "adapters" in parts and "llama" in model:
         ours += [["--batch", "8", "--adapters", "8", "--rank", ranks] for ranks in RANKS]
-        theirs += [["--batches", "8", "--ranks", ranks] for ranks in RANKS]
+        theirs.append([*ROUNDS, "--batches", "8", "--ranks", "0", *RANKS])
+        if "table" not in parts or 8 not in batches:
+            ours.append(["--batch", "8"])
     return ours, theirs
 
 
@@ -80,7 +84,7 @@ def measure(args: argparse.Namespace) -> Iterator[Line]:
     # Compiling takes far longer than timing, so one-layer models fill the compile cache side by side.
     print("compiling the baseline", file=sys.stderr)
     with ThreadPoolExecutor(args.jobs) as pool:
-        pool.map(lines_of, [[*command, "--layers", "1"] for command in theirs])
+        pool.map(lines_of, [[*command, "--layers", "1", "--rounds", "1"] for command in theirs])
     runs = [("vdcores", run) for run in ours] + [("pytorch", run) for run in theirs]
     for number, (system, run) in enumerate(runs, 1):
         print(f"{number} of {len(runs)}: {shlex.join(run)}", file=sys.stderr)

@@ -26,6 +26,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.utils import clear_caches
 
 from torch_baseline.adapters import METHODS, adapter_bytes, with_adapters
 from torch_baseline.batch import ATTENTIONS, Batch
@@ -159,6 +160,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--attention", nargs="+", choices=ATTENTIONS, default=ATTENTIONS)
     add("--lora", nargs="+", choices=METHODS, default=list(METHODS))
     add("--steps", type=count, default=100, help="timed steps of a case; a prefill gets a tenth")
+    add("--rounds", type=count, default=1, help="times that each case is set up, tuned and timed anew")
     add("--layers", type=count, help="overrides the depth; 1 warms the compile cache")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--no-compile", action="store_true", help="for debugging")
@@ -181,7 +183,9 @@ def run_model(name: str, stages: Stages, args: argparse.Namespace) -> Iterator[d
     shape = replace(PRESETS[name], layers=args.layers or PRESETS[name].layers)
     with torch.device(args.device):
         model = random_model(shape)
-    for case in cases(args):
+    for case in [*cases(args)] * args.rounds:
+        torch._dynamo.reset()
+        clear_caches()  # those in memory, which hold the kernels that were picked
         label = {"model": name, "layers": shape.layers, "batch": len(case.contexts), **vars(case)}
         try:
             yield from (label | result for result in run_case(model, case, stages, args))
@@ -192,7 +196,6 @@ def run_model(name: str, stages: Stages, args: argparse.Namespace) -> Iterator[d
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> int:
     args = parse_args(argv)
-    torch._dynamo.config.recompile_limit = 256  # one specialisation for each shape, row count and method
     # Inductor picks among kernels by timing them. A cached pick may come from a run that shared the card.
     options: dict[str, Any] = {"autotune_local_cache": False} | dict.fromkeys(args.inductor, True)
     stages = tuple(

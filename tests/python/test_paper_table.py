@@ -31,6 +31,13 @@ def test_only_the_papers_cases_count_as_plain():
     assert names == ["", "contexts 2160", "contexts 128,900; a=0", "ranks 8,16"]
 
 
+@pytest.mark.parametrize("parts", [["adapters"], ["table", "adapters"]])
+def test_adapters_are_timed_beside_one_batch_without_them(parts):
+    ours, theirs = paper_table.runs_for("llama-3.2-1b", parts, [8])
+    assert ours.count(["--batch", "8"]) == 1
+    assert theirs[-1][-4:] == ["--ranks", "0", "16", "8,16,32,64"]
+
+
 def test_the_mean_is_geometric_and_over_cases(capsys):
     leads = [("a", 1), ("a", 4), ("b", 16)]
     paper_table.print_means([{"model": name, "pytorch_ms": lead, "ms_per_step": 1} for name, lead in leads])
