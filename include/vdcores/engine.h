@@ -32,7 +32,7 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   bool enable_prefix_caching = true;
   int threads = 0;    ///< Of the CPU back end.
-  int max_loras = 0;  ///< Adapters on the device at once. Any number may be loaded.
+  int max_loras = 0;  ///< Adapters on the device at once. Others wait in their files.
   int max_lora_rank = 0;
   int tokenizer_size = 0;       ///< Ids at or above it are never drawn.
   std::string schedule;         ///< Options of the compiler's schedule.

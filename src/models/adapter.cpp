@@ -26,6 +26,10 @@ std::vector<std::string> modules_of(const Projections& projections) {
   return modules;
 }
 
+int layer_of(const std::string& module) {
+  return std::stoi(module.substr(module.find_first_of("0123456789")));
+}
+
 size_t index_in(const Layout& layout, int row, int col) { return layout.offset(row, col) / sizeof(bf16); }
 
 }  // namespace
@@ -54,14 +58,13 @@ Adapter::Adapter(const fs::path& folder, const Projections& projections)
   const std::vector<std::string> tensors = weights_.names();
   require(!tensors.empty(), "{}: the adapter has no tensors", folder.string());
   std::set<std::string> applied;
+  int deepest = -1, deepest_missing = -1;
   for (const auto& [name, projection] : projections) {
     int& tiles = tiles_[projection.kind];
     for (const auto& [module, rows] : projection.weight.parts) {
       if (!weights_.contains(down_name(module)) && !weights_.contains(up_name(module))) {
-        require(!settings_.at(module).is_surely_targeted,
-                "{}: target_modules names {}, but the adapter has no tensors for it; was it made for another "
-                "model?",
-                folder.string(), module);
+        if (settings_.at(module).is_surely_targeted)
+          deepest_missing = std::max(deepest_missing, layer_of(module));
         settings_.erase(module);
         continue;
       }
@@ -74,12 +77,18 @@ Adapter::Adapter(const fs::path& folder, const Projections& projections)
       applied.insert({down_name(module), up_name(module)});
       tiles = std::max(tiles, ceil_div(rank, kRankTile));
       rank_ = std::max(rank_, rank);
+      deepest = std::max(deepest, layer_of(module));
     }
   }
   for (const std::string& tensor : tensors)
     require(applied.contains(tensor),
             "{}: tensor {} is not the lora_A or lora_B of a projection in one of this model's layers",
             folder.string(), printable(tensor));
+  // Single modules may have been pruned.
+  require(deepest_missing <= deepest,
+          "{}: its configuration targets layer {}, but its tensors end at layer {}; was it made for another "
+          "model?",
+          folder.string(), deepest_missing, deepest);
 }
 
 std::vector<bf16> Adapter::read(const std::string& tensor, int rows, int cols, float scale) const {

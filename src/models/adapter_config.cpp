@@ -94,8 +94,11 @@ const char* key_that_leaves_out(const JsonValue& json, const std::string& module
   return is_set(layers) && !is_named_in_full && !lies_in(layers, module) ? "layers_to_transform" : nullptr;
 }
 
-bool has_only_lists_of_names(const JsonValue& json) {
-  return json["target_modules"].is_list() && !json["exclude_modules"].is_string();
+/// EVA drops modules that the lists still name.
+bool lists_its_modules(const JsonValue& json) {
+  const JsonValue init = json["init_lora_weights"];
+  return json["target_modules"].is_list() && !json["exclude_modules"].is_string() &&
+         (!init.is_string() || init.string() != "eva");
 }
 
 constexpr auto kConfigFile = "adapter_config.json";
@@ -132,7 +135,7 @@ std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::pat
     const double scale = alpha / (is_stabilized ? std::sqrt(rank) : rank);
     const char* left_out_by = key_that_leaves_out(json, module);
     settings[module] = {rank, static_cast<float>(scale), left_out_by,
-                        !left_out_by && has_only_lists_of_names(json)};
+                        !left_out_by && lists_its_modules(json)};
   }
   return settings;
 }

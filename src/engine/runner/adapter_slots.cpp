@@ -81,10 +81,12 @@ void AdapterSlots::unregister(AdapterHandle adapter) {
 
 void AdapterSlots::begin_load(AdapterHandle adapter, int slot) {
   const std::scoped_lock lock(registry_mutex_);
-  const std::shared_ptr<const Adapter> source = registered_.at(adapter);
+  std::shared_ptr<const Adapter> source = registered_.at(adapter);
   for (const auto& [name, projection] : projections_)
     slots_[slot].tiles[projection.kind] = {slot * slot_tiles(), source->tiles(projection.kind)};
-  slots_[slot].loading = std::async(std::launch::async, [this, source, slot] { copy_in(*source, slot); });
+  slots_[slot].loading = std::async(std::launch::async, [this, source = std::move(source), slot]() mutable {
+    copy_in(*std::exchange(source, {}), slot);  // the future may keep this function, but not the file
+  });
 }
 
 void AdapterSlots::copy_in(const Adapter& adapter, int slot) {

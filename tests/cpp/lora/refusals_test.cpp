@@ -104,9 +104,17 @@ TEST_F(AdapterRefusals, AShallowerBaseModel) {
                          more);
     return refusal_of(shallow.path());
   };
-  EXPECT_THAT(refusal_with(""), AllOf(HasSubstr("names model.layers.1."), HasSubstr("another model")));
+  EXPECT_THAT(refusal_with(""), HasSubstr("targets layer 1, but its tensors end at layer 0"));
   EXPECT_EQ(refusal_with(R"(, "layers_to_transform": [0])"), "");
+  EXPECT_EQ(refusal_with(R"(, "init_lora_weights": "eva")"), "");
   EXPECT_EQ(refusal_with(R"(, "exclude_modules": ".*layers.1.*")"), "");
+}
+
+TEST_F(AdapterRefusals, NotAPrunedModule) {
+  const PeftFolder pruned(
+      model_.config, R"("target_modules": ["q_proj", "v_proj"])",
+      [](const std::string& name) { return PeftFolder::Module{name.ends_with("q_proj") ? 8 : 0}; });
+  EXPECT_EQ(refusal_of(pruned.path()), "");
 }
 
 TEST_F(AdapterRefusals, ARankAboveTheLimit) {
