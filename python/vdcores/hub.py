@@ -51,6 +51,8 @@ def resolve_adapter(adapter: str | Path) -> Path:
 
 def _local(name: str | Path) -> Path | None:
     """The folder that `name` means, or None if it is a hub id."""
+    if "\0" in str(name):
+        raise InputError(f"{name!r:.100} is not a path")
     # Unlike Path's methods, these do not raise for an unknown user or a name that is too long.
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):

@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int]
 
 
+class LateInputError(InputError):
+    """The request was accepted, and then something that had been loaded for it proved bad."""
+
+
 def notice(text: str) -> None:
     tqdm.write(text, file=sys.stderr)
 
@@ -210,7 +214,7 @@ class Model:
             if not (job := self._jobs.get(output.request_id)):
                 continue
             if output.token is None:
-                error = DeviceError(output.error) if output.device_fault else InputError(output.error)
+                error = DeviceError(output.error) if output.device_fault else LateInputError(output.error)
                 self._fail(job, (job.grammar and job.grammar.failure) or error)
                 continue
             delta = job.choices[output.request_id].push(output.token, output)

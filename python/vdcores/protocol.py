@@ -24,6 +24,7 @@ _IGNORED_KEYS |= {"prompt_cache_key", "prompt_cache_retention"}
 # These would, at any other value.
 _NEUTRAL_VALUES = {
     "echo": False,
+    "load_inplace": False,
     "best_of": 1,
     "suffix": "",
     "modalities": ["text"],

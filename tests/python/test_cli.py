@@ -102,7 +102,7 @@ def test_a_bad_line_of_requests_spares_the_others(run, tmp_path):
 def test_an_adapter_is_never_passed_over_in_silence(run, tiny_adapter, folder, tmp_path):
     lora = ["--lora", f"sql={tiny_adapter}", "--temperature", 0, *SHORT]
     assert "--adapter sql" in run("generate", "a", *lora)[2]
-    lines = [json.dumps({"prompt": "a", "model": name}) for name in (str(folder), "sql", "sq1")]
+    lines = [json.dumps({"prompt": "a", "model": name}) for name in (f"{folder}/", "sql", "sq1")]
     (tmp_path / "r.jsonl").write_text("\n".join(lines))
     out = run("generate", "--requests", tmp_path / "r.jsonl", *lora)[1]
     base, adapted, mistyped = map(json.loads, out.splitlines())

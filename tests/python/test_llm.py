@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import safetensors.torch
 
 from checkpoints import edit_json, make_tokenizer, random_tokens, write_checkpoint
 from comparisons import check_against_solo, greedy, log_softmax
-from vdcores import LLM, AsyncLLM, InputError, SamplingParams
+from vdcores import LLM, AsyncLLM, DeviceError, InputError, SamplingParams
 
 USER = [{"role": "user", "content": "What is the capital of France?"}]
 # Around the edges of pages of any size up to 128.
@@ -99,6 +100,16 @@ def test_adapters_share_a_batch_but_no_kv(tiny_model, tiny_adapter, device):
         llm.generate("a", adapter=tiny_adapter)
     with pytest.raises(InputError, match="must map names"):
         load(tiny_model, device, adapters=[tiny_adapter])
+
+
+@pytest.mark.parametrize(("device_fault", "kind"), [(True, DeviceError), (False, InputError)])
+def test_a_failed_request_says_whose_fault_it_was(device_fault, kind, tiny_model):
+    model, errors = load(tiny_model, "cpu")._model, []
+    (request_id,) = model.start(model.prepare([5], greedy(1), None), errors.append).choices
+    model.deliver(
+        [SimpleNamespace(request_id=request_id, token=None, error="why", device_fault=device_fault)]
+    )
+    assert [isinstance(error, kind) for error in errors] == [True]
 
 
 def test_a_bad_request_is_refused_alone(llm):

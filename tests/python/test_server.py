@@ -1,6 +1,8 @@
 """A real server process, through the official client and through plain HTTP."""
 
 import json
+import resource
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -243,7 +245,7 @@ def test_a_key_and_adapter_routes(tiny_model, tiny_adapter):
         assert server.call("/health")[0] == 200
 
         load, client = "/v1/load_lora_adapter", client_of(server, "secret")
-        for path in (str(tiny_model), "~no-such-user/a", "a" * 5000):
+        for path in (str(tiny_model), "~no-such-user/a", "~\0/a", "a" * 5000):
             assert server.call(load, tuned | {"lora_path": path}, key)[0] == 400
         assert server.call(load, tuned | {"lora_path": str(tiny_adapter), "typo": 1}, key)[0] == 400
         assert server.call(load, tuned | {"lora_path": str(tiny_adapter)}, key)[0] == 200
@@ -254,6 +256,25 @@ def test_a_key_and_adapter_routes(tiny_model, tiny_adapter):
         assert server.call("/v1/unload_lora_adapter", tuned, key)[0] == 200
         with pytest.raises(openai.NotFoundError):
             client.completions.create(model="tuned", prompt="the")
+
+
+def test_an_adapter_that_was_rewritten_is_the_servers_fault(tiny_model, tiny_adapter, tmp_path):
+    folder = shutil.copytree(tiny_adapter, tmp_path / "tuned")
+    with serve(tiny_model, "--lora", f"tuned={folder}") as server:
+        (folder / "adapter_model.safetensors").write_bytes(b"")
+        status, body = server.call("/v1/completions", {"model": "tuned", "prompt": "a"})
+        assert (status, "has changed" in body["error"]["message"]) == (500, True)
+        assert server.call("/v1/completions", {"prompt": "a"})[0] == 200
+
+
+def test_more_adapters_than_the_soft_limit_of_open_files(tiny_model, tiny_adapter):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    try:
+        with serve(tiny_model, *(f"--lora={name}={tiny_adapter}" for name in range(200))) as server:
+            assert server.call("/v1/completions", {"model": "199", "prompt": "a"})[0] == 200
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_full_queue_is_refused_and_sigterm_drains(real_model):

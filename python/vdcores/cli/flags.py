@@ -104,8 +104,8 @@ def sampling_options(flags: Namespace) -> dict[str, Any]:
     SamplingParams(**options)  # refuses bad values before the model loads
     if flags.adapter and flags.adapter not in dict(flags.lora):
         raise InputError(f"--adapter {flags.adapter} needs --lora {flags.adapter}=DIR")
-    if flags.lora and not flags.adapter and not getattr(flags, "requests", None):
-        notice(f"The base model answers; --adapter {flags.lora[0][0]} would choose that adapter.")
+    if flags.lora and not flags.adapter:
+        notice(f"The base model answers by default; --adapter {flags.lora[0][0]} would change that.")
     return options
 
 

@@ -87,8 +87,9 @@ def _read_line(model: Model, line: str, defaults: dict[str, Any], flags: Namespa
     try:
         body = defaults | parse_object(line, "the request")
         # Files that were written for other servers name their models, which matters only among adapters.
-        name = protocol.get(body, "model", str, flags.model) if flags.lora else flags.model
-        adapter = protocol.get(body, "adapter", str, flags.adapter if name == flags.model else name)
+        name = protocol.get(body, "model", str, "") if flags.lora else ""
+        names_adapter = name in dict(flags.lora) or (name and Path(name) != Path(flags.model))
+        adapter = protocol.get(body, "adapter", str, name if names_adapter else flags.adapter)
         body.pop("adapter", None)
         if "messages" in body:
             request, *others = [protocol.chat_request(model, body, adapter)]

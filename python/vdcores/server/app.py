@@ -27,6 +27,7 @@ from vdcores.server.transport import Generation, json_response, read_body, statu
 from vdcores.streams import AsyncRunner
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+_ADAPTER_KEYS = {"lora_name", "lora_path"}
 _TOKENIZE_KEYS = {"model", "prompt", "messages", "tools", "chat_template_kwargs"}
 _TOKENIZE_KEYS |= {"add_generation_prompt", "add_special_tokens"}
 
@@ -214,7 +215,7 @@ class Server:
         return {"prompt": await asyncio.to_thread(tokenizer.decode, tokens)}
 
     async def _load_adapter(self, body: Object) -> Object:
-        protocol.refuse_other_keys(body, {"lora_name", "lora_path"})
+        protocol.refuse_other_keys(body, _ADAPTER_KEYS)
         name, path = get(body, "lora_name", str, ""), get(body, "lora_path", str, "")
         if not name or not path or name == self._settings.model_name:
             raise InputError("give a lora_path, and a lora_name that is not the base model's")
@@ -222,7 +223,7 @@ class Server:
         return await self._models({"name": name})
 
     async def _unload_adapter(self, body: Object) -> Object:
-        protocol.refuse_other_keys(body, {"lora_name"})
+        protocol.refuse_other_keys(body, _ADAPTER_KEYS)
         name = get(body, "lora_name", str, "")
         self._model.engine.unload_adapter(self._adapter(name) or name)
         return {"id": name, "object": "model", "deleted": True}

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from vdcores._core import DeviceError, InputError
 from vdcores.files import LONG_JSON, parse_object
+from vdcores.model import LateInputError
 from vdcores.server.answers import Object, TextAnswer, error_body, usage
 from vdcores.streams import AsyncStream
 
@@ -32,7 +33,7 @@ def json_response(body: Object, status: int = 200) -> Response:
 def status_of(error: Exception) -> int:
     if isinstance(error, HTTPException):
         return error.status_code
-    return 400 if isinstance(error, InputError) else 500
+    return 400 if isinstance(error, InputError) and not isinstance(error, LateInputError) else 500
 
 
 async def read_body(request: Request, limit: int) -> dict[str, Any]:
