@@ -1,7 +1,7 @@
 """Runs the paper's workloads beside the roof and the PyTorch baseline's best variant, on one card.
 
 Writes every raw line to FOLDER/results.jsonl as it comes, then a chart to FOLDER/speed.svg, and prints the
-table. With nothing in PyTorch's compile cache, that takes more than ten minutes. What failed may have been
+table. That takes more than ten minutes. What failed may have been
 the baseline's best, so it is named after the table. A whole run that failed makes the exit status 1.
 
     python bench/paper_table.py --output results
@@ -35,31 +35,36 @@ CONTEXT = 128
 UNEVEN = ",".join(["16384"] + ["128"] * 7)
 EVEN = ",".join(["2160"] * 8)  # as many tokens
 RANKS = ["16", "8,16,32,64"]
-# The baseline's time is steady while it runs, but differs by some percent each time that it is set up.
+LORA_METHODS = ["bmm", "masked", "fused"]
+# Inductor does not pick the same kernels every time.
 ROUNDS = ["--rounds", "3"]
 VARIANT_KEYS = ["model", "contexts", "ranks", "attention", "lora", "inductor"]
 
 
 def runs_for(model: str, parts: list[str], batches: list[int]) -> tuple[list[Command], list[Command]]:
-    """The flags of our runs and of the baseline's."""
+    """The flags of our runs and of the baseline's.
+
+    What PyTorch compiles first in a process runs some percent faster, so each of its cases has a process.
+    """
     ours: list[Command] = []
     theirs: list[Command] = []
-    if "table" in parts:
-        ours.append(["--batch", ",".join(map(str, batches))])
-        theirs.append([*ROUNDS, "--batches", *map(str, batches)])
-        if 1 in batches:
-            theirs.append(["--batches", "1", "--inductor", "coordinate_descent_tuning"])
+    with_adapters = "adapters" in parts and "llama" in model
+    plain = sorted({*(batches if "table" in parts else []), *([8] if with_adapters else [])})
+    if plain:
+        ours.append(["--batch", ",".join(map(str, plain))])
+        theirs += [[*ROUNDS, "--batches", str(batch)] for batch in plain]
+    if 1 in plain:
+        theirs.append(["--batches", "1", "--inductor", "coordinate_descent_tuning"])
     if "ablations" in parts:
         ours.append([flag for ablation in ABLATIONS for flag in ("--schedule", ablation)])
     if "uneven" in parts and "llama" in model:
         ours.append(["--contexts", EVEN, "--contexts", UNEVEN])
         ours.append(["--contexts", UNEVEN, "--schedule", "balance_attention=0"])
-        theirs.append([*ROUNDS, "--uneven", EVEN, UNEVEN])
-    if "adapters" in parts and "llama" in model:
-        ours += [["--batch", "8", "--adapters", "8", "--rank", ranks] for ranks in RANKS]
-        theirs.append([*ROUNDS, "--batches", "8", "--ranks", "0", *RANKS])
-        if "table" not in parts or 8 not in batches:
-            ours.append(["--batch", "8"])
+        theirs += [[*ROUNDS, "--uneven", contexts] for contexts in (EVEN, UNEVEN)]
+    if with_adapters:
+        for ranks in RANKS:
+            ours.append(["--batch", "8", "--adapters", "8", "--rank", ranks])
+            theirs += [[*ROUNDS, "--batches", "8", "--ranks", ranks, "--lora", way] for way in LORA_METHODS]
     return ours, theirs
 
 

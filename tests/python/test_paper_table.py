@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 import paper_table
+import torch_decode
 
 CASE = {"model": "<shape>", "batch": 1, "contexts": [128], "ranks": []}
 OURS = CASE | {"system": "vdcores", "ms_per_step": 2.0, "roof_ms": 1.5, "schedule": "", "device": "a & b"}
@@ -35,7 +36,14 @@ def test_only_the_papers_cases_count_as_plain():
 def test_adapters_are_timed_beside_one_batch_without_them(parts):
     ours, theirs = paper_table.runs_for("llama-3.2-1b", parts, [8])
     assert ours.count(["--batch", "8"]) == 1
-    assert theirs[-1][-4:] == ["--ranks", "0", "16", "8,16,32,64"]
+    assert theirs.count([*paper_table.ROUNDS, "--batches", "8"]) == 1
+
+
+def test_each_of_the_baselines_cases_and_ways_to_adapt_has_a_process():
+    _, theirs = paper_table.runs_for("llama-3.2-1b", paper_table.PARTS, [1, 2, 4, 8])
+    runs = [torch_decode.parse_args(["--models", "tiny", "--device", "cpu", *flags]) for flags in theirs]
+    assert {len(list(torch_decode.cases(run))) for run in runs} == {1}
+    assert [run.lora for run in runs if run.ranks == [[16]]] == [[method] for method in torch_decode.METHODS]
 
 
 def test_the_mean_is_geometric_and_over_cases(capsys):
