@@ -1,6 +1,9 @@
 #include "engine/scheduler.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -232,6 +235,11 @@ void Scheduler::publish_pages(Sequence& sequence, int computed_tokens) {
 }
 
 void Scheduler::emit(Sequence& sequence, const Sample& sample) {
+  if (!std::isfinite(sample.logprob)) {
+    fail(sequence, fmt::format("the logits are not finite; the weights of the {} are damaged or too large",
+                               sequence.adapter ? "adapter or the model" : "model"));
+    return;
+  }
   sequence.tokens.push_back(sample.token);
   Output& output = new_output(sequence);
   output.token = sample.token;

@@ -128,6 +128,7 @@ DAMAGE = {
     "no config": (lambda f: (f / "config.json").unlink(), "config.json"),
     "a wrong shape": (lambda f: edit_json(f / "config.json", intermediate_size=384), "mlp."),
     "no head": (lambda f: edit_weights(f, lambda w: w.pop("lm_head.weight")), "lm_head.weight"),
+    "a NaN": (lambda f: edit_weights(f, lambda w: w["lm_head.weight"][7].fill_(torch.nan)), "not finite"),
     "only .bin": (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), ".bin"),
     "an LFS pointer": (
         lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"),

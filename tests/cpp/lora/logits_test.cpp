@@ -1,9 +1,12 @@
 // Every row of a batch against plain loops over weights into which its adapter is merged. The tolerance
 // is twice the error that those loops make themselves in bf16.
 #include <fmt/core.h>
+#include <gmock/gmock.h>
 
+#include <algorithm>
 #include <future>
 #include <list>
+#include <ranges>
 
 #include "lora/peft_folder.h"
 #include "support/devices.h"
@@ -134,6 +137,41 @@ TEST_P(AdaptedLogits, LoadingWhileStepsRun) {
   expect_right({"first", ""}, 4, 1);
   loading.get();
   expect_right({"first", "late"}, 3, 1);
+}
+
+// Its values are finite, so it loads. Prompts of one token take a narrow step, and those of five a wide one.
+TEST_P(AdaptedLogits, AnAdapterThatOverflowsEndsOnlyItsOwnRequest) {
+  load({}, {.enable_prefix_caching = false});
+  add("sound", 8);
+  add("twin", 8);
+  PeftFolder huge(models_[""].config, 8);
+  for (auto& [name, tensor] : huge.tensors()) std::ranges::fill(tensor.values, bf16(1e30F));
+  huge.write_tensors();
+  engine_->load_adapter("huge", huge.path());
+
+  const auto generate = [&](const std::string& last, int prompt_tokens) {
+    const Names adapters{"", "sound", last};
+    engine_->logits({{1}, {1}, {1}}, 1, adapters);  // into their slots, so that they start in one step
+    std::map<RequestId, std::vector<Output>> outputs;
+    for (const std::string& adapter : adapters)
+      engine_->add({random_tokens(prompt_tokens, models_[""].config.vocab, 1),
+                    {.max_tokens = 2, .temperature = 0, .ignore_eos = true},
+                    adapter});
+    while (engine_->has_work())
+      for (const Output& output : engine_->step()) outputs[output.request_id].push_back(output);
+    const auto in_order = std::views::values(outputs);
+    return std::vector(in_order.begin(), in_order.end());
+  };
+  for (const int prompt_tokens : {1, 5}) {
+    const auto expected = generate("twin", prompt_tokens), got = generate("huge", prompt_tokens);
+    for (const int row : {0, 1}) {
+      ASSERT_EQ(got[row].size(), 2);
+      for (const int step : {0, 1}) EXPECT_EQ(got[row][step].logprob, expected[row][step].logprob);
+    }
+    ASSERT_EQ(got[2].size(), 1);
+    EXPECT_THAT(got[2][0].error, ::testing::HasSubstr("logits are not finite"));
+    EXPECT_FALSE(got[2][0].token || got[2][0].device_fault);
+  }
 }
 
 TEST_P(AdaptedLogits, EverySchedule) {
