@@ -8,6 +8,8 @@ Prints one JSON line for each variant of each case; the baseline of a case is it
 that fails, or whose logits are not the eager step's, gets a line with "error", and the others go on. The exit
 status is then 3, which tells it from a crash.
 
+The first case of a process runs some percent faster than later ones, so a fair run has one case.
+
     python torch_decode.py --models llama-3.1-8b --batches 1 8 --contexts 128 4096
     python torch_decode.py --models llama-3.1-8b --uneven 16384,128,128,128 --prefill 128 2048
     python torch_decode.py --models llama-3.2-1b --batches 8 --ranks 0 16 8,16,32,64
