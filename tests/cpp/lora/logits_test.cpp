@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <future>
 #include <list>
-#include <ranges>
 
 #include "lora/peft_folder.h"
 #include "support/devices.h"
@@ -152,15 +151,11 @@ TEST_P(AdaptedLogits, AnAdapterThatOverflowsEndsOnlyItsOwnRequest) {
   const auto generate = [&](const std::string& last, int prompt_tokens) {
     const Names adapters{"", "sound", last};
     engine_->logits({{1}, {1}, {1}}, 1, adapters);  // into their slots, so that they start in one step
-    std::map<RequestId, std::vector<Output>> outputs;
-    for (const std::string& adapter : adapters)
-      engine_->add({random_tokens(prompt_tokens, models_[""].config.vocab, 1),
-                    {.max_tokens = 2, .temperature = 0, .ignore_eos = true},
-                    adapter});
-    while (engine_->has_work())
-      for (const Output& output : engine_->step()) outputs[output.request_id].push_back(output);
-    const auto in_order = std::views::values(outputs);
-    return std::vector(in_order.begin(), in_order.end());
+    const std::vector<Token> prompt = random_tokens(prompt_tokens, models_[""].config.vocab, 1);
+    const SamplingParams greedy{.max_tokens = 2, .temperature = 0, .ignore_eos = true};
+    std::vector<Request> requests;
+    for (const std::string& adapter : adapters) requests.push_back({prompt, greedy, adapter});
+    return replies_to(*engine_, requests);
   };
   for (const int prompt_tokens : {1, 5}) {
     const auto expected = generate("twin", prompt_tokens), got = generate("huge", prompt_tokens);

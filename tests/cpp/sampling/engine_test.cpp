@@ -15,15 +15,10 @@ constexpr TinyShape kShape{.layers = 1, .vocab = 37};
 
 class SampledGeneration : public DeviceTest {
  protected:
-  /// Each request's outputs, in the order of the requests.
   std::vector<std::vector<Output>> generate(const std::vector<Request>& requests,
                                             const EngineOptions& options = {}) {
     Engine engine = engine_on(std::move(backend_), model_, options);
-    std::map<RequestId, size_t> places;
-    for (size_t place = 0; const Request& request : requests) places[engine.add(request)] = place++;
-    std::vector<std::vector<Output>> replies(requests.size());
-    while (engine.has_work())
-      for (const Output& output : engine.step()) replies[places.at(output.request_id)].push_back(output);
+    auto replies = replies_to(engine, requests);
     preemptions_ = engine.stats().preemptions;
     return replies;
   }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "engine/engine_core.h"
 #include "engine/runner/device_runner.h"
@@ -20,6 +22,16 @@ inline Engine engine_on(std::unique_ptr<Backend> backend, const ModelSource& mod
   return EngineCore::wrap(std::make_unique<EngineCore>(make_runner(model, options, std::move(backend)),
                                                        model.config.vocab, model.config.eos_token_ids,
                                                        options));
+}
+
+/// Each request's outputs, in the order of the requests.
+inline std::vector<std::vector<Output>> replies_to(Engine& engine, const std::vector<Request>& requests) {
+  std::map<RequestId, size_t> places;
+  for (size_t place = 0; const Request& request : requests) places[engine.add(request)] = place++;
+  std::vector<std::vector<Output>> replies(requests.size());
+  while (engine.has_work())
+    for (const Output& output : engine.step()) replies[places.at(output.request_id)].push_back(output);
+  return replies;
 }
 
 }  // namespace vdcores::testing
