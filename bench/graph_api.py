@@ -224,24 +224,31 @@ def one_mlp(
     }
 
 
-def mlp(bench: Bench) -> Results:
+def mlp(hidden: int, inner: int, batch: int, bench: Bench) -> Results:
     """examples/fused_mlp.py against torch.compile in CUDA graphs: a launch for each MLP, and one for a chain.
 
     Four copies of the weights take turns, so that none stays in L2.
     """
-    for hidden, inner in [(32, 64)] if bench.tiny else [(2048, 8192), (4096, 14336)]:
-        shapes = (inner, hidden), (inner, hidden), (hidden, inner)
-        weights = [bench.random(hidden), *(bench.random(*shape, scale=shape[1] ** -0.5) for shape in shapes)]
-        copies = [[weight.clone() for weight in weights] for _ in range(4)]
-        for batch in (1, 8):
-            yield {
-                "hidden": hidden,
-                "batch": batch,
-                "tuned": torch._inductor.config.coordinate_descent_tuning,
-            } | one_mlp(bench, batch, copies, [w.cpu() for w in weights])
+    if bench.tiny:
+        hidden, inner = hidden // 64, inner // 64
+    shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+    weights = [bench.random(hidden), *(bench.random(*shape, scale=shape[1] ** -0.5) for shape in shapes)]
+    copies = [[weight.clone() for weight in weights] for _ in range(4)]
+    times = one_mlp(bench, batch, copies, [weight.cpu() for weight in weights])
+    yield {"tuned": torch._inductor.config.coordinate_descent_tuning} | times
 
 
-CASES = {"chain": chain, "solver": solver, "product": product, "llama": rebuilt_llama, "mlp": mlp}
+CASES: dict[str, Callable[[Bench], Results]] = {
+    "chain": chain,
+    "solver": solver,
+    "product": product,
+    "llama": rebuilt_llama,
+    # What PyTorch compiles first in a process runs faster, so each of these is a case.
+    "mlp-1b-batch-1": functools.partial(mlp, 2048, 8192, 1),
+    "mlp-1b-batch-8": functools.partial(mlp, 2048, 8192, 8),
+    "mlp-8b-batch-1": functools.partial(mlp, 4096, 14336, 1),
+    "mlp-8b-batch-8": functools.partial(mlp, 4096, 14336, 8),
+}
 
 
 def main() -> int:
