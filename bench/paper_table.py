@@ -1,8 +1,8 @@
 """Runs the paper's workloads beside the roof and the PyTorch baseline's best variant, on one card.
 
 Writes every raw line to FOLDER/results.jsonl as it comes, then a chart to FOLDER/speed.svg, and prints the
-table. That takes more than ten minutes. What failed may have been
-the baseline's best, so it is named after the table. A whole run that failed makes the exit status 1.
+table. That takes about 20 minutes. What failed may have been the baseline's best, so it is named after the
+table. A whole run that failed makes the exit status 1.
 
     python bench/paper_table.py --output results
     python bench/paper_table.py --output results --parts table --models llama-3.2-1b --batches 1 8
