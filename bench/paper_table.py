@@ -1,7 +1,7 @@
 """Runs the paper's workloads beside the roof and the PyTorch baseline's best variant, on one card.
 
 Writes every raw line to FOLDER/results.jsonl as it comes, then a chart to FOLDER/speed.svg, and prints the
-table. That takes about 20 minutes. What failed may have been the baseline's best, so it is named after the
+table. That takes under 20 minutes. What failed may have been the baseline's best, so it is named after the
 table. A whole run that failed makes the exit status 1.
 
     python bench/paper_table.py --output results
@@ -36,8 +36,6 @@ UNEVEN = ",".join(["16384"] + ["128"] * 7)
 EVEN = ",".join(["2160"] * 8)  # as many tokens
 RANKS = ["16", "8,16,32,64"]
 LORA_METHODS = ["bmm", "masked", "fused"]
-# Inductor does not pick the same kernels every time.
-ROUNDS = ["--rounds", "3"]
 VARIANT_KEYS = ["model", "contexts", "ranks", "attention", "lora", "inductor"]
 
 
@@ -52,7 +50,7 @@ def runs_for(model: str, parts: list[str], batches: list[int]) -> tuple[list[Com
     plain = sorted({*(batches if "table" in parts else []), *([8] if with_adapters else [])})
     if plain:
         ours.append(["--batch", ",".join(map(str, plain))])
-        theirs += [[*ROUNDS, "--batches", str(batch)] for batch in plain]
+        theirs += [["--batches", str(batch)] for batch in plain]
     if 1 in plain:
         theirs.append(["--batches", "1", "--inductor", "coordinate_descent_tuning"])
     if "ablations" in parts:
@@ -60,11 +58,11 @@ def runs_for(model: str, parts: list[str], batches: list[int]) -> tuple[list[Com
     if "uneven" in parts and "llama" in model:
         ours.append(["--contexts", EVEN, "--contexts", UNEVEN])
         ours.append(["--contexts", UNEVEN, "--schedule", "balance_attention=0"])
-        theirs += [[*ROUNDS, "--uneven", contexts] for contexts in (EVEN, UNEVEN)]
+        theirs += [["--uneven", contexts] for contexts in (EVEN, UNEVEN)]
     if with_adapters:
         for ranks in RANKS:
             ours.append(["--batch", "8", "--adapters", "8", "--rank", ranks])
-            theirs += [[*ROUNDS, "--batches", "8", "--ranks", ranks, "--lora", way] for way in LORA_METHODS]
+            theirs += [["--batches", "8", "--ranks", ranks, "--lora", way] for way in LORA_METHODS]
     return ours, theirs
 
 
@@ -89,7 +87,7 @@ def measure(args: argparse.Namespace) -> Iterator[Line]:
     # Compiling takes far longer than timing, so one-layer models fill the compile cache side by side.
     print("compiling the baseline", file=sys.stderr)
     with ThreadPoolExecutor(args.jobs) as pool:
-        pool.map(lines_of, [[*command, "--layers", "1", "--rounds", "1"] for command in theirs])
+        pool.map(lines_of, [[*command, "--layers", "1"] for command in theirs])
     runs = [("vdcores", run) for run in ours] + [("pytorch", run) for run in theirs]
     for number, (system, run) in enumerate(runs, 1):
         print(f"{number} of {len(runs)}: {shlex.join(run)}", file=sys.stderr)

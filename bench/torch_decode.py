@@ -10,9 +10,10 @@ status is then 3, which tells it from a crash.
 
 The first case of a process runs some percent faster than later ones, so a fair run has one case.
 
-    python torch_decode.py --models llama-3.1-8b --batches 1 8 --contexts 128 4096
-    python torch_decode.py --models llama-3.1-8b --uneven 16384,128,128,128 --prefill 128 2048
-    python torch_decode.py --models llama-3.2-1b --batches 8 --ranks 0 16 8,16,32,64
+    python torch_decode.py --models llama-3.1-8b --batches 8 --contexts 4096
+    python torch_decode.py --models llama-3.1-8b --uneven 16384,128,128,128
+    python torch_decode.py --models llama-3.1-8b --prefill 2048
+    python torch_decode.py --models llama-3.2-1b --batches 8 --ranks 8,16,32,64 --lora fused
     python torch_decode.py --models tiny --device cpu --attention flash --no-compile
 """
 
@@ -130,7 +131,7 @@ def run_case(base: Model, case: Case, stages: Stages, args: argparse.Namespace) 
 
 
 def cases(args: argparse.Namespace) -> Iterator[Case]:
-    batches = args.batches or ([] if args.uneven or args.prefill else [1, 8])
+    batches = args.batches or ([] if args.uneven or args.prefill else [1])
     even = [[context] * batch for batch in batches for context in args.contexts]
     for contexts, ranks in itertools.product(even + args.uneven, args.ranks):
         yield Case(contexts, [ranks[row % len(ranks)] for row in range(len(contexts))] if ranks else [])
@@ -152,7 +153,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--models", nargs="+", choices=PRESETS, required=True)
-    add("--batches", nargs="+", type=count, help="default: 1 8, unless --uneven or --prefill is given")
+    add("--batches", nargs="+", type=count, help="default: 1, unless --uneven or --prefill is given")
     add("--contexts", nargs="+", type=count, default=[128], help="for each of --batches")
     add("--uneven", nargs="+", type=counts, default=[], metavar="N,N,...", help="a batch by its contexts")
     add("--prefill", nargs="+", type=count, default=[], metavar="N", help="a prompt by its length")
@@ -162,7 +163,6 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--attention", nargs="+", choices=ATTENTIONS, default=ATTENTIONS)
     add("--lora", nargs="+", choices=METHODS, default=list(METHODS))
     add("--steps", type=count, default=100, help="timed steps of a case; a prefill gets a tenth")
-    add("--rounds", type=count, default=1, help="times that each case is set up, tuned and timed anew")
     add("--layers", type=count, help="overrides the depth; 1 warms the compile cache")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--no-compile", action="store_true", help="for debugging")
@@ -185,7 +185,7 @@ def run_model(name: str, stages: Stages, args: argparse.Namespace) -> Iterator[d
     shape = replace(PRESETS[name], layers=args.layers or PRESETS[name].layers)
     with torch.device(args.device):
         model = random_model(shape)
-    for case in [*cases(args)] * args.rounds:
+    for case in cases(args):
         torch._dynamo.reset()
         clear_caches()  # those in memory, which hold the kernels that were picked
         label = {"model": name, "layers": shape.layers, "batch": len(case.contexts), **vars(case)}

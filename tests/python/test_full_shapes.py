@@ -83,7 +83,7 @@ def test_decoding_and_prefill(shape, write_shape):
         print(schedule)
         engine = load(folder, "cuda", schedule=schedule)
         check_every_step_shape(engine, reference, decoded=20 if schedule else 70)
-        for batch in (2, 4) if schedule else (2, 4, 32, 128, 255):
+        for batch in (2, 4) if schedule else (2, 4, 9, 32, 128, 255):
             sequences = [tokens[:8] for tokens in reference.sequences[:4]] * 64
             logits = engine.logits(sequences[:batch], 1)
             reference.check(logits[:4])

@@ -36,7 +36,7 @@ def test_only_the_papers_cases_count_as_plain():
 def test_adapters_are_timed_beside_one_batch_without_them(parts):
     ours, theirs = paper_table.runs_for("llama-3.2-1b", parts, [8])
     assert ours.count(["--batch", "8"]) == 1
-    assert theirs.count([*paper_table.ROUNDS, "--batches", "8"]) == 1
+    assert theirs.count(["--batches", "8"]) == 1
 
 
 def test_each_of_the_baselines_cases_and_ways_to_adapt_has_a_process():
