@@ -137,7 +137,7 @@ void trace(int argc, const char* const* argv) {
   command.app.add_option("--title", view.title, "The picture's title")->needs("--picture");
   command.app.add_option("--device", options.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   command.app.add_option("--threads", options.threads, "Threads of the CPU back end")
-      ->check(CLI::Range(1, 4096));
+      ->check(CLI::Range(1, kMostCpuThreads));
   if (!command.parse(argc, argv)) return;
 
   const ModelSource model = open_model(command.model);

@@ -6,6 +6,7 @@
 #include "base/require.h"
 #include "cases.h"
 #include "models/config.h"
+#include "ops/backends/backends.h"
 #include "vdcores/engine.h"
 
 namespace vdcores::bench {
@@ -101,7 +102,8 @@ void declare_flags(CLI::App& app, Plan& plan, Axes& axes) {
       ->check(length);
   app.add_option("--schedule", axes.schedules, "Schedule options; repeatable, to run each case under each");
   app.add_option("--device", plan.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
-  app.add_option("--threads", plan.threads, "Threads of the CPU back end")->check(CLI::Range(1, 4096));
+  app.add_option("--threads", plan.threads, "Threads of the CPU back end")
+      ->check(CLI::Range(1, kMostCpuThreads));
   app.add_option("--host-only", plan.host_only,
                  "Time only the host's planning for this card, such as h100; needs no GPU")
       ->excludes("--device", "--threads");

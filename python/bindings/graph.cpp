@@ -75,7 +75,13 @@ auto from_host(const Device& device, Work work) {
 }
 
 void bind_tensor(nb::module_& module) {
+  // Or NumPy would wrap the tensor in an array of one object.
+  const auto to_numpy = [](nb::handle self, nb::handle dtype, std::optional<bool> copy) {
+    const nb::module_ numpy = nb::module_::import_("numpy");
+    return numpy.attr(copy.value_or(false) ? "array" : "asarray")(numpy.attr("from_dlpack")(self), dtype);
+  };
   nb::class_<Tensor>(module, "Tensor")
+      .def("__array__", to_numpy, "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def_prop_ro("shape", [](const Tensor& self) { return std::pair(self.rows, self.cols); })
       .def_prop_ro("dtype", [](const Tensor& self) { return name_of(self.dtype); })
       .def("__dlpack__",
@@ -148,13 +154,13 @@ void bind_program(nb::module_& module) {
       .def_ro("summary", &Profile::summary)
       .def_ro("perfetto_json", &Profile::perfetto_json)
       .def_ro("svg", &Profile::svg);
+  // Any other keyword may be a tensor's name, so the first position is kept free for further options.
+  const auto sequences = "sequences"_a = nb::tuple();
+  const auto stream = "stream"_a = nb::none();
   nb::class_<Program>(module, "Program")
-      .def("run", with_keywords(&Program::run), "sequences"_a = nb::tuple(), "stream"_a = nb::none(),
-           "tensors"_a)
-      .def("__call__", with_keywords(&Program::operator()), "sequences"_a = nb::tuple(),
-           "stream"_a = nb::none(), "tensors"_a)
-      .def("trace", with_keywords(&Program::trace), "sequences"_a = nb::tuple(), "stream"_a = nb::none(),
-           "tensors"_a);
+      .def("run", with_keywords(&Program::run), nb::kw_only(), sequences, stream, "tensors"_a)
+      .def("__call__", with_keywords(&Program::operator()), nb::kw_only(), sequences, stream, "tensors"_a)
+      .def("trace", with_keywords(&Program::trace), nb::kw_only(), sequences, stream, "tensors"_a);
 
   const auto input = [](Graph& self, const std::string& name, const Shape& shape, const std::string& dtype) {
     const auto [rows, cols] = to_shape(name, shape);

@@ -11,7 +11,7 @@ from vdcores._core import InputError
 from vdcores.files import without_nulls
 from vdcores.model import Model, Prompt, Request
 from vdcores.outputs import Delta, RequestOutput
-from vdcores.params import SamplingParams
+from vdcores.params import SamplingParams, check_number
 from vdcores.streams import AsyncRunner, Runner
 from vdcores.template import Json
 
@@ -33,19 +33,42 @@ class Options(TypedDict, total=False):
     max_loras: int
     max_lora_rank: int
     chat_template: str | Path
-    schedule: str
+    schedule: str | Path
     device_timeout_s: float
     poison_buffers: bool
+
+
+class ChatOptions(TypedDict, total=False):
+    """What a conversation takes besides its messages, as in the server."""
+
+    tools: Sequence[Json] | None
+    tool_choice: str | Json | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Json | None
+
+
+_KIND_NAMES = {str: "a string", bool: "True or False", str | Path: "a string or a path"}
+
+
+def _checked(options: Mapping[str, object], kinds: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are not None. Integers and containers are left to the code that reads them."""
+    if unknown := options.keys() - kinds.keys():
+        raise InputError(f"there is no option {min(unknown)}; there are {', '.join(kinds)}")
+    given = without_nulls(dict(options))
+    for name, value in given.items():
+        if (kind := kinds[name]) is float:
+            given[name] = check_number(name, value)
+        elif kind in _KIND_NAMES and not isinstance(value, kind):
+            raise InputError(f"{name} must be {_KIND_NAMES[kind]}, not {value!r:.40}")
+        elif isinstance(value, Path):
+            given[name] = str(value)
+    return given
 
 
 class _Base:
     def __init__(self, model: str | Path, **options: Unpack[Options]) -> None:
         """Loads a Hugging Face folder or hub id."""
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise InputError(
-                f"there is no option {min(unknown)}; there are {', '.join(Options.__annotations__)}"
-            )
-        self._model = Model(model, **without_nulls(dict(options)))
+        self._model = Model(model, **_checked(options, Options.__annotations__))
 
     def load_adapter(self, name: str, folder: str | Path) -> None:
         """Names a PEFT adapter, from a folder or hub id, for requests to choose."""
@@ -55,11 +78,14 @@ class _Base:
         self._model.engine.unload_adapter(name)
 
     def _prepare(
-        self, prompt: Any, params: SamplingParams | None, adapter: str | None, **chat: Any
+        self, prompt: Any, params: SamplingParams | None, adapter: str | None, chat: ChatOptions
     ) -> Request:
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(m, dict) for m in prompt[:1])
-        prepare = self._model.prepare_chat if is_chat else self._model.prepare
-        return prepare(prompt, params or SamplingParams(), adapter, **chat)
+        options = _checked(chat, ChatOptions.__annotations__)
+        if _starts_with(prompt, dict):
+            return self._model.prepare_chat(prompt, params or SamplingParams(), adapter, **options)
+        if options:
+            raise InputError(f"{min(options)} needs a conversation, which is a list of messages")
+        return self._model.prepare(prompt, params or SamplingParams(), adapter)
 
 
 class LLM(_Base):
@@ -79,7 +105,8 @@ class LLM(_Base):
         return_errors: bool = False,
     ) -> list[RequestOutput]:
         """Continues each prompt, text or token ids. Options are one for all, or one for each."""
-        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        is_list = hasattr(prompts, "__getitem__") and not isinstance(prompts, str | Mapping)
+        single = not is_list or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         batch = [prompts] if single else prompts
         prepare = self._model.prepare
         return self._run(prepare, batch, sampling_params, adapter, use_tqdm, return_errors)
@@ -92,11 +119,11 @@ class LLM(_Base):
         adapter: str | Sequence[str | None] | None = None,
         use_tqdm: bool = True,
         return_errors: bool = False,
-        **chat: Any,
+        **chat: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        """Answers a conversation, or each of a list. `chat` holds tools and template options."""
-        batch = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        prepare = partial(self._model.prepare_chat, **chat)
+        """Answers a conversation, or each of a list."""
+        batch = messages if _starts_with(messages, list, tuple) else [messages]
+        prepare = partial(self._model.prepare_chat, **_checked(chat, ChatOptions.__annotations__))
         return self._run(prepare, batch, sampling_params, adapter, use_tqdm, return_errors)
 
     def stream(
@@ -105,10 +132,10 @@ class LLM(_Base):
         sampling_params: SamplingParams | None = None,
         *,
         adapter: str | None = None,
-        **chat: Any,
+        **chat: Unpack[ChatOptions],
     ) -> Iterator[Delta]:
         """Yields the reply to a prompt or a conversation, a token at a time."""
-        request = self._prepare(prompt, sampling_params, adapter, **chat)
+        request = self._prepare(prompt, sampling_params, adapter, chat)
         return (delta for delta, _ in self._runner.stream(request))
 
     def _run(
@@ -136,7 +163,7 @@ class AsyncLLM(_Base):
 
     def __init__(self, model: str | Path, **options: Unpack[Options]) -> None:
         super().__init__(model, **options)
-        self._runner = AsyncRunner(self._model)
+        self._runner = AsyncRunner(self._model, self)
 
     async def stream(
         self,
@@ -144,10 +171,10 @@ class AsyncLLM(_Base):
         sampling_params: SamplingParams | None = None,
         *,
         adapter: str | None = None,
-        **chat: Any,
+        **chat: Unpack[ChatOptions],
     ) -> AsyncIterator[Delta]:
         """As `LLM.stream`. Cancelling the task, or closing the iterator, frees the request."""
-        request = await asyncio.to_thread(self._prepare, prompt, sampling_params, adapter, **chat)
+        request = await asyncio.to_thread(self._prepare, prompt, sampling_params, adapter, chat)
         stream = self._runner.start([request])
         try:
             async for _, delta in stream:
@@ -158,6 +185,10 @@ class AsyncLLM(_Base):
     def close(self) -> None:
         """Stops the engine's thread. Streams that are still open get an error."""
         self._runner.close()
+
+
+def _starts_with(values: object, *kinds: type) -> bool:
+    return isinstance(values, list | tuple) and any(isinstance(value, kinds) for value in values[:1])
 
 
 def _for_each(name: str, value: object, count: int) -> Sequence[Any]:

@@ -93,6 +93,8 @@ class Model:
         size = self._tokenizer.size if self._tokenizer else 0
         self.engine = load_engine(self.folder, tokenizer_size=size, **options)
         self.info = self.engine.info
+        if not self.folder.is_dir():
+            notice(f"{model} is a shape with random weights, so its replies mean nothing.")
         for name, adapter in (adapters or {}).items():
             self.load_adapter(name, adapter)
 
@@ -178,7 +180,7 @@ class Model:
         if (params.stop or params.stop_token_ids) and (params.json_schema is not None or tools.required):
             raise InputError("stop and stop_token_ids would cut short a schema's JSON or a required call")
         grammar = self.grammars.compile(params.json_schema, tools, expected or ReplyFormat())
-        params = replace(params, stop_token_ids=[*params.stop_token_ids, *grammar.end_tokens])
+        params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *grammar.end_tokens])
         return Request(ids, params, adapter, expected, grammar)
 
     def start(self, request: Request, listener: Callable[[Delta | Exception], None]) -> Job:
@@ -196,7 +198,7 @@ class Model:
                 job.choices[engine_id] = Assembler(
                     job.result.outputs[index],
                     Detokenizer(self.tokenizer, context) if self.has_tokenizer else None,
-                    StopStrings(request.params.stop),
+                    StopStrings(request.params.stop or ()),
                     ReplyParser(request.expected or ReplyFormat()),
                 )
                 self._jobs[engine_id] = job

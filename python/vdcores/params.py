@@ -1,12 +1,12 @@
 """A request's options. Their types are checked here, and their ranges by the engine."""
 
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from vdcores._core import InputError
+from vdcores._core import MAX_TOP_LOGPROBS, InputError
 from vdcores.files import read_config
 
 MAX_CHOICES = 128
@@ -57,10 +57,10 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     json_schema: Mapping[str, Any] | None = None
 
@@ -74,20 +74,25 @@ class SamplingParams:
                 setattr(self, name, check_number(name, value))
         if self.n is None or not 1 <= self.n <= MAX_CHOICES:
             raise InputError(f"n must be from 1 to {MAX_CHOICES}, not {self.n}")
+        if not 0 <= (self.logprobs or 0) <= MAX_TOP_LOGPROBS:
+            raise InputError(f"logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {self.logprobs}")
         if not isinstance(self.ignore_eos, bool):
             raise InputError("ignore_eos must be true or false")
         if not isinstance(self.json_schema, Mapping | None):
             raise InputError(f"json_schema must be a dict, not {self.json_schema!r:.40}")
-        if not isinstance(self.logit_bias, Mapping):
+        if not isinstance(self.logit_bias, Mapping | None):
             raise InputError("logit_bias must map token ids to numbers")
         for name in ("logit_bias", "stop_token_ids"):
             if isinstance(value := getattr(self, name), Sized) and len(value) > MAX_LISTED_TOKENS:
                 raise InputError(f"{name} has {len(value)} entries, but the limit is {MAX_LISTED_TOKENS}")
         self.logit_bias = {
             check_integer("a token id in logit_bias", token): check_number("logit_bias", bias)
-            for token, bias in self.logit_bias.items()
+            for token, bias in (self.logit_bias or {}).items()
         }
-        self.stop_token_ids = check_token_ids("stop_token_ids", self.stop_token_ids)
+        if self.stop_token_ids is not None:
+            self.stop_token_ids = check_token_ids("stop_token_ids", self.stop_token_ids)
+        if self.stop is None:
+            return
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if not isinstance(stops, list | tuple) or not all(isinstance(s, str) for s in stops):
             raise InputError("stop must be a string or a list of strings")

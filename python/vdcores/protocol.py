@@ -82,7 +82,7 @@ def _sampling_params(body: Mapping[str, Any], other_keys: set[str]) -> SamplingP
     except ValueError:
         raise InputError("logit_bias must map token ids to numbers") from None
     logprobs = body.get("logprobs", False)
-    if logprobs is False and body.get("top_logprobs"):
+    if logprobs is not True and "top_logprobs" in body and (logprobs or body["top_logprobs"]):
         raise InputError("top_logprobs needs logprobs to be true")
     if logprobs is not False:
         options["logprobs"] = body.get("top_logprobs", 0) if logprobs is True else logprobs

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from contextlib import suppress
@@ -123,12 +124,14 @@ class AsyncStream:
 class AsyncRunner:
     """Steps the engine on a thread of its own. All else happens on one event loop at a time."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, owner: object) -> None:
+        """The thread ends with `owner`, or at exit: a step that outlives Python aborts the process."""
         self.model = model
         self.failure: Exception | None = None  # what broke the engine for good
         self._wake = threading.Event()
         self._closed = False
         self._thread: threading.Thread | None = None
+        self._stop_once = weakref.finalize(owner, self._stop)
 
     def start(self, requests: Sequence[Request]) -> AsyncStream:
         if self.failure or self._closed:
@@ -144,9 +147,14 @@ class AsyncRunner:
 
     def close(self) -> None:
         self.model.fail_all(DeviceError("the engine was shut down"))
+        self._stop_once()
+        while not self.failure and self.model.engine.has_work():  # frees the cancelled requests' pages
+            self.model.engine.step()
+
+    def _stop(self) -> None:
         self._closed = True
         self._wake.set()
-        if self._thread:
+        if self._thread and self._thread is not threading.current_thread():  # any thread collects garbage
             self._thread.join()
 
     def _drive(self) -> None:
@@ -155,7 +163,7 @@ class AsyncRunner:
             while not self._closed:
                 self._wake.wait()
                 self._wake.clear()
-                while engine.has_work():
+                while engine.has_work() and not self._closed:
                     if outputs := engine.step():
                         self._hand_over(partial(self.model.deliver, outputs))
         except Exception as error:  # nobody may be left waiting

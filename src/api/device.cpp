@@ -108,12 +108,8 @@ void DeviceState::drain_to(int runs) {
   }
 }
 
-Device::Device(const std::string& name, int threads) {
-  constexpr int kMostThreads = 1024;
-  require(threads >= 0 && threads <= kMostThreads, "threads must be from 0 to {}, not {}", kMostThreads,
-          threads);
-  state_ = std::make_shared<DeviceState>(open_device(name, threads, nullptr));
-}
+Device::Device(const std::string& name, int threads)
+    : state_(std::make_shared<DeviceState>(open_device(name, threads, nullptr))) {}
 
 std::string Device::description() const { return state_->backend->description(); }
 

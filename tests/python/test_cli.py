@@ -166,6 +166,7 @@ def test_a_damaged_checkpoint_is_refused(name, run, folder):
         (["a", "--top-p", "nan"], "top_p"),
         (["a", "--adapter", "x"], "--lora x=DIR"),
         (["a", "--device", "tpu"], "tpu"),
+        (["a", "--threads", "1025"], "threads must be from 0 to 1024"),
         (["a\udcff"], "Unicode"),
         pytest.param(["a", "--device", "cuda"], "cuda", marks=without_gpu),
     ],
@@ -198,6 +199,18 @@ def test_chat_reuses_earlier_turns(run, monkeypatch):
     first, second, refused, fresh = error.splitlines()[-4:]
     assert (status, "tokens/s" in first, "max_model_len" in refused) == (0, True, True)
     assert ["; 0 of" in line for line in (first, second, fresh)] == [True, False, True]
+
+
+@pytest.mark.parametrize(("flag", "value"), [("temperature", -1), ("max_tokens", 5000)])
+def test_chat_refuses_bad_options_before_the_first_turn(flag, value, run):
+    status, _, error = run("chat", "--" + flag.replace("_", "-"), value)
+    assert (status, flag in error) == (2, True)
+
+
+def test_only_a_shape_is_said_to_be_random(run):
+    one_token = ["generate", "--token-ids", "1", "--max-tokens", 1]
+    assert "random weights" in run(*one_token, "--model", "smollm2-135m")[2]
+    assert "random weights" not in run(*one_token)[2]
 
 
 def test_chat_refuses_a_line_that_is_not_text_alone(run, monkeypatch):

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -34,6 +36,33 @@ def test_results_leave_by_dlpack_and_outlive_their_program():
     gc.collect()
     second += 1
     assert np.array_equal(first, 3 * x)
+
+
+def test_numpy_takes_a_result_as_an_array():
+    result = doubler((2, 8))(x=np.ones((2, 8), np.float32))["y"]
+    assert np.array_equal(np.asarray(result, np.float64), np.full((2, 8), 2))
+    assert np.shares_memory(np.asarray(result), np.from_dlpack(result))
+    assert not np.shares_memory(np.array(result), np.from_dlpack(result))
+
+
+@pytest.mark.parametrize("method", ["run", "trace", "__call__"])
+def test_a_run_takes_only_keywords(method):
+    run, tensors = getattr(doubler((2, 8)), method), {name: np.ones((2, 8), np.float32) for name in "xy"}
+    run(sequences=(), stream=None, **tensors)
+    with pytest.raises(TypeError):
+        run((), **tensors)
+
+
+def test_threads_that_cannot_start_are_an_error():
+    program = """
+import resource
+from vdcores import graph as vg
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**26, used + 2**26))
+vg.Device("cpu", threads=1024)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, "of 1024 threads could be started" in done.stderr) == (1, True), done.stderr
 
 
 def test_bf16_tensors_of_torch(device):

@@ -1,7 +1,11 @@
 """The Python interface, and that a request's answer does not depend on its batch."""
 
 import asyncio
+import gc
 import shutil
+import subprocess
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -131,6 +135,7 @@ def test_a_bad_request_is_refused_alone(llm):
         {"temperature": float("nan")},
         {"stop": [1]},
         {"n": None},
+        {"logprobs": 21},
         {"json_schema": "{}"},
     ],
 )
@@ -139,9 +144,48 @@ def test_bad_params_are_refused_by_name(options):
         SamplingParams(**options)
 
 
-def test_an_unknown_option_is_refused_by_name(tiny_model):
-    with pytest.raises(InputError, match="no option dtype"):
-        LLM(tiny_model, max_model_len=None, dtype="bfloat16")
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_model_len": None, "dtype": "bfloat16"}, "no option dtype"),
+        ({"device": 0}, "device must be a string"),
+        ({"schedule": 1}, "schedule must be a string or a path"),
+        ({"enable_prefix_caching": "no"}, "enable_prefix_caching must be True or False"),
+        ({"gpu_memory_utilization": "0.5"}, "gpu_memory_utilization must be a finite number"),
+        ({"threads": "2"}, "integer for threads"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(options, cause, tiny_model):
+    with pytest.raises(InputError, match=cause):
+        LLM(tiny_model, **options)
+
+
+def test_a_schedule_may_be_a_path(tiny_model, tmp_path, capsys):
+    (tmp_path / "mine").write_text("vdcores-schedule 1\n[nothing] tile=16")
+    LLM(tiny_model, device="cpu", schedule=tmp_path / "mine")
+    assert "[nothing]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("method", "prompt", "options", "cause"),
+    [
+        ("generate", {"prompt": "a"}, {}, "must be a list of token ids"),
+        ("generate", None, {}, "must be a list of token ids"),
+        ("chat", USER[0], {}, "messages"),
+        ("chat", USER, {"max_tokens": 3}, "no option max_tokens"),
+        ("stream", USER, {"max_tokens": 3}, "no option max_tokens"),
+        ("stream", "a", {"tools": []}, "tools needs a conversation"),
+    ],
+)
+def test_a_bad_call_is_refused_by_name(method, prompt, options, cause, tiny_model):
+    with pytest.raises(InputError, match=cause):
+        getattr(load(tiny_model, "cpu"), method)(prompt, **options)
+
+
+def test_none_means_the_default(tiny_model):
+    llm, nones = load(tiny_model, "cpu"), dict.fromkeys(["stop", "stop_token_ids", "logit_bias"])
+    (given,) = llm.chat(USER, greedy(3, **nones), tools=None, tool_choice=None, parallel_tool_calls=None)
+    check_against_solo([given], tiny_model, "cpu")
 
 
 def test_a_seed_does_not_depend_on_neighbours(llm):
@@ -220,3 +264,27 @@ def test_async_streams_outlive_a_cancelled_one(tiny_model, device):
     assert asyncio.run(count(3)) == 3
     llm.close()
     assert llm._model.engine.stats().pages_used == 0
+
+
+def test_a_dropped_async_llm_is_freed(tiny_model):
+    async def first_delta(llm):
+        await anext(llm.stream("the", greedy(900)))
+
+    llm = AsyncLLM(tiny_model, device="cpu")
+    asyncio.run(first_delta(llm))
+    model = weakref.ref(llm._model)
+    del llm
+    gc.collect()
+    assert model() is None
+
+
+def test_python_may_exit_with_an_open_async_llm(real_model):
+    program = """
+import asyncio, sys
+from vdcores import AsyncLLM, SamplingParams
+llm = AsyncLLM(sys.argv[1], device="cpu", max_model_len=512)
+stream = llm.stream("One, two,", SamplingParams(ignore_eos=True))
+asyncio.new_event_loop().run_until_complete(anext(stream))
+"""
+    done = subprocess.run([sys.executable, "-c", program, real_model], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

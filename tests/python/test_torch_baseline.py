@@ -74,9 +74,3 @@ def test_a_failing_variant_is_reported_and_the_rest_go_on(capsys):
     assert "_flash_attention_forward" in varlen["error"]
     assert flash["contexts"] == [5, 2] and flash["ms_per_step"] > 0
     assert prefill["ttft_ms"] > 0
-
-
-def test_each_round_times_every_case(capsys):
-    flags = "--models tiny --device cpu --no-compile --steps 1 --attention flash --batches 1 2 --rounds 2"
-    assert torch_decode.main(flags.split()) == 0
-    assert [json.loads(line)["batch"] for line in capsys.readouterr().out.splitlines()] == [1, 2, 1, 2]

@@ -30,7 +30,9 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> int:
     params = SamplingParams(**sampling_options(flags))
     model = load_model(flags)
-    model.template.source()  # refuses a model without one before the user types
+    # A missing template, or options that no turn could run with, are refused before the user types.
+    model.template.source()
+    model.cancel(model.start(model.prepare([0], params, flags.adapter), lambda _: None))
     runner = Runner(model)
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):

@@ -101,7 +101,7 @@ def add_sampling_flags(parser: ArgumentParser) -> None:
 
 def sampling_options(flags: Namespace) -> dict[str, Any]:
     options = _given(flags, *_SAMPLING_FLAGS, "stop", "ignore_eos")
-    SamplingParams(**options)  # refuses bad values before the model loads
+    SamplingParams(**options)  # refuses what it can before the model loads
     if flags.adapter and flags.adapter not in dict(flags.lora):
         raise InputError(f"--adapter {flags.adapter} needs --lora {flags.adapter}=DIR")
     if flags.lora and not flags.adapter:

@@ -38,7 +38,7 @@ class Server:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model = model
         self._settings = settings
-        self._runner = AsyncRunner(model)
+        self._runner = AsyncRunner(model, self)
         self._metrics = Metrics(model.engine)
         self._created = int(time.time())
         self._admitted = 0  # sequences, from a request's arrival to the end of its response
@@ -134,6 +134,9 @@ class Server:
         cards: list[Object] = [{"id": base, "parent": None}, *adapters]
         return {"object": "list", "data": [{**card, **common} for card in cards]}
 
+    def _model_name(self, body: Object) -> str:
+        return str(get(body, "model", str, "") or self._settings.model_name)
+
     def _adapter(self, name: str) -> str | None:
         if name == self._settings.model_name:
             return None
@@ -148,7 +151,7 @@ class Server:
         return await self._generate({"max_tokens": _DEFAULT_COMPLETION_TOKENS} | body, TextAnswer)
 
     async def _generate(self, body: Object, kind: type[TextAnswer]) -> ASGIApp:
-        name = get(body, "model", str, "") or self._settings.model_name
+        name = self._model_name(body)
         arguments = (self._model, body, self._adapter(name))
         streaming = get(body, "stream", bool, False)
         include_usage = get(get(body, "stream_options", dict, {}), "include_usage", bool, False)
@@ -188,6 +191,9 @@ class Server:
 
     async def _tokenize(self, body: Object) -> Object:
         protocol.refuse_other_keys(body, _TOKENIZE_KEYS)
+        self._adapter(self._model_name(body))
+        if "prompt" in body and "messages" in body:
+            raise InputError("give a prompt or messages, not both")
 
         def encode() -> list[int]:
             if "messages" in body:
@@ -208,6 +214,7 @@ class Server:
 
     async def _detokenize(self, body: Object) -> Object:
         protocol.refuse_other_keys(body, {"model", "tokens"})
+        self._adapter(self._model_name(body))
         tokenizer = self._model.tokenizer
         tokens = await asyncio.to_thread(self._model.check_tokens, "tokens", body.get("tokens"))
         if not all(0 <= token < tokenizer.size for token in tokens):

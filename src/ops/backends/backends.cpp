@@ -29,6 +29,8 @@ std::unique_ptr<Backend> open_gpu(int index) {
 
 std::unique_ptr<Backend> open_device(const std::string& device, int threads,
                                      const std::function<void(const std::string&)>& on_notice) {
+  require(threads >= 0 && threads <= kMostCpuThreads, "threads must be from 0 to {}, not {}", kMostCpuThreads,
+          threads);
   if (device == "cpu") return open_cpu(threads);
   int index = 0;
   if (device != "auto" && device != "cuda") {

@@ -16,6 +16,8 @@ struct Handlers;
 
 cpu::Handlers built_in_cpu_handlers();
 
+inline constexpr int kMostCpuThreads = 1024;
+
 /// With 0 threads, one for each fast core. Programs are compiled for `imitated`, if that is given.
 std::unique_ptr<Backend> open_cpu(int threads = 0, const std::optional<Machine>& imitated = {});
 

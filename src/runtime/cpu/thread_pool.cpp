@@ -2,9 +2,11 @@
 
 #include <chrono>
 #include <memory>
+#include <system_error>
 #include <tuple>
 #include <utility>
 
+#include "base/require.h"
 #include "vdcores/error.h"
 
 namespace vdcores::cpu {
@@ -20,7 +22,13 @@ void wait_for_change(const std::atomic<uint32_t>& word, uint32_t old) {
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) {
-  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::serve, this, thread);
+  workers_.reserve(threads);
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::serve, this, thread);
+  } catch (const std::system_error& error) {
+    join_workers();
+    refuse("only {} of {} threads could be started: {}", size(), threads, error.what());
+  }
 }
 
 ThreadPool::~ThreadPool() {
@@ -29,6 +37,10 @@ ThreadPool::~ThreadPool() {
     std::ignore = std::make_unique<std::vector<std::thread>>(std::move(workers_)).release();
     return;
   }
+  join_workers();
+}
+
+void ThreadPool::join_workers() {
   job_ = nullptr;
   ++round_;
   round_.notify_all();

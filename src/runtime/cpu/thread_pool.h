@@ -13,6 +13,7 @@ namespace vdcores::cpu {
 /// Runs one function on all of its threads, the caller's among them.
 class ThreadPool {
  public:
+  /// Throws `InputError` if the system cannot start that many.
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
@@ -24,6 +25,7 @@ class ThreadPool {
 
  private:
   void serve(int thread);
+  void join_workers();
   bool lost_its_workers() const { return !workers_.empty() && getpid() != process_; }
 
   pid_t process_ = getpid();

@@ -87,6 +87,19 @@ TEST_F(ScheduleFile, MayHaveCommentsAndComeFromWindows) {
   EXPECT_EQ(schedule.text(), "vdcores-schedule 1\n[a b] tile=32\n");
 }
 
+// Users have stored these, so an option that is retired must still be read.
+TEST_F(ScheduleFile, OfVersion1MayHaveEveryOption) {
+  const Schedule schedule = read(
+      "vdcores-schedule 1\n"
+      "polled_links=0 local_links=0 evict_first=0 prefetch=0 polled_rows=4 polled_kib=32\n"
+      "ahead_in_flight=2 urgent_in_flight=5 bulk_slots=8 small_slots=4 balance_attention=0\n"
+      "split_above_kib=128 cores=108 shared_kib=99 bulk_copies=0\n"
+      "[a] sms=0-2+7 tile=32 split=k k_splits=2 link=counter run_ahead=0 poll_early=1\n"
+      "small_chunk_bytes=2048\n");
+  EXPECT_EQ(schedule.cores, 108);
+  EXPECT_EQ(schedule.of("a").link, LinkChoice::kCounter);
+}
+
 TEST_F(ScheduleFile, IsNamedInItsErrors) {
   EXPECT_THAT([&] { read("tile=16"); },
               refuses(".schedule\": a schedule file begins with 'vdcores-schedule 1'"));
