@@ -11,7 +11,7 @@ from vdcores._core import InputError
 from vdcores.files import without_nulls
 from vdcores.model import Model, Prompt, Request
 from vdcores.outputs import Delta, RequestOutput
-from vdcores.params import SamplingParams, check_number
+from vdcores.params import SamplingParams, check_number, is_list_of
 from vdcores.streams import AsyncRunner, Runner
 from vdcores.template import Json
 
@@ -81,7 +81,7 @@ class _Base:
         self, prompt: Any, params: SamplingParams | None, adapter: str | None, chat: ChatOptions
     ) -> Request:
         options = _checked(chat, ChatOptions.__annotations__)
-        if _starts_with(prompt, dict):
+        if is_list_of(prompt, dict):
             return self._model.prepare_chat(prompt, params or SamplingParams(), adapter, **options)
         if options:
             raise InputError(f"{min(options)} needs a conversation, which is a list of messages")
@@ -122,7 +122,7 @@ class LLM(_Base):
         **chat: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answers a conversation, or each of a list."""
-        batch = messages if _starts_with(messages, list, tuple) else [messages]
+        batch = messages if is_list_of(messages, list, tuple) else [messages]
         prepare = partial(self._model.prepare_chat, **_checked(chat, ChatOptions.__annotations__))
         return self._run(prepare, batch, sampling_params, adapter, use_tqdm, return_errors)
 
@@ -185,10 +185,6 @@ class AsyncLLM(_Base):
     def close(self) -> None:
         """Stops the engine's thread. Streams that are still open get an error."""
         self._runner.close()
-
-
-def _starts_with(values: object, *kinds: type) -> bool:
-    return isinstance(values, list | tuple) and any(isinstance(value, kinds) for value in values[:1])
 
 
 def _for_each(name: str, value: object, count: int) -> Sequence[Any]:

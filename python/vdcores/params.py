@@ -40,6 +40,20 @@ def check_token_ids(name: str, values: Any) -> list[int]:
     return [check_integer(f"a token id in {name}", value) for value in values]
 
 
+def _check_stops(value: object) -> list[str]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple) or not all(isinstance(s, str) for s in stops):
+        raise InputError("stop must be a string or a list of strings")
+    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise InputError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} letters")
+    return [stop for stop in stops if stop]
+
+
+def is_list_of(values: object, *kinds: type) -> bool:
+    """Judges by the first entry, to tell the forms of a prompt apart."""
+    return isinstance(values, list | tuple) and any(isinstance(value, kinds) for value in values[:1])
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. docs/python.md explains each option.
@@ -91,14 +105,8 @@ class SamplingParams:
         }
         if self.stop_token_ids is not None:
             self.stop_token_ids = check_token_ids("stop_token_ids", self.stop_token_ids)
-        if self.stop is None:
-            return
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not isinstance(stops, list | tuple) or not all(isinstance(s, str) for s in stops):
-            raise InputError("stop must be a string or a list of strings")
-        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-            raise InputError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} letters")
-        self.stop = [stop for stop in stops if stop]
+        if self.stop is not None:
+            self.stop = _check_stops(self.stop)
 
 
 def read_defaults(folder: Path) -> SamplingParams:

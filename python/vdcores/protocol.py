@@ -6,7 +6,7 @@ from typing import Any
 
 from vdcores._core import InputError
 from vdcores.model import Model, Request
-from vdcores.params import MAX_CHOICES, SamplingParams
+from vdcores.params import MAX_CHOICES, SamplingParams, is_list_of
 from vdcores.tokenizer import check_unicode
 
 _SAMPLING_KEYS = {option.name for option in fields(SamplingParams)} - {"json_schema", "logprobs"}
@@ -58,8 +58,7 @@ def completion_requests(model: Model, body: Mapping[str, Any], adapter: str | No
     prompt = get(body, "prompt", (str, list), None)
     if prompt is None:
         raise InputError("the request has no prompt")
-    several = isinstance(prompt, list) and any(isinstance(p, str | list) for p in prompt[:1])
-    prompts = prompt if several else [prompt]
+    prompts = prompt if is_list_of(prompt, str, list) else [prompt]
     if len(prompts) * params.n > MAX_CHOICES:
         raise InputError(f"the number of prompts times n must be at most {MAX_CHOICES}")
     return [model.prepare(prompt, params, adapter) for prompt in prompts]

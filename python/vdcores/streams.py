@@ -131,7 +131,7 @@ class AsyncRunner:
         self._wake = threading.Event()
         self._closed = False
         self._thread: threading.Thread | None = None
-        self._stop_once = weakref.finalize(owner, self._stop)
+        weakref.finalize(owner, self._stop)
 
     def start(self, requests: Sequence[Request]) -> AsyncStream:
         if self.failure or self._closed:
@@ -147,7 +147,7 @@ class AsyncRunner:
 
     def close(self) -> None:
         self.model.fail_all(DeviceError("the engine was shut down"))
-        self._stop_once()
+        self._stop()
         while not self.failure and self.model.engine.has_work():  # frees the cancelled requests' pages
             self.model.engine.step()
 
