@@ -29,7 +29,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.utils import clear_caches
 
 from torch_baseline.adapters import METHODS, adapter_bytes, with_adapters
 from torch_baseline.batch import ATTENTIONS, Batch
@@ -187,7 +186,6 @@ def run_model(name: str, stages: Stages, args: argparse.Namespace) -> Iterator[d
         model = random_model(shape)
     for case in cases(args):
         torch._dynamo.reset()
-        clear_caches()  # those in memory, which hold the kernels that were picked
         label = {"model": name, "layers": shape.layers, "batch": len(case.contexts), **vars(case)}
         try:
             yield from (label | result for result in run_case(model, case, stages, args))
