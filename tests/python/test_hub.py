@@ -58,7 +58,8 @@ def test_an_adapter_by_hub_id_computes_what_its_folder_does(hub, tiny_model, tin
     with pytest.raises(InputError, match=r"owner/tuned has no adapter_model\.safetensors; \.bin"):
         llm.load_adapter("pickled", "owner/tuned")
     greedy = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
-    results = llm.generate(["one two three"] * 3, greedy, adapter=[None, "hub", "folder"])
+    # One at a time: in a batch, the timing of the adapters' copies decides how each step rounds.
+    results = [llm.generate("one two three", greedy, adapter=name)[0] for name in (None, "hub", "folder")]
     base, by_id, by_folder = (result.outputs[0].token_ids for result in results)
     assert by_id == by_folder != base
 
