@@ -5,7 +5,7 @@
 
 #include "base/require.h"
 #include "cases.h"
-#include "models/config.h"
+#include "checkpoint/config.h"
 #include "ops/backends/backends.h"
 #include "vdcores/engine.h"
 

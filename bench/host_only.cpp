@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <utility>
 
+#include "checkpoint/checkpoint.h"
 #include "engine/runner/device_runner.h"
 #include "engine/validation.h"
-#include "models/checkpoint.h"
 #include "ops/backends/backends.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/host_backend.h"

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
+#include "checkpoint/config.h"
 #include "engine/engine_core.h"
-#include "models/config.h"
 
 namespace vdcores::bench {
 

@@ -9,10 +9,10 @@
 
 #include "base/require.h"
 #include "cases.h"
+#include "checkpoint/checkpoint.h"
 #include "engine/engine_core.h"
 #include "examine.h"
 #include "host_only.h"
-#include "models/checkpoint.h"
 #include "random_adapters.h"
 #include "workload.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/require.h"
-#include "models/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 
 namespace vdcores::bench {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 
-#include "models/config.h"
+#include "checkpoint/config.h"
 
 namespace vdcores::bench {
 

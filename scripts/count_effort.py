@@ -34,7 +34,7 @@ def whole(file: str) -> dict[str, int]:
 
 
 def family_lines(family: str) -> dict[str, int]:
-    files = tuple(name for name in SOURCES if name.startswith(("src/models/", "src/ops/")))
+    files = tuple(name for name in SOURCES if name.startswith(("src/checkpoint/", "src/models/", "src/ops/")))
     own = f"src/models/families/{family}.cpp"
     return mentions(f"(?i){FAMILIES[family]}", files) | (whole(own) if own in SOURCES else {})
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "models/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 #include "runtime/backend.h"
 #include "trace/timeline.h"
 #include "vdcores/engine.h"

@@ -1,8 +1,8 @@
 // Joins the engine to a real model and device. The rest of the engine links without either.
 
+#include "checkpoint/checkpoint.h"
 #include "engine/engine_core.h"
 #include "engine/validation.h"
-#include "models/checkpoint.h"
 
 namespace vdcores {
 

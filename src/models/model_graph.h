@@ -4,9 +4,9 @@
 #include <map>
 #include <string>
 
+#include "checkpoint/adapter.h"
+#include "checkpoint/config.h"
 #include "graph/graph.h"
-#include "models/adapter.h"
-#include "models/config.h"
 #include "models/weights.h"
 #include "ops/attention/plan.h"
 #include "ops/lora/lora.h"

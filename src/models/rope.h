@@ -1,7 +1,7 @@
 #pragma once
 
-#include "models/config.h"
-#include "models/json_value.h"
+#include "checkpoint/config.h"
+#include "checkpoint/json_value.h"
 
 namespace vdcores {
 

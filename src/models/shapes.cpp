@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "models/config.h"
-#include "models/json_value.h"
+#include "checkpoint/config.h"
+#include "checkpoint/json_value.h"
 
 namespace vdcores {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/layout.h"
-#include "models/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 #include "runtime/backend.h"
 
 namespace vdcores {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/adapter.h"
 #include "engine/runner.h"
-#include "models/adapter.h"
 #include "runtime/backend.h"
 
 namespace vdcores {

@@ -1,8 +1,8 @@
 // Turns options of 0 into sizes that suit the model and the device.
 #pragma once
 
+#include "checkpoint/config.h"
 #include "engine/runner.h"
-#include "models/config.h"
 #include "runtime/backend.h"
 
 namespace vdcores {

@@ -1,4 +1,4 @@
-#include "models/config.h"
+#include "checkpoint/config.h"
 
 #include <map>
 

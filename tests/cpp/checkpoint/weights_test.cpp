@@ -3,8 +3,8 @@
 #include <limits>
 #include <numeric>
 
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/model_folder.h"
-#include "models/checkpoint.h"
 
 namespace vdcores {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "models/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 
 namespace vdcores::testing {
 

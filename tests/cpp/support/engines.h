@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
+#include "checkpoint/checkpoint.h"
 #include "engine/engine_core.h"
 #include "engine/runner/device_runner.h"
-#include "models/checkpoint.h"
 
 namespace vdcores::testing {
 

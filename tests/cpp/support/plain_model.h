@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "models/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 #include "vdcores/engine.h"
 
 namespace vdcores::testing {

@@ -1,4 +1,4 @@
-#include "models/adapter_config.h"
+#include "checkpoint/adapter_config.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "base/require.h"
-#include "models/input_file.h"
-#include "models/json_value.h"
+#include "checkpoint/input_file.h"
+#include "checkpoint/json_value.h"
 #include "vdcores/engine.h"
 
 namespace vdcores {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/dtype.h"
-#include "models/config.h"
+#include "checkpoint/config.h"
 
 namespace vdcores {
 

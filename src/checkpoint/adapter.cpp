@@ -1,4 +1,4 @@
-#include "models/adapter.h"
+#include "checkpoint/adapter.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/require.h"
-#include "models/json_value.h"
+#include "checkpoint/json_value.h"
 
 namespace vdcores {
 namespace {

@@ -1,11 +1,11 @@
-#include "models/json_value.h"
+#include "checkpoint/json_value.h"
 
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <tuple>
 
 #include "base/require.h"
-#include "models/input_file.h"
+#include "checkpoint/input_file.h"
 
 namespace vdcores {
 namespace {

@@ -1,12 +1,12 @@
-#include "models/config.h"
+#include "checkpoint/config.h"
 
 #include <algorithm>
 #include <array>
 #include <limits>
 
 #include "base/require.h"
-#include "models/input_file.h"
-#include "models/json_value.h"
+#include "checkpoint/input_file.h"
+#include "checkpoint/json_value.h"
 #include "models/rope.h"
 
 namespace vdcores {

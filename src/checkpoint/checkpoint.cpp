@@ -1,4 +1,4 @@
-#include "models/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 
 #include <fmt/ranges.h>
 
@@ -7,8 +7,8 @@
 #include <set>
 
 #include "base/require.h"
-#include "models/json_value.h"
-#include "models/safetensors.h"
+#include "checkpoint/json_value.h"
+#include "checkpoint/safetensors.h"
 
 namespace vdcores {
 namespace {

@@ -1,4 +1,4 @@
-#include "models/safetensors.h"
+#include "checkpoint/safetensors.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,7 +8,7 @@
 #include <span>
 
 #include "base/require.h"
-#include "models/json_value.h"
+#include "checkpoint/json_value.h"
 
 namespace vdcores {
 namespace {

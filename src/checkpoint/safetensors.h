@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/dtype.h"
-#include "models/input_file.h"
+#include "checkpoint/input_file.h"
 
 namespace vdcores {
 

@@ -1,4 +1,4 @@
-#include "models/input_file.h"
+#include "checkpoint/input_file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numbers>
 
-#include "models/checkpoint.h"
+#include "checkpoint/checkpoint.h"
 
 namespace vdcores {
 namespace {

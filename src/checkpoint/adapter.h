@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/adapter_config.h"
+#include "checkpoint/adapter_config.h"
 #include "models/weights.h"
 #include "ops/lora/records.h"
 
