@@ -77,6 +77,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     json_schema: Mapping[str, Any] | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("n", "max_tokens", "top_k", "logprobs", "seed"):
@@ -92,6 +93,8 @@ class SamplingParams:
             raise InputError(f"logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {self.logprobs}")
         if not isinstance(self.ignore_eos, bool):
             raise InputError("ignore_eos must be true or false")
+        if not isinstance(self.cache_salt, str | None):
+            raise InputError(f"cache_salt must be a string, not {self.cache_salt!r:.40}")
         if not isinstance(self.json_schema, Mapping | None):
             raise InputError(f"json_schema must be a dict, not {self.json_schema!r:.40}")
         if not isinstance(self.logit_bias, Mapping | None):
