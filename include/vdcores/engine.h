@@ -21,6 +21,7 @@ inline constexpr int kMaxNumSeqs = 256;
 inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 300;
 inline constexpr int kMaxLoraRank = 256;
+inline constexpr int kMaxCacheSaltBytes = 1024;
 
 /// A number left at 0 takes a default that suits the model and the device.
 struct EngineOptions {
@@ -39,7 +40,7 @@ struct EngineOptions {
   double device_timeout_s = 0;  ///< The deadline of one wait on the device.
   bool poison_buffers = false;  ///< Fills buffers with NaN, so that a missed dependency shows.
   std::function<void(int64_t bytes_done, int64_t bytes_total)> on_progress;  ///< While weights load.
-  std::function<void(const std::string&)> on_notice;
+  std::function<void(const std::string&)> on_notice;  ///< What the user should be told, a line at a time.
 };
 
 struct SamplingParams {
@@ -68,6 +69,7 @@ struct Request {
   SamplingParams sampling;
   std::string adapter;  ///< A name given to `Engine::load_adapter`, or empty for the base model.
   TokenMask token_mask;
+  std::string cache_salt;  ///< Requests share KV only if their salts are equal.
 };
 
 /// Under the model's own distribution, before temperature, penalties, bias and mask.

@@ -100,7 +100,7 @@ RequestId add(Engine& engine, nb::handle prompt_token_ids, nb::handle max_tokens
               nb::handle top_k, float top_p, float min_p, const std::optional<nb::int_>& seed,
               float repetition_penalty, float presence_penalty, float frequency_penalty,
               const nb::mapping& logit_bias, nb::handle top_logprobs, nb::handle stop_token_ids,
-              bool ignore_eos, std::string adapter, PythonMask token_mask) {
+              bool ignore_eos, std::string adapter, PythonMask token_mask, std::string cache_salt) {
   SamplingParams sampling{.temperature = temperature,
                           .top_k = to_integer(top_k, "top_k"),
                           .top_p = top_p,
@@ -120,7 +120,8 @@ RequestId add(Engine& engine, nb::handle prompt_token_ids, nb::handle max_tokens
   return engine.add({.prompt_token_ids = to_tokens(prompt_token_ids, "the prompt's token ids"),
                      .sampling = std::move(sampling),
                      .adapter = std::move(adapter),
-                     .token_mask = to_token_mask(std::move(token_mask))});
+                     .token_mask = to_token_mask(std::move(token_mask)),
+                     .cache_salt = std::move(cache_salt)});
 }
 
 nb::list logits(Engine& engine, nb::handle sequences, nb::handle rows_per_step,
@@ -207,7 +208,7 @@ void bind_engine(nb::module_& module) {
            "presence_penalty"_a = sampling.presence_penalty,
            "frequency_penalty"_a = sampling.frequency_penalty, "logit_bias"_a = nb::dict(),
            "top_logprobs"_a = 0, "stop_token_ids"_a = nb::tuple(), "ignore_eos"_a = false, "adapter"_a = "",
-           "token_mask"_a = nb::none())
+           "token_mask"_a = nb::none(), "cache_salt"_a = "")
       .def("cancel", &Engine::cancel, "request_id"_a)
       .def("step", &Engine::step, WithoutGil())
       .def("has_work", &Engine::has_work)

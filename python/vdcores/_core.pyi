@@ -119,12 +119,14 @@ class Engine:
         ignore_eos: bool = False,
         adapter: str = "",
         token_mask: Callable[[list[int], NDArray[np.int32]], None] | None = None,
+        cache_salt: str = "",
     ) -> int:
         """Queue a request and return its id, or raise InputError.
 
         Without `max_tokens` it runs until the context is full; a `max_tokens` that does not fit is
         refused. `token_mask(generated, allowed)` gets the tokens since its last call and a zeroed
         array of (vocab_size + 31) // 32 words, in which it sets the bits of the allowed tokens.
+        Requests share KV only if their `cache_salt`, of at most 1024 bytes, is equal.
         """
     def cancel(self, request_id: int) -> None: ...
     def step(self) -> list[Output]:

@@ -7,17 +7,20 @@
 
 namespace vdcores {
 
-PagePool::Key::Key(PrefixId before, std::span<const Token, kPageTokens> page_tokens) : prefix(before) {
+PagePool::Key::Key(PrefixId before, std::string_view cache_salt,
+                   std::span<const Token, kPageTokens> page_tokens)
+    : prefix(before), salt(before <= kBaseModelPrefix ? cache_salt : "") {
   std::copy(page_tokens.begin(), page_tokens.end(), tokens.begin());
 }
 
 size_t PagePool::KeyHash::operator()(const Key& key) const {
-  uint64_t hash = salt;
+  uint64_t hash = seed;
   const auto mix = [&hash](uint64_t word) {
     hash = (hash ^ word) * 0x9E3779B97F4A7C15U;
     hash ^= hash >> 32;
   };
   mix(static_cast<uint64_t>(key.prefix));
+  for (const char letter : key.salt) mix(static_cast<unsigned char>(letter));
   for (const Token token : key.tokens) mix(static_cast<uint64_t>(token));
   return hash;
 }
@@ -66,10 +69,10 @@ void PagePool::release(std::span<const PageId> pages) {
   }
 }
 
-PagePool::Match PagePool::match(PrefixId prefix, std::span<const Token> tokens) const {
+PagePool::Match PagePool::match(PrefixId prefix, std::string_view salt, std::span<const Token> tokens) const {
   Match match{.pages = {}, .prefix = prefix};
   for (; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
-    const auto found = cache_.find(Key(match.prefix, tokens.first<kPageTokens>()));
+    const auto found = cache_.find(Key(match.prefix, salt, tokens.first<kPageTokens>()));
     if (found == cache_.end()) break;
     const Entry& entry = found->second;
     match.pages.push_back(entry.page);
@@ -79,8 +82,10 @@ PagePool::Match PagePool::match(PrefixId prefix, std::span<const Token> tokens) 
   return match;
 }
 
-PrefixId PagePool::publish(PageId page, PrefixId prefix, std::span<const Token, kPageTokens> tokens) {
-  const auto [found, is_new] = cache_.try_emplace(Key(prefix, tokens), Entry{page, PrefixId{++last_prefix_}});
+PrefixId PagePool::publish(PageId page, PrefixId prefix, std::string_view salt,
+                           std::span<const Token, kPageTokens> tokens) {
+  const auto [found, is_new] =
+      cache_.try_emplace(Key(prefix, salt, tokens), Entry{page, PrefixId{++last_prefix_}});
   Entry& entry = found->second;
   if (!is_new) {
     // The same KV was computed twice. The newer copy stands for it, so that it ages with what follows it.

@@ -6,6 +6,8 @@
 #include <list>
 #include <queue>
 #include <span>
+#include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -15,8 +17,8 @@ namespace vdcores {
 
 constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
-/// Stands for one adapter and one run of whole pages from position 0. An id is never given out twice, so
-/// two prefixes with one id are equal token for token.
+/// Stands for one adapter, one cache salt and one run of whole pages from position 0. An id is never given
+/// out twice, so two prefixes with one id are equal token for token. The empty prefixes serve every salt.
 enum class PrefixId : int64_t {};
 
 inline constexpr PrefixId kBaseModelPrefix{0};
@@ -45,23 +47,25 @@ class PagePool {
   void release(std::span<const PageId> pages);
 
   /// The longest run of cached pages that continues `prefix` with `tokens`.
-  [[nodiscard]] Match match(PrefixId prefix, std::span<const Token> tokens) const;
+  [[nodiscard]] Match match(PrefixId prefix, std::string_view salt, std::span<const Token> tokens) const;
   /// Records that a page in use holds the KV of `tokens` after `prefix`. Returns the longer prefix.
-  PrefixId publish(PageId page, PrefixId prefix, std::span<const Token, kPageTokens> tokens);
+  PrefixId publish(PageId page, PrefixId prefix, std::string_view salt,
+                   std::span<const Token, kPageTokens> tokens);
   void forget_prefixes();
 
  private:
   struct Key {
-    Key(PrefixId before, std::span<const Token, kPageTokens> page_tokens);
+    Key(PrefixId before, std::string_view cache_salt, std::span<const Token, kPageTokens> page_tokens);
     bool operator==(const Key&) const = default;
 
     PrefixId prefix;
+    std::string salt;  // Only of a first page: the id of a longer prefix implies it.
     std::array<Token, kPageTokens> tokens{};
   };
   struct KeyHash {
     size_t operator()(const Key& key) const;
 
-    uint64_t salt;  // Prompts cannot be chosen to fall in one bucket.
+    uint64_t seed;  // Prompts cannot be chosen to fall in one bucket.
   };
   struct Entry {
     PageId page;

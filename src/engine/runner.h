@@ -10,11 +10,11 @@
 #include <string>
 #include <vector>
 
+#include "graph/sequence_state.h"
 #include "vdcores/engine.h"
 
 namespace vdcores {
 
-inline constexpr int kPageTokens = 16;
 inline constexpr int kMaxStepsInFlight = 2;
 inline constexpr int kNone = -1;
 

@@ -126,7 +126,7 @@ bool Scheduler::prefix_is_being_computed(const Sequence& sequence) const {
   return std::ranges::any_of(running_, [&](const Sequence* other) {
     const int next_page_end = (other->published_pages + 1) * kPageTokens;
     return next_page_end < std::min(other->prompt_tokens, sequence.length()) &&
-           other->adapter == sequence.adapter &&
+           other->adapter == sequence.adapter && other->cache_salt == sequence.cache_salt &&
            std::equal(other->tokens.begin(), other->tokens.begin() + next_page_end, sequence.tokens.begin());
   });
 }
@@ -135,7 +135,8 @@ bool Scheduler::start(Sequence& sequence) {
   // The last token is always run, since its logits are needed.
   const auto reusable = std::span(sequence.tokens).first(sequence.tokens.size() - 1);
   PagePool::Match match =
-      pages_.match(sequence.adapter ? empty_prefix_of(*sequence.adapter) : kBaseModelPrefix, reusable);
+      pages_.match(sequence.adapter ? empty_prefix_of(*sequence.adapter) : kBaseModelPrefix,
+                   sequence.cache_salt, reusable);
   const int shared_pages = static_cast<int>(match.pages.size());
   const int new_pages = pages_for(sequence.length()) - shared_pages;
   // A spare page for each running sequence keeps the newcomer from being preempted at once.
@@ -230,7 +231,8 @@ void Scheduler::publish_pages(Sequence& sequence, int computed_tokens) {
   const int full_pages = std::min(computed_tokens, sequence.length()) / kPageTokens;
   for (int& page = sequence.published_pages; page < full_pages; ++page) {
     const auto tokens = std::span(sequence.tokens).subspan(static_cast<size_t>(page) * kPageTokens);
-    sequence.prefix = pages_.publish(sequence.pages[page], sequence.prefix, tokens.first<kPageTokens>());
+    sequence.prefix = pages_.publish(sequence.pages[page], sequence.prefix, sequence.cache_salt,
+                                     tokens.first<kPageTokens>());
   }
 }
 

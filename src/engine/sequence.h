@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "engine/adapter_pool.h"
@@ -18,6 +19,7 @@ struct Sequence {
   SamplingParams sampling;  ///< `stop_token_ids` is sorted, and includes the model's own.
   uint64_t seed = 0;
   AdapterRef adapter;
+  std::string cache_salt;
   TokenMask token_mask;
   int tokens_shown_to_mask = 0;  ///< The prompt counts as shown.
   int cached_tokens = 0;

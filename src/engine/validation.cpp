@@ -101,9 +101,12 @@ Sequence checked_sequence(Request request, const ModelInfo& model) {
       checked_max_length(std::ssize(request.prompt_token_ids), request.sampling.max_tokens, model);
   check_token_ids(request.prompt_token_ids, "the prompt", model);
   check_sampling(request.sampling, model);
+  require(request.cache_salt.size() <= kMaxCacheSaltBytes, "cache_salt has {} bytes, but the limit is {}",
+          request.cache_salt.size(), kMaxCacheSaltBytes);
   sequence.tokens = std::move(request.prompt_token_ids);
   sequence.prompt_tokens = sequence.tokens_shown_to_mask = sequence.length();
   sequence.sampling = normalized(std::move(request.sampling), model);
+  sequence.cache_salt = std::move(request.cache_salt);
   sequence.token_mask = std::move(request.token_mask);
   return sequence;
 }

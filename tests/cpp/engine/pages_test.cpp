@@ -115,6 +115,31 @@ TEST(PrefixCache, RequestsThatArriveTogetherComputeASharedPromptOnce) {
   EXPECT_EQ(h.replies[unrelated].ended_at_step, 1);
 }
 
+Request salted(const std::vector<Token>& prompt, const std::string& salt) {
+  Request request = request_of(prompt, 1);
+  request.cache_salt = salt;
+  return request;
+}
+
+TEST(PrefixCache, NeverCrossesSalts) {
+  Harness h;
+  const auto prompt = random_tokens(40, 1);
+  const std::string salts[] = {"", "a", "b", {'a', '\0'}, std::string(kMaxCacheSaltBytes, 'a')};
+  for (const auto& salt : salts) EXPECT_EQ(h.run(salted(prompt, salt)).last.cached_tokens, 0);
+  for (const auto& salt : salts) EXPECT_EQ(h.run(salted(prompt, salt)).last.cached_tokens, 32);
+  EXPECT_THAT([&] { h.add(salted(prompt, salts[4] + "a")); }, refused_with("cache_salt has 1025 bytes"));
+}
+
+// The wait itself would tell that someone else has sent this prompt.
+TEST(PrefixCache, NobodyWaitsForThePromptOfAnotherSalt) {
+  Harness h;
+  h.add(salted(random_tokens(320, 1), "a"));
+  h.add(salted(random_tokens(320, 1), "b"));
+  h.step();
+  EXPECT_EQ(h.engine.stats().running, 2);
+  h.finish();
+}
+
 TEST(PrefixCache, NeverCrossesAdapters) {
   Harness h;
   const auto prompt = random_tokens(40, 1);
