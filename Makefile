@@ -45,7 +45,6 @@ test:
 
 run-tests: everything .venv/test.stamp
 	$(CTEST) --parallel $(JOBS)
-	$(BIN)/python scripts/check_spills.py build
 	$(BIN)/pytest
 
 test-gpu: test-setup
@@ -69,7 +68,6 @@ check-architectures: .venv/build.stamp
 	$(CONFIGURE_IN) build/architectures -DVDCORES_CUDA=ON -DVDCORES_TESTS=OFF \
 	    -DVDCORES_CUDA_ARCHITECTURES='80;90a;100;120'
 	$(NINJA_IN) build/architectures
-	$(BIN)/python scripts/check_spills.py build/architectures
 
 # Without the emulated GPU, which is slow inside an emulated CPU.
 check-aarch64: .venv/build.stamp

@@ -20,7 +20,7 @@ namespace {
 /// A card without memory, whose runs end at once and leave zeros. A launch still copies its table.
 class AbsentCard final : public HostBackend {
  public:
-  explicit AbsentCard(Machine machine) : HostBackend(std::move(machine), {built_in_cpu_handlers().names}) {}
+  explicit AbsentCard(Machine machine) : HostBackend(std::move(machine), all_handlers().names) {}
   ~AbsentCard() override { shut_down(); }
 
   std::string description() const override { return "the host alone, planning for " + machine().name; }
@@ -37,7 +37,7 @@ class AbsentCard final : public HostBackend {
   double read_roof_ms(int64_t /*bytes*/) override { return 0; }
 
  private:
-  void execute(int /*set*/, int /*cores*/, const Frame& /*frame*/) override {}
+  void execute(int /*cores*/, const Frame& /*frame*/) override {}
 
   alignas(128) std::byte unused_{};
 };

@@ -14,12 +14,9 @@ add_library(experimental INTERFACE)
 target_link_libraries(experimental INTERFACE vdcores)
 target_include_directories(experimental INTERFACE "$<INSTALL_INTERFACE:${experimental_folder}>")
 target_compile_definitions(experimental INTERFACE $<$<VERSION_GREATER_EQUAL:${fmt_VERSION},10>:FMT_HEADER_ONLY>)
-if(VDCORES_WITH_CUDA)
-  set_target_properties(experimental PROPERTIES VDCORES_NVCC_OPTIONS "${cuda_options};-DFMT_USE_CONSTEXPR=1"
-                                                EXPORT_PROPERTIES VDCORES_NVCC_OPTIONS)
-endif()
 install(TARGETS experimental EXPORT vdcores-targets)
 install(DIRECTORY src/ DESTINATION "${experimental_folder}" FILES_MATCHING PATTERN *.h PATTERN *.cuh)
+install(FILES "${generated_folder}/headers_digest.h" DESTINATION "${experimental_folder}")
 # They include fmt, which must be the version that the library was built with.
 get_target_property(fmt_folders fmt::fmt-header-only INTERFACE_INCLUDE_DIRECTORIES)
 find_path(VDCORES_FMT_HEADERS fmt/core.h HINTS "${fmt_SOURCE_DIR}/include" ${fmt_folders}
@@ -32,9 +29,6 @@ install(EXPORT vdcores-targets NAMESPACE vdcores:: DESTINATION "${package_folder
 file(CONFIGURE OUTPUT vdcores-config.cmake @ONLY CONTENT [[
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
-if(@CUDAToolkit_FOUND@)
-  find_dependency(CUDAToolkit @CUDAToolkit_VERSION_MAJOR@)
-endif()
 include("${CMAKE_CURRENT_LIST_DIR}/vdcores-targets.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/Plugin.cmake")
 ]])

@@ -12,7 +12,13 @@ target_link_libraries(_core PRIVATE vdcores)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION vdcores COMPONENT python)
   install(TARGETS vdcores-bench RUNTIME DESTINATION vdcores COMPONENT python)
+  install(DIRECTORY include/ src/ "${VDCORES_FMT_HEADERS}/fmt" "${generated_folder}/" DESTINATION vdcores/include
+          COMPONENT python FILES_MATCHING PATTERN *.h)
+  set(include_folders include)
 else()
+  set(include_folders "${PROJECT_SOURCE_DIR}/include:${PROJECT_SOURCE_DIR}/src:${generated_folder}:${VDCORES_FMT_HEADERS}")
   # Beside the Python source, so that a checkout is importable and shares one build with the C++ tests.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/vdcores")
 endif()
+# For the plugins that Python builds. They count from the package's folder.
+set_property(SOURCE python/bindings/kernels.cpp PROPERTY COMPILE_DEFINITIONS VDCORES_INCLUDE_FOLDERS="${include_folders}")

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on every C++ and CUDA file of the project that a build compiles."""
+"""Runs clang-tidy on every C++ file of the project that a build compiles."""
 
 import argparse
 import json
@@ -13,22 +13,18 @@ FOLDERS = ("bench", "examples", "python", "src", "tests")
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
 
 
-def clang_flags(command: str, source: Path) -> list[str]:
-    """Keeps the compiler command's includes and macros; its other flags may be nvcc's or GCC's own."""
+def clang_flags(command: str) -> list[str]:
+    """Keeps the compiler command's includes and macros; its other flags may be GCC's own."""
     flags = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers"]
     words = shlex.split(command)
     for previous, word in zip(["", *words], words, strict=False):
         if word.startswith(("-I", "-D", "-isystem")) or previous == "-isystem":
             flags.append(word.replace("-isystem=", "-isystem"))
-    if source.suffix == ".cu":
-        toolkit = next(Path(word) for word in words if Path(word).name == "nvcc").resolve().parents[1]
-        flags += ["-xcuda", "--cuda-host-only", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}"]
-        flags += [f"-isystem{toolkit}/include/cccl", "-Wno-unknown-cuda-version"]
     return flags
 
 
 def check(source: Path, command: str) -> bool:
-    arguments = [str(CLANG_TIDY), "--quiet", str(source), "--", *clang_flags(command, source)]
+    arguments = [str(CLANG_TIDY), "--quiet", str(source), "--", *clang_flags(command)]
     result = subprocess.run(arguments, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)

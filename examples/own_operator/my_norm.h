@@ -23,6 +23,7 @@ struct MyNorm {
     });
   }
 
+#if VD_HOST
   // Checks the shapes, and says what each task reads and writes.
   static vd::Value build(vd::Graph& graph, const std::string& name, const vd::Call& call) {
     call.expect(name, 2, 1);
@@ -45,4 +46,5 @@ struct MyNorm {
       x = build(graph, name + ".norm", {std::array{x, norm.gain}, std::array{norm.eps}});
     return vd::linear(graph, name, x, weight, rest);
   }
+#endif
 };

@@ -35,12 +35,14 @@ struct EngineOptions {
   int threads = 0;    ///< Of the CPU back end.
   int max_loras = 0;  ///< Adapters on the device at once. Others wait in their files.
   int max_lora_rank = 0;
+  bool enable_lora = false;     ///< Compiles adapters' kernels at the start, and not with the first adapter.
   int tokenizer_size = 0;       ///< Ids at or above it are never drawn.
   std::string schedule;         ///< Options of the compiler's schedule.
   double device_timeout_s = 0;  ///< The deadline of one wait on the device.
   bool poison_buffers = false;  ///< Fills buffers with NaN, so that a missed dependency shows.
   std::function<void(int64_t bytes_done, int64_t bytes_total)> on_progress;  ///< While weights load.
   std::function<void(const std::string&)> on_notice;  ///< What the user should be told, a line at a time.
+  std::function<void(int kernels_done, int kernels_total)> on_compile;  ///< For those that the cache lacks.
 };
 
 struct SamplingParams {

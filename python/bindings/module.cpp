@@ -71,10 +71,10 @@ TokenMask to_token_mask(PythonMask callback) {
 void construct(Engine* self, const std::string& model, std::string device, nb::handle max_model_len,
                nb::handle max_num_seqs, nb::handle max_num_batched_tokens, nb::handle kv_cache_tokens,
                double gpu_memory_utilization, bool enable_prefix_caching, nb::handle threads,
-               nb::handle max_loras, nb::handle max_lora_rank, nb::handle tokenizer_size,
+               nb::handle max_loras, nb::handle max_lora_rank, bool enable_lora, nb::handle tokenizer_size,
                std::string schedule, double device_timeout_s, bool poison_buffers,
-               decltype(EngineOptions::on_progress) on_progress,
-               decltype(EngineOptions::on_notice) on_notice) {
+               decltype(EngineOptions::on_progress) on_progress, decltype(EngineOptions::on_notice) on_notice,
+               decltype(EngineOptions::on_compile) on_compile) {
   const EngineOptions options{
       .device = std::move(device),
       .max_model_len = to_integer(max_model_len, "max_model_len"),
@@ -86,12 +86,14 @@ void construct(Engine* self, const std::string& model, std::string device, nb::h
       .threads = to_integer(threads, "threads"),
       .max_loras = to_integer(max_loras, "max_loras"),
       .max_lora_rank = to_integer(max_lora_rank, "max_lora_rank"),
+      .enable_lora = enable_lora,
       .tokenizer_size = to_integer(tokenizer_size, "tokenizer_size"),
       .schedule = std::move(schedule),
       .device_timeout_s = device_timeout_s,
       .poison_buffers = poison_buffers,
       .on_progress = std::move(on_progress),
-      .on_notice = std::move(on_notice)};
+      .on_notice = std::move(on_notice),
+      .on_compile = std::move(on_compile)};
   const nb::gil_scoped_release no_gil;
   new (self) Engine(model, options);
 }
@@ -199,8 +201,9 @@ void bind_engine(nb::module_& module) {
            "max_model_len"_a = 0, "max_num_seqs"_a = 0, "max_num_batched_tokens"_a = 0,
            "kv_cache_tokens"_a = 0, "gpu_memory_utilization"_a = options.gpu_memory_utilization,
            "enable_prefix_caching"_a = options.enable_prefix_caching, "threads"_a = 0, "max_loras"_a = 0,
-           "max_lora_rank"_a = 0, "tokenizer_size"_a = 0, "schedule"_a = "", "device_timeout_s"_a = 0.0,
-           "poison_buffers"_a = false, "on_progress"_a = nb::none(), "on_notice"_a = nb::none())
+           "max_lora_rank"_a = 0, "enable_lora"_a = false, "tokenizer_size"_a = 0, "schedule"_a = "",
+           "device_timeout_s"_a = 0.0, "poison_buffers"_a = false, "on_progress"_a = nb::none(),
+           "on_notice"_a = nb::none(), "on_compile"_a = nb::none())
       .def("add", add, "prompt_token_ids"_a, nb::kw_only(), "max_tokens"_a = nb::none(),
            "temperature"_a = sampling.temperature, "top_k"_a = sampling.top_k, "top_p"_a = sampling.top_p,
            "min_p"_a = sampling.min_p, "seed"_a = nb::none(),
@@ -223,6 +226,7 @@ void bind_engine(nb::module_& module) {
 }  // namespace
 
 void bind_graph(nb::module_& module);
+void bind_kernels(nb::module_& module);
 
 }  // namespace vdcores
 
@@ -235,4 +239,5 @@ NB_MODULE(_core, module) {
   vdcores::bind_results(module);
   vdcores::bind_engine(module);
   vdcores::bind_graph(module);
+  vdcores::bind_kernels(module);
 }

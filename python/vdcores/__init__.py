@@ -1,6 +1,7 @@
 """Language models on virtual decoupled cores. See docs/python.md."""
 
 from vdcores._core import DeviceError, InputError
+from vdcores.kernels import offer_nvrtc
 from vdcores.llm import LLM, AsyncLLM
 from vdcores.outputs import CompletionOutput, Delta, RequestOutput
 from vdcores.params import SamplingParams
@@ -18,3 +19,5 @@ __all__ = [
     "SamplingParams",
     "ToolCall",
 ]
+
+offer_nvrtc()

@@ -96,6 +96,8 @@ class Engine:
         schedule: str = "",
         device_timeout_s: float = 0.0,
         poison_buffers: bool = False,
+        enable_lora: bool = False,
+        on_compile: Callable[[int, int], None] | None = None,
         on_progress: Callable[[int, int], None] | None = None,
         on_notice: Callable[[str], None] | None = None,
     ) -> None:
@@ -242,3 +244,24 @@ def map(function: str, a: Value | float, b: Value | float | None = None, *, name
 def reduce(reduction: str, x: Value, *, axis: int = 1, name: str = "") -> Value: ...
 def call(op: str, inputs: Sequence[Value], parameters: Sequence[float] = (), *, name: str = "") -> Value: ...
 def load_plugin(path: str | PathLike[str]) -> None: ...
+
+INCLUDE_FOLDERS: str
+
+class KernelReport:
+    handlers: list[str]
+    registers: int
+    stack_bytes: int
+    spill_bytes: int
+    serializes_wgmma: bool
+
+def fill_kernel_cache(
+    model: str,
+    machine: str | None,
+    *,
+    device: str = "auto",
+    max_num_seqs: int = 0,
+    max_num_batched_tokens: int = 0,
+    enable_lora: bool = False,
+    schedule: str = "",
+    on_compile: Callable[[int, int], None] | None = None,
+) -> list[KernelReport]: ...

@@ -20,6 +20,7 @@ from vdcores._core import (
     rms_norm,
     softmax,
 )
+from vdcores.plugins import build_plugin
 
 __all__ = [
     "Device",
@@ -30,6 +31,7 @@ __all__ = [
     "Value",
     "argmax",
     "attention",
+    "build_plugin",
     "call",
     "gather",
     "layer_norm",

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from vdcores import _core
 from vdcores._core import DeviceError, InputError
 from vdcores.hub import resolve_adapter, resolve_model
+from vdcores.kernels import compile_progress
 from vdcores.outputs import Assembler, CompletionOutput, Delta, RequestOutput
 from vdcores.params import (
     SamplingParams,
@@ -41,13 +42,16 @@ def notice(text: str) -> None:
 
 def load_engine(folder: Path, **options: Any) -> _core.Engine:
     """Loads the weights, with a progress bar on a terminal."""
-    with tqdm(desc="Loading", unit="B", unit_scale=True, leave=False, disable=None) as bar:
+    bar = tqdm(desc="Loading", unit="B", unit_scale=True, leave=False, disable=None)
+    with bar, compile_progress() as on_compile:
 
         def on_progress(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
-        return _core.Engine(str(folder), on_progress=on_progress, on_notice=notice, **options)
+        return _core.Engine(
+            str(folder), on_progress=on_progress, on_compile=on_compile, on_notice=notice, **options
+        )
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class Model:
         self._defaults = read_defaults(self.folder)
         self._jobs: dict[int, Job] = {}
         size = self._tokenizer.size if self._tokenizer else 0
+        options.setdefault("enable_lora", bool(adapters))
         self.engine = load_engine(self.folder, tokenizer_size=size, **options)
         self.info = self.engine.info
         if not self.folder.is_dir():

@@ -21,6 +21,7 @@ VD_SHARED constexpr Offset byte_offset(Index row, Index column_byte, int group_s
          (((column_byte - in_unit) << group_shift) + row_in_group * kUnitBytes + in_unit);
 }
 
+#if VD_HOST
 struct Layout {
   DType dtype = DType::kBf16;
   int rows = 0;
@@ -38,6 +39,7 @@ struct Layout {
   }
   bool operator==(const Layout&) const = default;
 };
+#endif
 
 /// Consecutive rows or columns.
 struct Span {
@@ -56,7 +58,9 @@ struct Span {
     const auto edge = [&](int64_t i) { return static_cast<int>(size * i / count); };
     return {begin + edge(index), edge(index + 1) - edge(index)};
   }
+#if VD_HOST
   auto operator<=>(const Span&) const = default;
+#endif
 };
 
 struct Region {
@@ -66,7 +70,9 @@ struct Region {
   int64_t overlap(const Region& other) const {
     return int64_t{rows.overlap(other.rows)} * cols.overlap(other.cols);
   }
+#if VD_HOST
   auto operator<=>(const Region&) const = default;
+#endif
 };
 
 }  // namespace vdcores

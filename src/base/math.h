@@ -6,10 +6,6 @@
 
 #include "base/dtype.h"
 
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#endif
-
 namespace vdcores {
 
 /// Stands in for minus infinity where differences are taken, since inf - inf is NaN.
@@ -82,7 +78,9 @@ VD_SHARED Pair operator*(Pair a, float factor) { return {a.first * factor, a.sec
 /// Two bf16 in a word, `first` at the lower address.
 VD_SHARED uint32_t pack_pair(float first, float second) {
 #ifdef __CUDA_ARCH__
-  return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
+  uint32_t word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
 #else
   return bf16(first).bits | uint32_t{bf16(second).bits} << 16;
 #endif

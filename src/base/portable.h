@@ -1,12 +1,17 @@
 // Lets one source compile for the GPU, the CPU and the emulator.
 #pragma once
 
+#include <cstring>
+
+// A kernel's compiler sees whole headers and takes only device code. The rest goes inside `#if VD_HOST`.
 #ifdef __CUDACC__
-#define VD_SHARED __host__ __device__ __forceinline__  // called by host code too
-#define VD_DEVICE __device__ __forceinline__           // runs on a virtual core
+#define VD_HOST 0
+#define VD_SHARED __device__ __forceinline__  // called by host code too
+#define VD_DEVICE __device__ __forceinline__  // runs on a virtual core
 #define VD_UNROLL _Pragma("unroll")
 #define VD_NO_UNROLL _Pragma("unroll 1")
 #else
+#define VD_HOST 1
 #define VD_SHARED inline
 #define VD_DEVICE inline
 #define VD_UNROLL
@@ -27,7 +32,7 @@ VD_SHARED constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-// std::min and std::max are host functions to nvcc.
+// Device code has no <algorithm>.
 template <class T>
 VD_SHARED constexpr T lesser(T a, T b) {
   return b < a ? b : a;
@@ -42,7 +47,7 @@ template <class To, class From>
 VD_SHARED To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  __builtin_memcpy(static_cast<void*>(&to), &from, sizeof to);
+  std::memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
 }
 

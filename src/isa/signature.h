@@ -34,6 +34,7 @@ struct Signature<void (*)(Core&, const Args&, Port...)> {
 template <class Handler, class Core = AbstractCore>
 using PortsOf = typename Signature<decltype(&Handler::template run<Core>)>::Ports;
 
+#if VD_HOST
 /// The name by which programs call a handler, such as "linear<8>".
 template <class Handler>
 std::string handler_name() {
@@ -42,5 +43,6 @@ std::string handler_name() {
     name.append("<").append(std::to_string(Handler::kVariant)).append(">");
   return name;
 }
+#endif
 
 }  // namespace vdcores

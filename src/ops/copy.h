@@ -20,6 +20,7 @@ struct CopyFloats {
   }
 };
 
+#if VD_HOST
 /// All of `source`, which is read as `dtype`; or, if `indices` is a place in the step table, the `rows` rows
 /// that it names.
 inline Value copy(Graph& graph, const std::string& name, Value source, DType dtype, int rows,
@@ -42,5 +43,6 @@ inline Value copy(Graph& graph, const std::string& name, Value source, DType dty
   dtype == DType::kBf16 ? graph.add<GatherRows>(name, lower) : graph.add<CopyFloats>(name, lower);
   return y;
 }
+#endif
 
 }  // namespace vdcores

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "ops/operator.h"
 
 namespace vdcores {
 
@@ -18,6 +18,7 @@ struct GatherRows {
   }
 };
 
+#if VD_HOST
 /// The rows of `source` that the `count` words of the step table from `indices` on name.
 inline Value gather_rows(Graph& graph, const std::string& name, Value source, int indices, int count) {
   const Value y = graph.result(name, count, source.cols);
@@ -34,5 +35,6 @@ inline Value gather_rows(Graph& graph, const std::string& name, Value source, in
   });
   return y;
 }
+#endif
 
 }  // namespace vdcores

@@ -2,7 +2,7 @@
 // on many cores, and one more task joins their summaries.
 #pragma once
 
-#include "graph/graph.h"
+#include "ops/operator.h"
 
 namespace vdcores {
 
@@ -79,6 +79,7 @@ struct ChooseGreedily {
   }
 };
 
+#if VD_HOST
 struct GreedyChoice {
   Value tokens;    // one row, with a column for each row of the logits
   Value logprobs;  // for each row: the token's log-probability, and the row's log-sum-exp
@@ -106,5 +107,6 @@ inline GreedyChoice choose_greedily(Graph& graph, const std::string& name, Value
   });
   return choice;
 }
+#endif
 
 }  // namespace vdcores

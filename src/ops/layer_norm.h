@@ -29,6 +29,7 @@ struct LayerNorm {
   }
 };
 
+#if VD_HOST
 /// Of each row; `bias` may be none. A row that is too long to hold is spread over the cores instead.
 inline Value layer_norm(Graph& graph, const std::string& name, Value x, Value gain, Value bias, float eps) {
   for (const Value row : {gain, bias ? bias : gain})
@@ -55,5 +56,6 @@ inline Value layer_norm(Graph& graph, const std::string& name, Value x, Value ga
   });
   return y;
 }
+#endif
 
 }  // namespace vdcores

@@ -52,6 +52,7 @@ struct Map {
   }
 };
 
+#if VD_HOST
 /// `number` takes the place of an operand that is none.
 inline Value map(Graph& graph, const std::string& name, Function function, Value a, Value b = {},
                  float number = 0) {
@@ -71,5 +72,6 @@ inline Value map(Graph& graph, const std::string& name, Function function, Value
   });
   return y;
 }
+#endif
 
 }  // namespace vdcores

@@ -22,6 +22,7 @@ struct Arrange {
   }
 };
 
+#if VD_HOST
 /// x or its transpose, with columns of zeros up to the next multiple of 16.
 inline Value as_factor(Graph& graph, const std::string& name, Value x, bool transposes) {
   if (!transposes && x.cols % 16 == 0) return x;
@@ -48,5 +49,6 @@ inline Value matmul(Graph& graph, const std::string& name, Value a, Value b, boo
   const Value left = as_factor(graph, name + ".left", a, false);
   return linear(graph, name, left, as_factor(graph, name + ".right", b, !transpose_b));
 }
+#endif
 
 }  // namespace vdcores

@@ -1,20 +1,19 @@
-// What a plugin gives: its operators, and runtimes that have their handlers beside the built-in ones. A
-// GPU kernel is compiled as a whole, so a plugin brings its own.
+// What a plugin gives: its operators, and their handlers.
 #pragma once
 
+#include "ops/linear/linear.h"
+
+#if VD_HOST
+
 #include <map>
-#include <memory>
-#include <optional>
 #include <span>
 #include <string>
 
 #include "ops/attention/attention.h"
-#include "ops/linear/linear.h"
+#include "runtime/handlers.h"
 #include "vdcores/plugin.h"
 
 namespace vdcores {
-
-class Backend;
 
 /// The operands of an operator that is called by name.
 struct Call {
@@ -29,19 +28,18 @@ struct Call {
 };
 
 struct Plugin {
-  const char* version = VDCORES_VERSION;  // first, so that any version can read it
+  Handlers handlers;
   std::map<std::string, Value (*)(Graph&, const std::string&, const Call&)> operators;
 
   // The built-in models call these, so that a plugin can replace them.
   decltype(&vdcores::linear) linear = &vdcores::linear;
   decltype(&vdcores::attention) attention = &vdcores::attention;
   bool changes_models = false;
-
-  std::unique_ptr<Backend> (*open_cpu)(int threads, const std::optional<Machine>& imitated) = nullptr;
-  std::unique_ptr<Backend> (*open_gpu)(int index) = nullptr;
 };
 
 /// One with nothing of its own while none is loaded.
 const Plugin& plugin();
 
 }  // namespace vdcores
+
+#endif

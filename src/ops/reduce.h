@@ -56,6 +56,7 @@ struct ReduceColumns {
   }
 };
 
+#if VD_HOST
 /// A first round for a few long rows, on the cores that wrote them. One core would poll for them for longer.
 inline Value reduce_strips(Graph& graph, const std::string& name, Reduction reduction, Value x) {
   const std::vector<Strip> strips = strips_of(x, graph.schedule().of(name).cores_on(graph.machine()));
@@ -111,5 +112,6 @@ inline Value reduce_columns(Graph& graph, const std::string& name, Reduction red
     x = y;
   }
 }
+#endif
 
 }  // namespace vdcores

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "ops/operator.h"
 
 namespace vdcores {
 
@@ -26,6 +26,7 @@ struct RmsNorm {
   }
 };
 
+#if VD_HOST
 inline Value rms_norm(Graph& graph, const std::string& name, Value x, Value gain, float eps) {
   require(gain.rows == 1 && gain.cols == x.cols && x.cols % Octet::kSize == 0,
           "{}: the gain is {} x {}, but '{}' has {} columns, which must be a multiple of 8", name, gain.rows,
@@ -40,5 +41,6 @@ inline Value rms_norm(Graph& graph, const std::string& name, Value x, Value gain
   });
   return y;
 }
+#endif
 
 }  // namespace vdcores

@@ -22,6 +22,7 @@ struct Softmax {
   }
 };
 
+#if VD_HOST
 /// Of each row. One that is too long to hold is spread over the cores instead.
 inline Value softmax(Graph& graph, const std::string& name, Value x) {
   if (x.cols > kLongestHeldRow) {
@@ -38,5 +39,6 @@ inline Value softmax(Graph& graph, const std::string& name, Value x) {
   });
   return y;
 }
+#endif
 
 }  // namespace vdcores

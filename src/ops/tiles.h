@@ -2,7 +2,6 @@
 // stays in one core's shared memory.
 #pragma once
 
-#include "graph/graph.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores {
@@ -12,6 +11,7 @@ constexpr int kTileElements = 2048;
 /// The longest row that a task holds whole.
 constexpr int kLongestHeldRow = 4096;
 
+#if VD_HOST
 /// Calls `add(rows)` for blocks of whole rows of `cols` elements, with an equal share for each core.
 template <class Add>
 void each_row_block(TaskList& tasks, int rows, int cols, Add add) {
@@ -55,6 +55,7 @@ void each_tile(TaskList& tasks, Value value, Add add) {
     add(Span{0, value.rows}, cols);
   }
 }
+#endif
 
 /// Calls `f(threads, row)` for each row: with the whole core for a lone row, and else with a team.
 template <class Core, class F>

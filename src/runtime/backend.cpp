@@ -15,7 +15,8 @@ class Executable {
   FaultReporter reporter;
   std::optional<Program> observed;
   Frame frame{};  // all that is the same in every run
-  int handler_set = 0;
+  KernelSpec spec;
+  const Kernel* kernel = nullptr;
   int cores = 0;
   size_t tasks = 0, loads = 0, arguments = 0;
   int64_t arena_bytes = 0, counter_bytes = 0, polled_bytes = 0;
@@ -55,8 +56,8 @@ int64_t bytes_of(const std::vector<T>& items) {
 
 }  // namespace
 
-Backend::Backend(Machine machine, std::vector<HandlerSet> handler_sets)
-    : machine_(std::move(machine)), handler_sets_(std::move(handler_sets)) {}
+Backend::Backend(Machine machine, std::vector<std::string> handlers)
+    : machine_(std::move(machine)), handlers_(std::move(handlers)) {}
 
 Backend::~Backend() = default;
 
@@ -71,18 +72,6 @@ void Backend::shut_down() noexcept {
   faults_.reset();
 }
 
-int Backend::choose_handler_set(const Program& program) const {
-  std::string missing;
-  for (int set = 0; set < std::ssize(handler_sets_); ++set) {
-    const auto absent = std::ranges::find_if(program.nodes, [&](const NodeInfo& node) {
-      return std::ranges::count(handler_sets_[set], node.handler) == 0;
-    });
-    if (absent == program.nodes.end()) return set;
-    missing += fmt::format("{}{}", missing.empty() ? "" : " or ", absent->handler);
-  }
-  refuse("no runtime on {} has all of the program's handlers; each lacks {}", description(), missing);
-}
-
 std::shared_ptr<Executable> Backend::load(const VerifiedProgram& program, const Bindings& bindings) {
   const Machine& wanted = program->machine;
   // Threads can take turns at any number of cores, but a GPU's blocks must all be resident.
@@ -93,8 +82,13 @@ std::shared_ptr<Executable> Backend::load(const VerifiedProgram& program, const 
   auto executable = std::make_shared<Executable>(*program);
   Executable& loaded = *executable;
   if (observer_) loaded.observed = *program;
-  loaded.handler_set = choose_handler_set(*program);
-  const Image image = encode(program, handler_sets_[loaded.handler_set], bindings);
+  loaded.spec = KernelSpec::of(program->nodes, wanted);
+  loaded.spec.traced = loaded.observed.has_value();
+  for (const std::string& handler : loaded.spec.handlers)
+    require(std::ranges::count(handlers_, handler) > 0, "{} is not among the handlers of {}", handler,
+            description());
+  loaded.kernel = &kernel_for(loaded.spec);
+  const Image image = encode(program, loaded.kernel->handlers, bindings);
   const auto place = [&]<class T>(const std::vector<T>& items) {
     std::byte* address = loaded.code.emplace_back(allocate(bytes_of(items))).get();
     upload(address, items.data(), bytes_of(items));
@@ -146,7 +140,11 @@ void Backend::launch(const std::shared_ptr<Executable>& executable, const Launch
   reserve_arena(loaded);
   PendingRun run{executable, arena_, launch.trace};
   if (loaded.observed) run.table.assign(launch.table.begin(), launch.table.end());
+  const Kernel* kernel = loaded.kernel;
   if (launch.trace != nullptr || loaded.observed) {
+    KernelSpec traced = loaded.spec;
+    traced.traced = true;
+    kernel = &kernel_for(traced);
     run.task_stamps = allocate(static_cast<int64_t>(loaded.tasks * sizeof(TaskStamp)));
     run.load_stamps = allocate(static_cast<int64_t>(loaded.loads * sizeof(LoadStamp)));
   }
@@ -165,7 +163,7 @@ void Backend::launch(const std::shared_ptr<Executable>& executable, const Launch
   frame.load_stamps = reinterpret_cast<LoadStamp*>(run.load_stamps.get());
 
   if (options_.poison) fill_in_order(arena_.get(), kPoisonByte, loaded.arena_bytes);
-  start(loaded.handler_set, loaded.cores, frame, launch.table);
+  start(*kernel, loaded.cores, frame, launch.table);
   ++loaded.epoch;
   ++launched_;
   runs_.push_back(std::move(run));

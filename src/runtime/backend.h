@@ -10,6 +10,7 @@
 
 #include "runtime/frame.h"
 #include "runtime/image.h"
+#include "runtime/kernel_spec.h"
 
 namespace vdcores {
 
@@ -32,6 +33,12 @@ struct Launch {
   Trace* trace = nullptr;             // filled by the `wait` for this launch
 };
 
+/// The code that runs a program's tasks.
+struct Kernel {
+  std::vector<std::string> handlers;  // in the order in which it numbers them
+  void* function = nullptr;           // on a GPU
+};
+
 /// A device that runs programs, in the order launched. Any thread may allocate, copy and load; one
 /// at a time may launch and wait.
 class Backend {
@@ -45,8 +52,7 @@ class Backend {
 
   using Observer = std::function<void(const Program&, std::span<const int32_t> table, const Trace&)>;
 
-  /// The handlers that one instantiation of a runtime has, in order.
-  using HandlerSet = std::vector<std::string>;
+  using Progress = std::function<void(int done, int total)>;
 
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
@@ -83,6 +89,12 @@ class Backend {
   /// The time of a plain read of that many bytes, which bounds any program that needs them.
   virtual double read_roof_ms(int64_t bytes) = 0;
 
+  /// Starts to compile kernels that later programs will need, side by side.
+  virtual void begin_compiling(const std::vector<KernelSpec>& /*kernels*/) {}
+  /// Waits for all that have been begun. Only those that the cache lacked count in `progress`.
+  virtual void finish_compiling(const Progress& /*progress*/) {}
+
+  /// Waits for the program's kernel, if that has to be compiled.
   std::shared_ptr<Executable> load(const VerifiedProgram& program, const Bindings& bindings);
 
   /// Makes room for the program's intermediate values now, rather than at its first launch.
@@ -97,11 +109,15 @@ class Backend {
   int in_flight() const { return static_cast<int>(runs_.size()); }
 
  protected:
-  Backend(Machine machine, std::vector<HandlerSet> handler_sets);
+  /// `handlers` names all that a program may call.
+  Backend(Machine machine, std::vector<std::string> handlers);
 
-  /// Queues a run on `cores` cores of the runtime that has handler set `set`. The back end adds the
-  /// table's address to the frame.
-  virtual void start(int set, int cores, Frame frame, std::span<const int32_t> table) = 0;
+  bool is_observed() const { return static_cast<bool>(observer_); }
+
+  /// It lasts as long as the back end. Any thread may ask.
+  virtual const Kernel& kernel_for(const KernelSpec& spec) = 0;
+  /// Queues a run on `cores` cores. The back end adds the table's address to the frame.
+  virtual void start(const Kernel& kernel, int cores, Frame frame, std::span<const int32_t> table) = 0;
   /// Waits for the oldest run that has not been waited for. If it throws, all runs are dropped.
   virtual void finish() = 0;
   /// As `fill`, but in order with the runs.
@@ -119,13 +135,12 @@ class Backend {
     std::vector<int32_t> table;  // if it is observed
   };
 
-  int choose_handler_set(const Program& program) const;
   void reset(Executable& executable);
   void deliver_trace(const PendingRun& run);
   [[noreturn]] void recover(const Fault& fault);
 
   Machine machine_;
-  std::vector<HandlerSet> handler_sets_;
+  std::vector<std::string> handlers_;
   Options options_;
   Observer observer_;
   std::deque<PendingRun> runs_;

@@ -52,11 +52,11 @@ void HostBackend::copy_in_order(std::byte* to, const std::byte* from, int64_t by
   queue_.push_back({[=] { std::copy_n(from, bytes, to); }});
 }
 
-void HostBackend::start(int set, int cores, Frame frame, std::span<const int32_t> table) {
+void HostBackend::start(const Kernel& /*kernel*/, int cores, Frame frame, std::span<const int32_t> table) {
   const auto run = [=, this, words = std::vector(table.begin(), table.end())] {
     Frame complete = frame;
     complete.table = words.data();
-    execute(set, cores, complete);
+    execute(cores, complete);
   };
   queue_.push_back({run, true});
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <utility>
 #include <vector>
 
 #include "runtime/backend.h"
@@ -21,12 +22,15 @@ class HostBackend : public Backend {
   void copy_in_order(std::byte* to, const std::byte* from, int64_t bytes) override;
 
  protected:
-  using Backend::Backend;
+  /// Its one kernel has all of `handlers`.
+  HostBackend(Machine machine, const std::vector<std::string>& handlers)
+      : Backend(std::move(machine), handlers), kernel_{handlers} {}
 
-  virtual void execute(int set, int cores, const Frame& frame) = 0;
+  virtual void execute(int cores, const Frame& frame) = 0;
 
  private:
-  void start(int set, int cores, Frame frame, std::span<const int32_t> table) override;
+  const Kernel& kernel_for(const KernelSpec& /*spec*/) override { return kernel_; }
+  void start(const Kernel& kernel, int cores, Frame frame, std::span<const int32_t> table) override;
   void finish() override;
   void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) override;
 
@@ -34,6 +38,7 @@ class HostBackend : public Backend {
     std::function<void()> perform;
     bool is_run = false;
   };
+  Kernel kernel_;
   std::deque<Work> queue_;
 };
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from vdcores._core import DeviceError, InputError
-from vdcores.cli import bench, chat, generate, inspect, serve, trace, verify
+from vdcores.cli import bench, chat, compile, generate, inspect, serve, trace, verify
 from vdcores.cli.flags import make_parser
 
 
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     if isinstance(sys.stdin, io.TextIOWrapper):  # a line that is not text is then refused alone
         sys.stdin.reconfigure(errors="surrogateescape")
-    commands = {"generate": generate, "chat": chat, "serve": serve, "verify": verify}
+    commands = {"generate": generate, "chat": chat, "serve": serve, "verify": verify, "compile": compile}
     native = {"bench": bench, "inspect": inspect, "trace": trace}  # vdcores-bench has their flags
     try:
         if arguments and arguments[0] in native:

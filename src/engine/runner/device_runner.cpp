@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "engine/runner/adapter_slots.h"
+#include "engine/runner/kernels.h"
 #include "engine/runner/program_cache.h"
 #include "engine/runner/sampler.h"
 #include "engine/runner/sizing.h"
@@ -82,7 +83,7 @@ class DeviceRunner final : public Runner {
 DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& options,
                            std::unique_ptr<Backend> backend)
     : backend_(std::move(backend)),
-      limits_(choose_step_limits(model.config, options, *backend_)),
+      limits_(choose_step_limits(model.config, options, backend_->is_gpu())),
       weight_specs_(weights_of(model.config)),
       weights_(weight_specs_, *model.weights, *backend_, options.on_progress),
       adapters_(projections_of(model.config), options, *backend_) {
@@ -94,6 +95,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
         std::chrono::microseconds(static_cast<int64_t>(std::min(options.device_timeout_s, 1e6) * 1e6));
   backend_->set_options(run_options);
 
+  limits_.device = backend_->description();
   limits_.adapter_slots = adapters_.slots();
   limits_.max_lora_rank = adapters_.max_rank();
   choose_pool_size(config, options, *backend_, limits_);
@@ -121,6 +123,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
     results = {backend_->allocate_results(tensors.chosen.bytes()),
                backend_->allocate_results(tensors.logprobs.bytes()), sampler_->allocate_outcomes()};
   if (is_gpu) {
+    backend_->finish_compiling(options.on_compile);
     programs_->load_all(limits_.max_rows, limits_.max_sequences);
     sampler_->load_all();
   }
@@ -243,6 +246,7 @@ std::unique_ptr<Runner> make_runner(const ModelSource& model, const EngineOption
                                     std::unique_ptr<Backend> backend) {
   Schedule::parse(options.schedule)
       .narrowed(backend->machine());  // refuses a bad one before the weights load
+  if (backend->is_gpu()) backend->begin_compiling(kernels_of(model.config, options, backend->machine()));
   return std::make_unique<DeviceRunner>(model, options, std::move(backend));
 }
 

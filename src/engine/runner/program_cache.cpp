@@ -16,6 +16,35 @@ int row_bucket(int rows, bool is_gpu) {
                              : round_up(rows, kWidestTile);
 }
 
+std::vector<ProgramKey> gpu_program_keys(int max_rows, int max_samples) {
+  std::vector<ProgramKey> keys;
+  const int most_rows = row_bucket(greater(max_rows, kNarrowRows + 1), true);
+  for (int rows = 1; rows <= most_rows; rows = row_bucket(rows + 1, true)) {
+    const bool is_sampled = rows <= row_bucket(max_samples, true);
+    if (is_sampled) keys.push_back({Stage::kHead, {rows}});
+    for (const bool splits : {false, true}) {
+      if (rows <= kNarrowRows && is_sampled)
+        keys.push_back({Stage::kWhole, {rows, AttentionMode::kDecode, splits}});
+      if (rows > kNarrowRows && (!splits || rows <= kMostSplitRows))
+        keys.push_back({Stage::kLayers, {rows, AttentionMode::kCausal, splits}});
+    }
+  }
+  std::ranges::reverse(keys);
+  return keys;
+}
+
+std::vector<ProgramKey> with_adapters(const std::vector<ProgramKey>& plain, int rank) {
+  std::vector<ProgramKey> keys;
+  for (ProgramKey key : plain) {
+    if (key.stage == Stage::kHead) continue;
+    for (const int depth : LoraPlan::depths_for(key.shape.rows, ceil_div(rank, lora::kRankTile))) {
+      key.shape.lora_depth = depth;
+      keys.push_back(key);
+    }
+  }
+  return keys;
+}
+
 LoadedProgram ProgramCache::load(const ProgramKey& key) const {
   StepProgram step = compile_step(facts_, key);
   return {backend_.load(VerifiedProgram(std::move(step.program)), bindings_), std::move(step.format)};
@@ -40,36 +69,12 @@ void ProgramCache::load_missing(std::vector<ProgramKey> keys) {
 }
 
 void ProgramCache::load_all(int max_rows, int max_samples) {
-  std::vector<ProgramKey> keys;
-  const bool is_gpu = backend_.is_gpu();
-  const int most_rows = row_bucket(greater(max_rows, kNarrowRows + 1), is_gpu);
-  for (int rows = 1; rows <= most_rows; rows = row_bucket(rows + 1, is_gpu)) {
-    const bool is_sampled = rows <= row_bucket(max_samples, is_gpu);
-    if (is_sampled) keys.push_back({Stage::kHead, {rows}});
-    for (const bool splits : {false, true}) {
-      if (rows <= kNarrowRows && is_sampled)
-        keys.push_back({Stage::kWhole, {rows, AttentionMode::kDecode, splits}});
-      if (rows > kNarrowRows && (!splits || rows <= kMostSplitRows))
-        keys.push_back({Stage::kLayers, {rows, AttentionMode::kCausal, splits}});
-    }
-  }
-  std::ranges::reverse(keys);  // the slowest first
-  load_missing(keys);
-  for (const ProgramKey& key : keys) backend_.reserve_arena(*get(key).executable);
-  base_keys_ = std::move(keys);
+  base_keys_ = gpu_program_keys(max_rows, max_samples);
+  load_missing(base_keys_);
+  for (const ProgramKey& key : base_keys_) backend_.reserve_arena(*get(key).executable);
 }
 
-void ProgramCache::load_for_adapters(int rank) {
-  std::vector<ProgramKey> keys;
-  for (ProgramKey key : base_keys_) {
-    if (key.stage == Stage::kHead) continue;
-    for (const int depth : LoraPlan::depths_for(key.shape.rows, ceil_div(rank, lora::kRankTile))) {
-      key.shape.lora_depth = depth;
-      keys.push_back(key);
-    }
-  }
-  load_missing(std::move(keys));
-}
+void ProgramCache::load_for_adapters(int rank) { load_missing(with_adapters(base_keys_, rank)); }
 
 void ProgramCache::set_schedule(const Schedule& schedule) {
   schedule.narrowed(facts_.machine);  // refuses what the machine cannot do

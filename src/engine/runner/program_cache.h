@@ -22,6 +22,12 @@ int row_bucket(int rows, bool is_gpu);
 /// Split attention is worth its partial results only where few rows leave cores idle.
 constexpr int kMostSplitRows = 256;
 
+/// Every program that a GPU's steps of up to these sizes can need without adapters, the slowest to compile
+/// first.
+std::vector<ProgramKey> gpu_program_keys(int max_rows, int max_samples);
+/// Those that take the place of `plain` for adapters of up to this rank.
+std::vector<ProgramKey> with_adapters(const std::vector<ProgramKey>& plain, int rank);
+
 /// A model's programs, each compiled, verified and loaded once.
 class ProgramCache {
  public:

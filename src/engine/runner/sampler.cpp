@@ -75,6 +75,28 @@ ListHead append_list(StepTable& table, std::span<const Record> records) {
   return {table.append(records), static_cast<int32_t>(records.size())};
 }
 
+/// Of the sampler's own tensors.
+struct Layouts {
+  explicit Layouts(const Layout& logits)
+      : scores{DType::kF32, logits.rows, sampling::padded_vocab(logits.cols)},
+        usages{DType::kI32, scores.rows, scores.cols},
+        tokens{DType::kI32, 1, logits.rows},
+        outcomes{DType::kF32, logits.rows, Outcome::kWords} {}
+
+  Layout scores, usages, tokens, outcomes;
+};
+
+void add_draws(Graph& graph, const Layout& logits, int rows, int searches, int drawable) {
+  const Layouts layouts(logits);
+  const sampling::Tensors tensors{.logits = graph.state("logits", logits),
+                                  .scores = graph.state("scores", layouts.scores),
+                                  .usages = graph.state("usages", layouts.usages),
+                                  .last_drawn = graph.state("last_drawn", layouts.tokens),
+                                  .tokens = graph.state("chosen", layouts.tokens),
+                                  .outcomes = graph.argument("outcomes", layouts.outcomes)};
+  sampling::draw_tokens(graph, tensors, rows, searches, drawable);
+}
+
 }  // namespace
 
 bool needs_sampler(const Step& step) { return !std::ranges::all_of(step.sequences, is_plain); }
@@ -83,30 +105,31 @@ Sampler::Sampler(Backend& backend, const Source& source, const Schedule& schedul
     : backend_(backend),
       source_(source),
       schedule_(schedule),
-      scores_layout_{DType::kF32, source.layout.rows, sampling::padded_vocab(source.layout.cols)},
-      usages_layout_{DType::kI32, scores_layout_.rows, scores_layout_.cols},
-      tokens_layout_{DType::kI32, 1, source.layout.rows},
-      outcomes_layout_{DType::kF32, source.layout.rows, Outcome::kWords},
-      scores_(backend.allocate(scores_layout_.bytes())),
-      usages_(backend.allocate(usages_layout_.bytes())),
-      last_drawn_(backend.allocate(tokens_layout_.bytes())) {}
+      scores_(backend.allocate(Layouts(source.layout).scores.bytes())),
+      usages_(backend.allocate(Layouts(source.layout).usages.bytes())),
+      last_drawn_(backend.allocate(Layouts(source.layout).tokens.bytes())) {}
 
 std::shared_ptr<Executable> Sampler::load(const Key& key) const {
   Graph graph(backend_.machine(), schedule_);
-  std::map<std::string, std::byte*> addresses;
-  const auto state = [&](const std::string& name, const Layout& layout, std::byte* address) {
-    addresses[name] = address;
-    return graph.state(name, layout);
-  };
-  const sampling::Tensors tensors{.logits = state("logits", source_.layout, source_.logits),
-                                  .scores = state("scores", scores_layout_, scores_.get()),
-                                  .usages = state("usages", usages_layout_, usages_.get()),
-                                  .last_drawn = state("last_drawn", tokens_layout_, last_drawn_.get()),
-                                  .tokens = state("chosen", tokens_layout_, source_.chosen),
-                                  .outcomes = graph.argument("outcomes", outcomes_layout_)};
-  sampling::draw_tokens(graph, tensors, key.rows, key.searches, source_.drawable);
+  add_draws(graph, source_.layout, key.rows, key.searches, source_.drawable);
+  const std::map<std::string, std::byte*> addresses{{"logits", source_.logits},
+                                                    {"scores", scores_.get()},
+                                                    {"usages", usages_.get()},
+                                                    {"last_drawn", last_drawn_.get()},
+                                                    {"chosen", source_.chosen}};
   return backend_.load(VerifiedProgram(compile(graph)),
                        [&](const Tensor& tensor) { return addresses.at(tensor.name); });
+}
+
+std::vector<KernelSpec> Sampler::kernels(const Layout& logits, const Machine& machine,
+                                         const Schedule& schedule) {
+  std::vector<KernelSpec> specs;
+  for (int searches = 0; searches <= sampling::kMostSearches; ++searches) {
+    Graph graph(machine, schedule);
+    add_draws(graph, logits, 1, searches, logits.cols);
+    specs.push_back(KernelSpec::of(graph.nodes(), graph.machine()));
+  }
+  return specs;
 }
 
 void Sampler::load_all() {
@@ -126,7 +149,9 @@ void Sampler::set_schedule(const Schedule& schedule) {
   programs_.clear();
 }
 
-Buffer Sampler::allocate_outcomes() const { return backend_.allocate_results(outcomes_layout_.bytes()); }
+Buffer Sampler::allocate_outcomes() const {
+  return backend_.allocate_results(Layouts(source_.layout).outcomes.bytes());
+}
 
 void Sampler::prepare(const Step& step) {
   int samples = 0;
@@ -148,7 +173,7 @@ void Sampler::prepare(const Step& step) {
 void Sampler::write_row(int row, const StepSequence& sequence) {
   const sampling::Options options = options_of(sequence);
   // The verifier cannot see what a table points at.
-  require(sequence.sampled_rows == 1 && options.slot >= 0 && options.slot < usages_layout_.rows &&
+  require(sequence.sampled_rows == 1 && options.slot >= 0 && options.slot < source_.layout.rows &&
               options.ranked >= 0 && options.ranked <= kMaxTopLogprobs,
           "a step's sequence draws more than one token, or has a slot or top_logprobs out of range");
   key_.searches = std::max(key_.searches, options.searches());

@@ -28,6 +28,10 @@ class Sampler {
 
   Sampler(Backend& backend, const Source& source, const Schedule& schedule);
 
+  /// Those that its programs need.
+  static std::vector<KernelSpec> kernels(const Layout& logits, const Machine& machine,
+                                         const Schedule& schedule);
+
   /// Loads every program that a step can need.
   void load_all();
   void set_schedule(const Schedule& schedule);
@@ -57,7 +61,6 @@ class Sampler {
   Backend& backend_;
   Source source_;
   Schedule schedule_;
-  Layout scores_layout_, usages_layout_, tokens_layout_, outcomes_layout_;
   Buffer scores_, usages_, last_drawn_;
   std::map<Key, std::shared_ptr<Executable>> programs_;
 

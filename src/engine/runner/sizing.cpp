@@ -31,18 +31,16 @@ int choose_threads(const ModelConfig& config, const EngineOptions& options) {
                     cpu::default_threads_for(layer_rows * config.hidden * int{sizeof(bf16)}));
 }
 
-RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& options,
-                                const Backend& backend) {
+RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& options, bool is_gpu) {
   require(options.max_model_len <= config.max_positions,
           "max_model_len is {}, but the model has only {} positions", options.max_model_len,
           config.max_positions);
   RunnerLimits limits;
-  limits.device = backend.description();
   limits.max_model_len = or_default(options.max_model_len, config.max_positions);
-  limits.max_sequences = or_default(options.max_num_seqs, backend.is_gpu() ? kMaxNumSeqs : 32);
-  limits.max_rows = or_default(options.max_num_batched_tokens, backend.is_gpu() ? 2048 : 256);
+  limits.max_sequences = or_default(options.max_num_seqs, is_gpu ? kMaxNumSeqs : 32);
+  limits.max_rows = or_default(options.max_num_batched_tokens, is_gpu ? 2048 : 256);
   limits.max_sequences = std::min(limits.max_sequences, limits.max_rows);
-  if (!backend.is_gpu()) limits.max_rows_while_decoding = std::max(64, 2 * limits.max_sequences);
+  if (!is_gpu) limits.max_rows_while_decoding = std::max(64, 2 * limits.max_sequences);
   return limits;
 }
 

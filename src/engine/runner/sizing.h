@@ -8,8 +8,7 @@
 namespace vdcores {
 
 /// All but the KV pool, which needs to know what memory the weights leave.
-RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& options,
-                                const Backend& backend);
+RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& options, bool is_gpu);
 
 /// Sets `pages` and `max_idle_pages`, once the weights are on the device.
 void choose_pool_size(const ModelConfig& config, const EngineOptions& options, const Backend& backend,

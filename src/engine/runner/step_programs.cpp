@@ -13,9 +13,10 @@ StepTensors::StepTensors(const ModelConfig& config, int max_rows, int max_sample
       chosen{DType::kI32, 1, max_samples},
       logprobs{DType::kF32, max_samples, 2} {}
 
-StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
+namespace {
+
+StepFormat add_step(Graph& graph, const ProgramFacts& facts, const ProgramKey& key) {
   const StepTensors& tensors = facts.tensors;
-  Graph graph(facts.machine, facts.schedule);
   graph.mark_as_tuned();
   ModelGraph model(graph, facts.config, key.shape, facts.pages, facts.lora_tiles);
   const Scope root(model);
@@ -36,7 +37,21 @@ StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
     graph.export_to(choice.tokens, graph.argument("tokens", tensors.chosen));
     graph.export_to(choice.logprobs, graph.argument("logprobs", tensors.logprobs));
   }
-  return {compile(graph), model.format()};
+  return model.format();
+}
+
+}  // namespace
+
+StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
+  Graph graph(facts.machine, facts.schedule);
+  StepFormat format = add_step(graph, facts, key);
+  return {compile(graph), std::move(format)};
+}
+
+KernelSpec kernel_of_step(const ProgramFacts& facts, const ProgramKey& key) {
+  Graph graph(facts.machine, facts.schedule);
+  add_step(graph, facts, key);
+  return KernelSpec::of(graph.nodes(), graph.machine());
 }
 
 void report_idle_rules(const ProgramFacts& facts, const std::function<void(const std::string&)>& on_notice) {

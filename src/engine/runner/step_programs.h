@@ -3,6 +3,7 @@
 
 #include "isa/program.h"
 #include "models/model_graph.h"
+#include "runtime/kernel_spec.h"
 
 namespace vdcores {
 
@@ -49,6 +50,8 @@ struct StepProgram {
 };
 
 StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key);
+/// The kernel that this program will need, found without compiling it.
+KernelSpec kernel_of_step(const ProgramFacts& facts, const ProgramKey& key);
 
 /// Tells of each rule of the schedule that has no part in a plain decode step, since it may be a typo.
 void report_idle_rules(const ProgramFacts& facts, const std::function<void(const std::string&)>& on_notice);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "isa/ports.h"
 #include "ops/attention/records.h"
 
 namespace vdcores {

@@ -5,26 +5,24 @@
 #include <string_view>
 
 #include "base/require.h"
-#include "ops/backends/kernels.h"
 #include "ops/plugin.h"
+#include "runtime/cpu/cpu_backend.h"
+#include "runtime/cuda/host/cuda_backend.h"
 
 namespace vdcores {
 
-#ifdef VDCORES_WITH_CUDA
-std::vector<gpu::Kernel> built_in_kernels() {
-  return {narrow_kernel(),      wide_kernel(),      sampling_kernel(),
-          narrow_lora_kernel(), wide_lora_kernel(), general_kernel()};
+Handlers all_handlers() {
+  Handlers all = built_in_handlers();
+  all.add(plugin().handlers);
+  return all;
 }
-#endif
 
-std::unique_ptr<Backend> open_gpu(int index) {
-  if (plugin().open_gpu != nullptr) return plugin().open_gpu(index);
-#ifdef VDCORES_WITH_CUDA
-  return gpu::make_backend(built_in_kernels(), index);
-#else
-  refuse(
-      "this build of VDCores is for the CPU only; put CUDA's nvcc (12.8 or newer) on PATH and build again");
-#endif
+std::unique_ptr<Backend> open_cpu(int threads, const std::optional<Machine>& imitated) {
+  return cpu::make_backend(all_handlers(), threads, imitated);
+}
+
+std::unique_ptr<Backend> open_gpu(int index, const std::function<void(const std::string&)>& on_notice) {
+  return gpu::make_backend(all_handlers(), index, on_notice);
 }
 
 std::unique_ptr<Backend> open_device(const std::string& device, int threads,
@@ -43,8 +41,9 @@ std::unique_ptr<Backend> open_device(const std::string& device, int threads,
     require(device.starts_with(kPrefix) && parse(), "device must be auto, cpu, cuda or cuda:N, not '{}'",
             device);
   }
+  plugin();  // a plugin that cannot be loaded is not the GPU's fault
   try {
-    return open_gpu(index);
+    return open_gpu(index, on_notice);
   } catch (const Error& error) {
     require(device == "auto", "device '{}' cannot be used: {}", device, error.what());
     std::error_code ignored;

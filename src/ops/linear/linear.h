@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/graph.h"
+#include "ops/operator.h"
 
 namespace vdcores {
 
@@ -14,6 +14,7 @@ constexpr int kGateRun = kWeightGroup / 2;
 /// Up to this many rows, a product costs the arithmetic of one.
 constexpr int kNarrowRows = 8;
 
+#if VD_HOST
 struct Norm {
   Value gain;
   float eps = 0;
@@ -35,5 +36,6 @@ Value linear(Graph& graph, const std::string& name, Value x, Value weight, const
 /// The weight tiles of each share of a narrow product. An operator that is cut in the same way reads the
 /// product by local links.
 std::vector<Span> narrow_shares(int weight_rows, int cores);
+#endif
 
 }  // namespace vdcores

@@ -10,8 +10,7 @@ namespace vdcores::lora {
 template <int Rows>
 class CpuUp;
 
-// nvcc refuses host code that calls the ports' device functions, even if nothing uses it.
-#ifndef __CUDACC__
+#if VD_HOST
 
 template <int Rows>
 class CpuUp {

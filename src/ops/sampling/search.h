@@ -181,7 +181,7 @@ struct WeighTokens {
     histogram.write([&](const Writer& writer) {
       core.each(Histogram::kWords, [&](int word) {
         int32_t bits = 0;
-        __builtin_memcpy(&bits, reinterpret_cast<const int32_t*>(&mine) + word, sizeof bits);
+        std::memcpy(&bits, reinterpret_cast<const int32_t*>(&mine) + word, sizeof bits);
         writer.put_one(0, word, bits);
       });
     });

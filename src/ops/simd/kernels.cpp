@@ -26,4 +26,6 @@ std::span<const Kernels* const> supported_kernels() {
   return kFound;
 }
 
+const Kernels& fastest_kernels() { return *supported_kernels().front(); }
+
 }  // namespace vdcores::simd

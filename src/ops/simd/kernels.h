@@ -61,13 +61,16 @@ struct Kernels {
   void (*attend)(const PageAttention&);
 };
 
+const Kernels& fastest_kernels();
+
+#if VD_HOST
 /// Those that this processor can run, fastest first.
 std::span<const Kernels* const> supported_kernels();
-inline const Kernels& fastest_kernels() { return *supported_kernels().front(); }
 
 extern const Kernels kPortable;
 #ifdef __x86_64__
 extern const Kernels kAvx2, kAvx512, kAvx512Bf16;
+#endif
 #endif
 
 }  // namespace vdcores::simd

@@ -21,7 +21,7 @@ using Clock = std::chrono::steady_clock;
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(Handlers handlers, int threads, Machine machine)
-      : HostBackend(std::move(machine), {handlers.names}), handlers_(std::move(handlers)), pool_(threads) {}
+      : HostBackend(std::move(machine), handlers.names), handlers_(std::move(handlers)), pool_(threads) {}
   ~CpuBackend() override { shut_down(); }
 
   std::string description() const override {
@@ -31,7 +31,7 @@ class CpuBackend final : public HostBackend {
   double read_roof_ms(int64_t bytes) override;
 
  private:
-  void execute(int set, int cores, const Frame& frame) override;
+  void execute(int cores, const Frame& frame) override;
 
   Handlers handlers_;
   ThreadPool pool_;
@@ -40,7 +40,7 @@ class CpuBackend final : public HostBackend {
   int64_t memory_bytes_ = 0;
 };
 
-void CpuBackend::execute(int /*set*/, int cores, const Frame& frame) {
+void CpuBackend::execute(int cores, const Frame& frame) {
   const int64_t core_bytes = round_up<int64_t>(frame.shared_bytes - frame.held_offset, 128);
   if (!memory_ || core_bytes * cores > memory_bytes_) {
     memory_ = allocate(core_bytes * cores);

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <vector>
 
+#include "runtime/cpu/core.h"
 #include "runtime/cpu/cpu_backend.h"
 
 namespace vdcores::cpu {

@@ -1,4 +1,4 @@
-// The persistent kernel. It runs any program whose handlers are in its list.
+// The persistent kernel. It is compiled for the handlers that a program calls.
 //
 // Eight warps of each SM are its compute core, and four its memory core. A load starts as soon as its
 // data exists and it has a place, whatever the compute core is doing. One warp issues an instruction
@@ -46,9 +46,9 @@ constexpr bool has_large_tiles(TypeList<Handler...> /*handlers*/) {
   return (requires { Handler::kHasLargeTiles; } || ...);
 }
 
-/// Even asking whether a run is traced costs 1 to 3%, so kernels come without `MayTrace` too.
-template <class Handlers, bool MayTrace = true>
-VD_DEVICE void run_block(const Frame& frame) {
+/// A kernel passes constants for the flags. Even asking whether a run is traced costs 1 to 3%.
+template <class Handlers>
+VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   // Where the card allows it, the memory core passes some of its registers to the compute core.
   constexpr bool kLargeTiles = has_large_tiles(Handlers{});
   constexpr int kComputeRegisters = kLargeTiles ? 216 : 184,
@@ -60,24 +60,17 @@ VD_DEVICE void run_block(const Frame& frame) {
 
   if (warp < kComputeWarps) {
     ptx::warpgroup_take_registers<kComputeRegisters>();
-    Core(frame, MayTrace).run<Handlers>();
+    Core(frame, may_trace).run<Handlers>();
     return;
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
   if (warp < kComputeWarps + kSmallWarps) {
-    SmallFlow<kLargeTiles ? 4 : 16>(frame, MayTrace, warp - kComputeWarps).run();
-  } else if (!frame.bulk_copies) {
-    BulkFlow<Copies::kByLanes>(frame, MayTrace).run();
+    SmallFlow<kLargeTiles ? 4 : 16>(frame, may_trace, bulk_copies, warp - kComputeWarps).run();
+  } else if (!bulk_copies) {
+    BulkFlow<Copies::kByLanes>(frame, may_trace).run();
   } else if (ptx::elect_one()) {  // the other lanes leave: waiting, they would take turns with this one
-    BulkFlow<Copies::kBulk>(frame, MayTrace).run();
+    BulkFlow<Copies::kBulk>(frame, may_trace).run();
   }
 }
-
-#ifdef __CUDACC__
-template <class Handlers, bool MayTrace = true>
-__global__ void __launch_bounds__(kThreads, 1) virtual_cores(const __grid_constant__ Frame frame) {
-  run_block<Handlers, MayTrace>(frame);
-}
-#endif
 
 }  // namespace vdcores::gpu

@@ -10,8 +10,9 @@ namespace vdcores::gpu {
 template <int MostDepth>
 class SmallFlow : FlowReader {
  public:
-  VD_DEVICE SmallFlow(const Frame& frame, bool may_trace, int warp)
+  VD_DEVICE SmallFlow(const Frame& frame, bool may_trace, bool bulk_copies, int warp)
       : FlowReader(frame, may_trace, Flow::kSmall),
+        bulk_copies_(bulk_copies),
         window_(control().small_loads[warp]),
         mine_(kEveryThird << warp) {}
 
@@ -41,7 +42,7 @@ class SmallFlow : FlowReader {
 
   VD_DEVICE static void stash(uint64_t fetched, code::Load* window) {
     ptx::sync_warp();
-    __builtin_memcpy(reinterpret_cast<uint64_t*>(window) + lane_index(), &fetched, sizeof fetched);
+    std::memcpy(reinterpret_cast<uint64_t*>(window) + lane_index(), &fetched, sizeof fetched);
     ptx::sync_warp();
   }
 
@@ -94,7 +95,7 @@ class SmallFlow : FlowReader {
       goes_on = goes_on && await_counter(load);
       if (ptx::any_lane(!goes_on)) return false;
       if (is_first_chunk_) stamp(&LoadStamp::ready);
-      if (!frame_.bulk_copies) {
+      if (!bulk_copies_) {
         copy_chunk<Copies::kByLanes>(frame_, load, chunk, ptx::Eviction::kNormal, to, place, lap);
       } else if (ptx::elect_one()) {
         copy_chunk<Copies::kBulk>(frame_, load, chunk, ptx::Eviction::kNormal, to, place, lap);
@@ -175,6 +176,7 @@ class SmallFlow : FlowReader {
     return true;
   }
 
+  const bool bulk_copies_;
   code::Load* window_;
   uint32_t mine_;  // a bit for each slot or held barrier
   bool is_first_chunk_ = true;

@@ -30,7 +30,7 @@ class CountingBackend final : public HostBackend {
   int64_t taken = 0;
 
  private:
-  void execute(int /*set*/, int /*cores*/, const Frame& /*frame*/) override {}
+  void execute(int /*cores*/, const Frame& /*frame*/) override {}
 };
 
 class AdapterMemory : public ::testing::Test {

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 
-#include "ops/registry.h"
+#include "isa/signature.h"
+#include "ops/attention/rope.h"
+#include "ops/backends/backends.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "support/devices.h"
 #include "support/engines.h"
@@ -29,7 +31,9 @@ std::vector<std::optional<Token>> reply_of(Engine& engine) {
 
 TEST(Recovery, AStepThatFailsBehindAnotherEndsItsRequestsAndTheNextWorks) {
   // Without the wide handlers, the first step that has a prompt of several tokens is refused.
-  Engine engine = engine_on(cpu::make_backend(cpu::instantiate(NarrowHandlers{}), 2), tiny_model({}));
+  Handlers narrow = built_in_handlers();
+  std::ranges::replace(narrow.names, handler_name<RotateAndAppend>(), "absent");
+  Engine engine = engine_on(cpu::make_backend(narrow, 2), tiny_model({}));
   const auto expected = reply_of(engine);
   ASSERT_EQ(expected.size(), 4);
 

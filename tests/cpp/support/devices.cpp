@@ -3,16 +3,10 @@
 #include <filesystem>
 
 #include "ops/backends/backends.h"
-#include "ops/general_registry.h"
+#include "ops/registry.h"
 #include "support/emulated_backend.h"
 
 namespace vdcores::testing {
-
-#ifdef VDCORES_WITH_CUDA
-constexpr bool kHasCuda = true;
-#else
-constexpr bool kHasCuda = false;
-#endif
 
 Machine small_gpu(int sms) {
   Machine machine = Machine::named("h100");
@@ -26,7 +20,7 @@ std::unique_ptr<Backend> open(Device device, const Machine& imitated, uint64_t s
     case Device::kCpuAsGpu: return open_cpu(2, imitated);
     case Device::kEmulator: return std::make_unique<EmulatedBackend<BuiltInHandlers>>(imitated, seed);
     // A GPU that is there and cannot be used is a failure, not a reason to skip.
-    default: return kHasCuda && std::filesystem::exists("/dev/nvidiactl") ? open_gpu() : nullptr;
+    default: return std::filesystem::exists("/dev/nvidiactl") ? open_gpu() : nullptr;
   }
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "emulator_runtime/simt.h"
-#include "runtime/cuda/cuda_backend.h"
 #include "runtime/cuda/kernel.h"
 #include "runtime/host_backend.h"
 
@@ -15,7 +14,7 @@ template <class Handlers>
 class EmulatedBackend final : public HostBackend {
  public:
   EmulatedBackend(Machine machine, uint64_t seed)
-      : HostBackend(std::move(machine), {gpu::names_of(Handlers{})}), seed_(seed) {}
+      : HostBackend(std::move(machine), names_of(Handlers{})), seed_(seed) {}
   ~EmulatedBackend() override { shut_down(); }
 
   std::string description() const override { return "emulated " + machine().name; }
@@ -23,9 +22,14 @@ class EmulatedBackend final : public HostBackend {
   double read_roof_ms(int64_t /*bytes*/) override { throw Error("the emulator has no roof"); }
 
  private:
-  void execute(int /*set*/, int cores, const Frame& frame) override {
+  template <class... Handler>
+  static std::vector<std::string> names_of(TypeList<Handler...> /*handlers*/) {
+    return {handler_name<Handler>()...};
+  }
+
+  void execute(int cores, const Frame& frame) override {
     emulator::launch({cores, gpu::kThreads, frame.shared_bytes, seed_++},
-                     [&] { gpu::run_block<Handlers>(frame); });
+                     [&] { gpu::run_block<Handlers>(frame, true, frame.bulk_copies); });
   }
 
   uint64_t seed_;

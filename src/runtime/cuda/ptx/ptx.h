@@ -1,4 +1,4 @@
-// Everything that device code asks of the hardware. Under nvcc these are the instructions in the
+// Everything that device code asks of the hardware. In a kernel these are the instructions in the
 // headers beside this one; under a host compiler the tests' emulator defines them.
 #pragma once
 

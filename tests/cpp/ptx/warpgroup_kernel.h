@@ -1,14 +1,9 @@
-// The emulator cannot run wgmma, so its descriptor and operand lists are checked on a card.
-#include <cuda_runtime.h>
-#include <gtest/gtest.h>
-
-#include <memory>
+#pragma once
 
 #include "base/dtype.h"
 #include "runtime/cuda/ptx/warpgroup.h"
 
 namespace vdcores::ptx {
-namespace {
 
 constexpr int kRows = 64;
 constexpr int kDepth = 16;
@@ -26,7 +21,7 @@ VD_DEVICE uint32_t a_pair(int row, int k) {
 }
 
 template <int N>
-__global__ void multiply_in_each_form(float* product, uint32_t k_stride, uint32_t n_stride) {
+VD_DEVICE void multiply_in_each_form(float* product, uint32_t k_stride, uint32_t n_stride) {
   for (int i = thread_index(); i < N * kDepth; i += kThreads) {
     const int n = i / kDepth;
     const int k = i % kDepth;
@@ -60,30 +55,4 @@ __global__ void multiply_in_each_form(float* product, uint32_t k_stride, uint32_
     product[(row + i / 2 % 2 * 8) * N + i / 4 * 8 + pair + i % 2] = sums[i / 4][i % 4];
 }
 
-template <int N>
-void check_product(uint32_t k_stride, uint32_t n_stride) {
-  float* product = nullptr;
-  ASSERT_EQ(cudaMallocHost(&product, sizeof(float) * kRows * N), cudaSuccess);
-  const std::unique_ptr<float, decltype(&cudaFreeHost)> owner(product, cudaFreeHost);
-  multiply_in_each_form<N><<<1, kThreads, kSharedBytes>>>(product, k_stride, n_stride);
-  ASSERT_EQ(cudaGetLastError(), cudaSuccess);
-  ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
-  for (int i = 0; i < kRows * N; ++i) {
-    float expected = 0;
-    for (int k = 0; k < kDepth; ++k) expected += 3 * a_at(i / N, k) * b_at(k, i % N);
-    ASSERT_EQ(product[i], expected) << "row " << i / N << ", column " << i % N << " of " << N;
-  }
-}
-
-TEST(GpuWarpgroup, GivesThePlainProduct) {
-  int cards = 0;
-  if (cudaGetDeviceCount(&cards) != cudaSuccess || cards == 0) GTEST_SKIP() << "no GPU";
-  check_product<16>(128, 256);
-  check_product<32>(512, 128);
-  check_product<64>(144, 1024);
-  check_product<128>(128, 512);
-  check_product<256>(4096, 128);
-}
-
-}  // namespace
 }  // namespace vdcores::ptx

@@ -1,11 +1,13 @@
-#include "ops/plugin.h"
-
 #include <dlfcn.h>
 
 #include <cstdlib>
 #include <filesystem>
 #include <mutex>
 #include <string_view>
+
+#include "headers_digest.h"
+#include "ops/backends/backends.h"
+#include "ops/plugin.h"
 
 namespace vdcores {
 namespace {
@@ -27,10 +29,13 @@ const Plugin* open(const std::string& path) {
   if (library == nullptr) refuse("the plugin '{}' cannot be loaded: {}", path, dlerror());
   const auto entry = reinterpret_cast<const Plugin* (*)()>(dlsym(library, "vdcores_plugin"));
   require(entry != nullptr, "'{}' is not a plugin; build one with vdcores_add_plugin", path);
-  const Plugin* found = entry();
-  require(std::string_view(found->version) == VDCORES_VERSION,
-          "the plugin '{}' is for VDCores {}, and this is {}; build it again", path, found->version,
+  // Before any of its code runs, since that may lay out every type differently.
+  const auto* digest = static_cast<const char*>(dlsym(library, "vdcores_plugin_headers"));
+  require(digest != nullptr && std::string_view(digest) == VDCORES_HEADERS_DIGEST,
+          "the plugin '{}' was built against other headers than this VDCores {}; build it again", path,
           VDCORES_VERSION);
+  const Plugin* found = entry();
+  built_in_handlers().add(found->handlers);  // refuses a name that is taken
   return found;
 }
 

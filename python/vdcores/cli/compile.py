@@ -1,0 +1,30 @@
+"""Fill the kernel cache for a model, with or without the card that will run it."""
+
+from argparse import ArgumentParser, Namespace
+
+from vdcores import _core
+from vdcores.cli.flags import add_engine_flags, model_options
+from vdcores.hub import resolve_model
+from vdcores.kernels import compile_progress
+
+# The engine's other options change no kernel.
+_DECIDING = ("device", "max_num_seqs", "max_num_batched_tokens", "enable_lora", "schedule")
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--machine", metavar="NAME", help="a card such as rtx-4090 (default: the one here)")
+    add_engine_flags(parser)
+
+
+def run(flags: Namespace) -> int:
+    given = model_options(flags)
+    options = {name: given[name] for name in _DECIDING if name in given}
+    options.setdefault("enable_lora", bool(given["adapters"]))
+    model = str(resolve_model(flags.model))
+    with compile_progress() as on_compile:
+        kernels = _core.fill_kernel_cache(model, flags.machine, on_compile=on_compile, **options)
+    print("registers  spills  stack  handlers")
+    for kernel in kernels:
+        handlers = " ".join(kernel.handlers) + (" (wgmma is serialized)" if kernel.serializes_wgmma else "")
+        print(f"{kernel.registers:9}  {kernel.spill_bytes:6}  {kernel.stack_bytes:5}  {handlers}")
+    return 0

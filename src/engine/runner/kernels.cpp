@@ -1,0 +1,58 @@
+#include "engine/runner/kernels.h"
+
+#include <algorithm>
+
+#include "base/parallel.h"
+#include "engine/runner/program_cache.h"
+#include "engine/runner/sampler.h"
+#include "engine/runner/sizing.h"
+#include "engine/validation.h"
+#include "ops/backends/backends.h"
+#include "ops/plugin.h"
+#include "runtime/cuda/host/driver.h"
+
+namespace vdcores {
+
+std::vector<KernelSpec> kernels_of(const ModelConfig& config, const EngineOptions& options,
+                                   const Machine& machine) {
+  const RunnerLimits limits = choose_step_limits(config, options, true);
+  const StepTensors tensors(config, row_bucket(std::max(limits.max_rows, kNarrowRows + 1), true),
+                            row_bucket(limits.max_sequences, true));
+  // The sizes of the pools, and an adapter's rank, change no handler.
+  const ProgramFacts facts{config, tensors, machine, Schedule::parse(options.schedule), 2, config.vocab, 1};
+  std::vector<ProgramKey> keys = gpu_program_keys(limits.max_rows, limits.max_sequences);
+  if (options.enable_lora && !plugin().changes_models) {
+    const std::vector<ProgramKey> adapted = with_adapters(keys, 1);
+    keys.insert(keys.begin(), adapted.begin(), adapted.end());
+  }
+
+  std::vector<KernelSpec> all(keys.size()), distinct;
+  parallel_for(keys.size(), [&](size_t index) { all[index] = kernel_of_step(facts, keys[index]); });
+  std::ranges::copy(Sampler::kernels(tensors.logits, machine, facts.schedule), std::back_inserter(all));
+  for (const KernelSpec& spec : all)
+    if (std::ranges::count(distinct, spec) == 0) distinct.push_back(spec);
+  return distinct;
+}
+
+std::vector<KernelReport> fill_kernel_cache(const ModelConfig& config, const EngineOptions& options,
+                                            const std::optional<Machine>& machine) {
+  check_options(options);
+  const std::string device = options.device == "auto" ? "cuda" : options.device;
+  const Machine target = machine ? *machine : open_device(device, 0, {})->machine();
+  require(target.architecture > 0, "the CPU has no kernels to compile; name a GPU or a machine");
+
+  gpu::KernelCompiler compiler(gpu::Nvrtc::find(machine ? 0 : gpu::driver_version()), {target.architecture},
+                               all_handlers());
+  const std::vector<KernelSpec> specs = kernels_of(config, options, target);
+  for (const KernelSpec& spec : specs) compiler.begin(compiler.source_of(spec));
+  compiler.finish(options.on_compile);
+  if (const std::string problem = compiler.take_cache_problem(); !problem.empty()) refuse("{}", problem);
+
+  std::vector<KernelReport> reports;
+  reports.reserve(specs.size());
+  for (const KernelSpec& spec : specs)
+    reports.push_back({spec, gpu::KernelUsage::of(compiler.begin(compiler.source_of(spec)).get())});
+  return reports;
+}
+
+}  // namespace vdcores

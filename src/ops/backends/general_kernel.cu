@@ -1,8 +1,0 @@
-#include "ops/backends/instantiate.cuh"
-#include "ops/general_registry.h"
-
-namespace vdcores {
-
-gpu::Kernel general_kernel() { return instantiate<GeneralHandlers>(); }
-
-}  // namespace vdcores
