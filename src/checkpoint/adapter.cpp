@@ -26,10 +26,6 @@ std::vector<std::string> modules_of(const Projections& projections) {
   return modules;
 }
 
-int layer_of(const std::string& module) {
-  return std::stoi(module.substr(module.find_first_of("0123456789")));
-}
-
 size_t index_in(const Layout& layout, int row, int col) { return layout.offset(row, col) / sizeof(bf16); }
 
 }  // namespace

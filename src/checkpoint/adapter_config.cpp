@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <regex>
 #include <set>
 #include <utility>
@@ -27,6 +28,9 @@ void refuse_other_computations(const JsonValue& json) {
     if (is_set(json[key])) json[key].reject("only plain LoRA is supported");
   for (const char* key : {"modules_to_save", "trainable_token_indices"})
     if (is_set(json[key])) json[key].reject("an adapter cannot replace the base model's weights");
+  if (const JsonValue task = json["task_type"];
+      task && std::set<std::string>{"SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"}.contains(task.string()))
+    task.reject("such an adapter is for another head than a language model's");
   if (json["bias"] && json["bias"].string() != "none")
     json["bias"].reject("an adapter cannot replace the base model's biases");
 
@@ -37,6 +41,21 @@ void refuse_other_computations(const JsonValue& json) {
   }
 }
 
+/// One of Python's regular expressions, as far as std::regex reads it alike. `place` is blamed if it does
+/// not.
+std::regex pattern_of(const JsonValue& place, const std::string& text) {
+  constexpr size_t kLongest = 2048;  // std::regex recurses
+  if (text.size() > kLongest) place.reject("its regular expression is too long for a module's name");
+  if (std::regex_search(text, std::regex(R"(\\[AZzaNU])")))  // std::regex would take them for letters
+    place.reject("its regular expression has an escape that only Python knows; write ^ and $ for the ends");
+  try {
+    return std::regex(text);
+  } catch (const std::regex_error&) {
+    place.reject(
+        "its regular expression cannot be read; flags, named groups and lookbehind are not supported");
+  }
+}
+
 /// A setting and its exceptions, whose keys are regular expressions for the end of a module's name. The
 /// first in the file that matches wins.
 class PerModule {
@@ -44,18 +63,10 @@ class PerModule {
   PerModule(const std::filesystem::path& file, const JsonValue& json, const char* usual,
             const char* exceptions)
       : usual_(json[usual]) {
-    constexpr size_t kLongestKey = 256;  // std::regex recurses
     if (!json[exceptions] || json[exceptions].members().empty()) return;
     for (const std::string& key : keys_as_written(file, exceptions)) {
       const JsonValue value = json[exceptions][key];
-      if (key.size() > kLongestKey) value.reject("its key is too long for a module's name");
-      if (std::regex_search(key, std::regex(R"(\\[AZzaNU])")))  // std::regex would take them for letters
-        value.reject("its key has an escape that only Python knows; write ^ and $ for the ends");
-      try {
-        exceptions_.emplace_back(std::regex("(.*\\.)?(" + key + ")"), value);
-      } catch (const std::regex_error&) {
-        value.reject("its key is not a regular expression that can be read");
-      }
+      exceptions_.emplace_back(pattern_of(value, "(.*\\.)?(" + key + ")"), value);
     }
   }
 
@@ -70,36 +81,68 @@ class PerModule {
   std::vector<std::pair<std::regex, JsonValue>> exceptions_;
 };
 
-bool names(const JsonValue& list, const std::string& module) {
-  return std::ranges::any_of(list.items(), [&](const JsonValue& name) {
-    return name.string() == module || module.ends_with(fmt::format(".{}", name.string()));
-  });
+std::vector<JsonValue> one_or_many(const JsonValue& value) {
+  if (!value) return {};
+  return value.is_list() ? value.items() : std::vector{value};
 }
 
-/// `layers` is a number or a list of them.
-bool lies_in(const JsonValue& layers, const std::string& module) {
-  return std::ranges::any_of(layers.is_list() ? layers.items() : std::vector{layers}, [&](const auto& layer) {
-    return module.find(fmt::format(".layers.{}.", layer.number())) != std::string::npos;
-  });
-}
+/// A regular expression for whole names, or a list of the names' ends.
+class ModuleSet {
+ public:
+  explicit ModuleSet(std::set<std::string> ends) : ends_(std::move(ends)) {}
+  explicit ModuleSet(const JsonValue& stated) {
+    if (stated.is_string()) {
+      pattern_ = pattern_of(stated, is_all_linear(stated) ? ".*" : stated.string());
+    } else if (stated) {
+      for (const JsonValue& end : stated.items()) ends_.insert(end.string());
+    }
+  }
 
-/// A regular expression in place of a list of names is not judged, since Python's dialect is not ours.
-const char* key_that_leaves_out(const JsonValue& json, const std::string& module) {
-  const JsonValue excluded = json["exclude_modules"], targets = json["target_modules"];
-  if (excluded.is_list() && names(excluded, module)) return "exclude_modules";
-  if (!targets.is_list()) return nullptr;
-  if (!names(targets, module)) return "target_modules";
-  const bool is_named_in_full = std::ranges::count(targets.items(), module, &JsonValue::string) > 0;
-  const JsonValue layers = json["layers_to_transform"];
-  return is_set(layers) && !is_named_in_full && !lies_in(layers, module) ? "layers_to_transform" : nullptr;
-}
+  bool contains(const std::string& module) const {
+    if (pattern_) return std::regex_match(module, *pattern_);
+    for (size_t dot = module.find('.'); dot != std::string::npos; dot = module.find('.', dot + 1))
+      if (ends_.contains(module.substr(dot + 1))) return true;
+    return ends_.contains(module);
+  }
+  /// Whether a module that it contains is named only by its end.
+  bool names_loosely(const std::string& module) const { return !pattern_ && !ends_.contains(module); }
 
-/// EVA drops modules that the lists still name.
-bool lists_its_modules(const JsonValue& json) {
-  const JsonValue init = json["init_lora_weights"];
-  return json["target_modules"].is_list() && !json["exclude_modules"].is_string() &&
-         (!init.is_string() || init.string() != "eva");
-}
+ private:
+  static bool is_all_linear(const JsonValue& stated) {
+    return std::regex_match(stated.string(), std::regex("all-linear", std::regex::icase));
+  }
+
+  std::set<std::string> ends_;
+  std::optional<std::regex> pattern_;
+};
+
+/// The modules into which PEFT puts an adapter.
+class Targets {
+ public:
+  explicit Targets(const JsonValue& json)
+      : included_(json["target_modules"] ? ModuleSet(json["target_modules"])
+                                         : ModuleSet(std::set<std::string>{"q_proj", "v_proj"})),
+        excluded_(json["exclude_modules"]) {
+    for (const JsonValue& layer : one_or_many(json["layers_to_transform"])) layers_.insert(layer.number());
+    for (const JsonValue& name : one_or_many(json["layers_pattern"]))
+      if (!name.string().empty())
+        layer_lists_.push_back(pattern_of(name, R"(^(?:.*?\.)?)" + name.string() + R"(\.\d+\.)"));
+  }
+
+  const char* key_that_leaves_out(const std::string& module) const {
+    if (excluded_.contains(module)) return "exclude_modules";
+    if (!included_.contains(module)) return "target_modules";
+    if (layers_.empty() || !included_.names_loosely(module)) return nullptr;
+    const auto holds_module = [&](const std::regex& list) { return std::regex_search(module, list); };
+    if (!layer_lists_.empty() && std::ranges::none_of(layer_lists_, holds_module)) return "layers_pattern";
+    return layers_.contains(layer_of(module)) ? nullptr : "layers_to_transform";
+  }
+
+ private:
+  ModuleSet included_, excluded_;
+  std::set<double> layers_;
+  std::vector<std::regex> layer_lists_;
+};
 
 constexpr auto kConfigFile = "adapter_config.json";
 
@@ -127,17 +170,25 @@ std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::pat
 
   const PerModule ranks(file, json, "r", "rank_pattern"), alphas(file, json, "lora_alpha", "alpha_pattern");
   const bool is_stabilized = json["use_rslora"].boolean_or(false);
+  const Targets targets(json);
+  const JsonValue init = json["init_lora_weights"];
+  const bool may_prune = init.is_string() && init.string() == "eva";  // it drops modules that are still named
   std::map<std::string, LoraSetting> settings;
   for (const std::string& module : modules) {
     const JsonValue &stated_rank = ranks.of(module), &stated_alpha = alphas.of(module);
     const int rank = stated_rank ? static_cast<int>(stated_rank.integer(1, kMaxLoraRank)) : kPeftDefault;
     const double alpha = stated_alpha ? stated_alpha.number() : kPeftDefault;
     const double scale = alpha / (is_stabilized ? std::sqrt(rank) : rank);
-    const char* left_out_by = key_that_leaves_out(json, module);
-    settings[module] = {rank, static_cast<float>(scale), left_out_by,
-                        !left_out_by && lists_its_modules(json)};
+    const char* left_out_by = targets.key_that_leaves_out(module);
+    settings[module] = {rank, static_cast<float>(scale), left_out_by, !left_out_by && !may_prune};
   }
   return settings;
+}
+
+int layer_of(const std::string& module) {
+  static const std::regex kNumber(R"((?:^|\.)(\d{1,9})\.)");
+  std::smatch match;
+  return std::regex_search(module, match, kNumber) ? std::stoi(match[1]) : -1;
 }
 
 }  // namespace vdcores

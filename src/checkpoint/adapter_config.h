@@ -20,4 +20,7 @@ struct LoraSetting {
 std::map<std::string, LoraSetting> read_lora_settings(const std::filesystem::path& folder,
                                                       const std::vector<std::string>& modules);
 
+/// The first part of a module's name that is a number, or -1.
+int layer_of(const std::string& module);
+
 }  // namespace vdcores

@@ -15,6 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kHead = "lm_head.weight";
+
 [[noreturn]] void refuse_folder_without_weights(const fs::path& folder, const std::string& expected) {
   std::set<fs::path> files;
   std::error_code ignored;
@@ -40,9 +42,45 @@ bool is_plain_file_name(const std::string& name) {
   return !name.empty() && fs::path(name).filename() == name && printable(name) == name;
 }
 
+/// Whether a tensor has no part in what a text model computes from bf16 activations.
+bool is_ignorable(std::string_view name) {
+  // Buffers that older versions of transformers stored, and scales for quantized activations and KV.
+  constexpr std::string_view kLastParts[] = {"inv_freq",
+                                             "cos_cached",
+                                             "sin_cached",
+                                             "position_ids",
+                                             "input_scale",
+                                             "output_scale",
+                                             "input_global_scale",
+                                             "input_zero_point",
+                                             "activation_scale",
+                                             "q_scale",
+                                             "k_scale",
+                                             "v_scale",
+                                             "kv_scale",
+                                             "prob_scale"};
+  // Other senses than text, and the layers that draft tokens.
+  constexpr std::string_view kModules[] = {
+      "visual",       "vision_tower", "vision_model", "vision_encoder", "multi_modal_projector",
+      "mm_projector", "embed_vision", "audio_tower",  "embed_audio",    "mtp"};
+  if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
+  return std::ranges::count(kLastParts, name.substr(name.rfind('.') + 1)) > 0 ||
+         std::ranges::count(kModules, name.substr(0, name.find('.'))) > 0;
+}
+
+/// `transformers_weights` puts another file in the place of model.safetensors.
+std::string weights_stem(const fs::path& folder) {
+  const JsonValue stated = JsonValue::read(folder / "config.json")["transformers_weights"];
+  if (!stated) return "model";
+  const std::string name = stated.string();
+  for (const std::string_view ending : {".safetensors", ".safetensors.index.json"})
+    if (is_plain_file_name(name) && name.ends_with(ending))
+      return name.substr(0, name.size() - ending.size());
+  stated.reject("it must be a safetensors file, or the index of some, beside config.json");
+}
+
 /// As in transformers, a stored head that differs from the embeddings wins over a claim that they are tied.
 bool has_own_head(const WeightSource& weights, const ModelConfig& config) {
-  constexpr std::string_view kHead = "lm_head.weight";
   constexpr int kRowsAtOnce = 256;
   if (!weights.contains(kHead)) return false;
   weights.check(kHead, config.vocab, config.hidden);
@@ -87,6 +125,14 @@ void Checkpoint::open_shards() {
     if (!file->tensors().contains(tensor)) entry.reject("that shard has no such tensor");
     file_by_tensor_[tensor] = file.get();
   }
+  // transformers takes every tensor of the shards, listed or not, and of two with one name the later.
+  for (const auto& [shard, file] : files_)
+    for (const auto& [tensor, stored] : file->tensors()) {
+      const SafetensorsFile& chosen = *file_by_tensor_.try_emplace(tensor, file.get()).first->second;
+      if (chosen.path() < file->path())
+        refuse("{}: tensor {} is in both {} and {}", path_.string(), printable(tensor),
+               chosen.path().filename().string(), shard);
+    }
 }
 
 const SafetensorsFile& Checkpoint::file_of(std::string_view name) const {
@@ -126,12 +172,22 @@ void Checkpoint::read_rows(std::string_view name, int64_t rows, int64_t cols, in
   file.read(file.tensors().find(name)->second, first_row * cols, count * cols, out);
 }
 
+void Checkpoint::refuse_leftovers(const std::set<std::string>& used) const {
+  std::vector<std::string> left = names();
+  // A head that is not used has been found equal to the embeddings.
+  std::erase_if(left,
+                [&](const auto& name) { return used.contains(name) || name == kHead || is_ignorable(name); });
+  if (left.empty()) return;
+  refuse("{}: has tensor {}{}, which the model that config.json describes does not use", path_.string(),
+         printable(left.front()), left.size() > 1 ? fmt::format(" and {} more", left.size() - 1) : "");
+}
+
 std::vector<std::string> Checkpoint::notices() const {
   std::set<std::string_view> converted;
   for (const auto& [name, file] : file_by_tensor_) {
     const StoredTensor& tensor = file->tensors().at(name);
-    const bool unused = name.ends_with(".inv_freq");  // older checkpoints store RoPE's frequencies
-    if (!unused && tensor.converts_to_bf16() && tensor.dtype != "BF16") converted.insert(tensor.dtype);
+    if (!is_ignorable(name) && tensor.converts_to_bf16() && tensor.dtype != "BF16")
+      converted.insert(tensor.dtype);
   }
   if (converted.empty()) return {};
   return {fmt::format("{}: converting {} weights to BF16", path_.parent_path().string(),
@@ -142,7 +198,12 @@ ModelSource open_model(const std::string& folder_or_shape) {
   std::error_code ignored;
   if (fs::is_directory(folder_or_shape, ignored)) {
     ModelSource model{.config = read_config(folder_or_shape)};
-    model.weights = std::make_shared<Checkpoint>(folder_or_shape);
+    require(
+        !is_listed(fs::path(folder_or_shape) / "adapter_config.json"),
+        "{}: holds adapter_config.json beside a model, and transformers would apply that adapter; move it to "
+        "a folder of its own and load it as an adapter, or delete it if it has been merged",
+        folder_or_shape);
+    model.weights = std::make_shared<Checkpoint>(folder_or_shape, weights_stem(folder_or_shape));
     if (model.config.tied_embeddings)
       model.config.tied_embeddings = !has_own_head(*model.weights, model.config);
     return model;

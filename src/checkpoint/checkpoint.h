@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,6 +30,10 @@ class WeightSource {
   virtual void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
                          bf16* out) const = 0;
 
+  /// Throws `InputError` if there is a tensor that matters and is not in `used`: the files were then made
+  /// for another model than the one that was built from them.
+  virtual void refuse_leftovers(const std::set<std::string>& /*used*/) const {}
+
   /// What the user should be told about these weights.
   virtual std::vector<std::string> notices() const { return {}; }
 };
@@ -45,6 +50,7 @@ class Checkpoint final : public WeightSource {
   void check(std::string_view name, int64_t rows, int64_t cols) const override;
   void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
                  bf16* out) const override;
+  void refuse_leftovers(const std::set<std::string>& used) const override;
   std::vector<std::string> notices() const override;
 
   /// The names of all tensors, sorted.

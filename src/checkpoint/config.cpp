@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/require.h"
+#include "checkpoint/config_checks.h"
 #include "checkpoint/input_file.h"
 #include "checkpoint/json_value.h"
 #include "models/rope.h"
@@ -60,13 +61,6 @@ void refuse_other_computations(const JsonValue& json) {
   for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
     if (json[key] && json[key].number() > 1) json[key].reject("mixtures of experts are not supported");
   }
-  if (const JsonValue architectures = json["architectures"]) {
-    for (const JsonValue& architecture : architectures.items()) {
-      if (!architecture.string().ends_with("ForCausalLM")) {
-        architecture.reject("only causal language models are supported");
-      }
-    }
-  }
   const JsonValue activation = json["hidden_act"];
   if (activation && activation.string() != "silu" && activation.string() != "swish") {
     activation.reject("only silu is supported");
@@ -116,7 +110,7 @@ std::vector<int> read_windows(const JsonValue& json, const Family& family, int l
     }
     for (int layer = 0; layer < layers; ++layer) {
       const std::string type = types[layer].string();
-      if (type == "full_attention") continue;
+      if (type == "full_attention" || type == "attention") continue;
       if (type != "sliding_attention") types[layer].reject("it must be full_attention or sliding_attention");
       if (window == 0) types[layer].reject("no sliding window is in use");
       windows[layer] = window;
@@ -147,6 +141,7 @@ void add_eos_tokens(const JsonValue& json, ModelConfig& config) {
 
 ModelConfig parse_config(const JsonValue& json) {
   const Family& family = find_family(json["model_type"]);
+  refuse_unless_plain_causal_model(json);
   refuse_other_computations(json);
 
   ModelConfig config;

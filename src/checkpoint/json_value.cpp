@@ -10,10 +10,40 @@
 namespace vdcores {
 namespace {
 
+// How transformers stores the numbers that JSON lacks: {"__float__": "Infinity"}.
+constexpr auto kFloatTag = "__float__";
+
+bool is_tagged_float(const nlohmann::json& value) {
+  return value.is_object() && value.size() == 1 && value.contains(kFloatTag) && value.front().is_string();
+}
+
+/// Python also reads and writes those numbers as bare words.
+std::string with_floats_tagged(std::string_view text) {
+  std::string tagged;
+  size_t copied = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '"') in_string = !in_string;
+    if (in_string) {
+      if (text[at] == '\\') ++at;
+      continue;
+    }
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (!text.substr(at).starts_with(word)) continue;
+      tagged.append(text, copied, at - copied).append(fmt::format(R"({{"{}":"{}"}})", kFloatTag, word));
+      copied = at + word.size();
+      at = copied - 1;
+      break;
+    }
+  }
+  return tagged.append(text, copied);
+}
+
 // Lists and objects are not printed: they may be huge, or nested deeper than the stack.
 std::string describe(const nlohmann::json* value) {
   if (value == nullptr) return "missing";
   if (value->is_array()) return "a list";
+  if (is_tagged_float(*value)) return printable(value->front().get_ref<const std::string&>());
   if (value->is_object()) return "an object";
   if (value->is_string()) return '"' + printable(value->get_ref<const std::string&>()) + '"';
   return value->dump();
@@ -43,6 +73,8 @@ struct JsonValue::Document {
 JsonValue JsonValue::read(const std::filesystem::path& file) {
   const std::string text = text_of(file);
   refuse_lfs_pointer(file, text);
+  require(!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF"),
+          "{}: is saved as UTF-16; save it as UTF-8, as transformers needs too", file.string());
   return parse(text, file.string());
 }
 
@@ -50,7 +82,7 @@ JsonValue JsonValue::parse(std::string_view text, const std::string& source) {
   auto document = std::make_shared<Document>();
   document->source = source;
   try {
-    document->root = nlohmann::json::parse(text);
+    document->root = nlohmann::json::parse(with_floats_tagged(text));
   } catch (const nlohmann::json::exception& error) {
     const std::string_view message = error.what();  // "[exception's id] cause"
     refuse("{}: is not valid JSON: {}", source, printable(message.substr(message.find(' ') + 1)));
@@ -69,7 +101,7 @@ std::vector<std::string> keys_as_written(const std::filesystem::path& file, cons
       keys.push_back(parsed.get<std::string>());
     return true;
   };
-  std::ignore = Json::parse(text_of(file), note, /*allow_exceptions=*/false);
+  std::ignore = Json::parse(with_floats_tagged(text_of(file)), note, /*allow_exceptions=*/false);
   return keys;
 }
 
@@ -79,7 +111,7 @@ bool JsonValue::is_string() const { return *this && value_->is_string(); }
 
 bool JsonValue::is_list() const { return *this && value_->is_array(); }
 
-bool JsonValue::is_object() const { return *this && value_->is_object(); }
+bool JsonValue::is_object() const { return *this && value_->is_object() && !is_tagged_float(*value_); }
 
 JsonValue JsonValue::operator[](std::string_view key) const {
   const nlohmann::json* member = nullptr;
@@ -117,7 +149,7 @@ int64_t JsonValue::integer(int64_t least, int64_t most) const {
 }
 
 double JsonValue::number() const {
-  if (!*this || !value_->is_number()) reject("it must be a number");
+  if (!*this || !value_->is_number()) reject("it must be a finite number");
   return value_->get<double>();
 }
 

@@ -12,7 +12,7 @@
 namespace vdcores {
 
 /// A place in a JSON file. A value of the wrong type or range throws an `InputError` that names the file
-/// and the key.
+/// and the key. As in Python, a file may hold `Infinity` and `NaN`, but reading one of them throws.
 class JsonValue {
  public:
   static JsonValue read(const std::filesystem::path& file);

@@ -76,9 +76,11 @@ DeviceWeights::DeviceWeights(const WeightSpecs& specs, const WeightSource& sourc
     int64_t offset, bytes;
   };
   std::vector<Piece> pieces;
+  std::set<std::string> used;
   int64_t total = 0;
   for (const auto& [name, spec] : specs) {
     check(spec, source);
+    for (const WeightPart& part : spec.parts) used.insert(part.name);
     const Layout layout = spec.layout();
     const int step = static_cast<int>(ceil_div(kPieceBytes, layout.pitch())) * layout.group;
     for (int row = 0; row < layout.rows; row += step) {
@@ -89,6 +91,7 @@ DeviceWeights::DeviceWeights(const WeightSpecs& specs, const WeightSource& sourc
     offsets_[name] = total;
     total += round_up(layout.bytes(), kAlignment);
   }
+  source.refuse_leftovers(used);
   require(total <= backend.free_bytes(), "too little memory: the weights take {} MiB, and {} has {} MiB",
           total >> 20, backend.description(), backend.free_bytes() >> 20);
   memory_ = backend.allocate(total);

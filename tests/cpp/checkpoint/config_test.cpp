@@ -124,6 +124,18 @@ TEST_F(Config, RefusalsNameTheFileKeyAndValue) {
       {R"("quantization_config": {"quant_method": "awq"})", R"(quantization_config.quant_method is "awq")"},
       {R"("quantization": {"bits": 4})", "quantization is an object, but quantized"},
       {R"("architectures": ["LlamaForTokenClassification"])", R"(architectures[0] is "LlamaForToken)"},
+      {R"("is_causal": false)", "is_causal is false, but only causal"},
+      {R"("is_encoder_decoder": true)", "is_encoder_decoder is true"},
+      {R"("auto_map": {"AutoModelForCausalLM": "my.NewForCausalLM"})", "auto_map.AutoModelForCausalLM is"},
+      {R"("auto_map": {"AutoConfig": "my.Config"}, "architectures": ["NewForCausalLM"])",
+       R"(architectures[0] is "NewForCausalLM", but that class is the checkpoint's own code (auto_map))"},
+      {R"("per_layer_config": {"1": {"sliding_window": 4}})", "per_layer_config is an object"},
+      {R"("configuration_files": ["config.5.0.0.json"])", "configuration_files is a list"},
+      {R"("limit": [0, Infinity], "model_type": "mamba2")", R"(model_type is "mamba2")"},
+      {R"("rms_norm_eps": NaN)", "rms_norm_eps is NaN, but it must be a finite number"},
+      {R"("rope_scaling": -Infinity)", "rope_scaling is -Infinity"},
+      {R"("rope_theta": {"__float__": "Infinity"})", "rope_theta is Infinity"},
+      {R"("model_type": "\" NaN \\", "x": NaN)", R"(model_type is "\" NaN \\", but)"},
       {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})",
@@ -151,6 +163,15 @@ TEST_F(Config, RefusalsNameTheFileKeyAndValue) {
   }
 }
 
+TEST_F(Config, AcceptsWhatChangesNothing) {
+  for (
+      const char* changes :
+      {R"("is_causal": true, "per_layer_config": {})", R"("unread": [NaN,-Infinity,Infinity])",
+       R"("auto_map": {"AutoTokenizer": ["my.Tokenizer", null]}, "architectures": ["NewForCausalLM"])",
+       R"("auto_map": {"AutoModelForCausalLM": "my.LlamaForCausalLM"}, "architectures": ["LLaMAForCausalLM"])"})
+    EXPECT_EQ(read(changes).vocab, 300) << changes;
+}
+
 TEST_F(Config, AcceptsAByteOrderMark) {
   write("config.json", "\xEF\xBB\xBF" + tiny_config());
   EXPECT_EQ(read_config(folder_).vocab, 300);
@@ -162,6 +183,8 @@ TEST_F(Config, NamesAnUnreadableFile) {
   EXPECT_THAT(refusal(), HasSubstr("holds a LoRA adapter"));
   write("config.json", "[]");
   EXPECT_THAT(refusal(), HasSubstr("config.json: the content is a list"));
+  write("config.json", "\xFF\xFE{");
+  EXPECT_THAT(refusal(), HasSubstr("config.json: is saved as UTF-16"));
   write("config.json", "");
   EXPECT_THAT(refusal(), HasSubstr("config.json: is not valid JSON"));
   write("config.json", tiny_config());

@@ -100,6 +100,45 @@ TEST_F(Weights, FollowsTheIndexAndIgnoresOtherFiles) {
   EXPECT_THAT(refusal(), HasSubstr("a shard must be a file beside the index"));
 }
 
+TEST_F(Weights, TakesAllOfAShardButNothingTwice) {
+  write("model.safetensors.index.json", R"({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})");
+  write("1.safetensors", one_value("a", 1));
+  const auto beside_b = [&](const char* name) {
+    write("2.safetensors",
+          safetensors(entry("b", "BF16", "[1]", 0, 2) + "," + entry(name, "BF16", "[1]", 2, 4), "abcd"));
+  };
+  beside_b("unlisted");
+  EXPECT_THAT(Checkpoint(folder_).names(), ElementsAre("a", "b", "unlisted"));
+  beside_b("a");
+  EXPECT_THAT(refusal(), HasSubstr("tensor a is in both 1.safetensors and 2.safetensors"));
+}
+
+TEST_F(Weights, ALeftoverIsRefusedUnlessItCannotMatter) {
+  const auto refusal_with = [&](const char* name) {
+    write("model.safetensors", one_value(name, 1));
+    return refusal_of([&] { Checkpoint(folder_).refuse_leftovers({"used"}); });
+  };
+  for (const char* name : {"model.layers.20.mlp.up_proj.weight", "model.layers.0.self_attn.q_proj.bias",
+                           "model.layers.0.mlp.up_proj.weight_scale", "score.weight"})
+    EXPECT_THAT(refusal_with(name), HasSubstr(fmt::format("has tensor {}, which the model", name)));
+  for (const char* name : {"used", "lm_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq",
+                           "model.layers.0.self_attn.k_scale", "model.layers.0.mlp.up_proj.input_scale",
+                           "model.visual.blocks.0.weight", "vision_tower.proj.weight", "mtp.fc.weight"})
+    EXPECT_THAT(refusal_with(name), HasSubstr("nothing was refused"));
+}
+
+TEST_F(Weights, AreThoseThatTransformersWouldLoad) {
+  write("model.safetensors", one_value("usual", 1));
+  write("tuned.safetensors", one_value("tuned", 1));
+  write("config.json", tiny_config(R"("transformers_weights": "tuned.safetensors")"));
+  EXPECT_TRUE(open_model(folder_).weights->contains("tuned"));
+  write("config.json", tiny_config(R"("transformers_weights": "../tuned.safetensors")"));
+  EXPECT_THAT(refusal_of([&] { open_model(folder_); }), HasSubstr("transformers_weights is"));
+  write("config.json", tiny_config());
+  write("adapter_config.json", "{}");
+  EXPECT_THAT(refusal_of([&] { open_model(folder_); }), HasSubstr("adapter_config.json beside a model"));
+}
+
 TEST_F(Weights, NamesOtherFormats) {
   EXPECT_THAT(refusal(), HasSubstr("model.safetensors is missing"));
   write("pytorch_model.bin", "");

@@ -97,7 +97,8 @@ PeftFolder::~PeftFolder() {
 }
 
 void PeftFolder::write_config(const std::string& settings) const {
-  std::ofstream(folder_ / "adapter_config.json") << R"({"peft_type": "LORA", )" << settings << "}";
+  std::ofstream(folder_ / "adapter_config.json")
+      << R"({"peft_type": "LORA", "target_modules": "all-linear", )" << settings << "}";
 }
 
 void PeftFolder::write_tensors() const {

@@ -54,7 +54,9 @@ TEST_F(AdapterRefusals, SettingsThatAreNotPlainLora) {
                                                                      {"init_lora_weights", R"("pissa")"},
                                                                      {"rank_pattern", R"({"(": 4})"},
                                                                      {"alpha_pattern", R"({"v_proj\\Z": 4})"},
-                                                                     {"lora_alpha", R"("many")"},
+                                                                     {"lora_alpha", "NaN"},
+                                                                     {"task_type", R"("SEQ_CLS")"},
+                                                                     {"target_modules", R"("(?<!x)q_proj")"},
                                                                      {"r", "257"}}) {
     folder_.write_config(fmt::format(R"("{}": {})", key, value));
     EXPECT_THAT(refusal_of(folder_.path()), HasSubstr("adapter_config.json: " + key));
@@ -82,9 +84,17 @@ TEST_F(AdapterRefusals, TensorsThatPeftWouldSkip) {
               HasSubstr("model.layers.1.mlp.up_proj, but target_modules"));
   EXPECT_THAT(refusal_with(R"("exclude_modules": ["1.self_attn.k_proj"])"),
               HasSubstr("model.layers.1.self_attn.k_proj, but exclude_modules"));
+  EXPECT_EQ(refusal_with(R"("target_modules": "model.*_proj", "exclude_modules": "up_proj")"), "");
+  EXPECT_THAT(refusal_with(R"("target_modules": ".*self_attn.*")"), HasSubstr("_proj, but target_modules"));
+  EXPECT_THAT(refusal_with(R"("target_modules": null)"), HasSubstr("_proj, but target_modules"));
+  EXPECT_THAT(refusal_with(R"("exclude_modules": ".*1.mlp.up.*")"),
+              HasSubstr("model.layers.1.mlp.up_proj, but exclude_modules"));
   const std::string all = targets(R"("up_proj")");
   for (const std::string layers : {"[]", "[1, 0]"})
     EXPECT_EQ(refusal_with(all + R"(, "layers_to_transform": )" + layers), "");
+  const std::string both = all + R"(, "layers_to_transform": [0, 1], "layers_pattern": )";
+  EXPECT_EQ(refusal_with(both + R"(["h", "layers"])"), "");
+  EXPECT_THAT(refusal_with(both + R"("blocks")"), HasSubstr("but layers_pattern"));
   for (const std::string layers : {"0", "[0, 10]"})
     EXPECT_THAT(refusal_with(all + R"(, "layers_to_transform": )" + layers),
                 AllOf(HasSubstr("model.layers.1."), HasSubstr("but layers_to_transform")));
@@ -104,7 +114,9 @@ TEST_F(AdapterRefusals, AShallowerBaseModel) {
                          more);
     return refusal_of(shallow.path());
   };
-  EXPECT_THAT(refusal_with(""), HasSubstr("targets layer 1, but its tensors end at layer 0"));
+  for (const char* more : {"", R"(, "target_modules": "All-Linear")", R"(, "target_modules": ".*_proj")"})
+    EXPECT_THAT(refusal_with(more), HasSubstr("targets layer 1, but its tensors end at layer 0"));
+  EXPECT_EQ(refusal_with(R"(, "target_modules": ".*layers.0.*")"), "");
   EXPECT_EQ(refusal_with(R"(, "layers_to_transform": [0])"), "");
   EXPECT_EQ(refusal_with(R"(, "init_lora_weights": "eva")"), "");
   EXPECT_EQ(refusal_with(R"(, "exclude_modules": ".*layers.1.*")"), "");
