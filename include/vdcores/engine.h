@@ -22,6 +22,7 @@ inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 300;
 inline constexpr int kMaxLoraRank = 256;
 inline constexpr int kMaxCacheSaltBytes = 1024;
+inline constexpr int kMaxBadWordTokens = 16384;  ///< In all of a request's bad words of several tokens.
 
 /// A number left at 0 takes a default that suits the model and the device.
 struct EngineOptions {
@@ -46,10 +47,10 @@ struct EngineOptions {
 };
 
 struct SamplingParams {
-  std::optional<int> max_tokens;  ///< Unset: until the context is full.
+  std::optional<int> max_tokens;  ///< Unset: until the context is full. 0: the prompt is only scored.
   float temperature = 1;          ///< 0 is greedy.
   int top_k = 0;                  ///< 0 or -1 keeps every token.
-  float top_p = 1;
+  float top_p = 1;                ///< 0 is greedy.
   float min_p = 0;
   std::optional<uint64_t> seed;
   float repetition_penalty = 1;  ///< Counts the prompt and the reply.
@@ -59,6 +60,14 @@ struct SamplingParams {
   int top_logprobs = 0;
   std::vector<Token> stop_token_ids;
   bool ignore_eos = false;
+  int min_tokens = 0;  ///< So many are drawn before an end token or one of `stop_token_ids` may be.
+  std::optional<std::vector<Token>> allowed_token_ids;  ///< No other token is drawn.
+  /// The last token of a word is not drawn when the reply ends with the word's other tokens.
+  std::vector<std::vector<Token>> bad_words;
+  std::vector<std::vector<Token>> bad_words_ids;  ///< The same, but a word may begin in the prompt.
+  std::vector<Token> begin_suppress_tokens;       ///< The reply does not begin with one of these.
+  std::optional<int>
+      prompt_logprobs;  ///< Scores the prompt, with so many of the likeliest tokens at each place.
 };
 
 /// Chooses the tokens that may come next: token t is bit t % 32 of `allowed[t / 32]`, and every bit
@@ -72,6 +81,7 @@ struct Request {
   std::string adapter;  ///< A name given to `Engine::load_adapter`, or empty for the base model.
   TokenMask token_mask;
   std::string cache_salt;  ///< Requests share KV only if their salts are equal.
+  int priority = 0;        ///< The lowest starts first, but no request waits for ever.
 };
 
 /// Under the model's own distribution, before temperature, penalties, bias and mask.
@@ -80,18 +90,27 @@ struct TokenLogprob {
   float logprob = 0;
 };
 
+/// How likely a token of the prompt was, given those before it.
+struct PromptLogprob {
+  float logprob = 0;
+  int rank = 0;                            ///< 1 if no token was likelier.
+  std::vector<TokenLogprob> top_logprobs;  ///< The likeliest first.
+};
+
 enum class FinishReason : uint8_t { kStop, kLength, kCancelled, kError };
 
 /// One token of a request, or its end, or both. A request's last output has a `finish_reason`.
 struct Output {
   RequestId request_id = 0;
-  std::optional<Token> token;  ///< Unset when the request was cancelled or failed.
+  std::optional<Token> token;  ///< Unset when the request was cancelled, failed or asked for none.
   float logprob = 0;
   std::vector<TokenLogprob> top_logprobs;  ///< The likeliest first.
   std::optional<FinishReason> finish_reason;
   std::string error;
   bool device_fault = false;  ///< The error is the device's, and not that of the request or its adapter.
   int cached_tokens = 0;      ///< Prompt tokens whose KV was reused.
+  /// In the first output of a request that asked: one for each token of the prompt but the first.
+  std::vector<PromptLogprob> prompt_logprobs;
 };
 
 struct ModelInfo {
@@ -133,10 +152,13 @@ class Engine {
   RequestId add(Request request);
   /// The next step ends the request. An id that has ended already is ignored.
   void cancel(RequestId id);
+  /// A paused request gives back its pages and waits, as for a reader that is slow. It then goes on with
+  /// the same reply. Tokens that are on their way still come out. An id that has ended is ignored.
+  void set_paused(RequestId id, bool paused);
   /// Waits for one step of the batch, and leaves the next one running. A device fault is not thrown:
   /// it ends the running requests with an error.
   std::vector<Output> step();
-  /// True until every request has ended and given back what it held. Call `step` while it is.
+  /// True until every request has ended or paused, and given back what it held. Call `step` while it is.
   [[nodiscard]] bool has_work() const;
 
   /// Checks the PEFT adapter in `folder` and names it. It moves to the device when a request needs it.

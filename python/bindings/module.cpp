@@ -38,7 +38,17 @@ T to_integer(nb::handle value, const char* field) {
 
 std::vector<Token> to_tokens(nb::handle values, const char* field) {
   std::vector<Token> tokens;
-  for (const nb::handle value : values) tokens.push_back(to_integer<Token>(value, field));
+  for (const nb::handle value : values) {
+    Token& token = tokens.emplace_back();
+    if (!PyLong_CheckExact(value.ptr()) || !nb::try_cast(value, token))
+      token = to_integer<Token>(value, field);
+  }
+  return tokens;
+}
+
+std::vector<std::vector<Token>> to_token_lists(nb::handle lists, const char* field) {
+  std::vector<std::vector<Token>> tokens;
+  for (const nb::handle list : lists) tokens.push_back(to_tokens(list, field));
   return tokens;
 }
 
@@ -102,7 +112,9 @@ RequestId add(Engine& engine, nb::handle prompt_token_ids, nb::handle max_tokens
               nb::handle top_k, float top_p, float min_p, const std::optional<nb::int_>& seed,
               float repetition_penalty, float presence_penalty, float frequency_penalty,
               const nb::mapping& logit_bias, nb::handle top_logprobs, nb::handle stop_token_ids,
-              bool ignore_eos, std::string adapter, PythonMask token_mask, std::string cache_salt) {
+              bool ignore_eos, std::string adapter, PythonMask token_mask, std::string cache_salt,
+              nb::handle priority, nb::handle min_tokens, nb::handle allowed_token_ids, nb::handle bad_words,
+              nb::handle bad_words_ids, nb::handle begin_suppress_tokens, nb::handle prompt_logprobs) {
   SamplingParams sampling{.temperature = temperature,
                           .top_k = to_integer(top_k, "top_k"),
                           .top_p = top_p,
@@ -112,7 +124,14 @@ RequestId add(Engine& engine, nb::handle prompt_token_ids, nb::handle max_tokens
                           .frequency_penalty = frequency_penalty,
                           .top_logprobs = to_integer(top_logprobs, "top_logprobs"),
                           .stop_token_ids = to_tokens(stop_token_ids, "stop_token_ids"),
-                          .ignore_eos = ignore_eos};
+                          .ignore_eos = ignore_eos,
+                          .min_tokens = to_integer(min_tokens, "min_tokens"),
+                          .bad_words = to_token_lists(bad_words, "bad_words"),
+                          .bad_words_ids = to_token_lists(bad_words_ids, "bad_words_ids"),
+                          .begin_suppress_tokens = to_tokens(begin_suppress_tokens, "begin_suppress_tokens")};
+  if (!allowed_token_ids.is_none())
+    sampling.allowed_token_ids = to_tokens(allowed_token_ids, "allowed_token_ids");
+  if (!prompt_logprobs.is_none()) sampling.prompt_logprobs = to_integer(prompt_logprobs, "prompt_logprobs");
   if (!max_tokens.is_none()) sampling.max_tokens = to_integer(max_tokens, "max_tokens");
   if (seed) sampling.seed = PyLong_AsUnsignedLongLongMask(seed->ptr());
   for (const nb::handle item : logit_bias.items()) {
@@ -123,13 +142,13 @@ RequestId add(Engine& engine, nb::handle prompt_token_ids, nb::handle max_tokens
                      .sampling = std::move(sampling),
                      .adapter = std::move(adapter),
                      .token_mask = to_token_mask(std::move(token_mask)),
-                     .cache_salt = std::move(cache_salt)});
+                     .cache_salt = std::move(cache_salt),
+                     .priority = to_integer(priority, "priority")});
 }
 
 nb::list logits(Engine& engine, nb::handle sequences, nb::handle rows_per_step,
                 const std::vector<std::string>& adapters) {
-  std::vector<std::vector<Token>> tokens;
-  for (const nb::handle sequence : sequences) tokens.push_back(to_tokens(sequence, "a sequence's token ids"));
+  const auto tokens = to_token_lists(sequences, "a sequence's token ids");
   const int rows = to_integer(rows_per_step, "rows_per_step");
   std::vector<std::vector<float>> values;
   {
@@ -155,11 +174,27 @@ std::optional<const char*> finish_reason_of(const Output& output) {
   return "error";
 }
 
-std::vector<std::pair<Token, float>> top_logprobs_of(const Output& output) {
-  std::vector<std::pair<Token, float>> pairs;
-  pairs.reserve(output.top_logprobs.size());
-  for (const auto& [token, logprob] : output.top_logprobs) pairs.emplace_back(token, logprob);
+using Pairs = std::vector<std::pair<Token, float>>;
+
+Pairs to_pairs(const std::vector<TokenLogprob>& logprobs) {
+  Pairs pairs;
+  pairs.reserve(logprobs.size());
+  for (const auto& [token, logprob] : logprobs) pairs.emplace_back(token, logprob);
   return pairs;
+}
+
+std::vector<std::pair<float, Pairs>> prompt_logprobs_of(const Output& output) {
+  std::vector<std::pair<float, Pairs>> scores;
+  scores.reserve(output.prompt_logprobs.size());
+  for (const PromptLogprob& score : output.prompt_logprobs)
+    scores.emplace_back(score.logprob, to_pairs(score.top_logprobs));
+  return scores;
+}
+
+std::vector<int> prompt_ranks_of(const Output& output) {
+  std::vector<int> ranks(output.prompt_logprobs.size());
+  std::ranges::transform(output.prompt_logprobs, ranks.begin(), &PromptLogprob::rank);
+  return ranks;
 }
 
 void bind_results(nb::module_& module) {
@@ -167,7 +202,9 @@ void bind_results(nb::module_& module) {
       .def_ro("request_id", &Output::request_id)
       .def_ro("token", &Output::token)
       .def_ro("logprob", &Output::logprob)
-      .def_prop_ro("top_logprobs", top_logprobs_of)
+      .def_prop_ro("top_logprobs", [](const Output& output) { return to_pairs(output.top_logprobs); })
+      .def_prop_ro("prompt_logprobs", prompt_logprobs_of)
+      .def_prop_ro("prompt_ranks", prompt_ranks_of)
       .def_prop_ro("finish_reason", finish_reason_of)
       .def_ro("error", &Output::error)
       .def_ro("device_fault", &Output::device_fault)
@@ -211,8 +248,11 @@ void bind_engine(nb::module_& module) {
            "presence_penalty"_a = sampling.presence_penalty,
            "frequency_penalty"_a = sampling.frequency_penalty, "logit_bias"_a = nb::dict(),
            "top_logprobs"_a = 0, "stop_token_ids"_a = nb::tuple(), "ignore_eos"_a = false, "adapter"_a = "",
-           "token_mask"_a = nb::none(), "cache_salt"_a = "")
+           "token_mask"_a = nb::none(), "cache_salt"_a = "", "priority"_a = 0, "min_tokens"_a = 0,
+           "allowed_token_ids"_a = nb::none(), "bad_words"_a = nb::tuple(), "bad_words_ids"_a = nb::tuple(),
+           "begin_suppress_tokens"_a = nb::tuple(), "prompt_logprobs"_a = nb::none())
       .def("cancel", &Engine::cancel, "request_id"_a)
+      .def("set_paused", &Engine::set_paused, "request_id"_a, "paused"_a)
       .def("step", &Engine::step, WithoutGil())
       .def("has_work", &Engine::has_work)
       .def("load_adapter", &Engine::load_adapter, "name"_a, "folder"_a, WithoutGil())

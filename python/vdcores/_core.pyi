@@ -22,11 +22,17 @@ class Output:
     def request_id(self) -> int: ...
     @property
     def token(self) -> int | None:
-        """None when the request was cancelled or failed. A stop token is included."""
+        """None when the request was cancelled, failed or asked for none. A stop token is included."""
     @property
     def logprob(self) -> float: ...
     @property
     def top_logprobs(self) -> list[tuple[int, float]]: ...
+    @property
+    def prompt_logprobs(self) -> list[tuple[float, list[tuple[int, float]]]]:
+        """In a first output: for each prompt token but the first, its logprob and the likeliest tokens."""
+    @property
+    def prompt_ranks(self) -> list[int]:
+        """Of the same tokens: 1 if no token was likelier."""
     @property
     def finish_reason(self) -> Literal["stop", "length", "cancelled", "error"] | None: ...
     @property
@@ -122,6 +128,13 @@ class Engine:
         adapter: str = "",
         token_mask: Callable[[list[int], NDArray[np.int32]], None] | None = None,
         cache_salt: str = "",
+        priority: int = 0,
+        min_tokens: int = 0,
+        allowed_token_ids: Sequence[int] | None = None,
+        bad_words: Sequence[Sequence[int]] = ...,
+        bad_words_ids: Sequence[Sequence[int]] = ...,
+        begin_suppress_tokens: Sequence[int] = ...,
+        prompt_logprobs: int | None = None,
     ) -> int:
         """Queue a request and return its id, or raise InputError.
 
@@ -131,6 +144,8 @@ class Engine:
         Requests share KV only if their `cache_salt`, of at most 1024 bytes, is equal.
         """
     def cancel(self, request_id: int) -> None: ...
+    def set_paused(self, request_id: int, paused: bool) -> None:
+        """A paused request gives back its pages, counts as waiting, and is no work for `step`."""
     def step(self) -> list[Output]:
         """Wait for one step. The list may be empty. A device fault comes as "error" outputs."""
     def has_work(self) -> bool:

@@ -53,8 +53,8 @@ int AdapterPool::pin(const AdapterRef& adapter) {
       runner_.begin_load(*adapter, slot);
       slots_[slot].adapter = adapter;
       slots_[slot].loading = true;
-    } catch (const InputError& error) {
-      record_failure(slot, error);
+    } catch (const Error&) {
+      record_failure(slot);
     }
   }
   ++slots_[slot].pins;
@@ -68,7 +68,7 @@ void AdapterPool::unpin(int slot) {
 
 bool AdapterPool::is_ready(int slot) {
   if (is_loading(slot)) return false;
-  require(!slots_[slot].adapter.expired(), "{}", slots_[slot].error);
+  if (slots_[slot].failure) std::rethrow_exception(slots_[slot].failure);
   return true;
 }
 
@@ -90,16 +90,16 @@ int AdapterPool::least_recently_used() {
 bool AdapterPool::is_loading(int slot) {
   try {
     if (slots_[slot].loading) slots_[slot].loading = !runner_.is_loaded(slot);
-  } catch (const InputError& error) {
-    record_failure(slot, error);
+  } catch (const Error&) {
+    record_failure(slot);
   }
   return slots_[slot].loading;
 }
 
-void AdapterPool::record_failure(int slot, const InputError& error) {
+void AdapterPool::record_failure(int slot) {
   slots_[slot].adapter.reset();
   slots_[slot].loading = false;
-  slots_[slot].error = error.what();
+  slots_[slot].failure = std::current_exception();
 }
 
 }  // namespace vdcores

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -30,7 +31,7 @@ class AdapterPool {
   /// Holds a slot for the adapter, and starts to load it if need be. `kNone` while every slot is taken.
   int pin(const AdapterRef& adapter);
   void unpin(int slot);
-  /// Whether a pinned slot can be used yet. Throws `InputError` if its load failed.
+  /// Whether a pinned slot can be used yet. Throws what `Runner::is_loaded` threw if its load failed.
   bool is_ready(int slot);
 
  private:
@@ -39,13 +40,13 @@ class AdapterPool {
     int pins = 0;
     int64_t last_use = 0;
     bool loading = false;
-    std::string error;
+    std::exception_ptr failure;
   };
 
   [[nodiscard]] int slot_of(const AdapterRef& adapter) const;
   int least_recently_used();
   bool is_loading(int slot);
-  void record_failure(int slot, const InputError& error);
+  void record_failure(int slot);
 
   Runner& runner_;
   std::vector<Slot> slots_;

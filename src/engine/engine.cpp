@@ -15,6 +15,8 @@ RequestId Engine::add(Request request) { return core_->add(std::move(request)); 
 
 void Engine::cancel(RequestId id) { core_->cancel(id); }
 
+void Engine::set_paused(RequestId id, bool paused) { core_->set_paused(id, paused); }
+
 std::vector<Output> Engine::step() { return core_->step(); }
 
 bool Engine::has_work() const { return core_->has_work(); }

@@ -14,21 +14,17 @@ namespace {
 
 constexpr std::chrono::microseconds kAdapterPollInterval{200};
 
-ModelInfo describe(const RunnerLimits& limits, int vocab_size, std::vector<Token> eos_token_ids) {
+ModelInfo describe(const RunnerLimits& limits, const StatePool& state, int vocab_size,
+                   std::vector<Token> eos_token_ids) {
   return {.vocab_size = vocab_size,
           .max_model_len = limits.max_model_len,
           .max_num_seqs = std::min(limits.max_sequences, limits.max_rows),
           .max_num_batched_tokens = limits.max_rows,
-          .kv_cache_tokens = int64_t{limits.pages - 1} * kPageTokens,
+          .kv_cache_tokens = state.capacity_tokens(),
           .max_loras = limits.adapter_slots,
           .max_lora_rank = limits.max_lora_rank,
           .eos_token_ids = std::move(eos_token_ids),
           .device = limits.device};
-}
-
-void clear_bits_from(int first, std::span<uint32_t> mask) {
-  if (first % 32 != 0) mask[first / 32] &= (1U << first % 32) - 1;
-  std::ranges::fill(mask.subspan(mask_words(first)), 0);
 }
 
 }  // namespace
@@ -36,19 +32,19 @@ void clear_bits_from(int first, std::span<uint32_t> mask) {
 EngineCore::EngineCore(std::unique_ptr<Runner> runner, int vocab_size, std::vector<Token> eos_token_ids,
                        const EngineOptions& options)
     : runner_(std::move(runner)),
-      info_(describe(runner_->limits(), vocab_size, std::move(eos_token_ids))),
-      drawable_tokens_(options.tokenizer_size > 0 ? std::min(options.tokenizer_size, vocab_size)
-                                                  : vocab_size),
+      state_(runner_->limits()),
+      info_(describe(runner_->limits(), state_, vocab_size, std::move(eos_token_ids))),
+      request_limits_{state_.longest_sequence(),
+                      options.tokenizer_size > 0 ? std::min(options.tokenizer_size, vocab_size) : vocab_size},
       adapters_(*runner_),
-      pages_(runner_->limits().pages, runner_->limits().max_idle_pages),
-      scheduler_(runner_->limits(), options.enable_prefix_caching, pages_, adapters_),
+      scheduler_(runner_->limits(), options.enable_prefix_caching, state_, adapters_),
       seeds_(std::random_device{}()) {
   publish_stats();
 }
 
 RequestId EngineCore::add(Request request) {
   AdapterRef adapter = adapters_.find(request.adapter);
-  Sequence sequence = checked_sequence(std::move(request), info_);
+  Sequence sequence = checked_sequence(std::move(request), info_, request_limits_);
   sequence.adapter = std::move(adapter);
 
   const std::scoped_lock lock(inbox_mutex_);
@@ -56,24 +52,32 @@ RequestId EngineCore::add(Request request) {
   sequence.seed = sequence.sampling.seed.value_or(seeds_());
   added_.push_back(std::move(sequence));
   ++stats_.waiting;
-  has_requests_ = true;
+  has_requests_ = has_work_ = true;
   return last_id_;
 }
 
-void EngineCore::cancel(RequestId id) {
+void EngineCore::post(Order order) {
   const std::scoped_lock lock(inbox_mutex_);
-  if (has_requests_ && id <= last_id_) cancelled_.push_back(id);
+  if (!has_requests_ || order.id > last_id_) return;
+  orders_.push_back(order);
+  has_work_ = true;
 }
 
 std::vector<Output> EngineCore::step() {
   const std::scoped_lock lock(step_mutex_);
   take_inbox();
+  const int64_t faults_before = device_faults_;
   try {
     advance();
   } catch (const DeviceError& error) {
     record_fault(error);
   }
   std::vector<Output> outputs = scheduler_.take_outputs();
+  // A fault while an adapter was copied loses no step.
+  if (device_faults_ == faults_before && std::ranges::any_of(outputs, &Output::device_fault)) {
+    ++device_faults_;
+    healthy_ = false;
+  }
   publish_stats();
   return outputs;
 }
@@ -93,14 +97,15 @@ void EngineCore::advance() {
 
 void EngineCore::take_inbox() {
   std::vector<Sequence> added;
-  std::vector<RequestId> cancelled;
+  std::vector<Order> orders;
   {
     const std::scoped_lock lock(inbox_mutex_);
     added.swap(added_);
-    cancelled.swap(cancelled_);
+    orders.swap(orders_);
   }
   for (Sequence& sequence : added) scheduler_.add(std::move(sequence));
-  for (const RequestId id : cancelled) scheduler_.cancel(id);
+  for (const auto& [id, action] : orders)
+    action == Order::kCancel ? scheduler_.cancel(id) : scheduler_.set_paused(id, action == Order::kPause);
 }
 
 bool EngineCore::launch() {
@@ -121,8 +126,9 @@ void EngineCore::submit_masks() {
   if (!newest_step_.has_masks) return;
   const size_t words = mask_words(info_.vocab_size);
   masks_.clear();
-  for (const auto& [sequence, end, sampled] : batch(in_flight_ - 1).entries) {
-    if (!sampled || !sequence->token_mask) continue;
+  for (const Batch::Entry& entry : batch(in_flight_ - 1).entries) {
+    if (!entry.masked) continue;
+    Sequence* sequence = entry.sequence;
     masks_.resize(masks_.size() + words);
     const std::span<uint32_t> mask = std::span(masks_).last(words);
     if (!sequence->ended) fill_mask(*sequence, mask);
@@ -132,15 +138,10 @@ void EngineCore::submit_masks() {
 }
 
 void EngineCore::fill_mask(Sequence& sequence, std::span<uint32_t> mask) {
-  const int shown = std::exchange(sequence.tokens_shown_to_mask, sequence.length());
   try {
-    sequence.token_mask(std::span(sequence.tokens).subspan(shown), mask);
-    clear_bits_from(drawable_tokens_, mask);
-    require(std::ranges::any_of(mask, [](uint32_t word) { return word != 0; }), "it allows no token");
-  } catch (const std::exception& error) {
-    scheduler_.fail(sequence, fmt::format("the token mask failed: {}", error.what()));
-  } catch (...) {
-    scheduler_.fail(sequence, "the token mask failed");
+    sequence.filter.fill(sequence.tokens, mask);
+  } catch (const Error& error) {
+    scheduler_.fail(sequence, error.what());
   }
 }
 
@@ -166,9 +167,9 @@ std::vector<std::vector<float>> EngineCore::logits(const std::vector<std::vector
   require(scheduler_.running() + scheduler_.waiting() == 0, "logits cannot be computed while requests run");
   try {
     if (in_flight_ > 0) collect();  // A step that was queued past a stop token.
-    scheduler_.retire_ended();
+    scheduler_.retire();
     publish_stats();
-    return teacher_forced_logits(forced, rows_per_step, info_.vocab_size, *runner_, pages_, adapters_);
+    return teacher_forced_logits(forced, rows_per_step, info_.vocab_size, *runner_, state_, adapters_);
   } catch (const DeviceError& error) {
     record_fault(error);
     publish_stats();
@@ -178,21 +179,23 @@ std::vector<std::vector<float>> EngineCore::logits(const std::vector<std::vector
 
 void EngineCore::publish_stats() {
   const int running = scheduler_.running();
+  const StatePool::Usage pages = state_.usage();
   const std::scoped_lock lock(inbox_mutex_);
   stats_ = {.running = running,
             .waiting = scheduler_.waiting() + static_cast<int>(added_.size()),
-            .pages_used = pages_.total() - pages_.available(),
-            .pages_free = pages_.available(),
-            .pages_total = pages_.total(),
+            .pages_used = pages.total - pages.available,
+            .pages_free = pages.available,
+            .pages_total = pages.total,
             .preemptions = scheduler_.preemptions(),
             .device_faults = device_faults_,
             .healthy = healthy_};
   has_requests_ = !scheduler_.empty() || !added_.empty();
+  has_work_ = scheduler_.has_work() || !added_.empty() || (has_requests_ && !orders_.empty());
 }
 
 bool EngineCore::has_work() const {
   const std::scoped_lock lock(inbox_mutex_);
-  return has_requests_;
+  return has_work_;
 }
 
 EngineStats EngineCore::stats() const {

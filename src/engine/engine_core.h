@@ -9,9 +9,10 @@
 #include <vector>
 
 #include "engine/adapter_pool.h"
-#include "engine/page_pool.h"
 #include "engine/runner.h"
 #include "engine/scheduler.h"
+#include "engine/state_pool.h"
+#include "engine/validation.h"
 #include "vdcores/engine.h"
 
 namespace vdcores {
@@ -27,7 +28,8 @@ class EngineCore {
   static Engine wrap(std::unique_ptr<EngineCore> core) { return Engine(std::move(core)); }
 
   RequestId add(Request request);
-  void cancel(RequestId id);
+  void cancel(RequestId id) { post({id, Order::kCancel}); }
+  void set_paused(RequestId id, bool paused) { post({id, paused ? Order::kPause : Order::kResume}); }
   std::vector<Output> step();
   [[nodiscard]] bool has_work() const;
   std::vector<std::vector<float>> logits(const std::vector<std::vector<Token>>& sequences, int rows_per_step,
@@ -40,6 +42,12 @@ class EngineCore {
   Runner& runner() { return *runner_; }
 
  private:
+  struct Order {
+    RequestId id;
+    enum : uint8_t { kCancel, kPause, kResume } action;
+  };
+
+  void post(Order order);
   void take_inbox();
   void advance();
   bool launch();
@@ -52,12 +60,12 @@ class EngineCore {
   Batch& batch(int index) { return batches_[(oldest_batch_ + index) % kMaxStepsInFlight]; }
 
   std::unique_ptr<Runner> runner_;
+  StatePool state_;  // Guarded by `step_mutex_`.
   ModelInfo info_;
-  int drawable_tokens_;
+  RequestLimits request_limits_;
   AdapterPool adapters_;
 
   std::mutex step_mutex_;  // Guards this group, and is held while the device is awaited.
-  PagePool pages_;
   Scheduler scheduler_;
   Step newest_step_;
   std::array<Batch, kMaxStepsInFlight> batches_;
@@ -69,11 +77,12 @@ class EngineCore {
 
   mutable std::mutex inbox_mutex_;  // Guards this group, and is never held for long.
   std::vector<Sequence> added_;
-  std::vector<RequestId> cancelled_;
+  std::vector<Order> orders_;
   RequestId last_id_ = 0;
   std::mt19937_64 seeds_;  // For requests that bring none.
   EngineStats stats_;
   bool has_requests_ = false;
+  bool has_work_ = false;  // Not if every request is paused.
 };
 
 /// Loads a model onto the device that `options` names.

@@ -40,6 +40,17 @@ class MadeUpStep {
   MadeUpStep(const MadeUpStep&) = delete;
   MadeUpStep& operator=(const MadeUpStep&) = delete;
 
+  /// Gives the sequences pages in these pools too.
+  void add_windows(std::span<const WindowPool> pools) {
+    for (const WindowPool& pool : pools)
+      for (PageId next = 1; StepSequence& sequence : step_.sequences) {
+        std::vector<PageId>& pages =
+            pages_.emplace_back(sequence.pages.size() - first_page_in_window(pool.window, sequence.position));
+        for (PageId& page : pages) page = next++;
+        sequence.window_pages.emplace_back(pages);
+      }
+  }
+
   const Step& step() const { return step_; }
   int sequences() const { return static_cast<int>(step_.sequences.size()); }
   int rows() const { return sequences() * static_cast<int>(tokens_.size()); }
@@ -61,8 +72,8 @@ std::string inspect_step(const ModelConfig& config, const StepCase& step, const 
   const bool is_gpu = machine.name != "cpu";
   const StepTensors tensors(config, row_bucket(std::max(made_up.rows(), kNarrowRows + 1), is_gpu),
                             row_bucket(made_up.sequences(), is_gpu));
-  const ProgramFacts facts{config,          tensors,     machine, Schedule::parse(options.schedule),
-                           made_up.pages(), config.vocab};
+  const ProgramFacts facts{
+      config, tensors, machine, Schedule::parse(options.schedule), {.pages = made_up.pages()}, config.vocab};
   StepWriter writer(facts, made_up.step(), is_gpu);
 
   std::string text;
@@ -81,7 +92,7 @@ std::string inspect_step(const ModelConfig& config, const StepCase& step, const 
 
 Timeline trace_step(const ModelSource& model, const StepCase& step, std::unique_ptr<Backend> backend,
                     EngineOptions options) {
-  const MadeUpStep made_up(model.config, step);
+  MadeUpStep made_up(model.config, step);
   options.max_num_seqs = made_up.sequences();
   options.max_num_batched_tokens = made_up.rows();
   options.kv_cache_tokens = int64_t{made_up.pages()} * kPageTokens;
@@ -92,6 +103,7 @@ Timeline trace_step(const ModelSource& model, const StepCase& step, std::unique_
     if (steps_left == 1) timeline.add(program, table, trace);
   });
   const std::unique_ptr<Runner> runner = make_runner(model, options, std::move(backend));
+  made_up.add_windows(runner->limits().windows);
   for (; steps_left > 0; --steps_left) {
     runner->submit(made_up.step());
     runner->collect();

@@ -69,23 +69,13 @@ void PagePool::release(std::span<const PageId> pages) {
   }
 }
 
-PagePool::Match PagePool::match(PrefixId prefix, std::string_view salt, std::span<const Token> tokens) const {
-  Match match{.pages = {}, .prefix = prefix};
-  for (; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
-    const auto found = cache_.find(Key(match.prefix, salt, tokens.first<kPageTokens>()));
-    if (found == cache_.end()) break;
-    const Entry& entry = found->second;
-    match.pages.push_back(entry.page);
-    match.prefix = entry.prefix;
-    if (pages_[entry.page].users == 0) ++match.idle_pages;
-  }
-  return match;
+PagePool::Entry PagePool::find(const Key& key) const {
+  const auto found = cache_.find(key);
+  return found == cache_.end() ? Entry{} : found->second;
 }
 
-PrefixId PagePool::publish(PageId page, PrefixId prefix, std::string_view salt,
-                           std::span<const Token, kPageTokens> tokens) {
-  const auto [found, is_new] =
-      cache_.try_emplace(Key(prefix, salt, tokens), Entry{page, PrefixId{++last_prefix_}});
+PrefixId PagePool::publish(PageId page, const Key& key) {
+  const auto [found, is_new] = cache_.try_emplace(key, Entry{page, PrefixId{++last_prefix_}});
   Entry& entry = found->second;
   if (!is_new) {
     // The same KV was computed twice. The newer copy stands for it, so that it ages with what follows it.

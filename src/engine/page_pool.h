@@ -15,8 +15,6 @@
 
 namespace vdcores {
 
-constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
-
 /// Stands for one adapter, one cache salt and one run of whole pages from position 0. An id is never given
 /// out twice, so two prefixes with one id are equal token for token. The empty prefixes serve every salt.
 enum class PrefixId : int64_t {};
@@ -28,10 +26,18 @@ constexpr PrefixId empty_prefix_of(AdapterHandle adapter) { return PrefixId{-1 -
 /// Counts the users of each KV page, and remembers what full pages hold so that requests can share them.
 class PagePool {
  public:
-  struct Match {
-    std::vector<PageId> pages;
-    PrefixId prefix{};
-    int idle_pages = 0;  ///< Those of `pages` that `available` counts.
+  /// What a page holds.
+  struct Key {
+    Key(PrefixId before, std::string_view cache_salt, std::span<const Token, kPageTokens> page_tokens);
+    bool operator==(const Key&) const = default;
+
+    PrefixId prefix;
+    std::string salt;  ///< Only of a first page: the id of a longer prefix implies it.
+    std::array<Token, kPageTokens> tokens{};
+  };
+  struct Entry {
+    PageId page = kNone;
+    PrefixId prefix{};  ///< That ends with the page.
   };
 
   /// `pages` includes the reserved page 0.
@@ -46,30 +52,19 @@ class PagePool {
   /// Releases a sequence's pages. Its tail is evicted first, since a tail is useless without its head.
   void release(std::span<const PageId> pages);
 
-  /// The longest run of cached pages that continues `prefix` with `tokens`.
-  [[nodiscard]] Match match(PrefixId prefix, std::string_view salt, std::span<const Token> tokens) const;
-  /// Records that a page in use holds the KV of `tokens` after `prefix`. Returns the longer prefix.
-  PrefixId publish(PageId page, PrefixId prefix, std::string_view salt,
-                   std::span<const Token, kPageTokens> tokens);
+  /// Whether `available` counts this cached page.
+  [[nodiscard]] bool is_idle(PageId page) const { return pages_[page].users == 0; }
+  /// Its page is `kNone` if the cache has none.
+  [[nodiscard]] Entry find(const Key& key) const;
+  /// Records what a page in use holds. Returns the prefix that ends with it.
+  PrefixId publish(PageId page, const Key& key);
   void forget_prefixes();
 
  private:
-  struct Key {
-    Key(PrefixId before, std::string_view cache_salt, std::span<const Token, kPageTokens> page_tokens);
-    bool operator==(const Key&) const = default;
-
-    PrefixId prefix;
-    std::string salt;  // Only of a first page: the id of a longer prefix implies it.
-    std::array<Token, kPageTokens> tokens{};
-  };
   struct KeyHash {
     size_t operator()(const Key& key) const;
 
     uint64_t seed;  // Prompts cannot be chosen to fall in one bucket.
-  };
-  struct Entry {
-    PageId page;
-    PrefixId prefix;
   };
   struct Page {
     int users = 0;

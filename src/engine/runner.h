@@ -2,6 +2,7 @@
 // programs, step tables and sampling.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
@@ -23,8 +24,18 @@ using PageId = int32_t;
 /// Never reused by one runner.
 using AdapterHandle = int64_t;
 
+constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
+
+/// The first page that the token at `position` reads. A window of 0 is none.
+constexpr int first_page_in_window(int window, int position) {
+  return window == 0 ? 0 : std::max(0, position + 1 - window) / kPageTokens;
+}
+
+/// The most pages that one token reads.
+constexpr int pages_in_window(int window) { return pages_for(window - 1) + 1; }
+
 struct RunnerLimits {
-  int pages = 0;          ///< Page 0 included.
+  int pages = 0;          ///< Of the layers without a window, page 0 included.
   int max_rows = 0;       ///< Tokens in a step.
   int max_sequences = 0;  ///< Sequences in a step, and samples in a step.
   int max_model_len = 0;
@@ -36,6 +47,11 @@ struct RunnerLimits {
   /// For a pool whose memory is committed on first use: with this many idle pages in the prefix cache,
   /// one of them is reused before the pool grows.
   int max_idle_pages = std::numeric_limits<int>::max();
+
+  std::vector<WindowPool> windows;
+  bool keeps_every_position = true;  ///< If not, `pages` take no memory and only name prefixes.
+  bool has_blocks = false;           ///< Each slot has state of a fixed size.
+  int block_copies = 0;              ///< Room for so many copies of a slot's blocks, numbered from 1.
 };
 
 /// One sequence's part of a step.
@@ -47,14 +63,22 @@ struct StepSequence {
   int adapter_slot = kNone;
   int sampled_rows = 0;  ///< How many of the last rows are sampled. Samples are numbered in step order.
 
-  // The rest matters only when a row is sampled.
+  /// For each window, the pages from the first that `position` reads to that of the last row.
+  std::vector<std::span<const PageId>> window_pages;
+  /// The slot's blocks are zeroed at position 0. Otherwise they go on from the step before, or from a copy.
+  PageId copy_to_restore = kNone;
+  PageId copy_to_save = kNone;  ///< After the step.
+
+  // The rest, but for `slot`, matters only when a row is sampled.
+  /// The first sampled rows draw nothing, but score these tokens. At most one row follows them.
+  std::span<const Token> scored_tokens;
   const SamplingParams* sampling = nullptr;  ///< Checked. `top_k` is 0 or below the vocabulary's size.
   uint64_t seed = 0;
   int draw = 0;  ///< With `seed`, fixes the random numbers. It counts the tokens drawn before.
   bool masked = false;
 
-  /// Names the penalty state, and is below `max_sequences`. When `slot_is_new`, the runner rebuilds the
-  /// state from `history`, which is then complete. The runner adds each token that it samples.
+  /// Names the blocks and the penalty state, and is below `max_sequences`. When `slot_is_new`, the runner
+  /// rebuilds the state from `history`, which is then complete. The runner adds each token that it samples.
   int slot = 0;
   bool slot_is_new = false;
   std::span<const Token> history;  ///< The prompt, then the generated tokens that the host has seen.
@@ -72,15 +96,17 @@ struct Step {
 struct Sample {
   Token token = 0;
   float logprob = 0;
-  std::array<TokenLogprob, kMaxTopLogprobs> top;  ///< The first `top_logprobs`, likeliest first.
+  std::array<TokenLogprob, kMaxTopLogprobs> top;  ///< As many as were asked for, likeliest first.
+  int rank = 0;                                   ///< Of a scored token.
 };
 
 constexpr int mask_words(int vocab_size) { return (vocab_size + 31) / 32; }
 
 /// Runs steps in the order submitted. One thread at a time calls it, except where noted.
 ///
-/// Any method may throw `DeviceError`. Every step in flight is then lost, and the runner is clean again.
-/// Adapters keep their slots. `submit`, `submit_masks` and `collect` throw nothing else, whatever the cause.
+/// Any method may throw `DeviceError`. Unless it is `is_loaded`, every step in flight is then lost, and the
+/// runner is clean again. Adapters keep their slots. `submit`, `submit_masks` and `collect` throw nothing
+/// else, whatever the cause.
 class Runner {
  public:
   /// Waits for the steps in flight.
@@ -102,7 +128,8 @@ class Runner {
   virtual AdapterHandle register_adapter(const std::string& folder) = 0;
   /// Starts to copy an adapter into a slot that is not loading and that no step in flight names.
   virtual void begin_load(AdapterHandle adapter, int slot) = 0;
-  /// Never waits. This and `begin_load` throw `InputError` if the copy failed, which empties the slot.
+  /// Never waits. This and `begin_load` throw if the copy failed, which empties the slot: `DeviceError` if
+  /// the device was the cause, and otherwise `InputError`.
   virtual bool is_loaded(int slot) = 0;
   /// From any thread. No step in flight names the adapter, and a copy of it that has begun goes on.
   virtual void unregister(AdapterHandle adapter) = 0;

@@ -5,26 +5,29 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 namespace vdcores {
 namespace {
 
-// How many requests that wait for a prefix one step looks past, since each compares whole prompts.
-constexpr int kMaxWaitingForPrefixes = 64;
-
 bool is_decoding(const Sequence* sequence) { return sequence->needs_step() && sequence->backlog() <= 1; }
 
-bool needs_page(const Sequence* sequence) {
-  return is_decoding(sequence) && pages_for(sequence->position + 1) > std::ssize(sequence->pages);
+/// Whether the next page that `leader` shares lies within its first `tokens`.
+bool will_publish(const Sequence& leader, int tokens) {
+  return leader.slot != kNone && !leader.ended &&
+         (leader.holdings.published_pages + 1) * kPageTokens <= tokens;
 }
+
+/// The rows that a prompt can run before one of them is sampled.
+int unsampled_rows(const Sequence& sequence) { return sequence.first_sampled_row() - sequence.position; }
 
 }  // namespace
 
-Scheduler::Scheduler(const RunnerLimits& limits, bool cache_prefixes, PagePool& pages, AdapterPool& adapters)
+Scheduler::Scheduler(const RunnerLimits& limits, bool cache_prefixes, StatePool& state, AdapterPool& adapters)
     : limits_(limits),
-      cache_prefixes_(cache_prefixes),
-      pages_(pages),
+      cache_prefixes_(cache_prefixes && state.can_share()),
+      state_(state),
       adapters_(adapters),
       free_slots_(std::min(limits.max_sequences, limits.max_rows)) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
@@ -32,12 +35,26 @@ Scheduler::Scheduler(const RunnerLimits& limits, bool cache_prefixes, PagePool& 
 
 void Scheduler::add(Sequence sequence) {
   const RequestId id = sequence.id;
-  waiting_.push_back(&sequences_.emplace(id, std::move(sequence)).first->second);
+  Sequence& added = sequences_.emplace(id, std::move(sequence)).first->second;
+  if (added.max_length > added.prompt_tokens || added.has_rows_to_score()) {
+    waiting_.push(added);
+  } else {
+    end(added, FinishReason::kLength);
+  }
 }
 
 void Scheduler::cancel(RequestId id) {
   const auto found = sequences_.find(id);
   if (found != sequences_.end() && !found->second.ended) end(found->second, FinishReason::kCancelled);
+}
+
+void Scheduler::set_paused(RequestId id, bool paused) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end() || found->second.ended) return;
+  Sequence& sequence = found->second;
+  sequence.paused = paused;
+  if (paused && sequence.slot == kNone) park(sequence);
+  if (!paused && parked_.erase(id) > 0) waiting_.push(sequence);
 }
 
 void Scheduler::fail(Sequence& sequence, const std::string& error) {
@@ -50,8 +67,8 @@ bool Scheduler::plan(Step& step, Batch& batch) {
   batch.entries.clear();
   batch.samples = 0;
 
-  retire_ended();
-  if (!reserve_decode_pages()) return false;
+  retire();
+  if (!reserve_next_pages()) return false;
   admit();
   prefills_.clear();
   for (Sequence* sequence : running_) {
@@ -67,88 +84,112 @@ bool Scheduler::plan(Step& step, Batch& batch) {
   return true;
 }
 
-bool Scheduler::reserve_decode_pages() {
-  while (std::ranges::count_if(running_, needs_page) > pages_.available()) {
+// Every running sequence gets the pages for one more row.
+bool Scheduler::reserve_next_pages() {
+  while (true) {
+    demands_.clear();
+    for (Sequence* sequence : running_)
+      if (sequence->needs_step() && !StatePool::covers(sequence->holdings, sequence->position + 1))
+        demands_.push_back({&sequence->holdings, sequence->position + 1});
+    if (state_.grant(demands_)) return true;
     // Pages cannot be taken from under a step in flight, and its end may free enough of them.
     if (steps_in_flight_ > 0) return false;
-    preempt_youngest();
+    preempt();
   }
-  for (Sequence* sequence : running_) {
-    if (needs_page(sequence)) sequence->pages.push_back(pages_.allocate());
-  }
-  return true;
 }
 
-void Scheduler::preempt_youngest() {
-  Sequence* sequence = running_.back();
-  running_.pop_back();
-  vacate(*sequence);
+// The youngest, unless another matters less. That is held against a sequence only once, so that it finishes.
+void Scheduler::preempt() {
+  auto victim = running_.end() - 1;
+  for (auto other = victim; other != running_.begin(); --other)
+    if (!(*other)->was_preempted && (*other)->priority > (*victim)->priority) victim = other;
+  Sequence& sequence = **victim;
+  running_.erase(victim);
+  vacate(sequence);
+  sequence.was_preempted = true;
   waiting_.push_front(sequence);
   ++preemptions_;
 }
 
 void Scheduler::admit() {
+  // Once a request finds no adapter slot, those behind it pin none, so that one comes free.
   bool adapter_slots_are_full = false;
-  int passed_over = 0, waiting_for_prefixes = 0;
-  while (passed_over < waiting() && waiting_for_prefixes < kMaxWaitingForPrefixes && !free_slots_.empty()) {
-    Sequence& sequence = *waiting_[passed_over];
-    if (!adapter_is_ready(sequence, adapter_slots_are_full)) {
-      ++passed_over;
-    } else if (prefix_is_being_computed(sequence)) {
-      ++passed_over;
+  int waiting_for_prefixes = 0;
+  Turn turn;
+  while (!free_slots_.empty() && waiting_for_prefixes < kMaxNumSeqs) {
+    Sequence* sequence = waiting_.after(turn, adapter_slots_are_full);
+    if (sequence == nullptr) return;
+    turn = sequence->turn;
+    if (!adapter_is_ready(*sequence, adapter_slots_are_full)) continue;
+    // Smaller requests behind one that lacks pages must not keep taking them.
+    if (still_lacks_pages(*sequence)) return;
+    if (prefix_is_being_computed(*sequence)) {
       ++waiting_for_prefixes;
-    } else if (start(sequence)) {
-      waiting_.erase(waiting_.begin() + passed_over);
-    } else {
-      break;  // Smaller requests behind it must not keep taking the pages that it waits for.
+    } else if (!start(*sequence)) {
+      shortage_ = {sequence->id, state_.usage().available, running_.size()};
+      return;
+    } else if (waiting_.take(*sequence)) {
+      turn = {};
     }
   }
 }
 
 bool Scheduler::adapter_is_ready(Sequence& sequence, bool& slots_are_full) {
   if (!sequence.adapter) return true;
-  // Once a request finds no slot, those behind it pin none, so that one comes free.
-  if (sequence.adapter_slot == kNone && !slots_are_full) {
+  if (sequence.adapter_slot == kNone) {
     sequence.adapter_slot = adapters_.pin(sequence.adapter);
     slots_are_full = sequence.adapter_slot == kNone;
+    if (slots_are_full) return false;
+    waiting_.note_pinned(sequence);
   }
   try {
-    return sequence.adapter_slot != kNone && adapters_.is_ready(sequence.adapter_slot);
-  } catch (const InputError& error) {
+    return adapters_.is_ready(sequence.adapter_slot);
+  } catch (const DeviceError& error) {
+    end(sequence, FinishReason::kError, error.what()).device_fault = true;
+  } catch (const Error& error) {
     fail(sequence, error.what());
-    return false;
   }
+  return false;
+}
+
+// Saves looking its whole prompt up again in every step.
+bool Scheduler::still_lacks_pages(const Sequence& sequence) const {
+  return sequence.id == shortage_.id && state_.usage().available <= shortage_.available &&
+         running_.size() >= shortage_.running;
 }
 
 // Requests that arrive together often share a long prompt. The first computes it, and the rest reuse it.
-bool Scheduler::prefix_is_being_computed(const Sequence& sequence) const {
+bool Scheduler::prefix_is_being_computed(Sequence& sequence) const {
   if (!cache_prefixes_) return false;
-  return std::ranges::any_of(running_, [&](const Sequence* other) {
-    const int next_page_end = (other->published_pages + 1) * kPageTokens;
-    return next_page_end < std::min(other->prompt_tokens, sequence.length()) &&
-           other->adapter == sequence.adapter && other->cache_salt == sequence.cache_salt &&
-           std::equal(other->tokens.begin(), other->tokens.begin() + next_page_end, sequence.tokens.begin());
-  });
+  const auto leader = sequences_.find(sequence.leader);
+  if (leader != sequences_.end() && will_publish(leader->second, sequence.tokens_like_leader)) return true;
+  for (const Sequence* other : running_) {
+    const int most = std::min(other->prompt_tokens - 1, sequence.first_sampled_row());
+    if (!will_publish(*other, most) || other->adapter != sequence.adapter ||
+        other->cache_salt != sequence.cache_salt)
+      continue;
+    const auto first = sequence.tokens.begin();
+    sequence.leader = other->id;
+    sequence.tokens_like_leader =
+        static_cast<int>(std::mismatch(first, first + most, other->tokens.begin()).first - first);
+    if (will_publish(*other, sequence.tokens_like_leader)) return true;
+  }
+  return false;
 }
 
 bool Scheduler::start(Sequence& sequence) {
-  // The last token is always run, since its logits are needed.
-  const auto reusable = std::span(sequence.tokens).first(sequence.tokens.size() - 1);
-  PagePool::Match match =
-      pages_.match(sequence.adapter ? empty_prefix_of(*sequence.adapter) : kBaseModelPrefix,
-                   sequence.cache_salt, reusable);
-  const int shared_pages = static_cast<int>(match.pages.size());
-  const int new_pages = pages_for(sequence.length()) - shared_pages;
   // A spare page for each running sequence keeps the newcomer from being preempted at once.
-  if (new_pages + match.idle_pages + std::ssize(running_) > pages_.available()) return false;
-
-  sequence.pages = std::move(match.pages);
-  for (const PageId page : sequence.pages) pages_.retain(page);
-  for (int i = 0; i < new_pages; ++i) sequence.pages.push_back(pages_.allocate());
-  sequence.prefix = match.prefix;
-  sequence.published_pages = shared_pages;
-  const bool resumes = std::exchange(sequence.position, shared_pages * kPageTokens) > 0;
-  if (!resumes) sequence.cached_tokens = sequence.position;
+  const std::optional<int> reused = state_.acquire(
+      sequence.holdings,
+      {.tokens = sequence.tokens,
+       .reusable_tokens = sequence.first_sampled_row(),
+       .empty_prefix = sequence.adapter ? empty_prefix_of(*sequence.adapter) : kBaseModelPrefix,
+       .salt = sequence.cache_salt,
+       .shares = cache_prefixes_},
+      static_cast<int>(running_.size()));
+  if (!reused) return false;
+  if (!std::exchange(sequence.has_started, true)) sequence.cached_tokens = *reused;
+  sequence.position = *reused;
   sequence.slot = free_slots_.back();
   sequence.slot_is_new = true;
   free_slots_.pop_back();
@@ -156,28 +197,36 @@ bool Scheduler::start(Sequence& sequence) {
   return true;
 }
 
-// Short prompts go first, so that a huge one delays nobody. The oldest keeps half the rows, so that it moves.
+// Short prompts go first, so that a huge one delays nobody. The oldest keeps half the rows, and half the
+// samples if it is scored, so that it moves.
 void Scheduler::plan_prefills(Step& step, Batch& batch) {
   if (prefills_.empty()) return;
   const int decodes = static_cast<int>(batch.entries.size());
   const int rows_while_decoding = std::max(limits_.max_rows_while_decoding, decodes + kPageTokens);
+  const auto samples_left = [&] { return limits_.max_sequences - batch.samples; };
   int rows_left =
       (decodes > 0 ? std::min(limits_.max_rows, rows_while_decoding) : limits_.max_rows) - decodes;
 
   const Sequence* oldest = prefills_.front();
-  int kept_for_oldest = std::min(oldest->backlog(), (rows_left + 1) / 2);
-  std::ranges::sort(prefills_, {}, [](const Sequence* s) { return std::pair(s->backlog(), s->id); });
+  int kept_rows = std::min(oldest->backlog(), (rows_left + 1) / 2);
+  int kept_samples = std::clamp(kept_rows - unsampled_rows(*oldest), 0, (samples_left() + 1) / 2);
+  std::ranges::sort(prefills_, {},
+                    [](const Sequence* s) { return std::tuple(s->priority, s->backlog(), s->id); });
   for (Sequence* sequence : prefills_) {
-    if (sequence == oldest) kept_for_oldest = 0;
-    const int rows = std::min(sequence->backlog(), rows_left - kept_for_oldest);
-    if (rows > 0) append(*sequence, rows, step, batch);
+    if (sequence == oldest) kept_rows = kept_samples = 0;
+    const int wanted = std::min({sequence->backlog(), rows_left - kept_rows,
+                                 unsampled_rows(*sequence) + samples_left() - kept_samples});
+    if (wanted <= 0) continue;
+    const int position = sequence->position, spare = static_cast<int>(running_.size()) - 1;
+    const int rows = state_.extend(sequence->holdings, position, position + wanted, spare) - position;
+    append(*sequence, rows, step, batch);
     rows_left -= rows;
   }
 }
 
 void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
   const int end = sequence.position + rows;
-  const bool sampled = end >= sequence.length();
+  const bool draws = end >= sequence.length();
   StepSequence& part = step.sequences.emplace_back();
   if (sequence.backlog() == 0) {
     part.previous_sample = sequence.last_sample;
@@ -185,35 +234,49 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
     part.tokens = std::span(sequence.tokens).subspan(sequence.position, rows);
   }
   part.position = sequence.position;
-  part.pages = std::span(sequence.pages).first(pages_for(end));
   part.adapter_slot = sequence.adapter_slot;
   part.sampling = &sequence.sampling;
   part.slot = sequence.slot;
-  if (sampled) {
-    part.sampled_rows = 1;
+  state_.assign(sequence.holdings, part);
+
+  int scored = 0;
+  if (sequence.has_rows_to_score()) {
+    scored = std::max(0, std::min(end, sequence.prompt_tokens - 1) - sequence.scored_rows);
+    part.scored_tokens = std::span(sequence.tokens).subspan(sequence.scored_rows + 1, scored);
+    sequence.scored_rows += scored;
+  }
+  part.sampled_rows = scored + (draws ? 1 : 0);
+  batch.samples += part.sampled_rows;
+  if (draws) {
     part.seed = sequence.seed;
     part.draw = end - sequence.prompt_tokens;
-    part.masked = sequence.token_mask != nullptr;
+    part.masked = sequence.filter.applies_to(part.draw);
     part.slot_is_new = std::exchange(sequence.slot_is_new, false);
     part.history = sequence.tokens;
     part.prompt_tokens = sequence.prompt_tokens;
     step.has_masks |= part.masked;
-    sequence.last_sample = batch.samples++;
+    sequence.last_sample = batch.samples - 1;
   }
-  batch.entries.push_back({&sequence, end, sampled});
+  batch.entries.push_back({&sequence, end, scored, draws, part.masked});
   sequence.position = end;
   ++sequence.steps_in_flight;
 }
 
 void Scheduler::complete(const Batch& batch, std::span<const Sample> samples) {
   --steps_in_flight_;
-  outputs_.reserve(outputs_.size() + samples.size());
-  size_t next_sample = 0;
-  for (const auto& [sequence, end, sampled] : batch.entries) {
-    --sequence->steps_in_flight;
-    if (cache_prefixes_) publish_pages(*sequence, end);
-    if (sampled && !sequence->ended) emit(*sequence, samples[next_sample]);
-    if (sampled) ++next_sample;
+  outputs_.reserve(outputs_.size() + batch.entries.size());
+  for (const Batch::Entry& entry : batch.entries) {
+    Sequence& sequence = *entry.sequence;
+    --sequence.steps_in_flight;
+    // A sequence that ended may have run a token that the host never took.
+    const int known = std::min(entry.end, sequence.length());
+    if (cache_prefixes_)
+      state_.publish(sequence.holdings, sequence.cache_salt, std::span(sequence.tokens).first(known));
+    state_.trim(sequence.holdings, known);
+
+    for (const Sample& sample : samples.first(entry.scored_rows)) record_score(sequence, sample);
+    if (entry.draws) emit(sequence, samples[entry.scored_rows]);
+    samples = samples.subspan(entry.scored_rows + (entry.draws ? 1 : 0));
   }
 }
 
@@ -223,30 +286,32 @@ void Scheduler::abandon_steps(const std::string& error) {
     sequence->steps_in_flight = 0;
     if (!sequence->ended) end(*sequence, FinishReason::kError, error).device_fault = true;
   }
-  pages_.forget_prefixes();  // A run that went wrong may have written anywhere.
+  state_.forget_prefixes();  // A run that went wrong may have written anywhere.
 }
 
-void Scheduler::publish_pages(Sequence& sequence, int computed_tokens) {
-  // A sequence that ended may have run a token that the host never took.
-  const int full_pages = std::min(computed_tokens, sequence.length()) / kPageTokens;
-  for (int& page = sequence.published_pages; page < full_pages; ++page) {
-    const auto tokens = std::span(sequence.tokens).subspan(static_cast<size_t>(page) * kPageTokens);
-    sequence.prefix = pages_.publish(sequence.pages[page], sequence.prefix, sequence.cache_salt,
-                                     tokens.first<kPageTokens>());
-  }
+bool Scheduler::fails_on(Sequence& sequence, const Sample& sample) {
+  if (std::isfinite(sample.logprob)) return false;
+  fail(sequence, fmt::format("the logits are not finite; the weights of the {} are damaged or too large",
+                             sequence.adapter ? "adapter or the model" : "model"));
+  return true;
+}
+
+void Scheduler::record_score(Sequence& sequence, const Sample& sample) {
+  if (sequence.ended || fails_on(sequence, sample)) return;
+  const auto top = std::span(sample.top).first(sequence.sampling.prompt_logprobs.value_or(0));
+  sequence.prompt_logprobs.push_back({sample.logprob, sample.rank, {top.begin(), top.end()}});
+  if (std::ssize(sequence.prompt_logprobs) + 1 == sequence.max_length)  // No reply follows.
+    end(sequence, FinishReason::kLength).prompt_logprobs = std::move(sequence.prompt_logprobs);
 }
 
 void Scheduler::emit(Sequence& sequence, const Sample& sample) {
-  if (!std::isfinite(sample.logprob)) {
-    fail(sequence, fmt::format("the logits are not finite; the weights of the {} are damaged or too large",
-                               sequence.adapter ? "adapter or the model" : "model"));
-    return;
-  }
+  if (sequence.ended || fails_on(sequence, sample)) return;
   sequence.tokens.push_back(sample.token);
   Output& output = new_output(sequence);
   output.token = sample.token;
   output.logprob = sample.logprob;
   output.top_logprobs.assign(sample.top.begin(), sample.top.begin() + sequence.sampling.top_logprobs);
+  output.prompt_logprobs.swap(sequence.prompt_logprobs);
   const bool stops = std::ranges::binary_search(sequence.sampling.stop_token_ids, sample.token);
   if (!stops && sequence.length() < sequence.max_length) return;
   output.finish_reason = stops ? FinishReason::kStop : FinishReason::kLength;
@@ -265,23 +330,33 @@ Output& Scheduler::end(Sequence& sequence, FinishReason reason, const std::strin
   Output& output = new_output(sequence);
   output.finish_reason = reason;
   output.error = error;
+  waiting_.remove(sequence);
+  parked_.erase(sequence.id);
   sequence.ended = true;
   ended_.push_back(&sequence);
   return output;
 }
 
+void Scheduler::park(Sequence& sequence) {
+  if (sequence.slot != kNone) vacate(sequence);
+  if (sequence.adapter_slot != kNone) adapters_.unpin(std::exchange(sequence.adapter_slot, kNone));
+  waiting_.remove(sequence);
+  parked_.insert(sequence.id);
+}
+
 void Scheduler::vacate(Sequence& sequence) {
-  pages_.release(sequence.pages);
-  sequence.pages.clear();
+  state_.release(sequence.holdings);
   free_slots_.push_back(std::exchange(sequence.slot, kNone));
 }
 
-void Scheduler::retire_ended() {
+void Scheduler::retire() {
+  std::erase_if(running_, [&](Sequence* sequence) {
+    const bool leaves = sequence->paused && !sequence->ended && sequence->steps_in_flight == 0;
+    if (leaves) park(*sequence);
+    return leaves;
+  });
   if (ended_.empty()) return;
   const auto is_done = [](const Sequence* s) { return s->ended && s->steps_in_flight == 0; };
-  if (std::ranges::any_of(ended_, [](const Sequence* s) { return s->slot == kNone; })) {
-    std::erase_if(waiting_, is_done);
-  }
   std::erase_if(running_, is_done);
   std::erase_if(ended_, [&](Sequence* sequence) {
     if (!is_done(sequence)) return false;
@@ -293,7 +368,7 @@ void Scheduler::retire_ended() {
 }
 
 std::vector<Output> Scheduler::take_outputs() {
-  retire_ended();
+  retire();
   return std::exchange(outputs_, {});
 }
 

@@ -1,16 +1,17 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "engine/adapter_pool.h"
-#include "engine/page_pool.h"
+#include "engine/request_queue.h"
 #include "engine/runner.h"
 #include "engine/sequence.h"
+#include "engine/state_pool.h"
 
 namespace vdcores {
 
@@ -19,7 +20,9 @@ struct Batch {
   struct Entry {
     Sequence* sequence;
     int end;  ///< The position after its last row.
-    bool sampled;
+    int scored_rows;
+    bool draws;
+    bool masked;
   };
 
   std::vector<Entry> entries;
@@ -28,14 +31,15 @@ struct Batch {
 
 /// Decides which tokens of which sequences make each step, and turns samples into outputs.
 ///
-/// Every request finishes: each fits the pool alone, the queue is served in order, and the sequence that
-/// has run longest is never preempted.
+/// Every request finishes: each fits the pool alone, the queue starves nobody, and the sequence that has
+/// run longest is never preempted.
 class Scheduler {
  public:
-  Scheduler(const RunnerLimits& limits, bool cache_prefixes, PagePool& pages, AdapterPool& adapters);
+  Scheduler(const RunnerLimits& limits, bool cache_prefixes, StatePool& state, AdapterPool& adapters);
 
   void add(Sequence sequence);
   void cancel(RequestId id);
+  void set_paused(RequestId id, bool paused);
   void fail(Sequence& sequence, const std::string& error);
 
   /// Fills the next step, with at most one other in flight. Returns false if it must stay empty for now.
@@ -44,38 +48,52 @@ class Scheduler {
   void complete(const Batch& batch, std::span<const Sample> samples);
   /// The steps in flight were lost. Ends the running requests with `error`.
   void abandon_steps(const std::string& error);
-  /// Frees what ended sequences hold, once no step in flight names them.
-  void retire_ended();
+  /// Frees what ended and paused sequences hold, once no step in flight names them.
+  void retire();
 
   std::vector<Output> take_outputs();
   [[nodiscard]] bool empty() const { return sequences_.empty(); }
+  [[nodiscard]] bool has_work() const { return sequences_.size() > parked_.size(); }
   [[nodiscard]] int running() const;
-  [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
+  [[nodiscard]] int waiting() const { return waiting_.size() + static_cast<int>(parked_.size()); }
   [[nodiscard]] int64_t preemptions() const { return preemptions_; }
 
  private:
-  bool reserve_decode_pages();
-  void preempt_youngest();
+  /// What there was when a sequence last found too few pages.
+  struct Shortage {
+    RequestId id = 0;
+    int available = 0;
+    size_t running = 0;
+  };
+
+  bool reserve_next_pages();
+  void preempt();
   void admit();
   bool adapter_is_ready(Sequence& sequence, bool& slots_are_full);
-  [[nodiscard]] bool prefix_is_being_computed(const Sequence& sequence) const;
+  bool prefix_is_being_computed(Sequence& sequence) const;
+  [[nodiscard]] bool still_lacks_pages(const Sequence& sequence) const;
   bool start(Sequence& sequence);
   void plan_prefills(Step& step, Batch& batch);
   void append(Sequence& sequence, int rows, Step& step, Batch& batch);
 
-  void publish_pages(Sequence& sequence, int computed_tokens);
+  bool fails_on(Sequence& sequence, const Sample& sample);
+  void record_score(Sequence& sequence, const Sample& sample);
   void emit(Sequence& sequence, const Sample& sample);
   Output& new_output(const Sequence& sequence);
   Output& end(Sequence& sequence, FinishReason reason, const std::string& error = {});
+  void park(Sequence& sequence);
   void vacate(Sequence& sequence);
 
   const RunnerLimits& limits_;
   bool cache_prefixes_;
-  PagePool& pages_;
+  StatePool& state_;
   AdapterPool& adapters_;
 
   std::unordered_map<RequestId, Sequence> sequences_;
-  std::deque<Sequence*> waiting_;
+  RequestQueue waiting_;
+  std::unordered_set<RequestId> parked_;  // Paused, and holding nothing.
+  Shortage shortage_;
+  std::vector<StatePool::Demand> demands_;
   std::vector<Sequence*> running_;  // The oldest first.
   std::vector<Sequence*> ended_;    // Until no step in flight names them.
   std::vector<Sequence*> prefills_;

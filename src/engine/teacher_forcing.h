@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "engine/adapter_pool.h"
-#include "engine/page_pool.h"
 #include "engine/runner.h"
+#include "engine/state_pool.h"
 
 namespace vdcores {
 
@@ -16,6 +16,6 @@ struct ForcedSequence {
 /// Runs given sequences together on an idle runner, and returns each one's [length][vocab_size] logits.
 std::vector<std::vector<float>> teacher_forced_logits(std::span<const ForcedSequence> sequences,
                                                       int rows_per_step, int vocab_size, Runner& runner,
-                                                      PagePool& pages, AdapterPool& adapters);
+                                                      StatePool& state, AdapterPool& adapters);
 
 }  // namespace vdcores

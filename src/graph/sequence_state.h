@@ -2,6 +2,7 @@
 // finds the memory and tells each step where a sequence's part lies.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -37,5 +38,30 @@ struct SequenceState {
 };
 
 using SequenceStates = std::vector<SequenceState>;
+
+/// The pages of all states that have this window.
+struct WindowPool {
+  int window = 0;
+  int pages = 0;  ///< Page 0 included.
+};
+
+/// How much of each kind of state the engine has made room for.
+struct StateCounts {
+  int pages = 1;  // of the states whose window has no pool
+  std::vector<WindowPool> windows;
+  int blocks = 1;
+
+  /// An index of `windows`, or -1.
+  int pool_of(int window) const {
+    const auto pool = std::ranges::find(windows, window, &WindowPool::window);
+    return pool == windows.end() ? -1 : static_cast<int>(pool - windows.begin());
+  }
+
+  Layout layout_of(const SequenceState& state) const {
+    if (state.kind == SequenceState::Kind::kBlock) return state.layout(blocks);
+    const int pool = pool_of(state.window);
+    return state.layout(pool < 0 ? pages : windows[pool].pages);
+  }
+};
 
 }  // namespace vdcores

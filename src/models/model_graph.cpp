@@ -4,10 +4,10 @@
 
 namespace vdcores {
 
-std::string cache_name(int layer) { return fmt::format("kv.{}", layer); }
-
-Layout cache_layout(const ModelConfig& config, int pages) {
-  return {DType::kBf16, pages * kPageRows, 2 * config.kv_heads * config.head_dim, kPageRows};
+SequenceState cache_state(const ModelConfig& config, int layer) {
+  return {.name = fmt::format("kv.{}", layer),
+          .cols = 2 * config.kv_heads * config.head_dim,
+          .window = config.windows[layer]};
 }
 
 AttentionShape attention_shape(const ModelConfig& config, int layer) {
@@ -15,8 +15,9 @@ AttentionShape attention_shape(const ModelConfig& config, int layer) {
   return {config.heads, config.kv_heads, config.head_dim, window > 0 ? lesser(window, kNoWindow) : kNoWindow};
 }
 
-ModelGraph::ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, int pages, int lora_tiles)
-    : graph_(graph), config_(config), shape_(shape), pages_(pages), lora_tiles_(lora_tiles) {
+ModelGraph::ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, StateCounts state,
+                       int lora_tiles)
+    : graph_(graph), config_(config), shape_(shape), state_(std::move(state)), lora_tiles_(lora_tiles) {
   format_.tokens = format_.layout.reserve(shape.rows);
 }
 
@@ -48,7 +49,10 @@ const AttentionPlan& ModelGraph::attention_plan(int layer) {
       .first->second;
 }
 
-Value ModelGraph::cache(int layer) { return graph_.state(cache_name(layer), cache_layout(config_, pages_)); }
+Value ModelGraph::cache(int layer) {
+  const SequenceState state = cache_state(config_, layer);
+  return graph_.state(state.name, state_.layout_of(state));
+}
 
 Value ModelGraph::rope_frequencies() {
   Value& value = constants_[kRopeFrequencies];

@@ -7,6 +7,7 @@
 #include "checkpoint/adapter.h"
 #include "checkpoint/config.h"
 #include "graph/graph.h"
+#include "graph/sequence_state.h"
 #include "models/weights.h"
 #include "ops/attention/plan.h"
 #include "ops/lora/lora.h"
@@ -33,17 +34,16 @@ struct StepFormat {
 
 // The names under which the runner binds what is not a weight.
 constexpr auto kRopeFrequencies = "rope_frequencies";
-std::string cache_name(int layer);
 
 /// One layer's keys and values.
-Layout cache_layout(const ModelConfig& config, int pages);
+SequenceState cache_state(const ModelConfig& config, int layer);
 AttentionShape attention_shape(const ModelConfig& config, int layer);
 
 /// What all scopes of one graph share.
 class ModelGraph {
  public:
-  /// `pages` and `lora_tiles` are the sizes of the KV cache and of the adapters' pools.
-  ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, int pages, int lora_tiles = 0);
+  /// `lora_tiles` is the size of the adapters' pools.
+  ModelGraph(Graph& graph, const ModelConfig& config, StepShape shape, StateCounts state, int lora_tiles = 0);
 
   /// Declares a constant, once however often it is asked for.
   Value weight(const std::string& name, const WeightSpec& spec);
@@ -65,7 +65,8 @@ class ModelGraph {
   Graph& graph_;
   const ModelConfig& config_;
   StepShape shape_;
-  int pages_, lora_tiles_;
+  StateCounts state_;
+  int lora_tiles_;
   StepFormat format_;
   WeightSpecs weights_;
   Projections projections_;

@@ -108,9 +108,12 @@ bool AdapterSlots::is_loaded(int slot) {
   if (loading.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
   try {
     loading.get();
+  } catch (const DeviceError&) {
+    tiles.clear();
+    throw;
   } catch (const std::exception& error) {
     tiles.clear();
-    throw InputError(error.what());  // whatever the cause, only this adapter's requests fail
+    throw InputError(error.what());  // whatever else the cause, only this adapter's requests fail
   }
   return true;
 }

@@ -9,6 +9,7 @@
 #include "engine/runner/program_cache.h"
 #include "engine/runner/sampler.h"
 #include "engine/runner/sizing.h"
+#include "engine/runner/state_memory.h"
 #include "engine/runner/step_writer.h"
 #include "ops/backends/backends.h"
 #include "ops/linear/linear.h"
@@ -70,7 +71,9 @@ class DeviceRunner final : public Runner {
   WeightSpecs weight_specs_;
   DeviceWeights weights_;
   AdapterSlots adapters_;
-  std::map<std::string, Buffer> state_;
+  SequenceStates sequence_states_;
+  std::optional<StateMemory> sequence_memory_;
+  std::map<std::string, Buffer> state_;  // what is not a sequence's
   std::array<Results, kMaxStepsInFlight> results_;
   std::optional<ProgramCache> programs_;
   std::optional<Sampler> sampler_;
@@ -98,9 +101,9 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   limits_.device = backend_->description();
   limits_.adapter_slots = adapters_.slots();
   limits_.max_lora_rank = adapters_.max_rank();
-  choose_pool_size(config, options, *backend_, limits_);
-  for (int layer = 0; layer < config.layers; ++layer)
-    add_state(cache_name(layer), cache_layout(config, limits_.pages), poison);
+  sequence_states_ = states_of(config);
+  choose_pool_sizes(config, sequence_states_, options, *backend_, limits_);
+  sequence_memory_.emplace(sequence_states_, limits_, *backend_, poison);
   const Layout frequencies{DType::kF32, 1, config.head_dim / 2};
   backend_->upload(add_state(kRopeFrequencies, frequencies, false), config.rope_frequencies.data(),
                    frequencies.bytes());
@@ -115,7 +118,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
       options.tokenizer_size > 0 ? std::min(options.tokenizer_size, config.vocab) : config.vocab;
   programs_.emplace(*backend_,
                     ProgramFacts{config, tensors, backend_->machine(), Schedule::parse(options.schedule),
-                                 limits_.pages, drawable, adapters_.pool_tiles()},
+                                 sequence_memory_->counts(), drawable, adapters_.pool_tiles()},
                     [this](const Tensor& tensor) { return address_of(tensor); });
   report_idle_rules(facts(), options.on_notice);
   sampler_.emplace(*backend_, Sampler::Source{tensors.logits, logits, chosen, drawable}, facts().schedule);
@@ -137,6 +140,7 @@ std::byte* DeviceRunner::add_state(const std::string& name, const Layout& layout
 
 std::byte* DeviceRunner::address_of(const Tensor& tensor) const {
   if (std::byte* pool = adapters_.find(tensor.name)) return pool;
+  if (std::byte* state = sequence_memory_->find(tensor.name)) return state;
   std::byte* weight = weights_.find(tensor.name);
   return weight != nullptr ? weight : state_.at(tensor.name).get();
 }
@@ -163,7 +167,9 @@ void DeviceRunner::submit(const Step& step) {
     pending_.push_back({&results_[submitted_++ % kMaxStepsInFlight], writer.samples()});
     const LoadedProgram& layers = programs_->get(writer.layers_key());
     writer.write_layers(layers.format, table_);
+    sequence_memory_->prepare_blocks(step);
     launch(writer.layers_key(), layers);
+    sequence_memory_->save_blocks(step);
     if (writer.needs_head()) {
       const LoadedProgram& head = programs_->get(writer.head_key());
       writer.write_head(head.format, table_);
@@ -233,10 +239,12 @@ int64_t DeviceRunner::bytes_per_step(std::span<const int> contexts) const {
   // Of a table that is only looked up in, a step reads next to nothing.
   if (!config.tied_embeddings) elements -= int64_t{config.vocab} * config.hidden;
   int64_t bytes = elements * int{sizeof(bf16)};
-  for (int layer = 0; layer < config.layers; ++layer)
-    for (const int context : contexts)
-      bytes += std::min(context, attention_shape(config, layer).window) * kv_bytes_per_token(config) /
-               config.layers;
+  for (const SequenceState& state : sequence_states_)
+    for (const int context : contexts) {
+      const int positions = state.window > 0 ? std::min(context, state.window) : context;
+      const int rows = state.kind == SequenceState::Kind::kBlock ? state.rows : positions;
+      bytes += int64_t{rows} * state.cols * size_of(state.dtype);
+    }
   return bytes;
 }
 

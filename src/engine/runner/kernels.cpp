@@ -19,7 +19,8 @@ std::vector<KernelSpec> kernels_of(const ModelConfig& config, const EngineOption
   const StepTensors tensors(config, row_bucket(std::max(limits.max_rows, kNarrowRows + 1), true),
                             row_bucket(limits.max_sequences, true));
   // The sizes of the pools, and an adapter's rank, change no handler.
-  const ProgramFacts facts{config, tensors, machine, Schedule::parse(options.schedule), 2, config.vocab, 1};
+  const ProgramFacts facts{config,       tensors,      machine, Schedule::parse(options.schedule),
+                           {.pages = 2}, config.vocab, 1};
   std::vector<ProgramKey> keys = gpu_program_keys(limits.max_rows, limits.max_sequences);
   if (options.enable_lora && !plugin().changes_models) {
     const std::vector<ProgramKey> adapted = with_adapters(keys, 1);

@@ -23,8 +23,12 @@ bool has_penalties(const SamplingParams& params) {
   return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
 }
 
-bool is_plain(const StepSequence& sequence) {
-  if (sequence.sampled_rows == 0) return true;
+int draws_of(const StepSequence& sequence) {
+  return sequence.sampled_rows - static_cast<int>(sequence.scored_tokens.size());
+}
+
+bool draws_plainly(const StepSequence& sequence) {
+  if (draws_of(sequence) == 0) return true;
   const SamplingParams& params = *sequence.sampling;
   return params.temperature == 0 && !sequence.masked && !has_penalties(params) && params.logit_bias.empty() &&
          params.top_logprobs == 0;
@@ -99,7 +103,11 @@ void add_draws(Graph& graph, const Layout& logits, int rows, int searches, int d
 
 }  // namespace
 
-bool needs_sampler(const Step& step) { return !std::ranges::all_of(step.sequences, is_plain); }
+bool needs_sampler(const Step& step) {
+  return std::ranges::any_of(step.sequences, [](const StepSequence& sequence) {
+    return !sequence.scored_tokens.empty() || !draws_plainly(sequence);
+  });
+}
 
 Sampler::Sampler(Backend& backend, const Source& source, const Schedule& schedule)
     : backend_(backend),
@@ -165,15 +173,24 @@ void Sampler::prepare(const Step& step) {
   table_.reset(layout);
   masked_rows_.clear();
   for (int row = 0; const StepSequence& sequence : step.sequences) {
-    if (!is_plain(sequence)) write_row(row, sequence);
-    row += sequence.sampled_rows;
+    require(draws_of(sequence) >= 0, "a step's sequence scores more tokens than it samples");
+    for (const Token token : sequence.scored_tokens)
+      write_scored_row(row++, token, sequence.sampling->prompt_logprobs.value_or(0));
+    if (!draws_plainly(sequence)) write_row(row, sequence);
+    row += draws_of(sequence);
   }
+}
+
+void Sampler::write_scored_row(int row, Token token, int ranked) {
+  require(token >= 0 && token < source_.layout.cols && ranked >= 0 && ranked <= kMaxTopLogprobs,
+          "a step scores a token outside the vocabulary, or has prompt_logprobs out of range");
+  table_.set(row * kTableRowWords, TableRow{.options = {.ranked = ranked, .forced = token + 1}});
 }
 
 void Sampler::write_row(int row, const StepSequence& sequence) {
   const sampling::Options options = options_of(sequence);
   // The verifier cannot see what a table points at.
-  require(sequence.sampled_rows == 1 && options.slot >= 0 && options.slot < source_.layout.rows &&
+  require(draws_of(sequence) == 1 && options.slot >= 0 && options.slot < source_.layout.rows &&
               options.ranked >= 0 && options.ranked <= kMaxTopLogprobs,
           "a step's sequence draws more than one token, or has a slot or top_logprobs out of range");
   key_.searches = std::max(key_.searches, options.searches());
@@ -205,6 +222,7 @@ void Sampler::launch(std::span<const uint32_t> masks, std::byte* outcomes) {
 Sample Sampler::read(const std::byte* outcomes, int sample, float log_total) {
   const Outcome& outcome = reinterpret_cast<const Outcome*>(outcomes)[sample];
   Sample result{static_cast<Token>(outcome.drawn.token), outcome.logit - log_total};
+  result.rank = static_cast<int>(outcome.kept);
   std::ranges::transform(outcome.highest, result.top.begin(), [&](const sampling::Ranked& ranked) {
     return TokenLogprob{static_cast<Token>(ranked.token), ranked.value - log_total};
   });

@@ -56,6 +56,7 @@ class Sampler {
   };
 
   std::shared_ptr<Executable> load(const Key& key) const;
+  void write_scored_row(int row, Token token, int ranked);
   void write_row(int row, const StepSequence& sequence);
 
   Backend& backend_;

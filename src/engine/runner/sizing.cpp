@@ -1,6 +1,7 @@
 #include "engine/runner/sizing.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/require.h"
 #include "runtime/cpu/processors.h"
@@ -18,11 +19,68 @@ int64_t working_bytes(const ModelConfig& config, const RunnerLimits& limits) {
   return limits.max_rows * row_bytes + limits.max_sequences * sample_bytes + config.layers * layer_bytes;
 }
 
-}  // namespace
+/// What a model's state takes.
+struct StateBytes {
+  StateBytes(const SequenceStates& states, int max_model_len) {
+    for (const SequenceState& state : states) {
+      const int64_t bytes = state.layout(1).bytes();
+      if (state.kind == SequenceState::Kind::kBlock) {
+        block += bytes;
+      } else if (state.window == 0 || state.window >= max_model_len) {
+        whole_page += bytes;
+      } else {
+        window_pages[state.window] += bytes;
+        window_page += bytes;
+      }
+    }
+  }
 
-int64_t kv_bytes_per_token(const ModelConfig& config) {
-  return int64_t{2} * config.layers * config.kv_heads * config.head_dim * int{sizeof(bf16)};
+  int64_t block = 0;
+  int64_t whole_page = 0;   // in all the states that keep every position
+  int64_t window_page = 0;  // in all the others
+  std::map<int, int64_t> window_pages;
+};
+
+/// The memory that the state may take.
+int64_t room_for_state(const ModelConfig& config, const EngineOptions& options, const Backend& backend,
+                       const RunnerLimits& limits) {
+  const int64_t total = backend.total_bytes(), free = backend.free_bytes();
+  // A CPU's pool takes memory only as it fills, and the machine has other work too.
+  if (!backend.is_gpu()) return total / 4;
+  const auto share = static_cast<int64_t>(static_cast<double>(total) * options.gpu_memory_utilization);
+  return std::min(free, share - (total - free)) - working_bytes(config, limits);
 }
+
+/// Blocks get at most half the room, unless an option asks for more sequences. Returns what they take.
+int64_t choose_blocks(int64_t block_bytes, int64_t room, const EngineOptions& options, RunnerLimits& limits) {
+  constexpr int kUsualCopies = 32;
+  limits.has_blocks = block_bytes > 0;
+  if (!limits.has_blocks) return 0;
+  const int64_t affordable = room / 2 / block_bytes - 1;  // block 0 is the runner's
+  if (options.max_num_seqs == 0)
+    limits.max_sequences = static_cast<int>(std::clamp<int64_t>(affordable * 3 / 4, 1, limits.max_sequences));
+  if (options.enable_prefix_caching)
+    limits.block_copies = static_cast<int>(std::clamp<int64_t>(affordable - limits.max_sequences, 0,
+                                                               std::max(kUsualCopies, limits.max_sequences)));
+  return (1 + limits.max_sequences + limits.block_copies) * block_bytes;
+}
+
+/// Twice what the running sequences and the steps in flight can hold, so that prefixes stay cached too.
+int64_t pages_worth_having(int window, const RunnerLimits& limits) {
+  return 2 * (int64_t{limits.max_sequences} * (pages_in_window(window) + 1) +
+              int64_t{kMaxStepsInFlight} * pages_for(limits.max_rows));
+}
+
+/// The pages of each window, before `pages_worth_having` cuts them. Short sequences need as many of them as
+/// of the others, but those others first get one longest sequence, or else half the room.
+int64_t window_pages_in(int64_t room, const StateBytes& bytes, const RunnerLimits& limits) {
+  if (bytes.window_page == 0) return 0;
+  const int64_t set_aside =
+      std::min(room / 2, ceil_div<int64_t>(limits.max_model_len, kPageTokens) * bytes.whole_page);
+  return std::min(room / (bytes.whole_page + bytes.window_page), (room - set_aside) / bytes.window_page);
+}
+
+}  // namespace
 
 int choose_threads(const ModelConfig& config, const EngineOptions& options) {
   const int64_t layer_rows =
@@ -44,33 +102,51 @@ RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& 
   return limits;
 }
 
-void choose_pool_size(const ModelConfig& config, const EngineOptions& options, const Backend& backend,
-                      RunnerLimits& limits) {
-  const int64_t page_bytes = kv_bytes_per_token(config) * kPageTokens;
-  const int64_t total = backend.total_bytes(), free = backend.free_bytes();
-  int64_t pages = ceil_div<int64_t>(options.kv_cache_tokens, kPageTokens);
-  if (pages > 0) {
-    require(pages < free / page_bytes,
-            "too little memory: kv_cache_tokens={} takes {} MiB, and {} has {} MiB", options.kv_cache_tokens,
-            pages / 1024 * page_bytes >> 10, backend.description(), free >> 20);
-  } else {
-    // A CPU's pool takes memory only as it fills, and the machine has other work too.
-    const int64_t allowed =
-        std::min(free, static_cast<int64_t>(static_cast<double>(total) * options.gpu_memory_utilization) -
-                           (total - free));
-    const int64_t room = backend.is_gpu() ? allowed - working_bytes(config, limits) : total / 4;
-    pages = std::min(room / page_bytes,
-                     int64_t{limits.max_sequences} * (ceil_div(limits.max_model_len, kPageTokens) + 1));
+void choose_pool_sizes(const ModelConfig& config, const SequenceStates& states, const EngineOptions& options,
+                       const Backend& backend, RunnerLimits& limits) {
+  constexpr int64_t kMostPages = INT32_MAX / kPageTokens / 2, kMostIdleBytes = 512 << 20;
+  const StateBytes bytes(states, limits.max_model_len);
+  const int64_t free = backend.free_bytes();
+  int64_t room = room_for_state(config, options, backend, limits);
+  const int64_t block_bytes = choose_blocks(bytes.block, room, options, limits);
+  require(block_bytes <= free,
+          "too little memory: the state of max_num_seqs={} sequences takes {} MiB, and {} has {} MiB",
+          limits.max_sequences, block_bytes >> 20, backend.description(), free >> 20);
+  room -= block_bytes;
+
+  const int64_t asked = std::min(ceil_div<int64_t>(options.kv_cache_tokens, kPageTokens), kMostPages);
+  const int64_t usable =
+      std::min(kMostPages, limits.max_sequences * (ceil_div<int64_t>(limits.max_model_len, kPageTokens) + 1));
+  const auto counted = [&](int64_t pages) {
     require(pages > 0,
             "too little memory: the weights and other programs leave {} MiB of {}, and at "
-            "gpu_memory_utilization={} none "
-            "of that is left for the KV cache",
+            "gpu_memory_utilization={} none of that is left for the KV cache",
             free >> 20, backend.description(), options.gpu_memory_utilization);
-    constexpr int64_t kMostIdleBytes = 512 << 20;
-    if (!backend.is_gpu()) limits.max_idle_pages = static_cast<int>(ceil_div(kMostIdleBytes, page_bytes));
+    return static_cast<int>(pages) + 1;  // page 0 is the runner's
+  };
+
+  limits.keeps_every_position = bytes.whole_page > 0;
+  const int64_t most = asked > 0 ? asked : std::min(usable, window_pages_in(room, bytes, limits));
+  int64_t taken = 0;
+  for (const auto& [window, page_bytes] : bytes.window_pages) {
+    const int64_t pages =
+        limits.keeps_every_position ? std::min(most, pages_worth_having(window, limits)) : most;
+    limits.windows.push_back({window, counted(pages)});
+    taken += pages * page_bytes;
   }
-  constexpr int64_t kMostPages = INT32_MAX / kPageTokens / 2;
-  limits.pages = static_cast<int>(std::min(pages, kMostPages)) + 1;  // page 0 is the runner's
+  if (!limits.keeps_every_position) {
+    limits.pages = counted(usable);
+  } else {
+    limits.pages = counted(asked > 0 ? asked : std::min(usable, (room - taken) / bytes.whole_page));
+    taken += limits.pages * bytes.whole_page;
+  }
+
+  require(asked == 0 || taken + block_bytes <= free,
+          "too little memory: kv_cache_tokens={} takes {} MiB, and {} has {} MiB", options.kv_cache_tokens,
+          (taken + block_bytes) >> 20, backend.description(), free >> 20);
+  if (const int64_t page_bytes = bytes.whole_page + bytes.window_page;
+      asked == 0 && !backend.is_gpu() && page_bytes > 0)
+    limits.max_idle_pages = static_cast<int>(ceil_div(kMostIdleBytes, page_bytes));
 }
 
 }  // namespace vdcores

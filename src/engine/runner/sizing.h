@@ -10,12 +10,10 @@ namespace vdcores {
 /// All but the KV pool, which needs to know what memory the weights leave.
 RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& options, bool is_gpu);
 
-/// Sets `pages` and `max_idle_pages`, once the weights are on the device.
-void choose_pool_size(const ModelConfig& config, const EngineOptions& options, const Backend& backend,
-                      RunnerLimits& limits);
-
-/// Of one token, in all layers.
-int64_t kv_bytes_per_token(const ModelConfig& config);
+/// Sets the sizes of the pools that hold `states`, once the weights are on the device. Large blocks may
+/// lower a `max_sequences` that no option chose.
+void choose_pool_sizes(const ModelConfig& config, const SequenceStates& states, const EngineOptions& options,
+                       const Backend& backend, RunnerLimits& limits);
 
 /// For the CPU back end.
 int choose_threads(const ModelConfig& config, const EngineOptions& options);

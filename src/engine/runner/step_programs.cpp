@@ -18,7 +18,7 @@ namespace {
 StepFormat add_step(Graph& graph, const ProgramFacts& facts, const ProgramKey& key) {
   const StepTensors& tensors = facts.tensors;
   graph.mark_as_tuned();
-  ModelGraph model(graph, facts.config, key.shape, facts.pages, facts.lora_tiles);
+  ModelGraph model(graph, facts.config, key.shape, facts.state, facts.lora_tiles);
   const Scope root(model);
   const Value saved = graph.state(StepTensors::kHidden, tensors.hidden);
   const Value chosen = graph.state(StepTensors::kChosen, tensors.chosen);
@@ -60,9 +60,16 @@ void report_idle_rules(const ProgramFacts& facts, const std::function<void(const
     on_notice(fmt::format("The schedule's [{}] matches no operator of a plain decode step.", pattern));
 }
 
+SequenceStates states_of(const ModelConfig& config) {
+  SequenceStates states;
+  states.reserve(config.layers);
+  for (int layer = 0; layer < config.layers; ++layer) states.push_back(cache_state(config, layer));
+  return states;
+}
+
 WeightSpecs weights_of(const ModelConfig& config) {
   Graph graph(Machine::cpu(1));
-  ModelGraph model(graph, config, {}, 1);
+  ModelGraph model(graph, config, {}, {});
   const Scope root(model);
   language_head(root, config, hidden_states(root, config));
   return model.weights();
@@ -70,7 +77,7 @@ WeightSpecs weights_of(const ModelConfig& config) {
 
 Projections projections_of(const ModelConfig& config) {
   Graph graph(Machine::cpu(1));
-  ModelGraph model(graph, config, {}, 1);
+  ModelGraph model(graph, config, {}, {});
   hidden_states(Scope(model), config);
   return model.projections();
 }

@@ -39,7 +39,7 @@ struct ProgramFacts {
   StepTensors tensors;
   Machine machine;
   Schedule schedule;
-  int pages = 0;
+  StateCounts state;
   int drawable_tokens = 0;
   int lora_tiles = 0;  // in each of the adapters' pools
 };
@@ -56,6 +56,8 @@ KernelSpec kernel_of_step(const ProgramFacts& facts, const ProgramKey& key);
 /// Tells of each rule of the schedule that has no part in a plain decode step, since it may be a typo.
 void report_idle_rules(const ProgramFacts& facts, const std::function<void(const std::string&)>& on_notice);
 
+/// What the model keeps for each sequence.
+SequenceStates states_of(const ModelConfig& config);
 /// The weights that the model's programs read.
 WeightSpecs weights_of(const ModelConfig& config);
 /// The products that adapters may change.

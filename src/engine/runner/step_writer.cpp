@@ -1,8 +1,11 @@
 #include "engine/runner/step_writer.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "engine/runner/program_cache.h"
+#include "engine/runner/state_memory.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores {
@@ -10,12 +13,23 @@ namespace {
 
 static_assert(kPageTokens == kPageRows);
 
+auto is_below(int limit) {
+  return [limit](int index) { return index >= 0 && index < limit; };
+}
+
+bool has_its_pages(const StateCounts& state, const StepSequence& sequence) {
+  const auto are_right = [&](std::span<const PageId> pages, const WindowPool& pool) {
+    return std::ssize(pages) == pages_for(sequence.position + sequence.rows()) -
+                                    first_page_in_window(pool.window, sequence.position) &&
+           std::ranges::all_of(pages, is_below(pool.pages));
+  };
+  return are_right(sequence.pages, {0, state.pages}) &&
+         std::ranges::equal(sequence.window_pages, state.windows, are_right);
+}
+
 void check(const ProgramFacts& facts, const StepSequence& sequence) {
-  const auto is_below = [](int limit) { return [limit](int index) { return index >= 0 && index < limit; }; };
   require(sequence.rows() > 0 && sequence.position >= 0 &&
-              is_below(sequence.rows() + 1)(sequence.sampled_rows) &&
-              std::ssize(sequence.pages) == ceil_div(sequence.position + sequence.rows(), kPageTokens) &&
-              std::ranges::all_of(sequence.pages, is_below(facts.pages)),
+              is_below(sequence.rows() + 1)(sequence.sampled_rows) && has_its_pages(facts.state, sequence),
           "a step's sequence has rows that are not in its pages, or pages that are not in the pool");
   require(std::ranges::all_of(sequence.tokens, is_below(facts.config.vocab)) &&
               (sequence.previous_sample == kNone ||
@@ -35,11 +49,12 @@ bool should_split(const ProgramFacts& facts, std::span<const AttentionSequence> 
 }  // namespace
 
 StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu, const AdapterSlots* adapters)
-    : step_(step), is_gpu_(is_gpu) {
+    : step_(step), state_(facts.state), is_gpu_(is_gpu) {
   int rows = 0;
   for (const StepSequence& sequence : step.sequences) {
     check(facts, sequence);
-    sequences_.push_back({sequence.rows(), sequence.position});
+    sequences_.push_back(
+        {.rows = sequence.rows(), .position = sequence.position, .block = block_of_slot(sequence.slot)});
     if (sequence.adapter_slot != kNone) add_adapter(adapters, sequence.adapter_slot, {rows, sequence.rows()});
     rows += sequence.rows();
     for (int row = rows - sequence.sampled_rows; row < rows; ++row) sampled_rows_.push_back(row);
@@ -66,21 +81,33 @@ void StepWriter::add_adapter(const AdapterSlots* adapters, int slot, Span rows) 
   }
 }
 
-void StepWriter::write_layers(const StepFormat& format, StepTable& table) {
+void StepWriter::list_pages(int pool, StepTable& table) {
   constexpr PageId kPaddingPages[] = {0};
-  table.reset(format.layout);
-  int word = format.tokens;
   for (size_t index = 0; index < sequences_.size(); ++index) {
+    int& offset = sequences_[index].pages;
     if (index >= step_.sequences.size()) {
-      sequences_[index].pages = table.append<PageId>(kPaddingPages);
-      continue;
+      offset = table.append<PageId>(kPaddingPages);
+    } else if (const StepSequence& sequence = step_.sequences[index]; pool < 0) {
+      offset = table.append(sequence.pages);
+    } else {
+      offset = table.append(sequence.window_pages[pool]) -
+               first_page_in_window(state_.windows[pool].window, sequence.position);
     }
-    const StepSequence& sequence = step_.sequences[index];
-    sequences_[index].pages = table.append(sequence.pages);
+  }
+}
+
+void StepWriter::write_layers(const StepFormat& format, StepTable& table) {
+  table.reset(format.layout);
+  for (int word = format.tokens; const StepSequence& sequence : step_.sequences) {
     if (sequence.previous_sample != kNone) table.set(word++, ~sequence.previous_sample);
     for (const Token token : sequence.tokens) table.set(word++, token);
   }
-  for (const auto& [window, plan] : format.attention) plan.write(sequences_, table);
+  std::optional<int> listed_pool;
+  for (const auto& [key, plan] : format.attention) {
+    const int pool = state_.pool_of(plan.shape().window);
+    if (std::exchange(listed_pool, pool) != pool) list_pages(pool, table);
+    plan.write(sequences_, table);
+  }
   for (const auto& [kind, plan] : format.lora) plan.write(lora_tiles_.at(kind), table);
 }
 

@@ -32,8 +32,10 @@ class StepWriter {
 
  private:
   void add_adapter(const AdapterSlots* adapters, int slot, Span rows);
+  void list_pages(int pool, StepTable& table);
 
   const Step& step_;
+  const StateCounts& state_;
   bool is_gpu_;
   ProgramKey layers_key_;
   std::vector<AttentionSequence> sequences_;  // with those that pad a decode step

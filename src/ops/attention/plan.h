@@ -29,7 +29,8 @@ struct AttentionShape {
 struct AttentionSequence {
   int rows = 0;
   int position = 0;  // of the first
-  int pages = 0;     // the word offset of its page list in the step table
+  int pages = 0;     // the word offset of its page list in the step table; pages behind a window are absent
+  int block = 0;     // its own in each state of a fixed size
 };
 
 enum class AttentionMode : uint8_t {

@@ -93,7 +93,11 @@ struct DrawInSlice {
           if (rival.beats(leader.drawn)) leader.drawn = rival, leader.logit = bounded(raw(0, col + i));
         }
       });
-      rank(core, scratch.outcome.highest, options.ranked, lesser(raw.cols, args.drawable - first),
+      const int drawable = lesser(raw.cols, args.drawable - first);
+      // A forced token has the only score, so the top score is its logit.
+      if (options.forced != 0)
+        core.each(drawable, [&](int col) { leader.kept += bounded(raw(0, col)) > cut.top ? 1.F : 0.F; });
+      rank(core, scratch.outcome.highest, options.ranked, drawable,
            [&](int col) { return Ranked{bounded(raw(0, col)), static_cast<float>(first + col)}; });
     }
     leader.finish(core, scratch.outcome, outcome);

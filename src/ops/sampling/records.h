@@ -26,6 +26,7 @@ struct Options {
   int32_t slot;       // the row of the usage counts
   int32_t is_new;     // they are rebuilt from the entries
   float repetition, presence, frequency;
+  int32_t forced;  // if not 0, token `forced - 1` is taken, and `Outcome::kept` is its rank
 
   /// Top-k and top-p each take a search.
   VD_SHARED int searches() const { return (top_k > 0 ? 1 : 0) + (top_p > 0 ? 1 : 0); }
@@ -66,7 +67,7 @@ struct Outcome {
 
   Ranked drawn;  // by its score with noise
   float logit;   // the model's own, of that token
-  float kept;    // how many tokens could have been drawn
+  float kept;    // how many tokens could have been drawn, or a forced token's rank
   Ranked highest[kMostRanked];
 };
 static_assert(sizeof(Outcome) == Outcome::kWords * sizeof(float));

@@ -62,7 +62,8 @@ struct ScoreTokens {
         }
         VD_UNROLL
         for (int i = 0; i < 4; ++i) {
-          const bool is_allowed = (allowed >> i & 1) != 0 && token + i < args.drawable;
+          const bool is_allowed = options.forced != 0 ? token + i == options.forced - 1
+                                                      : (allowed >> i & 1) != 0 && token + i < args.drawable;
           score.of[i] = is_allowed ? bounded(score.of[i]) : kBanned;
           top = greater(top, score.of[i]);
           bottom = lesser(bottom, score.of[i] > kVeryNegative ? score.of[i] : -kBanned);

@@ -81,6 +81,17 @@ TEST(Adapters, AnIdleOneIsFreedAtOnceAndItsSlotGoesFirst) {
   EXPECT_EQ(h.runner->adapter_loads, 3);
 }
 
+TEST(Adapters, AreNotBlamedForTheDeviceThatFailsToTakeThem) {
+  Harness h;
+  h.expects_errors = true;
+  h.load_adapter("a", FakeRunner::kFaultingFolder);
+  EXPECT_TRUE(h.run(request_of({1}, 5, "a")).last.device_fault);
+  EXPECT_FALSE(h.engine.stats().healthy);
+  EXPECT_EQ(h.engine.stats().device_faults, 1);
+  EXPECT_EQ(h.run(request_of({1}, 5)).last.finish_reason, FinishReason::kLength);
+  EXPECT_TRUE(h.engine.stats().healthy);
+}
+
 TEST(Adapters, BadOnesAreRefusedAndTheEngineGoesOn) {
   Harness h;
   h.expects_errors = true;

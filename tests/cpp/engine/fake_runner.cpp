@@ -8,7 +8,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "engine/page_pool.h"
 #include "engine/toy_model.h"
 
 namespace vdcores {
@@ -24,8 +23,12 @@ void expect(bool holds, std::source_location where = std::source_location::curre
 FakeRunner::FakeRunner(RunnerLimits limits)
     : limits_(std::move(limits)),
       kv_(static_cast<size_t>(limits_.pages) * kPageTokens),
+      blocks_(limits_.max_sequences),
+      block_copies_(limits_.block_copies + 1),
       penalties_(limits_.max_sequences),
-      adapter_slots_(limits_.adapter_slots) {}
+      adapter_slots_(limits_.adapter_slots) {
+  for (const WindowPool& pool : limits_.windows) window_kv_.emplace_back(pool.pages * kPageTokens);
+}
 
 void FakeRunner::submit(const Step& step) {
   if (std::exchange(fault_next_submit, false)) {
@@ -46,7 +49,11 @@ void FakeRunner::submit(const Step& step) {
                             {part.pages.begin(), part.pages.end()},
                             {part.history.begin(), part.history.end()},
                             part.rows(),
-                            part.sampling->top_logprobs});
+                            part.sampling->top_logprobs,
+                            part.sampling->prompt_logprobs.value_or(0),
+                            {part.scored_tokens.begin(), part.scored_tokens.end()}});
+    for (const auto pages : part.window_pages)
+      queued.parts.back().window_pages.emplace_back(pages.begin(), pages.end());
     highest_page = std::max(highest_page, std::ranges::max(part.pages));
     samples += part.sampled_rows;
     shape.rows += part.rows();
@@ -67,6 +74,11 @@ void FakeRunner::check_part(const StepSequence& part) const {
   expect(part.tokens.empty() == (part.previous_sample != kNone));
   expect(std::ssize(part.pages) == pages_for(end));
   expect(std::ranges::all_of(part.pages, [&](PageId page) { return page > 0 && page < limits_.pages; }));
+  expect(std::ranges::equal(part.window_pages, limits_.windows, [&](auto pages, const WindowPool& pool) {
+    return std::ssize(pages) == pages_for(end) - first_page_in_window(pool.window, part.position) &&
+           std::ranges::min(pages) > 0;
+  }));
+  expect(std::ssize(part.scored_tokens) <= part.sampled_rows);
   expect(part.slot >= 0 && part.slot < limits_.max_sequences);
   expect(!part.slot_is_new || std::ssize(part.history) == end);
   expect(part.adapter_slot == kNone || adapter_slots_.at(part.adapter_slot).polls_left == 0);
@@ -106,21 +118,49 @@ std::span<const Sample> FakeRunner::collect() {
   sampled_contexts_.clear();
   if (std::exchange(fault_next_collect, false)) {
     queue_.clear();
-    std::ranges::fill(kv_, 0xBAD);
+    for (auto* state : {&kv_, &blocks_, &block_copies_}) std::ranges::fill(*state, 0xBAD);
+    for (auto& state : window_kv_) std::ranges::fill(state, 0xBAD);
     throw DeviceError("SM 3 waited too long");
   }
   std::span<const uint32_t> masks = step.masks;
+  for (const Part& part : step.parts) {
+    const StepSequence& fields = part.fields;
+    if (fields.position == 0) blocks_.at(fields.slot) = 0;
+    if (fields.copy_to_restore != kNone) blocks_.at(fields.slot) = block_copies_.at(fields.copy_to_restore);
+  }
   for (const Part& part : step.parts) run(part, previous, masks);
+  for (const Part& part : step.parts)
+    if (part.fields.copy_to_save != kNone)
+      block_copies_.at(part.fields.copy_to_save) = blocks_.at(part.fields.slot);
   expect(masks.empty());
   if (!step.keeps_logits) sampled_contexts_.clear();
   return samples_;
 }
 
+uint64_t& FakeRunner::entry(const Part& part, int position) {
+  return kv_.at(part.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+}
+
+void FakeRunner::run_other_state(const Part& part, int position, uint64_t context_before) {
+  if (limits_.has_blocks) {
+    const uint64_t context = toy::mix(context_before, entry(part, position));
+    expect(std::exchange(blocks_.at(part.fields.slot), context) == context_before);
+  }
+  for (size_t pool = 0; pool < limits_.windows.size(); ++pool) {
+    const int window = limits_.windows[pool].window,
+              first = first_page_in_window(window, part.fields.position);
+    const auto in_window = [&](int at) -> uint64_t& {
+      return window_kv_[pool].at(part.window_pages[pool].at(at / kPageTokens - first) * kPageTokens +
+                                 at % kPageTokens);
+    };
+    in_window(position) = entry(part, position);
+    for (int at = std::max(0, position + 1 - window); at < position; ++at)
+      expect(in_window(at) == entry(part, at));
+  }
+}
+
 void FakeRunner::run(const Part& part, std::span<const Sample> previous, std::span<const uint32_t>& masks) {
   const StepSequence& fields = part.fields;
-  const auto entry = [&](int position) -> uint64_t& {
-    return kv_.at(part.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
-  };
   expect(fields.previous_sample < std::ssize(previous));
   if (fields.adapter_slot != kNone) {
     const std::scoped_lock lock(mutex_);
@@ -135,16 +175,23 @@ void FakeRunner::run(const Part& part, std::span<const Sample> previous, std::sp
   masks = masks.subspan(mask.size());
 
   uint64_t context = 0;
-  for (int position = 0; position < fields.position; ++position) context = toy::mix(context, entry(position));
+  for (int position = 0; position < fields.position; ++position)
+    context = toy::mix(context, entry(part, position));
   for (int row = 0; row < part.rows; ++row) {
     const Token token = part.tokens.empty() ? previous[fields.previous_sample].token : part.tokens[row];
-    context = toy::mix(context, entry(fields.position + row) = toy::kv_entry(context, weights, token));
-    if (row < part.rows - fields.sampled_rows) continue;
+    const uint64_t written = entry(part, fields.position + row) = toy::kv_entry(context, weights, token);
+    run_other_state(part, fields.position + row, context);
+    context = toy::mix(context, written);
+    const int index = row - (part.rows - fields.sampled_rows);
+    if (index < 0) continue;
+    const bool is_scored = index < std::ssize(part.scored_tokens);
     Sample& sample = samples_.emplace_back();
-    sample.token = toy::draw(context, penalties, fields.seed, fields.draw, mask);
+    sample.token =
+        is_scored ? part.scored_tokens[index] : toy::draw(context, penalties, fields.seed, fields.draw, mask);
     sample.logprob = -toy::logit(context, sample.token);
-    for (Token top = 0; top < part.top_logprobs; ++top) sample.top.at(top) = {top, -toy::logit(context, top)};
-    penalties = toy::mix(penalties, sample.token);
+    for (Token top = 0; top < (is_scored ? part.prompt_logprobs : part.top_logprobs); ++top)
+      sample.top.at(top) = {top, -toy::logit(context, top)};
+    if (!is_scored) penalties = toy::mix(penalties, sample.token);
     sampled_contexts_.push_back(context);
   }
 }
@@ -172,8 +219,8 @@ void FakeRunner::begin_load(AdapterHandle adapter, int slot) {
 bool FakeRunner::is_loaded(int slot) {
   AdapterSlot& state = adapter_slots_.at(slot);
   if (state.polls_left > 0 && --state.polls_left > 0) return false;
-  if (state.folder != kUnreadableFolder) return true;
-  state = {};
+  if (state.folder != kUnreadableFolder && state.folder != kFaultingFolder) return true;
+  if (std::exchange(state, {}).folder == kFaultingFolder) throw DeviceError("cannot copy memory");
   throw InputError("adapter_model.safetensors was cut short");
 }
 

@@ -11,7 +11,8 @@
 namespace vdcores {
 
 /// Runs the toy model through real pages, each step as late as it may: when it is collected. A breach of
-/// `Runner`'s contract fails the test.
+/// `Runner`'s contract fails the test. Windows and blocks hold what the whole pages imply, and every row
+/// checks that they do.
 class FakeRunner final : public Runner {
  public:
   struct StepShape {
@@ -21,9 +22,10 @@ class FakeRunner final : public Runner {
     int steps_ahead = 0;  ///< In flight when it was submitted.
   };
 
-  /// An adapter's folder is any string, but these two fail.
+  /// An adapter's folder is any string, but these fail.
   static constexpr const char* kUnsupportedFolder = "unsupported";
   static constexpr const char* kUnreadableFolder = "unreadable";
+  static constexpr const char* kFaultingFolder = "faulting";
 
   explicit FakeRunner(RunnerLimits limits);
 
@@ -57,6 +59,9 @@ class FakeRunner final : public Runner {
     std::vector<Token> history;
     int rows = 0;
     int top_logprobs = 0;
+    int prompt_logprobs = 0;
+    std::vector<Token> scored_tokens;
+    std::vector<std::vector<PageId>> window_pages;
   };
   struct QueuedStep {
     std::vector<Part> parts;
@@ -73,10 +78,14 @@ class FakeRunner final : public Runner {
   void check_part(const StepSequence& part) const;
   void check_writes_are_private(const QueuedStep& step) const;
   bool is_in_flight(int adapter_slot) const;
+  void run_other_state(const Part& part, int position, uint64_t context_before);
+  uint64_t& entry(const Part& part, int position);
   void run(const Part& part, std::span<const Sample> previous, std::span<const uint32_t>& masks);
 
   RunnerLimits limits_;
   std::vector<uint64_t> kv_;
+  std::vector<std::vector<uint64_t>> window_kv_;
+  std::vector<uint64_t> blocks_, block_copies_;
   std::vector<uint64_t> penalties_;
   std::vector<AdapterSlot> adapter_slots_;
   std::deque<QueuedStep> queue_;

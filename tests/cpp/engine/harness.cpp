@@ -12,7 +12,11 @@ Engine fake_engine(const Sizes& sizes, const EngineOptions& options, FakeRunner*
                                                 .adapter_slots = sizes.adapter_slots,
                                                 .device = "fake",
                                                 .max_rows_while_decoding = sizes.max_rows_while_decoding,
-                                                .max_idle_pages = sizes.max_idle_pages});
+                                                .max_idle_pages = sizes.max_idle_pages,
+                                                .windows = sizes.windows,
+                                                .keeps_every_position = sizes.keeps_every_position,
+                                                .has_blocks = sizes.has_blocks,
+                                                .block_copies = sizes.block_copies});
   runner = owned.get();
   return EngineCore::wrap(
       std::make_unique<EngineCore>(std::move(owned), toy::kVocab, std::vector{toy::kEos}, options));
@@ -33,6 +37,7 @@ RequestId Harness::add(Request request) {
   const RequestId id = engine.add(request);  // A copy, so that the reference has a mask of its own.
   EXPECT_FALSE(replies.contains(id));
   replies[id].expected = toy::reply_to(request, folders_[request.adapter]);
+  replies[id].expected_scores = toy::scores_of(request, folders_[request.adapter]);
   return id;
 }
 
@@ -42,6 +47,10 @@ void Harness::step(int count) {
     for (Output& output : engine.step()) {
       Reply& reply = replies.at(output.request_id);
       ASSERT_FALSE(reply.last.finish_reason) << "an output came after the end";
+      if (!output.prompt_logprobs.empty()) {
+        ASSERT_TRUE(reply.tokens.empty()) << "scores came after the first output";
+        reply.scores = output.prompt_logprobs;
+      }
       if (output.token) {
         ASSERT_EQ(*output.token, reply.expected.at(reply.tokens.size())) << "request " << output.request_id;
         reply.tokens.push_back(*output.token);
@@ -62,11 +71,15 @@ void Harness::finish() {
       ASSERT_TRUE(expects_errors) << reply.last.error;
     } else if (reply.last.finish_reason != FinishReason::kCancelled) {
       ASSERT_EQ(reply.tokens, reply.expected) << "request " << id;
+      ASSERT_TRUE(std::ranges::equal(reply.scores, reply.expected_scores, {}, &PromptLogprob::logprob))
+          << "request " << id;
     }
   }
   const EngineStats stats = engine.stats();
   EXPECT_EQ(stats.running + stats.waiting + stats.pages_used, 0);
-  EXPECT_EQ(stats.pages_free, runner->limits().pages - 1);
+  int pages = runner->limits().keeps_every_position ? runner->limits().pages - 1 : 0;
+  for (const WindowPool& pool : runner->limits().windows) pages += pool.pages - 1;
+  EXPECT_EQ(stats.pages_free, pages);
 }
 
 const Harness::Reply& Harness::run(Request request) {

@@ -23,12 +23,21 @@ struct Sizes {
   int max_model_len = 1024;
   int adapter_slots = 2;
   int max_idle_pages = 1000;
+  std::vector<WindowPool> windows;
+  bool keeps_every_position = true;
+  bool has_blocks = false;
+  int block_copies = 0;
 };
 
 inline std::vector<Token> random_tokens(int count, uint64_t seed) {
   std::vector<Token> tokens(count);
   for (Token& token : tokens) token = static_cast<Token>((seed = toy::mix(seed, 0)) % toy::kVocab);
   return tokens;
+}
+
+inline std::vector<Token> joined(std::vector<Token> head, const std::vector<Token>& tail) {
+  head.insert(head.end(), tail.begin(), tail.end());
+  return head;
 }
 
 inline Request request_of(std::vector<Token> prompt, int max_tokens, std::string adapter = {}) {
@@ -49,13 +58,16 @@ inline auto refused_with(const std::string& text) {
   return testing::ThrowsMessage<InputError>(testing::HasSubstr(text));
 }
 
-/// An engine on the fake runner. It checks every token against the reply that the request gets alone.
+/// An engine on the fake runner. It checks every token and score against the reply that the request gets
+/// alone.
 class Harness {
  public:
   struct Reply {
     std::vector<Token> expected;
     std::vector<Token> tokens;
     Output last;
+    std::vector<float> expected_scores;
+    std::vector<PromptLogprob> scores;
     int ended_at_step = 0;
   };
 
@@ -79,5 +91,9 @@ class Harness {
  private:
   std::map<std::string, std::string> folders_;
 };
+
+inline int cached_tokens(Harness& h, const std::vector<Token>& prompt, const std::string& adapter = {}) {
+  return h.run(request_of(prompt, 1, adapter)).last.cached_tokens;
+}
 
 }  // namespace vdcores

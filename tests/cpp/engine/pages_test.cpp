@@ -3,15 +3,6 @@
 namespace vdcores {
 namespace {
 
-std::vector<Token> joined(std::vector<Token> head, const std::vector<Token>& tail) {
-  head.insert(head.end(), tail.begin(), tail.end());
-  return head;
-}
-
-int cached_tokens(Harness& h, const std::vector<Token>& prompt, const std::string& adapter = {}) {
-  return h.run(request_of(prompt, 1, adapter)).last.cached_tokens;
-}
-
 TEST(Pages, RequestsThatOverfillThePoolTogetherAllFinish) {
   for (const bool caching : {false, true}) {
     Harness h({.pages = 8}, {.enable_prefix_caching = caching});

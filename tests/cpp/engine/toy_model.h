@@ -52,6 +52,35 @@ inline std::vector<uint64_t> contexts_of(std::span<const Token> tokens, uint64_t
   return contexts;
 }
 
+/// The log-probabilities of the prompt, if the request asks for them.
+inline std::vector<float> scores_of(const Request& request, const std::string& adapter_folder) {
+  const std::vector<Token>& prompt = request.prompt_token_ids;
+  const std::vector<uint64_t> contexts = contexts_of(prompt, weights_of(adapter_folder));
+  std::vector<float> scores;
+  for (size_t i = 1; request.sampling.prompt_logprobs && i < prompt.size(); ++i)
+    scores.push_back(-logit(contexts[i - 1], prompt[i]));
+  return scores;
+}
+
+/// Whether the options bar `token` after `reply`.
+inline bool is_barred(const Request& request, const std::vector<Token>& reply, Token token) {
+  const SamplingParams& sampling = request.sampling;
+  const auto is_in = [&](const std::vector<Token>& list) { return std::ranges::count(list, token) > 0; };
+  const auto ends_with_one_of = [&](std::vector<Token> text, const std::vector<std::vector<Token>>& words) {
+    text.insert(text.end(), reply.begin(), reply.end());
+    text.push_back(token);
+    return std::ranges::any_of(words, [&](const std::vector<Token>& word) {
+      return word.size() <= text.size() && std::equal(word.rbegin(), word.rend(), text.rbegin());
+    });
+  };
+  return (sampling.allowed_token_ids && !is_in(*sampling.allowed_token_ids)) ||
+         (std::ssize(reply) < sampling.min_tokens && (token == kEos || is_in(sampling.stop_token_ids))) ||
+         (reply.empty() && is_in(sampling.begin_suppress_tokens)) ||
+         (!sampling.bad_words.empty() && ends_with_one_of({}, sampling.bad_words)) ||
+         (!sampling.bad_words_ids.empty() &&
+          ends_with_one_of(request.prompt_token_ids, sampling.bad_words_ids));
+}
+
 /// The reply to a request that runs alone, with no pages and no steps.
 inline std::vector<Token> reply_to(const Request& request, const std::string& adapter_folder) {
   const SamplingParams& sampling = request.sampling;
@@ -64,8 +93,10 @@ inline std::vector<Token> reply_to(const Request& request, const std::string& ad
   std::ranges::for_each(request.prompt_token_ids, feed);
   std::vector<Token> reply;
   for (int index = 0; index < sampling.max_tokens.value(); ++index) {
-    std::vector<uint32_t> mask(request.token_mask ? mask_words(kVocab) : 0);
+    std::vector<uint32_t> mask(mask_words(kVocab), request.token_mask ? 0 : ~0U);
     if (request.token_mask) request.token_mask(std::span(reply).last(reply.empty() ? 0 : 1), mask);
+    for (Token token = 0; token < kVocab; ++token)
+      if (is_barred(request, reply, token)) mask[token / 32] &= ~(1U << token % 32);
     const Token token = draw(context, penalties, sampling.seed.value(), index, mask);
     reply.push_back(token);
     if ((token == kEos && !sampling.ignore_eos) || std::ranges::count(sampling.stop_token_ids, token) > 0)

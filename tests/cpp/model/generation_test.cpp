@@ -94,6 +94,15 @@ TEST_P(Generation, PreemptedSequencesAreRecomputed) {
   expect_greedy({.layers = 1}, {.kv_cache_tokens = 80}, {14, 30, 15}, 8);
 }
 
+// The pool holds half of one prompt, so every page is used again and again.
+TEST_P(Generation, AWindowFreesThePagesBehindIt) {
+  expect_greedy({.layers = 1, .window = 20}, {.kv_cache_tokens = 80}, {150, 30, 70}, 20);
+}
+
+TEST_P(Generation, LayersWithAndWithoutAWindowHavePoolsOfTheirOwn) {
+  expect_greedy({.window = 20}, {.max_num_seqs = 2, .max_num_batched_tokens = 16}, {400, 30}, 4);
+}
+
 VD_TEST_ON_EVERY_DEVICE(Generation);
 
 }  // namespace

@@ -279,6 +279,31 @@ TEST_P(Sampling, ASeededRowIgnoresItsNeighboursPlaceAndBatch) {
   }
 }
 
+TEST_P(Sampling, AScoredTokenGetsItsLogitAndRankBesideAnyDraw) {
+  constexpr int kVocab = 4501, kDrawable = 4400;
+  open_sampler(kVocab, 8, kDrawable);
+  const std::vector<float> logits = normal_logits(kVocab, 2, 1, 0.125F);  // with many ties
+  const auto drawable = std::span(logits).first(kDrawable);
+  const auto best = static_cast<Token>(std::ranges::max_element(drawable) - drawable.begin());
+  const std::vector<Token> tokens = {0, 2047, 2048, best, kVocab - 1};
+  for (int row = 0; row < 6; ++row)
+    backend_->upload(logits_.get() + layout_.offset(row, 0), logits.data(), kVocab * int64_t{sizeof(float)});
+
+  for (const float top_p : {1.F, 0.5F}) {
+    const SamplingParams params{.top_p = top_p, .logit_bias = {{7, 100}}, .prompt_logprobs = 2};
+    sampler_->prepare({{{.sampled_rows = 6, .scored_tokens = tokens, .sampling = &params}}});
+    sampler_->launch({}, outcomes_.get());
+    backend_->wait();
+    for (int row = 0; const Token token : tokens) {
+      const Sample sample = Sampler::read(outcomes_.get(), row++, 0);
+      EXPECT_EQ(sample.logprob, logits[token]);
+      EXPECT_EQ(sample.rank, 1 + std::ranges::count_if(drawable, [&](float x) { return x > logits[token]; }));
+      EXPECT_EQ(sample.top[0].token, best);
+    }
+    EXPECT_EQ(Sampler::read(outcomes_.get(), 5, 0).token, 7);
+  }
+}
+
 VD_TEST_ON_EVERY_DEVICE(Sampling);
 
 TEST(SamplingPrograms, EveryOneFitsTheLargestAndTheSmallestCard) {

@@ -11,7 +11,7 @@ inline Program compile_shape(const char* shape, const char* machine, const Progr
   const ProgramFacts facts{.config = config,
                            .tensors = {config, 256, 8},
                            .machine = Machine::named(machine),
-                           .pages = 8,
+                           .state = {.pages = 8},
                            .drawable_tokens = config.vocab,
                            .lora_tiles = 128};
   return compile_step(facts, key).program;
