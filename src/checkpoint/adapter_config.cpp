@@ -41,6 +41,12 @@ void refuse_other_computations(const JsonValue& json) {
   }
 }
 
+#ifdef __GLIBCXX__  // its usual matcher backtracks, and takes hours over a name with "(.*)*x"
+constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
+#else
+constexpr auto kSyntax = std::regex::ECMAScript;
+#endif
+
 /// One of Python's regular expressions, as far as std::regex reads it alike. `place` is blamed if it does
 /// not.
 std::regex pattern_of(const JsonValue& place, const std::string& text) {
@@ -49,10 +55,11 @@ std::regex pattern_of(const JsonValue& place, const std::string& text) {
   if (std::regex_search(text, std::regex(R"(\\[AZzaNU])")))  // std::regex would take them for letters
     place.reject("its regular expression has an escape that only Python knows; write ^ and $ for the ends");
   try {
-    return std::regex(text);
+    return std::regex(text, kSyntax);
   } catch (const std::regex_error&) {
     place.reject(
-        "its regular expression cannot be read; flags, named groups and lookbehind are not supported");
+        "its regular expression cannot be read; flags, named groups, back-references and lookbehind are not "
+        "supported");
   }
 }
 

@@ -66,6 +66,7 @@ class Scheduler {
     size_t running = 0;
   };
 
+  // In admission.cpp.
   bool reserve_next_pages();
   void preempt();
   void admit();
@@ -73,6 +74,7 @@ class Scheduler {
   bool prefix_is_being_computed(Sequence& sequence) const;
   [[nodiscard]] bool still_lacks_pages(const Sequence& sequence) const;
   bool start(Sequence& sequence);
+
   void plan_prefills(Step& step, Batch& batch);
   void append(Sequence& sequence, int rows, Step& step, Batch& batch);
 

@@ -34,6 +34,18 @@ TEST(Adapters, ASlowLoadStallsNobody) {
   h.finish();
 }
 
+TEST(Adapters, ALongQueueForASlowLoadStallsNobody) {
+  Harness h;
+  h.runner->polls_per_load = 30 * kMaxNumSeqs;
+  h.load_adapter("a", "a");
+  for (int i = 0; i < 10 * kMaxNumSeqs; ++i) h.add(request_of({1}, 1, "a"));
+  const RequestId base = h.add(request_of({1}, 50));
+  h.step(20);
+  EXPECT_EQ(h.replies[base].tokens.size(), 20);
+  EXPECT_EQ(h.engine.stats().running, 1);  // The load would have ended if each step polled for each request.
+  h.finish();
+}
+
 TEST(Adapters, AQueueForSlotsDoesNotHoldUpTheBaseModel) {
   Harness h({.adapter_slots = 1});
   for (const char* name : {"running", "waiting"}) h.load_adapter(name, name);

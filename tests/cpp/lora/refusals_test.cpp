@@ -86,6 +86,10 @@ TEST_F(AdapterRefusals, TensorsThatPeftWouldSkip) {
               HasSubstr("model.layers.1.self_attn.k_proj, but exclude_modules"));
   EXPECT_EQ(refusal_with(R"("target_modules": "model.*_proj", "exclude_modules": "up_proj")"), "");
   EXPECT_THAT(refusal_with(R"("target_modules": ".*self_attn.*")"), HasSubstr("_proj, but target_modules"));
+  EXPECT_EQ(refusal_with(R"js("target_modules": "^(?!.*visual).*?(?:\\bmlp|attn)\\.\\w{1,}_(proj)")js"), "");
+  EXPECT_THAT(refusal_with(R"("target_modules": "(.*)*x")"), HasSubstr("_proj, but target_modules"));
+  EXPECT_THAT(refusal_with(R"("target_modules": "^(?!.*mlp).*")"),
+              HasSubstr("mlp.down_proj, but target_modules"));
   EXPECT_THAT(refusal_with(R"("target_modules": null)"), HasSubstr("_proj, but target_modules"));
   EXPECT_THAT(refusal_with(R"("exclude_modules": ".*1.mlp.up.*")"),
               HasSubstr("model.layers.1.mlp.up_proj, but exclude_modules"));
