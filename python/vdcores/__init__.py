@@ -1,11 +1,32 @@
 """Language models on virtual decoupled cores. See docs/python.md."""
 
-from vdcores._core import DeviceError, InputError
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from vdcores.kernels import offer_nvrtc
-from vdcores.llm import LLM, AsyncLLM
-from vdcores.outputs import CompletionOutput, Delta, RequestOutput
-from vdcores.params import SamplingParams
-from vdcores.reply import Reply, ToolCall
+
+if TYPE_CHECKING:
+    from vdcores._core import DeviceError, InputError
+    from vdcores.inputs import LoRARequest, TextPrompt, TokensPrompt
+    from vdcores.llm import LLM, AsyncLLM
+    from vdcores.llm_engine import EngineArgs, LLMEngine
+    from vdcores.logprobs import Logprob
+    from vdcores.outputs import CompletionOutput, Delta, RequestOutput
+    from vdcores.params import SamplingParams, StructuredOutputsParams
+    from vdcores.reply import Piece, Reply, ToolCall
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, so that the command is ready for Ctrl-C before anything slow happens."""
+        homes = ("_core", "reply", "outputs", "params", "inputs", "logprobs", "llm", "llm_engine")
+        for home in homes if name in __all__ else ():
+            if hasattr(module := import_module(f"vdcores.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module 'vdcores' has no attribute '{name}'")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "LLM",
@@ -13,10 +34,18 @@ __all__ = [
     "CompletionOutput",
     "Delta",
     "DeviceError",
+    "EngineArgs",
     "InputError",
+    "LLMEngine",
+    "LoRARequest",
+    "Logprob",
+    "Piece",
     "Reply",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
 ]
 

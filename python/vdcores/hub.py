@@ -15,19 +15,25 @@ _SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     _INDEX,
 ]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 
 
-def resolve_model(model: str | Path) -> Path:
+def resolve_model(model: str | Path, revision: str | None = None) -> Path:
     """The folder of `model`: a path, or a hub id with an optional `@revision`.
 
     A bare word may be the name of a shape, and is left for the engine to judge.
     """
     if folder := _local(model):
         return folder
+    if revision and "@" in str(model):
+        raise InputError(f"revision: {model} names one already")
+    model = f"{model}@{revision}" if revision else model
     # Repositories often hold their weights twice, so the index decides which files to fetch.
     folder = _download(str(model), _SMALL_FILES)
     shards = read_config(folder / _INDEX).get("weight_map", {})
@@ -36,6 +42,13 @@ def resolve_model(model: str | Path) -> Path:
         folder = _download(str(model), weights)
     if not shards and not (folder / weights[0]).exists():
         raise InputError(f"{model} has no model.safetensors; .bin and .gguf files are not read")
+    return folder
+
+
+def resolve_tokenizer(model: str | Path) -> Path:
+    folder = _local(model) or _download(str(model), _SMALL_FILES)
+    if not (folder / "tokenizer.json").exists():
+        raise InputError(f"tokenizer: {model} has no tokenizer.json")
     return folder
 
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib.util import find_spec
-
-from tqdm import tqdm
+from typing import NoReturn
 
 
 def offer_nvrtc() -> None:
@@ -20,10 +19,12 @@ def offer_nvrtc() -> None:
 @contextmanager
 def compile_progress() -> Iterator[Callable[[int, int], None]]:
     """Shows nothing unless something is compiled; then a line, and on a terminal a bar."""
+    from tqdm import tqdm  # not while the command starts
+
     with ExitStack() as stack:
 
         @cache
-        def bar(total: int) -> "tqdm[None]":
+        def bar(total: int) -> "tqdm[NoReturn]":
             tqdm.write(f"Compiling {total} GPU kernels. Later starts take them from the cache.", sys.stderr)
             return stack.enter_context(tqdm(desc="Compiling", total=total, leave=False, disable=None))
 

@@ -1,43 +1,28 @@
-"""A loaded checkpoint: the engine, and what turns prompts into its requests and back."""
+"""A loaded checkpoint: the engine, and the requests that are in it."""
 
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
 from vdcores import _core
 from vdcores._core import DeviceError, InputError
-from vdcores.hub import resolve_adapter, resolve_model
+from vdcores.assembler import Assembler
+from vdcores.generation_config import GenerationConfig
+from vdcores.hub import resolve_adapter, resolve_model, resolve_tokenizer
 from vdcores.kernels import compile_progress
-from vdcores.outputs import Assembler, CompletionOutput, Delta, RequestOutput
-from vdcores.params import (
-    SamplingParams,
-    check_token_ids,
-    engine_options,
-    read_defaults,
-    with_defaults,
-)
-from vdcores.reply import THINK_CLOSE, THINK_OPEN, ReplyFormat, ReplyParser, ToolFormat
-from vdcores.template import ChatTemplate, Json
-from vdcores.tokenizer import Detokenizer, StopStrings, Tokenizer
-from vdcores.tools import ToolChoice, choose_tools
+from vdcores.options import check_model_options
+from vdcores.outputs import CompletionOutput, Delta, RequestOutput
+from vdcores.preparation import Preparer, Request
+from vdcores.terminal import notice
 
-if TYPE_CHECKING:
-    from vdcores.grammar import Grammar, GrammarCompiler
-
-Prompt = str | Sequence[int]
+__all__ = ["Job", "LateInputError", "Model", "Request", "load_engine", "notice"]
 
 
 class LateInputError(InputError):
     """The request was accepted, and then something that had been loaded for it proved bad."""
-
-
-def notice(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)
 
 
 def load_engine(folder: Path, **options: Any) -> _core.Engine:
@@ -54,158 +39,63 @@ def load_engine(folder: Path, **options: Any) -> _core.Engine:
         )
 
 
-@dataclass(frozen=True)
-class Request:
-    """A request whose slow work (template, tokenizer, grammar) is done."""
-
-    prompt_token_ids: list[int]
-    params: SamplingParams
-    adapter: str | None
-    expected: ReplyFormat | None = None  # None when the text continues the prompt
-    grammar: "Grammar | None" = None
-
-
 @dataclass(eq=False)
 class Job:
     """A request in the engine. `listener` gets each delta, or the error that ends it."""
 
     result: RequestOutput
     listener: Callable[[Delta | Exception], None]
-    grammar: "Grammar | None" = None
+    request: Request | None = None
     choices: dict[int, Assembler] = field(default_factory=dict)  # the running ones, by engine id
+    early: list[_core.Output] | None = None  # of other choices, while the first still scores the prompt
 
 
-class Model:
+class Model(Preparer):
     """Requests may be prepared on any thread. `start`, `cancel` and `deliver` must take turns."""
 
-    def __init__(
-        self,
-        model: str | Path,
-        *,
-        adapters: Mapping[str, str | Path] | None = None,
-        chat_template: str | Path | None = None,
-        **options: Any,
-    ) -> None:
-        if not isinstance(adapters, Mapping | None):
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        options = check_model_options(options)
+        adapters = options.pop("adapters", {})
+        if not isinstance(adapters, Mapping):
             raise InputError("adapters must map names to folders or hub ids")
-        self.folder = resolve_model(model)
-        path = self.folder / "tokenizer.json"
-        self._tokenizer = Tokenizer(path) if path.exists() else None
-        self.template = ChatTemplate(self.folder, Path(chat_template) if chat_template else None)
-        self._defaults = read_defaults(self.folder)
+        self.folder = resolve_model(model, options.pop("revision", None))
+        has_defaults = options.pop("generation_config", "auto") == "auto"
+        tokenizer = options.pop("tokenizer", str(model))
+        super().__init__(
+            self.folder if tokenizer == str(model) else resolve_tokenizer(tokenizer),
+            GenerationConfig.read(
+                self.folder if has_defaults else None, options.pop("override_generation_config", None)
+            ),
+            options.pop("chat_template", None),
+            options.pop("default_chat_template_kwargs", {}),
+            options.pop("seed", None),
+        )
         self._jobs: dict[int, Job] = {}
-        size = self._tokenizer.size if self._tokenizer else 0
+        size = self.tokenizer.size if self.has_tokenizer else 0
         options.setdefault("enable_lora", bool(adapters))
         self.engine = load_engine(self.folder, tokenizer_size=size, **options)
         self.info = self.engine.info
         if not self.folder.is_dir():
             notice(f"{model} is a shape with random weights, so its replies mean nothing.")
-        for name, adapter in (adapters or {}).items():
+        for name, adapter in adapters.items():
             self.load_adapter(name, adapter)
-
-    @property
-    def has_tokenizer(self) -> bool:
-        return self._tokenizer is not None
 
     @property
     def idle(self) -> bool:
         return not self._jobs
 
-    @property
-    def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise InputError(f"{self.folder} has no tokenizer.json, so it takes only token ids")
-        return self._tokenizer
-
-    @cached_property
-    def grammars(self) -> "GrammarCompiler":
-        from vdcores.grammar import GrammarCompiler  # takes a second on a large vocabulary
-
-        return GrammarCompiler(self.tokenizer, self.info.vocab_size, self.info.eos_token_ids)
-
     def load_adapter(self, name: str, adapter: str | Path) -> None:
         self.engine.load_adapter(name, str(resolve_adapter(adapter)))
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        self.tokenizer.refuse_huge(text, self.info.max_model_len)
-        return self.tokenizer.encode(text, add_special_tokens)
-
-    def check_tokens(self, name: str, tokens: object) -> list[int]:
-        if isinstance(tokens, Sized) and len(tokens) > (limit := self.info.max_model_len):
-            raise InputError(f"{name} is too long: {len(tokens)} tokens, and max_model_len is {limit}")
-        return check_token_ids(name, tokens)
-
-    def prepare(self, prompt: Prompt, params: SamplingParams, adapter: str | None) -> Request:
-        if isinstance(prompt, str) and not prompt:  # the engine would see a BOS token
-            raise InputError("the prompt is empty")
-        ids = self.encode(prompt) if isinstance(prompt, str) else self.check_tokens("prompt", prompt)
-        return self._request(ids, params, adapter, None, ToolChoice())
-
-    def prepare_chat(
-        self,
-        messages: Sequence[Json],
-        params: SamplingParams,
-        adapter: str | None,
-        *,
-        tools: Sequence[Json] | None = None,
-        tool_choice: str | Json = "auto",
-        parallel_tool_calls: bool = True,
-        chat_template_kwargs: Json | None = None,
-    ) -> Request:
-        choice = choose_tools(tools, tool_choice, parallel_tool_calls)
-        text = self.template.render(messages, tools, chat_template_kwargs)
-        thinks = THINK_CLOSE in self.tokenizer.added
-        ending = text[-64:].rstrip()
-        expected = ReplyFormat(
-            may_think=thinks and not ending.endswith(THINK_CLOSE),
-            starts_thinking=thinks and ending.endswith(THINK_OPEN),
-            tool_format=ToolFormat.of_template(self.template.source(bool(tools))),
-            tool_names=choice.functions.keys(),
-        )
-        ids = self.encode(text, add_special_tokens=False)  # the template writes them
-        return self._request(ids, params, adapter, expected, choice)
-
-    def _request(
-        self,
-        ids: list[int],
-        params: SamplingParams,
-        adapter: str | None,
-        expected: ReplyFormat | None,
-        tools: ToolChoice,
-    ) -> Request:
-        if not isinstance(adapter, str | None):
-            raise InputError(f"adapter must be the name of a loaded adapter, not {adapter!r:.100}")
-        params = with_defaults(params, self._defaults)
-        if params.stop and not self.has_tokenizer:
-            raise InputError(f"stop needs a tokenizer, and {self.folder} has no tokenizer.json")
-        if params.json_schema is None and not tools.offered:
-            return Request(ids, params, adapter, expected)
-        if params.ignore_eos:
-            raise InputError("ignore_eos cannot be combined with a schema or tools")
-        if (params.stop or params.stop_token_ids) and (params.json_schema is not None or tools.required):
-            raise InputError("stop and stop_token_ids would cut short a schema's JSON or a required call")
-        grammar = self.grammars.compile(params.json_schema, tools, expected or ReplyFormat())
-        params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *grammar.end_tokens])
-        return Request(ids, params, adapter, expected, grammar)
-
     def start(self, request: Request, listener: Callable[[Delta | Exception], None]) -> Job:
-        job = Job(RequestOutput(request.prompt_token_ids), listener, request.grammar)
-        context = () if request.expected else request.prompt_token_ids
+        job = Job(RequestOutput(request.prompt_token_ids, prompt=request.prompt), listener, request)
+        job.early = None if request.params.prompt_logprobs is None else []
         try:
             for index in range(request.params.n):
-                engine_id = self.engine.add(
-                    request.prompt_token_ids,
-                    adapter=request.adapter or "",
-                    token_mask=request.grammar.mask() if request.grammar else None,
-                    **engine_options(request.params, index),
-                )
-                job.result.outputs.append(CompletionOutput(index))
-                job.choices[engine_id] = Assembler(
-                    job.result.outputs[index],
-                    Detokenizer(self.tokenizer, context) if self.has_tokenizer else None,
-                    StopStrings(request.params.stop or ()),
-                    ReplyParser(request.expected or ReplyFormat()),
-                )
+                assembler = Assembler(CompletionOutput(index), request.plan, request.prompt_token_ids)
+                engine_id = self.engine.add(request.prompt_token_ids, **request.options_of(index))
+                job.result.outputs.append(assembler.output)
+                job.choices[engine_id] = assembler
                 self._jobs[engine_id] = job
         except BaseException:
             self.cancel(job)
@@ -220,16 +110,29 @@ class Model:
         for output in outputs:
             if not (job := self._jobs.get(output.request_id)):
                 continue
-            if output.token is None:
+            if output.token is None and output.finish_reason != "length":
                 error = DeviceError(output.error) if output.device_fault else LateInputError(output.error)
-                self._fail(job, (job.grammar and job.grammar.failure) or error)
-                continue
-            delta = job.choices[output.request_id].push(output.token, output)
-            if delta.index == 0:
-                job.result.num_cached_tokens = output.cached_tokens
-            if delta.finish_reason:
-                self._drop(job, output.request_id)
-            job.listener(delta)
+                grammar = job.request and job.request.grammar
+                self._fail(job, (grammar and grammar.failure) or error)
+            elif job.early is None:
+                self._pass_on(job, output)
+            elif job.choices[output.request_id].output.index:
+                job.early.append(output)
+            else:
+                job.result.prompt_scores, job.result.prompt_ranks = (
+                    output.prompt_logprobs,
+                    output.prompt_ranks,
+                )
+                early, job.early = job.early, None
+                self.deliver([output, *early])
+
+    def _pass_on(self, job: Job, output: _core.Output) -> None:
+        delta = job.choices[output.request_id].push(output)
+        if delta.index == 0:
+            job.result.num_cached_tokens = output.cached_tokens
+        if delta.finish_reason:
+            self._drop(job, output.request_id)
+        job.listener(delta)
 
     def fail_all(self, error: Exception) -> None:
         for job in set(self._jobs.values()):
@@ -242,5 +145,6 @@ class Model:
 
     def _drop(self, job: Job, engine_id: int) -> None:
         self.engine.cancel(engine_id)
-        del job.choices[engine_id]
+        job.choices.pop(engine_id).publish()
+        job.result.finished = not job.choices
         self._jobs.pop(engine_id, None)

@@ -1,52 +1,20 @@
-"""A request's options. Their types are checked here, and their ranges by the engine."""
+"""A request's options. Their types are checked here, and most of their ranges by the engine."""
 
-from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
-from numbers import Integral, Real
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from vdcores._core import MAX_TOP_LOGPROBS, InputError
-from vdcores.files import read_config
+from vdcores.checks import Flag, Integer, Number, Text, at_most, checked_as, integer, validate_fields
+from vdcores.files import parse_object, without_nulls
 
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_LISTED_TOKENS = 300  # the engine's limit for logit_bias
-_CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
-
-def check_integer(name: str, value: object, bits: int = 31) -> int:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise InputError(f"{name} must be an integer, not {value!r:.40}")
-    if int(value).bit_length() > bits:
-        raise InputError(f"{name} is out of range: {value!r:.40}")
-    return int(value)
-
-
-def check_number(name: str, value: Any) -> float:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not abs(value) < 1e38:
-        raise InputError(f"{name} must be a finite number, not {value!r:.40}")
-    return float(value)
-
-
-def check_token_ids(name: str, values: Any) -> list[int]:
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
-        raise InputError(f"{name} must be a list of token ids, not {values!r:.40}")
-    if isinstance(values, list) and set(map(type, values)) == {int}:  # 30 times as fast
-        return values.copy()
-    return [check_integer(f"a token id in {name}", value) for value in values]
-
-
-def _check_stops(value: object) -> list[str]:
-    stops = [value] if isinstance(value, str) else value
-    if not isinstance(stops, list | tuple) or not all(isinstance(s, str) for s in stops):
-        raise InputError("stop must be a string or a list of strings")
-    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-        raise InputError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} letters")
-    return [stop for stop in stops if stop]
+MAX_VOCABULARY = 1 << 20
 
 
 def is_list_of(values: object, *kinds: type) -> bool:
@@ -54,94 +22,119 @@ def is_list_of(values: object, *kinds: type) -> bool:
     return isinstance(values, list | tuple) and any(isinstance(value, kinds) for value in values[:1])
 
 
+def _phrases(limit: int) -> Any:
+    """A string or a list of them. An empty one asks for nothing."""
+    return checked_as(
+        Annotated[
+            list[Annotated[str, Field(strict=True, max_length=MAX_STOP_LENGTH)]],
+            BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+            AfterValidator(lambda phrases: [phrase for phrase in phrases if phrase]),
+            at_most(limit),
+        ]
+    )
+
+
+def _token_ids(limit: int) -> Any:
+    return checked_as(Annotated[list[Integer], Field(fail_fast=True), at_most(limit)])
+
+
+Stops = Annotated[str | Sequence[str], _phrases(MAX_STOPS)]
+_Logprobs = Annotated[int, integer(0, MAX_TOP_LOGPROBS)]
+_Schema = Annotated[Mapping[str, Any], checked_as(dict[str, Any])]
+# The keys of a JSON object are strings.
+_TokenKey = Annotated[Integer, BeforeValidator(lambda k: int(k) if str(k)[:20].isdecimal() else k)]
+_Biases = Annotated[dict[_TokenKey, Number], at_most(MAX_LISTED_TOKENS)]
+
+
+@dataclass
+class StructuredOutputsParams:
+    """What the reply must match. At most one field is set."""
+
+    json: Annotated[str | Mapping[str, Any], checked_as(dict[str, Any])] | None = None
+    regex: Text | None = None
+    choice: Annotated[Sequence[str], checked_as(Annotated[list[Text], Field(fail_fast=True)])] | None = None
+    grammar: Text | None = None
+    json_object: Flag | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.json, str):
+            self.json = parse_object(self.json, "structured_outputs.json", keep_nulls=True)
+        validate_fields(self, "structured_outputs.")
+        self.json_object = self.json_object or None
+        if len(given := without_nulls(vars(self))) > 1:
+            raise InputError(f"structured_outputs takes one constraint, not {' and '.join(given)}")
+        if self.choice == []:
+            raise InputError("structured_outputs.choice is empty")
+
+
+def _as_structured(value: object) -> StructuredOutputsParams | None:
+    members = vars(value) if isinstance(value, StructuredOutputsParams) else value
+    if not isinstance(members, dict):
+        raise InputError(f"structured_outputs must be an object, not {value!r:.40}")
+    members = without_nulls(members)
+    if unknown := members.keys() - {field.name for field in fields(StructuredOutputsParams)}:
+        raise InputError(f"structured_outputs.{min(map(str, unknown)):.60} is not supported")
+    result = StructuredOutputsParams(**members)
+    return result if without_nulls(vars(result)) else None
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. docs/python.md explains each option.
 
-    Temperature, the three filters and the repetition penalty default to the checkpoint's.
+    The length, temperature, three filters and repetition penalty default to the checkpoint's.
     """
 
-    n: int = 1
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    json_schema: Mapping[str, Any] | None = None
-    cache_salt: str | None = None
+    n: Annotated[int, integer(1, MAX_CHOICES)] = 1
+    max_tokens: Annotated[int, integer(0)] | None = None
+    min_tokens: Annotated[int, integer(0)] | None = None
+    temperature: Number | None = None
+    top_k: Integer | None = None
+    top_p: Number | None = None
+    min_p: Number | None = None
+    seed: Annotated[int, integer(1 - 2**64, 2**64 - 1)] | None = None
+    repetition_penalty: Number | None = None
+    presence_penalty: Number | None = 0.0
+    frequency_penalty: Number | None = 0.0
+    logit_bias: Annotated[Mapping[int, float], checked_as(_Biases)] | None = None
+    bad_words: Annotated[Sequence[str], _phrases(MAX_LISTED_TOKENS)] | None = None
+    allowed_token_ids: Annotated[Sequence[int], _token_ids(MAX_VOCABULARY)] | None = None
+    logprobs: _Logprobs | None = None
+    prompt_logprobs: _Logprobs | None = None
+    stop: Stops | None = None
+    stop_token_ids: Annotated[Sequence[int], _token_ids(MAX_LISTED_TOKENS)] | None = None
+    ignore_eos: Flag = False
+    include_stop_str_in_output: Flag = False
+    skip_special_tokens: Flag = True
+    truncate_prompt_tokens: Annotated[int, integer(-1)] | None = None
+    json_schema: _Schema | None = None
+    structured_outputs: Annotated[StructuredOutputsParams | Mapping[str, Any], checked_as(Any)] | None = None
+    cache_salt: Text | None = None
+    priority: Integer = 0
 
     def __post_init__(self) -> None:
-        for name in ("n", "max_tokens", "top_k", "logprobs", "seed"):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, check_integer(name, value, 64 if name == "seed" else 31))
-        penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-        for name in ("temperature", "top_p", "min_p", *penalties):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, check_number(name, value))
-        if self.n is None or not 1 <= self.n <= MAX_CHOICES:
-            raise InputError(f"n must be from 1 to {MAX_CHOICES}, not {self.n}")
-        if not 0 <= (self.logprobs or 0) <= MAX_TOP_LOGPROBS:
-            raise InputError(f"logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {self.logprobs}")
-        if not isinstance(self.ignore_eos, bool):
-            raise InputError("ignore_eos must be true or false")
-        if not isinstance(self.cache_salt, str | None):
-            raise InputError(f"cache_salt must be a string, not {self.cache_salt!r:.40}")
-        if not isinstance(self.json_schema, Mapping | None):
-            raise InputError(f"json_schema must be a dict, not {self.json_schema!r:.40}")
-        if not isinstance(self.logit_bias, Mapping | None):
-            raise InputError("logit_bias must map token ids to numbers")
-        for name in ("logit_bias", "stop_token_ids"):
-            if isinstance(value := getattr(self, name), Sized) and len(value) > MAX_LISTED_TOKENS:
-                raise InputError(f"{name} has {len(value)} entries, but the limit is {MAX_LISTED_TOKENS}")
-        self.logit_bias = {
-            check_integer("a token id in logit_bias", token): check_number("logit_bias", bias)
-            for token, bias in (self.logit_bias or {}).items()
-        }
-        if self.stop_token_ids is not None:
-            self.stop_token_ids = check_token_ids("stop_token_ids", self.stop_token_ids)
-        if self.stop is not None:
-            self.stop = _check_stops(self.stop)
+        validate_fields(self)
+        if self.structured_outputs is not None:
+            self.structured_outputs = _as_structured(self.structured_outputs)
+        if self.structured_outputs and self.json_schema is not None:
+            raise InputError("structured_outputs cannot be combined with a JSON schema given another way")
+        if self.truncate_prompt_tokens == 0:
+            raise InputError("truncate_prompt_tokens must be 1 or more, or -1 for all that fit")
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise InputError(f"min_tokens is {self.min_tokens}, but max_tokens is {self.max_tokens}")
 
+    @property
+    def constraint(self) -> StructuredOutputsParams | None:
+        """What the reply must match, whichever way that was given."""
+        if self.json_schema is not None:
+            return StructuredOutputsParams(json=self.json_schema)
+        return None if self.structured_outputs is None else _as_structured(self.structured_outputs)
 
-def read_defaults(folder: Path) -> SamplingParams:
-    """The sampling options in the checkpoint's generation_config.json."""
-    path = folder / "generation_config.json"
-    config = read_config(path)
-    options = {name: config[name] for name in _CHECKPOINT_DEFAULTS if name in config}
-    if config.get("do_sample") is False:
-        options.pop("temperature", None)
-    elif config.get("do_sample"):
-        options.setdefault("temperature", 1.0)
-    try:
-        return SamplingParams(**options)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    @property
+    def implies_a_draw(self) -> bool:
+        """Whether it sets an option that would mean nothing to a greedy reply."""
+        filters = (self.top_k or 0) > 0 or self.top_p not in (None, 1) or bool(self.min_p)
+        return filters or self.seed is not None or self.n > 1
 
-
-def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
-    if not isinstance(params, SamplingParams):
-        raise InputError(f"sampling_params must be a SamplingParams, not {params!r:.40}")
-    unset = [name for name in _CHECKPOINT_DEFAULTS if getattr(params, name) is None]
-    result = replace(params, **{name: getattr(defaults, name) for name in unset})
-    if result.temperature is None:  # greedy, as in transformers, unless the request implies a draw
-        options = (params.top_k, params.top_p, params.min_p, params.seed)
-        result.temperature = float(params.n > 1 or any(option is not None for option in options))
-    return result
-
-
-def engine_options(params: SamplingParams, choice: int) -> dict[str, Any]:
-    """The keywords of `Engine.add` for one of the `n` choices."""
-    options = vars(params) | {"top_logprobs": params.logprobs}
-    if params.seed is not None:  # a wide stride keeps choices apart from nearby seeds
-        options["seed"] = (params.seed + choice * 0x9E3779B97F4A7C15) % 2**64
-    for_text = ("n", "logprobs", "stop", "json_schema")
-    return {k: v for k, v in options.items() if v is not None and k not in for_text}
+    def clone(self) -> Self:
+        return deepcopy(self)

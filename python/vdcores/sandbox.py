@@ -27,7 +27,11 @@ _WORKERS = 4
 
 
 class RenderError(Exception):
-    pass
+    """The job failed, or went beyond a limit."""
+
+
+class LimitError(RenderError):
+    """The job went beyond a limit."""
 
 
 # Each is None until it is needed. A worker ends when its input closes, so none outlives this process.
@@ -58,9 +62,9 @@ def render(source: str, context: Mapping[str, Any]) -> str:
             worker.communicate()
         _idle.put(worker)
     if worker.returncode == -signal.SIGPROF:
-        raise RenderError(f"it ran for more than {MAX_SECONDS:g} seconds")
+        raise LimitError(f"it ran for more than {MAX_SECONDS:g} seconds")
     if worker.returncode is not None:
-        raise RenderError(f"its process ended with status {worker.returncode}")
+        raise LimitError(f"its process ended with status {worker.returncode}")
     succeeded, text = json.loads(reply)
     if not succeeded:
         raise RenderError(text)

@@ -1,10 +1,11 @@
 """The tools of a chat request, and what its `tool_choice` allows."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vdcores._core import InputError
+from vdcores.tokenizer import check_unicode
 
 MAX_TOOLS = 512
 
@@ -18,6 +19,13 @@ class ToolChoice:
     required: bool = False
     parallel: bool = True
 
+    def within(self, shown: Collection[str]) -> "ToolChoice":
+        """Unless a call is forced, the model may call only the functions that its prompt shows."""
+        if self.required:
+            return self
+        functions = {name: function for name, function in self.functions.items() if name in shown}
+        return replace(self, functions=functions, offered=bool(shown))
+
 
 def choose_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> ToolChoice:
     if not isinstance(tools, list | tuple | None):
@@ -27,7 +35,8 @@ def choose_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> To
     functions = {}
     for i, tool in enumerate(tools or ()):
         match tool:
-            case {"type": "function", "function": {"name": str(name)} as function}:
+            case {"type": "function", "function": {"name": str(name)} as function} if name:
+                check_unicode(f"tools[{i}].function.name", name)
                 if not isinstance(function.get("parameters") or {}, dict):
                     raise InputError(f"tools[{i}].function.parameters must be a JSON schema")
                 functions[name] = function
@@ -42,4 +51,17 @@ def choose_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> To
             return ToolChoice(functions, True, True, parallel)
         case {"type": "function", "function": {"name": str(name)}} if name in functions:
             return ToolChoice({name: functions[name]}, True, True, False)
-    raise InputError("tool_choice must be none, auto or, with tools, required or one of their functions")
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
+            allowed = {name: functions[name] for name in (_allowed(tool, functions) for tool in listed)}
+            if allowed or mode == "auto":
+                return ToolChoice(allowed, bool(functions), mode == "required", parallel)
+    raise InputError(
+        "tool_choice must be none, auto or, with tools, required, allowed_tools or one of their functions"
+    )
+
+
+def _allowed(tool: object, functions: Mapping[str, object]) -> str:
+    match tool:
+        case {"function": {"name": str(name)}} if name in functions:
+            return name
+    raise InputError(f"tool_choice allows {tool!r:.80}, which is not one of the tools")

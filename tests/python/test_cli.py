@@ -4,6 +4,7 @@ import io
 import json
 import os
 import platform
+import shlex
 import shutil
 import signal
 import subprocess
@@ -58,7 +59,7 @@ def test_the_real_model_answers(real_model):
 
 
 def test_start_up_imports_no_heavy_library():
-    code = "import sys, vdcores.cli; print(*sys.modules)"
+    code = "import sys, vdcores.cli.commands; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "starlette", "uvicorn", "llguidance", "huggingface_hub"} & set(modules)
 
@@ -241,6 +242,49 @@ def test_chat_survives_ctrl_c(real_model):
             assert not summary.startswith("[4000 ")
         chat.communicate(timeout=60)
     assert chat.returncode == 0
+
+
+@pytest.mark.usefixtures("interruptible_children")
+def test_ctrl_c_during_the_imports_gives_a_line():
+    program = """
+import os, signal, sys
+sys.addaudithook(lambda event, of: event == "import" and of[0] == "vdcores._core" and os.kill(os.getpid(), 2))
+from vdcores.cli import main
+main(["--version"])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "vdcores: interrupted\n")
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status", "line"),
+    [
+        ("> /dev/full", 1, "cannot write the output: No space left on device"),
+        ("--json >&- <&-", 1, "cannot write the output: Bad file descriptor"),
+        ("2> /dev/full", 0, ""),
+        ("2>&-", 0, ""),
+    ],
+)
+def test_an_output_that_cannot_be_written_gives_a_line(redirection, status, line, tiny_model):
+    command = shlex.join([*COMMAND, "generate", str(tiny_model), "a", "--device", "cpu", *SHORT])
+    done = subprocess.run(f"{command} {redirection}", shell=True, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.splitlines()[1:]) == (status, [f"vdcores: error: {line}"] * status)
+
+
+def test_control_characters_from_a_file_are_spelled_out(run, folder):
+    edit_json(folder / "config.json", model_type="\x1b]0;title\x07\x9b2J", architectures=[])
+    status, _, error = run("generate", "a")
+    assert (status, "title" in error, error.strip().isprintable()) == (2, True, True)
+
+
+def test_vllms_flags_are_taken_or_refused_by_name(tiny_model, tiny_adapter, capsys):
+    line = f"""generate {tiny_model} a --device cpu --max_model_len 1k -tp 1 --dtype bfloat16 --enforce-eager
+        --trust-remote-code --swap-space 0 --enable-lora --lora-modules a={tiny_adapter} b={tiny_adapter}
+        --adapter b --enable-chunked-prefill --generation-config vllm --max-tokens"""
+    assert main([*line.split(), "2"]) == 0
+    for more, cause in [("2000", "holds 1000"), ("2 -tp 2", "tensor_parallel_size"), ("2 -q awq", "awq")]:
+        assert main([*line.split(), *more.split()]) == 2
+        assert cause in capsys.readouterr().err
 
 
 @without_gpu

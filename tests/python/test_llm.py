@@ -111,7 +111,15 @@ def test_a_failed_request_says_whose_fault_it_was(device_fault, kind, tiny_model
     model, errors = load(tiny_model, "cpu")._model, []
     (request_id,) = model.start(model.prepare([5], greedy(1), None), errors.append).choices
     model.deliver(
-        [SimpleNamespace(request_id=request_id, token=None, error="why", device_fault=device_fault)]
+        [
+            SimpleNamespace(
+                request_id=request_id,
+                token=None,
+                finish_reason="error",
+                error="why",
+                device_fault=device_fault,
+            )
+        ]
     )
     assert [isinstance(error, kind) for error in errors] == [True]
 
@@ -137,22 +145,33 @@ def test_a_bad_request_is_refused_alone(llm):
         {"n": None},
         {"logprobs": 21},
         {"json_schema": "{}"},
+        {"ignore_eos": 1},
+        {"top_p": True},
+        {"max_tokens": "3"},
+        {"cache_salt": "\ud800"},
+        {"logit_bias": {"x": 1}},
+        {"min_tokens": 3, "max_tokens": 2},
+        {"truncate_prompt_tokens": 0},
+        {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+        {"structured_outputs": {"structural_tag": "{}"}},
     ],
 )
 def test_bad_params_are_refused_by_name(options):
-    with pytest.raises(InputError, match=f"^{next(iter(options))} "):
+    with pytest.raises(InputError, match=rf"^{next(iter(options))}\b"):
         SamplingParams(**options)
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"max_model_len": None, "dtype": "bfloat16"}, "no option dtype"),
+        ({"max_model_len": None, "colour": "red"}, "no option colour"),
+        ({"dtype": "float16"}, "dtype can only be auto or bfloat16"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size can only be 1"),
         ({"device": 0}, "device must be a string"),
         ({"schedule": 1}, "schedule must be a string or a path"),
-        ({"enable_prefix_caching": "no"}, "enable_prefix_caching must be True or False"),
+        ({"enable_prefix_caching": "no"}, "enable_prefix_caching must be true or false"),
         ({"gpu_memory_utilization": "0.5"}, "gpu_memory_utilization must be a finite number"),
-        ({"threads": "2"}, "integer for threads"),
+        ({"threads": "2"}, "threads must be an integer"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(options, cause, tiny_model):
@@ -169,7 +188,7 @@ def test_a_schedule_may_be_a_path(tiny_model, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("method", "prompt", "options", "cause"),
     [
-        ("generate", {"prompt": "a"}, {}, "must be a list of token ids"),
+        ("generate", {"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data in a prompt"),
         ("generate", None, {}, "must be a list of token ids"),
         ("chat", USER[0], {}, "messages"),
         ("chat", USER, {"max_tokens": 3}, "no option max_tokens"),
@@ -180,6 +199,11 @@ def test_a_schedule_may_be_a_path(tiny_model, tmp_path, capsys):
 def test_a_bad_call_is_refused_by_name(method, prompt, options, cause, tiny_model):
     with pytest.raises(InputError, match=cause):
         getattr(load(tiny_model, "cpu"), method)(prompt, **options)
+
+
+def test_numpys_numbers_are_numbers():
+    params = SamplingParams(top_k=np.int64(3), top_p=np.float32(0.5), n=2.0, stop_token_ids=np.arange(2))
+    assert (params.top_k, params.top_p, params.n, params.stop_token_ids) == (3, 0.5, 2, [0, 1])
 
 
 def test_none_means_the_default(tiny_model):

@@ -7,18 +7,67 @@ import numpy as np
 import pytest
 
 from checkpoints import make_tokenizer
-from vdcores import InputError
+from vdcores import InputError, StructuredOutputsParams
+from vdcores.formats import ReplyFormat, ReplyParser, format_of
 from vdcores.grammar import GrammarCompiler
-from vdcores.reply import LLAMA, QWEN, Reply, ReplyFormat, ReplyParser, ToolCall
+from vdcores.reply import Reply, ToolCall
 from vdcores.tokenizer import Tokenizer
 from vdcores.tools import ToolChoice, choose_tools
 
+SIGNS = ["<tool_call>", '"parameters"', "<tool_call><parameter=", "<|tool_call>", "<|channel|>"]
+SIGNS += ["[TOOL_CALLS][ARGS]", "[TOOL_CALLS][CALL_ID][ARGS]", "[TOOL_CALLS]"]
+FORMATS = QWEN, LLAMA, XML, GEMMA, HARMONY, MISTRAL, MISTRAL_IDS, MISTRAL_LIST = [*map(format_of, SIGNS)]
 OSLO, NOW = ToolCall("weather", '{"city": "Oslo"}'), ToolCall("now", "{}")
 TAGGED = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 TAGGED_NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
 BARE_NOW = '{"name": "now", "parameters": {}}'
+Q = '<|"|>'
+XML_OSLO = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+XML_NOW = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+GEMMA_OSLO = f"<|tool_call>call:weather{{city:{Q}Oslo{Q}}}<tool_call|>"
+GEMMA_NOW = "<|tool_call>call:now{}<tool_call|>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+HARMONY_OSLO = '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}'
+HARMONY_NOW = " to=functions.now<|channel|>commentary json<|message|>{}"
+MISTRAL_OSLO, MISTRAL_NOW = '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}', "[TOOL_CALLS]now[ARGS]{}"
+LISTED = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}, "id": "abcDEF123"}'
+LISTED_NOW = ', {"name": "now", "arguments": {}}]'
+DIGITS = '{"sum": 1.000000000000000001}'
+EVERY_TYPE = ToolCall(
+    "plan",
+    '{"code": "12", "days": 1.10, "fast": true, "note": null, "text": " a \\"b\\"\\n", "to": [{"x": 1}]}',
+)
+XML_VALUES = {"code": 12, "days": "1.10", "fast": True, "note": None, "text": ' a "b"\n', "to": '[{"x": 1}]'}
+XML_PLAN = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in XML_VALUES.items())
+GEMMA_PLAN = f'code:{Q}12{Q},days:1.10,fast:true,note:null,text:{Q} a "b"\n{Q},to:[{{x:1}}]'
 REPLIES = [
+    (QWEN, TAGGED_NOW.replace("{}", DIGITS), Reply("", "", [ToolCall("now", DIGITS)])),
+    (QWEN, '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}', Reply("", "", [OSLO])),
+    (QWEN, TAGGED.replace("Oslo", "a\nb"), Reply("", "", [ToolCall("weather", '{"city": "a\\nb"}')])),
+    (QWEN, TAGGED.replace('"Oslo"', "NaN"), Reply(TAGGED.replace('"Oslo"', "NaN"))),
+    (XML, f"<think>Hm.</think>\n\nSo:\n\n{XML_OSLO}\n{XML_NOW}", Reply("So:", "Hm.", [OSLO, NOW])),
+    (XML, f"<tool_call>\n<function=plan>\n{XML_PLAN}</function>\n</tool_call>", Reply("", "", [EVERY_TYPE])),
+    (XML, XML_OSLO.replace("\n", ""), Reply("", "", [OSLO])),
+    (XML, XML_OSLO[:52], Reply(XML_OSLO[:52])),
+    (XML, XML_NOW.replace("now", "other"), Reply(XML_NOW.replace("now", "other"))),
+    (
+        GEMMA,
+        f"<|channel>thought\nHm.\n<channel|>So:{GEMMA_OSLO}{GEMMA_NOW}",
+        Reply("So:", "Hm.", [OSLO, NOW]),
+    ),
+    (GEMMA, f"<|tool_call>call:plan{{{GEMMA_PLAN}}}<tool_call|>", Reply("", "", [EVERY_TYPE])),
+    (GEMMA, GEMMA_OSLO.replace(Q, ""), Reply(GEMMA_OSLO.replace(Q, ""))),
+    (HARMONY, f"{ANALYSIS}{FINAL}Yes. ", Reply("Yes. ", "Hm.")),
+    (HARMONY, ANALYSIS + HARMONY_OSLO, Reply("", "Hm.", [OSLO])),
+    (HARMONY, ANALYSIS.replace("analysis", "commentary") + HARMONY_NOW, Reply("Hm.", "", [NOW])),
+    (HARMONY, ANALYSIS + "<|channel|>fin", Reply("", "Hm.")),
+    (HARMONY, HARMONY_OSLO[:-3], Reply('{"city": "Osl')),
+    (HARMONY, "to be plain", Reply("to be plain")),
+    (MISTRAL, f"[THINK]Hm.[/THINK]So:{MISTRAL_OSLO}{MISTRAL_NOW}", Reply("So:", "Hm.", [OSLO, NOW])),
+    (MISTRAL_IDS, "[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{}", Reply("", "", [NOW])),
+    (MISTRAL_LIST, LISTED + LISTED_NOW, Reply("", "", [OSLO, NOW])),
     (QWEN, " plain <b> text \n", Reply(" plain <b> text \n")),
     (QWEN, f"{TAGGED}\n{TAGGED_NOW}\n", Reply("", "", [OSLO, NOW])),
     (QWEN, '<tool_call>{"name": "now"}</tool_call>', Reply("", "", [NOW])),
@@ -54,22 +103,86 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "now"}},
 ]
+STEP = {
+    "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 9}},
+    "required": ["x"],
+    "type": "object",
+}
+PLAN = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "days": {"enum": [1.1, 2]},
+        "fast": {"type": "boolean"},
+        "note": {"anyOf": [{"enum": ["a", "b c"]}, {"type": "null"}]},
+        "text": {"type": "string", "minLength": 1, "maxLength": 7},
+        "to": {"type": "array", "items": {"$ref": "#/$defs/step"}, "maxItems": 2},
+    },
+    "required": ["days", "to"],
+    "$defs": {"step": STEP},
+}
+FUNCTIONS = {tool["function"]["name"]: tool["function"] for tool in TOOLS} | {"plan": {"parameters": PLAN}}
 NAMED = {"type": "function", "function": {"name": "now"}}
-VOCAB_SIZE, END = 509, 2
+ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NAMED]}}
+VOCAB_SIZE, END = 509, 0
 
 
 def parse(parts, expected):
-    parser, reply = ReplyParser(expected), Reply()
+    """The reply, once the text and the pieces have been seen to add up to it."""
+    parser, reply, texts, pieces = ReplyParser(expected), Reply(), [], []
     for i, part in enumerate(parts):
-        reply.extend(parser.push(part, final=i == len(parts) - 1))
+        text, more, more_pieces = parser.push(part, final=i == len(parts) - 1)
+        texts.append(text)
+        reply.extend(more)
+        pieces += more_pieces
+    assert "".join(texts) == "".join(parts)
+    streamed = Reply()
+    for kind, text in pieces:
+        if kind == "arguments":
+            call = streamed.tool_calls.pop()
+            streamed.tool_calls.append(ToolCall(call.name, call.arguments + text))
+        else:
+            streamed.extend(
+                Reply(tool_calls=[ToolCall(text, "")]) if kind == "call" else Reply(**{kind: text})
+            )
+    if len(streamed.tool_calls) == len(reply.tool_calls):
+        assert streamed == reply
+    else:  # a broken call had begun
+        assert streamed.tool_calls[:-1] == reply.tool_calls
     return reply
 
 
 @pytest.mark.parametrize(("form", "text", "reply"), REPLIES)
 def test_every_split_gives_the_same_reply(form, text, reply):
-    expected = ReplyFormat(may_think=True, tool_format=form, tool_names={"weather", "now"})
+    expected = ReplyFormat(may_think=True, tool_format=form, functions=FUNCTIONS)
     for parts in [list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]:
         assert parse(parts, expected) == reply
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (QWEN, TAGGED),
+        (LLAMA, BARE),
+        (XML, XML_OSLO),
+        (GEMMA, GEMMA_OSLO),
+        (HARMONY, HARMONY_OSLO),
+        (MISTRAL, MISTRAL_OSLO),
+        (MISTRAL_LIST, LISTED),
+    ],
+)
+def test_arguments_stream_as_they_are_written_and_nothing_piles_up(form, text):
+    parser = ReplyParser(ReplyFormat(tool_format=form, functions=FUNCTIONS))
+    assert parser.push(text[: text.index("lo")])[2] == [("call", "weather"), ("arguments", '{"city": "Os')]
+    assert parser.push("lo")[2] == [("arguments", "lo")]
+    assert parser._reader.text == ""
+
+
+def test_an_answer_under_a_schema_is_never_taken_for_a_call():
+    answer = json.dumps({"example": json.loads(BARE)})
+    expected = ReplyFormat(tool_format=LLAMA, functions=FUNCTIONS, constrained=True)
+    assert parse(list(answer), expected) == Reply(answer)
+    assert parse(list(BARE), expected) == Reply("", "", [OSLO])
 
 
 def test_the_prompt_may_open_the_thinking():
@@ -78,20 +191,26 @@ def test_the_prompt_may_open_the_thinking():
 
 
 def test_content_is_not_held_back():
-    parser = ReplyParser(ReplyFormat(may_think=True, tool_names={"now"}))
-    assert [parser.push(part).content for part in ("Hi", " <", "b")] == ["Hi", "", " <b"]
+    parser = ReplyParser(ReplyFormat(may_think=True, functions=FUNCTIONS))
+    assert [parser.push(part)[1].content for part in ("Hi", " <", "b")] == ["Hi", "", " <b"]
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
-    make_tokenizer().save(str(path))
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens([tag for form in (GEMMA, HARMONY, MISTRAL) for tag in form.tags])
+    tokenizer.save(str(path))
     return Tokenizer(path)
 
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
     return GrammarCompiler(tokenizer, VOCAB_SIZE, [END])
+
+
+def under(schema):
+    return StructuredOutputsParams(json=schema)
 
 
 def allowed_after(mask, tokens):
@@ -118,32 +237,64 @@ def accepts(grammar, tokens):
         (LLAMA, "required", None, [BARE], ["Hi"]),
         (LLAMA, NAMED, None, [BARE_NOW], [BARE]),
         (LLAMA, "auto", CITY, [BARE, '{"city": "Oslo"}'], ["Hi", "{}"]),
+        (QWEN, ALLOWED, None, ["Hi", TAGGED_NOW], [TAGGED]),
+        (XML, "auto", None, ["Hi", f"So:\n{XML_OSLO}\n{XML_NOW}"], [XML_OSLO.replace("city", "c")]),
+        (XML, "required", None, [XML_OSLO], ["Hi", XML_OSLO.replace("Oslo", "Trondheim")]),
+        (GEMMA, "auto", None, ["Hi", f"So:{GEMMA_OSLO}{GEMMA_NOW}"], [GEMMA_OSLO.replace("city", "c")]),
+        (GEMMA, NAMED, None, [f"<|channel>thought\nHm.<channel|>{GEMMA_NOW}"], ["Hi", GEMMA_OSLO]),
+        (GEMMA, "none", None, ["Hi"], [GEMMA_NOW]),
+        (HARMONY, "auto", None, [FINAL + "Hi", ANALYSIS + HARMONY_OSLO, HARMONY_NOW], ["Hi", ANALYSIS]),
+        (HARMONY, "none", CITY, [ANALYSIS + FINAL + OSLO.arguments], [FINAL + "Hi", HARMONY_NOW]),
+        (HARMONY, NAMED, None, [ANALYSIS + HARMONY_NOW], [FINAL + "Hi", HARMONY_OSLO]),
+        (MISTRAL, "auto", None, ["Hi", f"So:{MISTRAL_OSLO}{MISTRAL_NOW}"], [MISTRAL_NOW.replace("now", "x")]),
+        (MISTRAL_LIST, "required", None, [LISTED + "]", LISTED + LISTED_NOW], ["Hi", LISTED]),
     ],
 )
 def test_tool_choice_is_enforced(form, choice, schema, good, bad, tokenizer, compiler):
     expected = ReplyFormat(may_think=True, tool_format=form)
-    grammar = compiler.compile(schema, choose_tools(TOOLS, choice, True), expected)
+    grammar = compiler.compile(schema and under(schema), choose_tools(TOOLS, choice, True), expected)
     accepted = [text for text in good + bad if accepts(grammar, tokenizer.encode(text, False))]
     assert accepted == good
 
 
+def walk(grammar, tokenizer, generator):
+    mask, tokens = grammar.mask(), []
+    while END not in tokens:
+        tokens.append(int(generator.choice(allowed_after(mask, tokens[-1:]))))
+    return [tokenizer.decode(tokens[:-1])]
+
+
 def test_any_walk_through_a_mask_fits_the_schema(tokenizer, compiler):
     expected = ReplyFormat(may_think=True, starts_thinking=True)
-    grammar, generator = compiler.compile(CITY, ToolChoice(), expected), np.random.default_rng(0)
+    grammar, generator = compiler.compile(under(CITY), ToolChoice(), expected), np.random.default_rng(0)
     for _ in range(20):
-        mask, tokens = grammar.mask(), []
-        while END not in tokens:
-            tokens.append(int(generator.choice(allowed_after(mask, tokens[-1:]))))
-        jsonschema.validate(json.loads(parse([tokenizer.decode(tokens[:-1])], expected).content), CITY)
+        jsonschema.validate(json.loads(parse(walk(grammar, tokenizer, generator), expected).content), CITY)
 
 
-def test_a_schema_is_enforced_or_refused(compiler):
+@pytest.mark.parametrize("form", FORMATS, ids=SIGNS)
+def test_any_forced_call_fits_its_schema_with_no_other_or_repeated_key(form, tokenizer, compiler):
+    def once_each(pairs):
+        assert len(dict(pairs)) == len(pairs)
+        return dict(pairs)
+
+    functions, generator, keys = {"plan": FUNCTIONS["plan"]}, np.random.default_rng(0), set()
+    expected = ReplyFormat(tool_format=form, functions=functions)
+    grammar = compiler.compile(None, ToolChoice(functions, True, True, False), expected)
+    for _ in range(15):
+        (call,) = parse(walk(grammar, tokenizer, generator), expected).tool_calls
+        jsonschema.validate(arguments := json.loads(call.arguments, object_pairs_hook=once_each), PLAN)
+        keys |= arguments.keys() | {key for step in arguments["to"] for key in step}
+    assert keys == {*PLAN["properties"], "x"}
+
+
+@pytest.mark.parametrize("form", [QWEN, XML, GEMMA])
+def test_a_schema_is_enforced_or_refused(form, compiler):
     rich = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": rich}}]
-    compiler.compile(None, choose_tools(tools, "auto", True), ReplyFormat())
+    compiler.compile(None, choose_tools(tools, "auto", True), ReplyFormat(tool_format=form))
     with pytest.raises(InputError, match="uniqueItems"):
-        compiler.compile(None, choose_tools(tools, "required", True), ReplyFormat())
+        compiler.compile(None, choose_tools(tools, "required", True), ReplyFormat(tool_format=form))
     with pytest.raises(InputError, match="uniqueItems"):
-        compiler.compile(rich, ToolChoice(), ReplyFormat())
+        compiler.compile(under(rich), ToolChoice(), ReplyFormat())
     with pytest.raises(InputError, match="limit"):
-        compiler.compile({"description": "x" * 300_000}, ToolChoice(), ReplyFormat())
+        compiler.compile(under({"description": "x" * 300_000}), ToolChoice(), ReplyFormat())

@@ -16,7 +16,8 @@ def run(arguments: Sequence[str]) -> int:
     program = next(filter(None, (shutil.which("vdcores-bench", path=p) for p in places)), None)
     if not program:
         raise InputError(f"vdcores-bench is neither in {package} nor on the PATH")
-    return subprocess.call([program, *resolve_models(arguments)])
+    status = subprocess.call([program, *resolve_models(arguments)])
+    return 128 - status if status < 0 else status  # as a shell reports a signal
 
 
 def resolve_models(arguments: Sequence[str]) -> list[str]:

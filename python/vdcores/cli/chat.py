@@ -9,16 +9,11 @@ from argparse import ArgumentParser, Namespace
 from contextlib import closing, suppress
 
 from vdcores._core import DeviceError, InputError
-from vdcores.cli.flags import (
-    add_engine_flags,
-    add_sampling_flags,
-    load_model,
-    sampling_options,
-    show,
-)
-from vdcores.model import Request, notice
+from vdcores.cli.flags import add_engine_flags, add_sampling_flags, load_model, sampling_options
+from vdcores.model import Request
 from vdcores.params import SamplingParams
 from vdcores.streams import Runner
+from vdcores.terminal import notice, show
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -1,16 +1,17 @@
-"""What the commands share: the engine's and the sampler's flags, and printing."""
+"""What the commands share: the engine's and the sampler's flags."""
 
+import json
 import re
-import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Mapping
-from importlib.metadata import version
-from types import ModuleType
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from vdcores._core import InputError
-from vdcores.model import Model, notice
+from vdcores.model import Model
+from vdcores.options import AS_IN_VLLM, check_model_options
 from vdcores.params import SamplingParams
+from vdcores.terminal import notice
 
 
 def positive(text: str) -> int:
@@ -19,25 +20,56 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> int:
+    """As in vLLM, 4k is 4,000 and 4K is 4,096."""
+    units = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,6})?)([kmKM])", text):
+        return positive(str(int(Decimal(match[1]) * units[match[2]])))
+    return positive(text)
+
+
+def _context_length(text: str) -> int | None:
+    return None if text in ("auto", "-1") else _size(text)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"'{text:.60}' is not JSON: {error}") from None
+
+
+def _number_or_text(text: str) -> object:
+    with suppress(ValueError):
+        return int(text) if text.isdecimal() else float(text)
+    return text
+
+
 def _named_adapter(text: str) -> tuple[str, str]:
-    name, _, folder = text.partition("=")
-    if not name or not folder:
-        raise ArgumentTypeError(f"'{text}' is not NAME=DIR")
-    return name, folder
+    match _json(text) if text.startswith("{") else text.split("=", 1):
+        case [name, folder] | {"name": str(name), "path": str(folder)} if name and folder:
+            return name, folder
+    raise ArgumentTypeError(f"'{text}' is not NAME=DIR")
 
 
 # name: (type, placeholder, help)
 _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "device": (str, "D", "auto (the default), cpu, cuda or cuda:N"),
-    "max_model_len": (positive, "N", "tokens in one sequence, prompt and reply together"),
+    "max_model_len": (_context_length, "N", "tokens in one sequence, such as 4096 or 4K"),
     "max_num_seqs": (positive, "N", "sequences that run at once"),
-    "max_num_batched_tokens": (positive, "N", "tokens in one step"),
-    "kv_cache_tokens": (positive, "N", "the size of the KV pool"),
+    "max_num_batched_tokens": (_size, "N", "tokens in one step"),
+    "kv_cache_tokens": (_size, "N", "the size of the KV pool"),
     "gpu_memory_utilization": (float, "F", "the share of the GPU's memory to use (0.9)"),
     "threads": (positive, "N", "threads of the CPU back end"),
     "max_loras": (positive, "N", "adapters on the device at once"),
     "max_lora_rank": (positive, "N", "the highest rank of an adapter"),
+    "revision": (str, "R", "the branch, tag or commit of a hub id"),
+    "tokenizer": (str, "DIR", "another folder or hub id for the tokenizer and its template"),
+    "generation_config": (str, "auto|vllm", "vllm leaves out the checkpoint's sampling defaults"),
+    "override_generation_config": (_json, "JSON", "changes settings of generation_config.json"),
+    "default_chat_template_kwargs": (_json, "JSON", "variables for the chat template"),
     "chat_template": (str, "FILE", "a Jinja template to use instead of the checkpoint's"),
+    "seed": (int, "S", "makes the draws repeatable"),
     "schedule": (str, "S", "schedule options, or a schedule file"),
 }
 _SAMPLING_FLAGS: dict[str, tuple[Any, str, str]] = {
@@ -47,29 +79,27 @@ _SAMPLING_FLAGS: dict[str, tuple[Any, str, str]] = {
     "top_p": (float, "P", "draw from the likeliest tokens that add up to P"),
     "min_p": (float, "P", "drop tokens less than P times as likely as the likeliest"),
     "repetition_penalty": (float, "R", "above 1, discourages tokens that have appeared"),
-    "seed": (int, "S", "makes the draws repeatable"),
+}
+_SWITCHES = {
+    "enable_prefix_caching": "reuses KV (the default)",
+    "enable_lora": "prepares for adapters at the start (the default with --lora)",
+}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
 }
 
 
-def make_parser(commands: Mapping[str, ModuleType]) -> ArgumentParser:
-    parser = ArgumentParser(
-        "vdcores", description="Language models on virtual decoupled cores.", allow_abbrev=False
-    )
-    parser.add_argument("--version", action="version", version=version("vdcores"))
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, module in commands.items():
-        summary = (module.__doc__ or "").partition("\n")[0]
-        subparser = subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
-        subparser.add_argument("--model", required=True, help="a Hugging Face folder or hub id")
-        if hasattr(module, "add_flags"):
-            module.add_flags(subparser)
-    return parser
+def _spellings(name: str) -> list[str]:
+    return ["--" + name.replace("_", "-"), *_SHORT_FLAGS.get(name, ())]
 
 
 def _add_group(parser: ArgumentParser, title: str, flags: dict[str, tuple[Any, str, str]]) -> Any:
     group = parser.add_argument_group(title)
     for name, (kind, metavar, text) in flags.items():
-        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=text)
+        group.add_argument(*_spellings(name), type=kind, metavar=metavar, help=text)
     return group
 
 
@@ -77,11 +107,24 @@ def _given(flags: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(flags, name)) is not None}
 
 
-def add_engine_flags(parser: ArgumentParser) -> None:
+def add_model_flags(parser: ArgumentParser) -> Any:
+    """The flags that are keywords of `LLM` too. Returns their group."""
     group = _add_group(parser, "engine", _ENGINE_FLAGS)
-    group.add_argument(
-        "--enable-prefix-caching", action=BooleanOptionalAction, help="reuses KV (the default)"
-    )
+    for name, text in _SWITCHES.items():
+        group.add_argument(*_spellings(name), action=BooleanOptionalAction, help=text)
+    others = parser.add_argument_group("vLLM's flags, at the values where this is what happens anyway")
+    for name, (values, _) in AS_IN_VLLM.items():
+        if values and isinstance(values[0], bool):
+            others.add_argument(*_spellings(name), action=BooleanOptionalAction)
+        else:
+            others.add_argument(
+                *_spellings(name), type=_number_or_text, metavar="|".join(map(str, values or "X"))
+            )
+    return group
+
+
+def add_engine_flags(parser: ArgumentParser) -> None:
+    group = add_model_flags(parser)
     group.add_argument(
         "--lora",
         type=_named_adapter,
@@ -90,6 +133,8 @@ def add_engine_flags(parser: ArgumentParser) -> None:
         metavar="NAME=DIR",
         help="loads a PEFT adapter from a folder or hub id; repeatable",
     )
+    several: dict[str, Any] = {"dest": "lora", "nargs": "+", "action": "extend", "metavar": "NAME=DIR"}
+    group.add_argument("--lora-modules", type=_named_adapter, help="as --lora, for several", **several)
 
 
 def add_sampling_flags(parser: ArgumentParser) -> None:
@@ -100,7 +145,7 @@ def add_sampling_flags(parser: ArgumentParser) -> None:
 
 
 def sampling_options(flags: Namespace) -> dict[str, Any]:
-    options = _given(flags, *_SAMPLING_FLAGS, "stop", "ignore_eos")
+    options = _given(flags, *_SAMPLING_FLAGS, "seed", "stop", "ignore_eos")
     SamplingParams(**options)  # refuses what it can before the model loads
     if flags.adapter and flags.adapter not in dict(flags.lora):
         raise InputError(f"--adapter {flags.adapter} needs --lora {flags.adapter}=DIR")
@@ -112,17 +157,11 @@ def sampling_options(flags: Namespace) -> dict[str, Any]:
 def model_options(flags: Namespace) -> dict[str, Any]:
     if len(dict(flags.lora)) < len(flags.lora):
         raise InputError("--lora gives two adapters the same name")
-    return _given(flags, *_ENGINE_FLAGS, "enable_prefix_caching") | {"adapters": dict(flags.lora)}
+    options = _given(flags, *_ENGINE_FLAGS, *_SWITCHES, *AS_IN_VLLM)
+    return check_model_options(options | {"adapters": dict(flags.lora)})
 
 
 def load_model(flags: Namespace) -> Model:
     model = Model(flags.model, **model_options(flags))
     notice(f"Running on {model.info.device}")
     return model
-
-
-def show(text: str) -> None:
-    """Prints a piece of a reply. It cannot send control codes to a terminal."""
-    if sys.stdout.isatty():
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
-    print(text, end="", flush=True)

@@ -9,18 +9,13 @@ from typing import Any
 
 from vdcores import protocol
 from vdcores._core import InputError
-from vdcores.cli.flags import (
-    add_engine_flags,
-    add_sampling_flags,
-    load_model,
-    sampling_options,
-    show,
-)
+from vdcores.cli.flags import add_engine_flags, add_sampling_flags, load_model, sampling_options
 from vdcores.files import parse_object, read_text
-from vdcores.model import Model, Request, notice
+from vdcores.model import Model, Request
 from vdcores.outputs import RequestOutput
 from vdcores.params import SamplingParams
 from vdcores.streams import Runner
+from vdcores.terminal import notice, show
 
 
 def _token_ids(text: str) -> list[int]:
