@@ -1,29 +1,34 @@
-"""Renders untrusted Jinja templates as transformers does, in processes that run this file.
+"""Renders untrusted Jinja templates, and tries out clients' grammars, in processes that run this file.
 
-Jinja's sandbox keeps a template from files and Python objects. Only a process can bound its time and
-memory, since one expression, such as 9 ** 9 ** 9, can take any amount of either.
+Jinja's sandbox keeps a template from files and Python objects. Only a process can bound time and memory:
+one expression, such as 9 ** 9 ** 9, or one keyword, such as a large `multipleOf`, can take any amount.
 """
 
 import json
 import queue
+import re
 import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 MAX_SECONDS = 5.0  # of the processor's time, so that a busy machine does not fail a good template
 MAX_MEMORY = 1 << 30
 MAX_CHARACTERS = 1 << 25
-_WORKERS = 4
+_WORKERS = 8
 
 
 class RenderError(Exception):
@@ -41,8 +46,14 @@ for _ in range(_WORKERS):
 
 
 def render(source: str, context: Mapping[str, Any]) -> str:
+    """As transformers does."""
+    return run("render", MAX_SECONDS, source, context)[0]
+
+
+def run(job: str, seconds: float, *arguments: object) -> tuple[str, float]:
+    """The result of one of `_JOBS`, and the seconds that it took."""
     try:
-        request = json.dumps([source, context, MAX_SECONDS]).encode()
+        request = json.dumps([job, seconds, arguments]).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise RenderError(f"it takes only JSON values: {error}") from None
     worker, reply = _idle.get(), b""
@@ -62,13 +73,13 @@ def render(source: str, context: Mapping[str, Any]) -> str:
             worker.communicate()
         _idle.put(worker)
     if worker.returncode == -signal.SIGPROF:
-        raise LimitError(f"it ran for more than {MAX_SECONDS:g} seconds")
+        raise LimitError(f"it ran for more than {seconds:g} seconds")
     if worker.returncode is not None:
         raise LimitError(f"its process ended with status {worker.returncode}")
-    succeeded, text = json.loads(reply)
+    succeeded, text, spent = json.loads(reply)
     if not succeeded:
         raise RenderError(text)
-    return str(text)
+    return str(text), spent
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -101,20 +112,65 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _answer(request: bytes) -> tuple[bool, str]:
+def _render(source: str, context: Mapping[str, Any]) -> str:
+    return _compile(source).render(context)
+
+
+def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    # Each optional property of an object takes four items.
+    limits = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
+    return LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+
+
+@cache
+def _byte_vocabulary() -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")
+
+
+def _grammar_error(grammar: str) -> str:
+    """Bytes stand in for the model's tokens, which add little to the cost."""
+    grammar = re.sub(r"<\[(\d+)\]>", lambda token: f"<[{int(token[1]) % 256}]>", grammar)
+    matcher = new_matcher(_byte_vocabulary(), grammar)
+    matcher.compute_bitmask()
+    return matcher.get_error()
+
+
+def _to_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    return any_to_lark(grammar)
+
+
+_JOBS: dict[str, Callable[..., str]] = {
+    "render": _render,
+    "grammar_error": _grammar_error,
+    "to_lark": _to_lark,
+}
+
+
+def _answer(request: bytes) -> tuple[bool, str, float]:
     try:
-        source, context, seconds = json.loads(request)
+        job, seconds, arguments = json.loads(request)
+        if job != "render":
+            _byte_vocabulary()  # not on the job's time
+        start = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even inside C code
-        text = _compile(source).render(context)
+        text = _JOBS[job](*arguments)
     except MemoryError:
-        return False, f"it took more than {MAX_MEMORY >> 20} MiB of memory"
+        return False, f"it took more than {MAX_MEMORY >> 20} MiB of memory", 0
     except jinja2.TemplateSyntaxError as error:
-        return False, f"line {error.lineno}: {error}"
+        return False, f"line {error.lineno}: {error}", 0
     except Exception as error:  # a template can raise anything that an expression can
-        return False, str(error)[:1000]
+        return False, str(error)[:1000], 0
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
     if len(text) > MAX_CHARACTERS:
-        return False, f"it wrote more than {MAX_CHARACTERS} characters"
-    return True, text
+        return False, f"it wrote more than {MAX_CHARACTERS} characters", 0
+    return True, text, time.process_time() - start
 
 
 if __name__ == "__main__":

@@ -22,18 +22,18 @@ def wait_until(condition, seconds=120):
 
 
 class Server:
-    def __init__(self, process, port):
-        self.process, self.port = process, port
+    def __init__(self, process, port, log):
+        self.process, self.port, self.log = process, port, log
         self.url = f"http://127.0.0.1:{port}/v1"
 
     def connect(self):
         return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120))
 
     @contextmanager
-    def open(self, path, body=None, headers=None):
+    def open(self, path, body=None, headers=None, method=None):
         data = json.dumps(body) if isinstance(body, dict) else body
         with self.connect() as connection:
-            connection.request("GET" if body is None else "POST", path, data, headers or {})
+            connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
             with connection.getresponse() as response:
                 yield response
 
@@ -64,7 +64,7 @@ def serve(model, *flags, env=None, python=sys.executable):
             return re.search(r"Serving base at .*:(\d+)/v1", text)
 
         try:
-            yield Server(process, int(wait_until(announced)[1]))
+            yield Server(process, int(wait_until(announced)[1]), Path(log.name))
         finally:
             process.terminate()
             try:

@@ -1,12 +1,15 @@
 """Checks too slow for every commit: `pytest -m release` runs them."""
 
 import http.client
+import json
 import os
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from servers import completion, events, run_mixed_load, serve, wait_until
@@ -76,6 +79,74 @@ def test_replicas_outlive_one_that_is_killed(real_model, tmp_path):
             assert set(pool.map(ask, range(16))) == {"length"}
         check_chat(server)
         wait_until(lambda: set(find_replicas()) - set(replicas))
+
+
+def test_replicas_harm_nothing_else_on_a_cluster(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    ray, ray_serve = pytest.importorskip("ray"), pytest.importorskip("ray.serve")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+
+    def refusal(*others, model=tiny_model):
+        command = [sys.executable, "-m", "vdcores", "serve", model, "--device", "cpu", *flags, *others]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 2, done.stderr
+        return done.stderr
+
+    @ray_serve.deployment(name="vdcores", ray_actor_options={"num_cpus": 0})
+    def neighbour():
+        return {"alive": True}
+
+    flags = ["--replicas", "1", "--ray-address", ray.init("local", include_dashboard=False)["gcs_address"]]
+    try:
+        ray_serve.start(http_options={"host": "127.0.0.1", "port": port})
+        ray_serve.run(neighbour.bind(), name="vdcores", route_prefix="/neighbour")
+        assert f"--port {port}" in refusal("--port", "1")
+        with serve(tiny_model, *flags) as server:
+            assert server.port == port
+            assert "has an application at /" in refusal()
+            assert server.call("/v1/completions", completion(3, stream=False))[0] == 200
+            assert server.call("/v1/models", None, {"host": "other.example"})[0] == 403
+        assert "did not start" in refusal(model=tmp_path)
+        assert list(ray_serve.status().applications) == ["vdcores"]
+        assert server.call("/neighbour") == (200, {"alive": True})
+    finally:
+        ray_serve.shutdown()
+        ray.shutdown()
+
+
+def test_lm_evaluation_harness_scores_as_with_transformers(real_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    lm_eval = pytest.importorskip("lm_eval")
+    questions = [
+        ("The capital of France is", ["Paris", "a large dog", "Rome"]),
+        ("Water freezes at zero degrees", ["Celsius", "of freedom", "north of the equator"]),
+        ("Two plus two equals", ["four", "five", "twenty-two"]),
+        ("Bees live in a hive. " * 30 + "They make", ["honey", "steel bridges", "milk and cheese"]),
+    ]
+    lines = (json.dumps({"text": text, "choices": choices}) for text, choices in questions)
+    (tmp_path / "task.jsonl").write_text("\n".join(lines))
+    files = {"data_files": {"test": str(tmp_path / "task.jsonl")}, "cache_dir": str(tmp_path / "cache")}
+    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
+    task |= {"output_type": "multiple_choice", "doc_to_text": "text", "doc_to_choice": "choices"}
+    task |= {"doc_to_target": 0, "metric_list": [{"metric": "acc"}]}
+
+    def scores(backend, **options):
+        manager = lm_eval.tasks.TaskManager(include_defaults=False)
+        results = lm_eval.simple_evaluate(backend, options, [dict(task)], device="cpu", task_manager=manager)
+        samples = sorted(results["samples"]["local"], key=lambda sample: sample["doc_id"])
+        return np.array([score for sample in samples for score, _ in sample["filtered_resps"]])
+
+    exact, rounded = (scores("hf", pretrained=str(real_model), dtype=t) for t in ("float32", "bfloat16"))
+    with serve(real_model) as server:
+        url = f"{server.url}/completions"
+        ours = scores("local-completions", model="base", base_url=url, tokenizer=str(real_model))
+    error, tolerance = np.abs(ours - exact).max(), 2 * np.abs(rounded - exact).max()
+    print(f"error: {error:.4f}, and that of transformers' bf16: {tolerance / 2:.4f}")
+    assert len(ours) == 12 and error <= tolerance
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

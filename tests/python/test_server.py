@@ -1,16 +1,19 @@
 """A real server process, through the official client and through plain HTTP."""
 
 import json
+import re
 import resource
 import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
+import torch
 
-from checkpoints import BARE_TEMPLATE, make_tokenizer
+from checkpoints import BARE_TEMPLATE, make_tokenizer, random_tokens, reference_logits
 from servers import completion, events, run_mixed_load, serve, wait_until
 from vdcores import DeviceError
 from vdcores.model import Model
@@ -69,11 +72,20 @@ def chat_both_ways(client, **options):
     choices = [chunk.choices[0] for chunk in client.chat.completions.create(**options, stream=True)]
     deltas = [choice.delta for choice in choices]
     assert deltas[0].role == "assistant"
-    for key in ("content", "reasoning_content"):
+    for key in ("content", "reasoning_content", "reasoning"):
         streamed = "".join(getattr(delta, key, None) or "" for delta in deltas)
-        assert streamed == (getattr(plain.message, key, None) or "")
-    calls = [(c.index, c.function.to_dict()) for delta in deltas for c in delta.tool_calls or []]
-    assert calls == list(enumerate(c.function.to_dict() for c in plain.message.tool_calls or []))
+        whole = getattr(plain.message, key, None) or ""
+        is_cut_call = key == "content" and plain.finish_reason == "length" and "tools" in options
+        assert whole.startswith(streamed) if is_cut_call else streamed == whole
+    calls = []
+    for piece in (piece for delta in deltas for piece in delta.tool_calls or []):
+        if piece.id:
+            calls.append({"name": piece.function.name, "arguments": ""})
+        assert piece.index == len(calls) - 1
+        calls[-1]["arguments"] += piece.function.arguments
+    whole = [call.function.to_dict() for call in plain.message.tool_calls or []]
+    assert calls[: len(whole)] == whole
+    assert len(calls) <= len(whole) + (plain.finish_reason == "length")
     assert choices[-1].finish_reason == plain.finish_reason
     return plain
 
@@ -117,6 +129,42 @@ def test_choices_logprobs_and_usage(client):
     for scored in reply.choices[1].logprobs.content:
         first, second = scored.top_logprobs
         assert 0 >= first.logprob >= max(second.logprob, scored.logprob)
+
+
+def test_a_prompt_is_scored_as_transformers_scores_it(tiny_model, server):
+    tokens = random_tokens(150, seed=21)
+    exact, rounded = (
+        torch.tensor(reference_logits(tiny_model, [tokens], dtype)[0][:-1]).log_softmax(1)[
+            range(149), tokens[1:]
+        ]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    body = {"prompt": tokens, "echo": True, "logprobs": 2, "max_tokens": 0, "prompt_logprobs": 0}
+    for _ in ("cold", "cached"):
+        (choice,) = server.call("/v1/completions", body)[1]["choices"]
+        first, *scores = choice["logprobs"]["token_logprobs"]
+        assert (torch.tensor(scores) - exact).abs().max() <= 2 * (rounded - exact).abs().max()
+        assert (first, choice["prompt_logprobs"][0], choice["finish_reason"]) == (None, None, "length")
+        for token, score, entry in zip(tokens[1:], scores, choice["prompt_logprobs"][1:], strict=True):
+            assert entry == {str(token): {"logprob": score, "rank": ANY, "decoded_token": ANY}}
+
+
+def test_echo_whole_and_streamed(server):
+    body = {"prompt": ["the city", "a"], "echo": True, "logprobs": 1, "max_tokens": 2, "n": 2, "seed": 0}
+    body["allowed_token_ids"] = [make_tokenizer().token_to_id("z")]
+    with server.open("/v1/completions", body | {"stream": True}) as response:
+        parts = [event["choices"][0] for event in events(response)]
+    for choice in server.call("/v1/completions", body)[1]["choices"]:
+        text, logprobs = choice["text"], choice["logprobs"]
+        assert text == body["prompt"][choice["index"] // 2] + "zz"
+        _, *placed = zip(logprobs["tokens"], logprobs["text_offset"], strict=True)  # after the BOS token
+        assert all(text.startswith(token, at) for token, at in placed)
+        own = [part for part in parts if part["index"] == choice["index"]]
+        assert "".join(part["text"] for part in own) == text
+        assert [token for part in own for token in part["logprobs"]["tokens"]] == logprobs["tokens"]
+    chat = server.call(CHAT, {"messages": USER, "max_tokens": 1, "prompt_logprobs": 3})[1]
+    assert len(chat["prompt_logprobs"]) == chat["usage"]["prompt_tokens"]
+    assert {1, 2, 3} <= {entry["rank"] for entry in chat["prompt_logprobs"][1].values()}
 
 
 def test_bias_and_penalties_reach_the_engine(client):
@@ -199,7 +247,7 @@ def test_tokenize_and_detokenize(server):
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
         (CHAT, {"messages": [{"role": "user", "content": "a b" * 300_000}]}, 400, "too long"),
         (CHAT, {"model": "other"}, 404, "other"),
-        (CHAT, {"model": "\ud800"}, 400, "model is not valid Unicode"),
+        (CHAT, {"model": "\ud800"}, 400, "model must be valid Unicode"),
         (CHAT, {"max_tokens": 5000}, 400, "max_model_len"),
         (CHAT, {"temperature": "hot"}, 400, "temperature"),
         (CHAT, {"stream": "yes"}, 400, "stream"),
@@ -209,17 +257,29 @@ def test_tokenize_and_detokenize(server):
         (CHAT, {"tools": TOOLS * 257}, 400, "tools has 514 entries"),
         (CHAT, {"response_format": JSON_SCHEMA, "stop": ","}, 400, "stop and"),
         (CHAT, {"tools": TOOLS, "tool_choice": "required", "stop_token_ids": [5]}, 400, "stop and"),
-        ("/tokenize", {"messages": USER, "continue_final_message": True}, 400, "continue_final_message"),
+        ("/tokenize", {"messages": USER, "echo": True}, 400, "echo"),
         ("/v1/completions", {"prompt": [2**70]}, 400, "out of range"),
-        (CHAT, {"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        (CHAT, {"reasoning_effort": "huge"}, 400, "reasoning_effort"),
         (CHAT, {"tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, {"tools": [{"type": "web_search"}]}, 400, "tools[0]"),
         (CHAT, {"response_format": {"type": "xml"}}, 400, "response_format"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, 400, "chat_template_kwargs"),
-        ("/v1/completions", {"prompt": "a", "echo": True}, 400, "echo"),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         ("/v1/completions", {"prompt": ""}, 400, "empty"),
         ("/v1/completions", {"prompt": [1.5]}, 400, "token id"),
         (CHAT, {"logprobs": 2, "top_logprobs": 0}, 400, "top_logprobs needs"),
+        (CHAT, {"logprobs": "yes"}, 400, "logprobs must be true, false or an integer"),
+        (CHAT, {"tool_choice": 5}, 400, "tool_choice must be a string or an object"),
+        (CHAT, {"stream_options": {"include_usage": 1}}, 400, "stream_options.include_usage must"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, 400, "response_format.json_schema is missing"),
+        (CHAT, {"messages": [{}] * 20_001}, 400, "messages has 20001 entries"),
+        (CHAT, {"metadata": [[]] * 140_000}, 413, "brackets"),
+        (CHAT, {"verbosity": "low"}, 400, "verbosity is not supported"),
+        (CHAT, {"user": 5}, 400, "user must be a string"),
+        (CHAT, {"structured_outputs": {"regex": "("}}, 400, "structured_outputs cannot be enforced"),
+        (CHAT, {"structured_outputs": {"grammar": "what"}}, 400, "structured_outputs.grammar"),
+        (CHAT, {"structured_outputs": {"regex": "a" * 300_000}}, 400, "limit"),
+        ("/v1/completions", {}, 400, "prompt is missing"),
         (CHAT, {"top_logprobs": 2}, 400, "top_logprobs needs"),
         ("/tokenize", {"messages": USER, "prompt": "a"}, 400, "not both"),
         ("/tokenize", {"model": "other", "prompt": "a"}, 404, "other"),
@@ -234,6 +294,47 @@ def test_a_bad_request_is_refused_by_name(path, body, status, cause, server):
     got, reply = server.call(path, body)
     assert got == status
     assert cause in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "code"),
+    [
+        ({"temperature": "hot"}, "temperature", "invalid_value"),
+        ({"temperature": -1}, "temperature", "invalid_value"),
+        ({"audio": {}}, "audio", "unsupported_parameter"),
+        ({"messages": [{"role": "king"}]}, "messages[0]", "invalid_value"),
+        ({"model": "other"}, "model", "model_not_found"),
+        ({"messages": [{"role": "user", "content": "a b" * 1000}]}, ANY, "context_length_exceeded"),
+    ],
+)
+def test_an_error_has_its_param_and_code(body, param, code, server):
+    error = server.call(CHAT, {"messages": USER} | body)[1]["error"]
+    assert (error["param"], error["code"]) == (param, code)
+
+
+def test_options_at_their_neutral_values_change_nothing(server):
+    body = {"messages": USER, "max_tokens": 8}
+    neutral = {"top_p": 1, "n": 1, "best_of": 1, "echo": False, "min_tokens": 0, "stop": [], "tools": []}
+    neutral |= {"verbosity": "medium", "logit_bias": {}, "seed": None, "store": True, "metadata": {"a": "b"}}
+    neutral |= {"response_format": {"type": "text"}, "logprobs": False, "top_logprobs": 0, "top_k": -1}
+    replies = [server.call(CHAT, body | options)[1]["choices"] for options in ({}, neutral, {"top_p": 0})]
+    assert replies[0] == replies[1] == replies[2]
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"choice": ["yes", "n/o", 'é"']}, 'yes|n/o|é"'),
+        ({"regex": r"^\d{2}/[a-c]{3}$"}, r"\d{2}/[a-c]{3}"),
+        ({"grammar": 'root ::= "SELECT " col\ncol ::= "a" | "b"'}, "SELECT [ab]"),
+        ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
+        ({"json": {"type": "boolean"}}, "true|false"),
+    ],
+)
+def test_structured_outputs(constraint, pattern, server):
+    body = {"prompt": "a", "n": 4, "seed": 0, "max_tokens": 100, "structured_outputs": constraint}
+    for choice in server.call("/v1/completions", body)[1]["choices"]:
+        assert re.fullmatch(pattern, choice["text"]) and choice["finish_reason"] == "stop"
 
 
 def test_a_large_body_is_refused(server):
@@ -316,14 +417,6 @@ def test_prefix_caching_can_be_turned_off(tiny_model):
         for _ in range(2):
             reply = server.call("/v1/completions", completion(1, prompt=list(range(3, 300)), stream=False))[1]
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-
-
-def test_stalled_clients_hold_up_nobody(server):
-    unread = completion(900, n=4, logprobs=20)
-    with server.connect() as silent, server.open("/v1/completions", unread):
-        silent.request("POST", CHAT, "{", {"content-length": "100"})
-        wait_until(server.is_idle)
-        assert server.call("/v1/completions", completion(3, stream=False))[0] == 200
 
 
 def test_two_hundred_mixed_clients(server):

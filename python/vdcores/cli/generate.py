@@ -7,13 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from vdcores import protocol
 from vdcores._core import InputError
+from vdcores.checks import Text, validate
 from vdcores.cli.flags import add_engine_flags, add_sampling_flags, load_model, sampling_options
 from vdcores.files import parse_object, read_text
 from vdcores.model import Model, Request
 from vdcores.outputs import RequestOutput
 from vdcores.params import SamplingParams
+from vdcores.protocol import ChatRequest, CompletionRequest, Conversation, Prompts
 from vdcores.streams import Runner
 from vdcores.terminal import notice, show
 
@@ -82,14 +83,16 @@ def _read_line(model: Model, line: str, defaults: dict[str, Any], flags: Namespa
     try:
         body = defaults | parse_object(line, "the request")
         # Files that were written for other servers name their models, which matters only among adapters.
-        name = protocol.get(body, "model", str, "") if flags.lora else ""
+        name = validate(Text, body.get("model", ""), "model") if flags.lora else ""
         names_adapter = name in dict(flags.lora) or (name and Path(name) != Path(flags.model))
-        adapter = protocol.get(body, "adapter", str, name if names_adapter else flags.adapter)
-        body.pop("adapter", None)
-        if "messages" in body:
-            request, *others = [protocol.chat_request(model, body, adapter)]
-        else:
-            request, *others = protocol.completion_requests(model, body, adapter)
+        adapter = validate(
+            Text | None, body.pop("adapter", name if names_adapter else flags.adapter), "adapter"
+        )
+        kind = ChatRequest if "messages" in body else CompletionRequest
+        task: Conversation | Prompts = validate(kind, body).translate()
+        if body.get("echo") or task.params.prompt_logprobs is not None:
+            raise InputError("echo and prompt_logprobs are not supported here")
+        request, *others = task.prepare(model, adapter)
         if others or request.params.n > 1:
             raise InputError("a line gives one reply, so it takes one prompt and no n; repeat it")
         return request

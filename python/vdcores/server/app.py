@@ -1,35 +1,72 @@
 """The routes."""
 
 import asyncio
-import hmac
+import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from typing import Any, ClassVar, NoReturn
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
 
-from vdcores import protocol
 from vdcores._core import DeviceError, InputError
-from vdcores.model import Model, notice
+from vdcores.checks import Flag, Text, validate
+from vdcores.model import Model
 from vdcores.params import SamplingParams
-from vdcores.protocol import get
-from vdcores.server.answers import ChatAnswer, Object, TextAnswer, error_body
+from vdcores.protocol import ChatPrompt, ChatRequest, CompletionRequest, Conversation, Entries, Object, Schema
+from vdcores.server.access import Access
+from vdcores.server.calls import Call, Endpoint, Lanes, Refusing, speaks_anthropic
+from vdcores.server.completions import ChatAnswer, TextAnswer
+from vdcores.server.encoding import Raw
+from vdcores.server.generation import Generator, Plan
+from vdcores.server.log import RequestLog
+from vdcores.server.messages import MessagesAnswer
+from vdcores.server.messages_request import CountRequest, MessagesRequest
 from vdcores.server.metrics import Metrics
+from vdcores.server.responses import ResponsesAnswer
+from vdcores.server.responses_request import ResponsesRequest, Translation
 from vdcores.server.settings import Settings
-from vdcores.server.transport import Generation, json_response, read_body, status_of
+from vdcores.server.store import Store, Stored
+from vdcores.server.transport import SMALL_BODY, Bodies, send_json
 from vdcores.streams import AsyncRunner
+from vdcores.terminal import notice
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
-_ADAPTER_KEYS = {"lora_name", "lora_path"}
-_TOKENIZE_KEYS = {"model", "prompt", "messages", "tools", "chat_template_kwargs"}
-_TOKENIZE_KEYS |= {"add_generation_prompt", "add_special_tokens"}
+
+
+class _NamesModel(Schema):
+    ignored = ChatRequest.ignored | {"user", "safety_identifier", "prompt_cache_key"}
+    model: Text = ""
+
+
+class _Tokenize(_NamesModel, ChatPrompt):
+    prompt: Text | None = None
+    messages: Entries = []  # noqa: RUF012 (pydantic copies it)
+    add_special_tokens: Flag | None = None
+
+
+class _Detokenize(_NamesModel):
+    tokens: list[Any]
+
+
+class _NamesAdapter(Schema):
+    neutral: ClassVar[Object] = {"load_inplace": False}
+    lora_name: Text
+    lora_path: Text = ""
+
+
+def _pass_on(_: Request, error: Exception) -> NoReturn:
+    raise error
 
 
 class Server:
@@ -40,8 +77,11 @@ class Server:
         self._settings = settings
         self._runner = AsyncRunner(model, self)
         self._metrics = Metrics(model.engine)
+        self._lanes = Lanes()
+        self._generator = Generator(self._runner, settings, self._lanes, self._metrics)
+        self._store = Store(settings.max_stored_bytes, len(settings.api_keys))
         self._created = int(time.time())
-        self._admitted = 0  # sequences, from a request's arrival to the end of its response
+        self._version = version("vdcores")
         # These take time on their first use, which should not be some request's.
         with suppress(InputError):
             _ = model.grammars
@@ -49,22 +89,47 @@ class Server:
             model.template.render([{"role": "user", "content": "Hello"}])
         except InputError as error:
             notice(f"Chat requests may fail: {error}")
-        routes = [
+        access = Access(settings)
+        # Refusals have the headers of CORS too, so that a page that is allowed can read them.
+        cors: Object = {"allow_methods": ["*"], "allow_headers": ["*"], "allow_private_network": True}
+        middleware = [
+            *([Middleware(RequestLog)] if settings.log_requests else []),
+            Middleware(Refusing, self._metrics, access.check_sender),
+            Middleware(CORSMiddleware, settings.allowed_origins, expose_headers=["retry-after"], **cors),
+            Middleware(Refusing, self._metrics),
+        ]
+        self.app = Starlette(
+            routes=self._routes(access),
+            middleware=middleware,
+            exception_handlers={HTTPException: _pass_on},
+            lifespan=self._lifespan,
+        )
+
+    def _routes(self, access: Access) -> list[Route]:
+        keyed: list[tuple[str, str, Callable[[Call], Awaitable[Object | None]]]] = [
+            ("POST", "/v1/chat/completions", self._chat),
+            ("POST", "/v1/completions", self._completions),
+            ("POST", "/v1/responses", self._responses),
+            ("POST", "/v1/responses/input_tokens", self._count_input),
+            ("GET", "/v1/responses/{id}", self._stored_response),
+            ("DELETE", "/v1/responses/{id}", self._delete_response),
+            ("POST", "/v1/messages", self._messages),
+            ("POST", "/v1/messages/count_tokens", self._count_messages),
+            ("GET", "/v1/models", self._models),
+            ("GET", "/v1/models/{name:path}", self._models),
+            ("POST", "/tokenize", self._tokenize),
+            ("POST", "/detokenize", self._detokenize),
+        ]
+        if self._settings.lora_routes:
+            keyed.append(("POST", "/v1/load_lora_adapter", self._load_adapter))
+            keyed.append(("POST", "/v1/unload_lora_adapter", self._unload_adapter))
+        shared = (access, Bodies(self._settings.max_body_bytes), self._lanes)
+        return [
             Route("/health", self._health),
             Route("/metrics", self._prometheus),
-            self._route("GET", "/v1/models", self._models),
-            self._route("GET", "/v1/models/{name:path}", self._models),
-            self._route("POST", "/v1/completions", self._completions),
-            self._route("POST", "/v1/chat/completions", self._chat),
-            self._route("POST", "/tokenize", self._tokenize),
-            self._route("POST", "/detokenize", self._detokenize),
+            Route("/version", self._tell_version),
+            *(Route(path, Endpoint(handler, *shared), methods=[method]) for method, path, handler in keyed),
         ]
-        if settings.lora_routes:
-            routes.append(self._route("POST", "/v1/load_lora_adapter", self._load_adapter))
-            routes.append(self._route("POST", "/v1/unload_lora_adapter", self._unload_adapter))
-        errors = (HTTPException, InputError, DeviceError, Exception)
-        handlers: dict[Any, Any] = dict.fromkeys(errors, self._refuse)
-        self.app = Starlette(routes=routes, exception_handlers=handlers, lifespan=self._lifespan)
 
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
@@ -74,37 +139,6 @@ class Server:
     def close(self) -> None:
         """Ends the running requests with an error."""
         self._runner.close()
-
-    def _route(
-        self, method: str, path: str, handler: Callable[[Object], Awaitable[Object | ASGIApp]]
-    ) -> Route:
-        """A route behind the API key. Its handler gets the body, or the path's parameters."""
-
-        async def endpoint(request: Request) -> ASGIApp:
-            self._check_key(request.headers.get("authorization", ""))
-            if method == "POST":
-                result = await handler(await read_body(request, self._settings.max_body_bytes))
-            else:
-                result = await handler(dict(request.path_params))
-            return json_response(result) if isinstance(result, dict) else result
-
-        return Route(path, endpoint, methods=[method])
-
-    def _check_key(self, authorization: str) -> None:
-        if self._settings.api_key is None:
-            return
-        scheme, _, key = authorization.encode("latin-1").partition(b" ")
-        expected = self._settings.api_key.encode()
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), expected):
-            raise HTTPException(401, "the API key is missing or wrong")
-
-    async def _refuse(self, _: Request, error: Exception) -> Response:
-        status = status_of(error)
-        self._metrics.refusals.labels(status).inc()
-        message = error.detail if isinstance(error, HTTPException) else str(error)
-        response = json_response(error_body(status, message), status)
-        response.headers.update(getattr(error, "headers", None) or {})
-        return response
 
     async def check_health(self) -> None:
         """After a fault, only a step that succeeds shows that the device works, so this runs one."""
@@ -118,119 +152,147 @@ class Server:
             await self.check_health()
         except DeviceError as error:
             raise HTTPException(503, str(error)) from None
-        return json_response({"status": "ok", "device": self._model.info.device})
+        return JSONResponse({"status": "ok", "device": self._model.info.device})
 
     async def _prometheus(self, _: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _models(self, path: Object) -> Object:
-        base = self._settings.model_name
-        common: Object = {"object": "model", "created": self._created, "owned_by": "vdcores"}
-        common["max_model_len"] = self._model.info.max_model_len
-        if "name" in path:
-            parent = base if self._adapter(path["name"]) else None
-            return {"id": path["name"], "parent": parent, **common}
-        adapters = [{"id": name, "parent": base} for name in self._model.engine.adapters()]
-        cards: list[Object] = [{"id": base, "parent": None}, *adapters]
-        return {"object": "list", "data": [{**card, **common} for card in cards]}
+    async def _tell_version(self, _: Request) -> Response:
+        return JSONResponse({"version": self._version})
 
-    def _model_name(self, body: Object) -> str:
-        return str(get(body, "model", str, "") or self._settings.model_name)
+    async def _models(self, call: Call) -> Object:
+        anthropic = speaks_anthropic(call.request.scope)
+        if "name" in call.request.path_params:
+            return self._card(call.request.path_params["name"], anthropic)
+        names = [self._settings.model_name, *self._settings.other_names, *self._model.engine.adapters()]
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]} if anthropic else {}
+        return {"object": "list", "data": [self._card(name, anthropic) for name in names], **page}
 
-    def _adapter(self, name: str) -> str | None:
-        if name == self._settings.model_name:
-            return None
-        if name not in self._model.engine.adapters():
-            raise HTTPException(404, f"the model {name!r:.100} does not exist; see /v1/models")
-        return name
+    def _card(self, name: str, anthropic: bool = False) -> Object:
+        parent = self._settings.model_name if self._generator.adapter(name) else None
+        card: Object = {"id": name, "parent": parent, "max_model_len": self._model.info.max_model_len}
+        if not anthropic:
+            return card | {"object": "model", "created": self._created, "owned_by": "vdcores"}
+        created = datetime.fromtimestamp(self._created, UTC).isoformat()
+        return card | {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
 
-    async def _chat(self, body: Object) -> ASGIApp:
-        return await self._generate(body, ChatAnswer)
+    async def _chat(self, call: Call) -> None:
+        def read() -> Plan:
+            body = validate(ChatRequest, call.body)
+            return body, body.translate(call.owner), partial(ChatAnswer, body)
 
-    async def _completions(self, body: Object) -> ASGIApp:
-        return await self._generate({"max_tokens": _DEFAULT_COMPLETION_TOKENS} | body, TextAnswer)
+        await self._generator.answer(call, read)
 
-    async def _generate(self, body: Object, kind: type[TextAnswer]) -> ASGIApp:
-        name = self._model_name(body)
-        arguments = (self._model, body, self._adapter(name))
-        streaming = get(body, "stream", bool, False)
-        include_usage = get(get(body, "stream_options", dict, {}), "include_usage", bool, False)
-        with_ids = get(body, "return_token_ids", bool, False)
-        self._admit(1)
-        try:
-            if kind is ChatAnswer:
-                requests = [await asyncio.to_thread(protocol.chat_request, *arguments)]
-            else:
-                requests = await asyncio.to_thread(protocol.completion_requests, *arguments)
-        finally:
-            self._admitted -= 1
-        sequences = len(requests) * requests[0].params.n
-        self._admit(sequences)
-        try:
-            stream = self._runner.start(requests)
-        except Exception:
-            self._admitted -= sequences
-            raise
+    async def _completions(self, call: Call) -> None:
+        def read() -> Plan:
+            body = validate(CompletionRequest, {"max_tokens": _DEFAULT_COMPLETION_TOKENS} | call.body)
+            return body, body.translate(call.owner), partial(TextAnswer, body)
 
-        def on_end() -> None:
-            self._admitted -= sequences
-            for result in stream.results:
-                self._metrics.record(result)
+        await self._generator.answer(call, read)
 
-        answer = kind(self._model, name, requests[0].params, with_ids)
-        return Generation(stream, answer, streaming, include_usage, on_end)
+    async def _messages(self, call: Call) -> None:
+        def read() -> Plan:
+            body = validate(MessagesRequest, call.body)
+            return body, body.translate(call.owner), MessagesAnswer
 
-    def _admit(self, sequences: int) -> None:
-        room = self._model.info.max_num_seqs + self._settings.max_queue
-        if sequences > room:
-            raise InputError(f"the request has {sequences} sequences, and the batch and queue hold {room}")
-        if self._admitted + sequences > room:
-            message = f"the queue of {self._settings.max_queue} sequences is full; try again soon"
-            raise HTTPException(429, message, {"retry-after": "1"})
-        self._admitted += sequences
+        await self._generator.answer(call, read)
 
-    async def _tokenize(self, body: Object) -> Object:
-        protocol.refuse_other_keys(body, _TOKENIZE_KEYS)
-        self._adapter(self._model_name(body))
-        if "prompt" in body and "messages" in body:
-            raise InputError("give a prompt or messages, not both")
+    async def _count_messages(self, call: Call) -> Object:
+        def count() -> int:
+            body = validate(CountRequest, call.body)
+            self._generator.adapter(body.model)
+            return len(body.translate(call.owner).tokens(self._model))
 
+        return {"input_tokens": await self._lanes.run(call.is_large, count)}
+
+    async def _responses(self, call: Call) -> None:
+        translate = self._translator(call)
+
+        def read() -> Plan:
+            request = translate()
+            keep = partial(self._store.put, call.owner) if request.body.store and self._store.is_on else None
+            return request.body, request.conversation, partial(ResponsesAnswer, request, keep)
+
+        await self._generator.answer(call, read)
+
+    async def _count_input(self, call: Call) -> Object:
+        translate = self._translator(call)
+
+        def count() -> int:
+            request = translate()
+            self._generator.adapter(request.body.model)
+            return len(request.conversation.tokens(self._model))
+
+        return {
+            "object": "response.input_tokens",
+            "input_tokens": await self._lanes.run(call.is_large, count),
+        }
+
+    def _translator(self, call: Call) -> Callable[[], Translation]:
+        """Looks up the earlier response now, since only the event loop may use the store."""
+        key = "previous_response_id"
+        previous = Stored("[]", '{"output": []}')
+        if key in call.body:
+            previous = self._store.get(call.owner, validate(Text, call.body[key], key), key)
+            call.is_large |= previous.size > SMALL_BODY
+
+        def translate() -> Translation:
+            earlier = json.loads(previous.items) + json.loads(previous.response)["output"]
+            return Translation(validate(ResponsesRequest, call.body), call.owner, earlier)
+
+        return translate
+
+    async def _stored_response(self, call: Call) -> None:
+        if call.request.query_params.get("stream") == "true":
+            raise InputError("stream is not supported for a stored response")
+        await send_json(call.send, Raw(self._store.get(call.owner, call.request.path_params["id"]).response))
+
+    async def _delete_response(self, call: Call) -> Object:
+        self._store.delete(call.owner, identity := call.request.path_params["id"])
+        return {"id": identity, "object": "response", "deleted": True}
+
+    async def _tokenize(self, call: Call) -> Object:
         def encode() -> list[int]:
-            if "messages" in body:
-                text = self._model.template.render(
-                    body["messages"],
-                    get(body, "tools", list, None),
-                    get(body, "chat_template_kwargs", dict, None),
-                    get(body, "add_generation_prompt", bool, True),
-                )
-            elif (text := get(body, "prompt", str, None)) is None:
-                raise InputError("the request has no prompt and no messages")
-            special = get(body, "add_special_tokens", bool, "messages" not in body)
-            return self._model.encode(text, special)
+            body = validate(_Tokenize, call.body)
+            self._generator.adapter(body.model)
+            if (body.prompt is None) == ("messages" not in call.body):
+                raise InputError("give a prompt or messages, but not both")
+            if body.prompt is not None:
+                return self._model.encode(body.prompt, body.add_special_tokens is not False)
+            chat = Conversation(body.messages, tools=body.tools, template_options=body.template_options())
+            tokens = chat.tokens(self._model)
+            if not body.add_special_tokens:
+                return tokens
+            plain, framed = self._model.encode("a", False), self._model.encode("a")
+            at = framed.index(plain[0])
+            return framed[:at] + tokens + framed[at + len(plain) :]
 
-        tokens = await asyncio.to_thread(encode)
-        limit = self._model.info.max_model_len
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": limit}
+        tokens = await self._lanes.run(call.is_large, encode)
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._model.info.max_model_len}
 
-    async def _detokenize(self, body: Object) -> Object:
-        protocol.refuse_other_keys(body, {"model", "tokens"})
-        self._adapter(self._model_name(body))
-        tokenizer = self._model.tokenizer
-        tokens = await asyncio.to_thread(self._model.check_tokens, "tokens", body.get("tokens"))
-        if not all(0 <= token < tokenizer.size for token in tokens):
-            raise InputError(f"tokens must be from 0 to {tokenizer.size - 1}")
-        return {"prompt": await asyncio.to_thread(tokenizer.decode, tokens)}
+    async def _detokenize(self, call: Call) -> Object:
+        def decode() -> str:
+            body, tokenizer = validate(_Detokenize, call.body), self._model.tokenizer
+            self._generator.adapter(body.model)
+            tokens = self._model.check_tokens("tokens", body.tokens)
+            if not all(0 <= token < tokenizer.size for token in tokens):
+                raise InputError(f"tokens must be from 0 to {tokenizer.size - 1}")
+            return tokenizer.decode(tokens)
 
-    async def _load_adapter(self, body: Object) -> Object:
-        protocol.refuse_other_keys(body, _ADAPTER_KEYS)
-        name, path = get(body, "lora_name", str, ""), get(body, "lora_path", str, "")
-        if not name or not path or name == self._settings.model_name:
+        return {"prompt": await self._lanes.run(call.is_large, decode)}
+
+    async def _load_adapter(self, call: Call) -> Object:
+        body = validate(_NamesAdapter, call.body)
+        if not body.lora_path or body.lora_name in (
+            "",
+            self._settings.model_name,
+            *self._settings.other_names,
+        ):
             raise InputError("give a lora_path, and a lora_name that is not the base model's")
-        await asyncio.to_thread(self._model.load_adapter, name, path)
-        return await self._models({"name": name})
+        await asyncio.to_thread(self._model.load_adapter, body.lora_name, body.lora_path)
+        return self._card(body.lora_name)
 
-    async def _unload_adapter(self, body: Object) -> Object:
-        protocol.refuse_other_keys(body, _ADAPTER_KEYS)
-        name = get(body, "lora_name", str, "")
-        self._model.engine.unload_adapter(self._adapter(name) or name)
+    async def _unload_adapter(self, call: Call) -> Object:
+        name = validate(_NamesAdapter, call.body).lora_name
+        self._model.engine.unload_adapter(self._generator.adapter(name) or name)
         return {"id": name, "object": "model", "deleted": True}

@@ -1,20 +1,21 @@
 """Copies of the server behind one endpoint, on Ray Serve."""
 
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp
 
 from vdcores._core import InputError
 from vdcores.model import Model
 from vdcores.server.app import Server
 from vdcores.server.settings import Settings
-
-_APPLICATION = "vdcores"
 
 
 class Replica:
@@ -30,21 +31,49 @@ class Replica:
 
 
 @contextmanager
-def cluster(address: str, host: str, port: int) -> Iterator[None]:
+def cluster(address: str) -> Iterator[None]:
     """Joins the cluster at `address`, or starts one for "local"."""
     try:
         ray.init(address, include_dashboard=False if address == "local" else None)
     except ConnectionError as error:
         raise InputError(f"--ray-address {address}: {error}") from None
     try:
-        serve.start(http_options={"host": host, "port": port})
         yield
     finally:
-        serve.delete(_APPLICATION)  # waits for the replicas to drain
         ray.shutdown()
 
 
-def deploy(model: str, options: dict[str, Any], settings: Settings, count: int) -> None:
+def _running_serve() -> dict[str, Any] | None:
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return client.get_serve_details() if client else None
+
+
+def running_address() -> tuple[str, int, str] | None:
+    """The host, port and root path of the cluster's Serve. One that runs already ignores ours."""
+    if not (details := _running_serve()):
+        return None
+    for name, application in details["applications"].items():
+        if application["route_prefix"] == "/":
+            raise InputError(f"the cluster's Serve has an application at / already: {name}")
+    if details.get("proxy_location") == "Disabled":
+        raise InputError("the cluster's Serve was started without HTTP proxies")
+    http = details["http_options"]
+    return http["host"], http["port"], http["root_path"]
+
+
+@contextmanager
+def new_serve(host: str, port: int) -> Iterator[None]:
+    """Starts Serve, and stops it again unless others have come to use it."""
+    serve.start(http_options={"host": host, "port": port})
+    try:
+        yield
+    finally:
+        if not serve.status().applications:
+            serve.shutdown()  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def deployed(model: str, options: dict[str, Any], settings: Settings, count: int) -> Iterator[None]:
     """Gives each replica a GPU of its own, unless the device is the CPU or the cluster has none."""
     gpus, device = int(ray.cluster_resources().get("GPU", 0)), options.get("device", "auto")
     on_gpu = device.startswith("cuda") or (device == "auto" and gpus > 0)
@@ -59,11 +88,16 @@ def deploy(model: str, options: dict[str, Any], settings: Settings, count: int) 
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config={"enable_access_log": False},
     )
+    name = f"vdcores-{uuid.uuid4().hex[:12]}"  # Serve replaces an application of the same name
     try:
-        serve.run(deployment.bind(model, options, settings), name=_APPLICATION)
-    except RuntimeError as error:
-        cause = str(error).strip().rpartition("\n")[2]
-        raise InputError(f"the replicas did not start: {cause}") from None
+        try:
+            serve.run(deployment.bind(model, options, settings), name=name)
+        except (RuntimeError, RayServeException) as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise InputError(f"the replicas did not start: {cause}") from None
+        yield
+    finally:
+        serve.delete(name)  # waits for the replicas to drain
 
 
 def wait_for_interrupt() -> None:

@@ -1,22 +1,29 @@
 """Runs one server on Uvicorn, until a signal has drained it."""
 
 import asyncio
+import gc
 import signal
 import socket
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 
 from vdcores.server.app import Server
+from vdcores.server.connections import connection_type
+from vdcores.server.settings import Settings
 
 
 class _Draining(uvicorn.Server):
     """At its own deadline Uvicorn cancels the handlers, and their clients get no proper error."""
 
-    def __init__(self, server: Server, drain_seconds: int) -> None:
-        super().__init__(uvicorn.Config(server.app, log_level="warning"))
-        self._server, self._drain_seconds = server, drain_seconds
+    def __init__(self, server: Server, settings: Settings) -> None:
+        # Named, so that the server behaves the same whichever other packages are installed.
+        parts: dict[str, Any] = {"loop": "asyncio", "ws": "none"}
+        parts["http"] = connection_type(settings.client_timeout_seconds)
+        super().__init__(uvicorn.Config(server.app, log_level="error", access_log=False, **parts))
+        self._server, self._drain_seconds = server, settings.drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.create_task(self._give_up())
@@ -31,11 +38,12 @@ class _Draining(uvicorn.Server):
             connection.transport.abort()
 
 
-def run(server: Server, listener: socket.socket, drain_seconds: int, on_ready: Callable[[], None]) -> None:
-    http = _Draining(server, drain_seconds)
+def run(server: Server, listener: socket.socket, settings: Settings, on_ready: Callable[[], None]) -> None:
+    http = _Draining(server, settings)
     # Uvicorn raises the signal again once it has drained, which would spoil the exit status.
     signal.signal(signal.SIGTERM, http.handle_exit)
     # The engine's thread needs the GIL between steps, and must not wait the default 5 ms for it.
     sys.setswitchinterval(0.0005)
+    gc.freeze()  # a collection stops every thread, and need not walk what has been loaded
     on_ready()
     http.run([listener])

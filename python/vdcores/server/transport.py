@@ -1,23 +1,27 @@
 """Bodies in, and replies out for as long as the client stays."""
 
 import asyncio
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
 from vdcores._core import DeviceError, InputError
-from vdcores.files import LONG_JSON, parse_object
-from vdcores.model import LateInputError
-from vdcores.server.answers import Object, TextAnswer, error_body, usage
+from vdcores.files import parse_object
+from vdcores.protocol import Object
+from vdcores.server.answers import Answer
+from vdcores.server.encoding import fragments
+from vdcores.server.errors import Refusal
 from vdcores.streams import AsyncStream
 
+SMALL_BODY = 1 << 16
+_LARGEST_BODIES_AT_ONCE = 32
+_BYTES_A_BRACKET = 32
+_PACKET = 1 << 16
+_TURN_SECONDS = 0.005  # how long one reply may keep the event loop
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -25,77 +29,146 @@ _STREAM_HEADERS = [
 ]
 
 
-def json_response(body: Object, status: int = 200) -> Response:
-    """Escapes all but ASCII, so that half a surrogate pair in a client's text can be echoed."""
-    return Response(json.dumps(body), status, media_type="application/json")
+class Bodies:
+    """Reads bodies, and bounds the memory of all the large ones together."""
 
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._held = 0
 
-def status_of(error: Exception) -> int:
-    if isinstance(error, HTTPException):
-        return error.status_code
-    return 400 if isinstance(error, InputError) and not isinstance(error, LateInputError) else 500
-
-
-async def read_body(request: Request, limit: int) -> dict[str, Any]:
-    too_large = HTTPException(413, f"the request is larger than the limit of {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    data = bytearray()
-    try:
-        async for piece in request.stream():
-            data += piece
-            if len(data) > limit:
-                raise too_large
-    except ClientDisconnect:
-        raise InputError("the client left before it had sent the request") from None
-    parse = partial(parse_object, bytes(data), "the request")
-    return await asyncio.to_thread(parse) if len(data) > LONG_JSON else parse()
-
-
-@dataclass
-class Generation:
-    """The response to a running request. However it ends, the request is freed."""
-
-    stream: AsyncStream
-    answer: TextAnswer
-    streaming: bool
-    include_usage: bool
-    on_end: Callable[[], None]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+        too_large = Refusal(413, f"the request is larger than the limit of {self._limit} bytes")
+        if int(request.headers.get("content-length", 0)) > self._limit:
+            raise too_large
+        data, counted = bytearray(), 0
         try:
-            if self.streaming:
-                await self._send_events(send)
-            else:
-                async for _ in self.stream:
-                    pass
-                whole = await asyncio.to_thread(self.answer.whole, self.stream.results)
-                await json_response(whole)(scope, receive, send)
+            async for piece in request.stream():
+                data += piece
+                if len(data) > self._limit:
+                    raise too_large
+                if len(data) > SMALL_BODY:
+                    self._held, counted = self._held + len(data) - counted, len(data)
+                    if self._held > _LARGEST_BODIES_AT_ONCE * self._limit:
+                        message = "the server holds too many large requests; try again soon"
+                        raise Refusal(429, message, headers={"retry-after": "1"})
+            yield data
         finally:
-            watcher.cancel()
-            self.stream.cancel()
-            self.on_end()
+            self._held -= counted
 
-    async def _cancel_on_disconnect(self, receive: Receive) -> None:
+    def parse(self, data: bytearray) -> Object:
+        # Millions of empty lists would take the parser seconds, and it lets no other thread run.
+        most = max(self._limit // _BYTES_A_BRACKET, SMALL_BODY * 2)
+        if data.count(b"[") + data.count(b"{") > most:
+            raise Refusal(413, f"the request has more opening brackets than the limit of {most}")
+        return parse_object(bytes(data), "the request")
+
+
+@asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Interrupts its block with ClientDisconnect when the client leaves. The body must have been read."""
+
+    async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self.stream.cancel()
+        deadline.reschedule(0)
 
-    async def _send_events(self, send: Send) -> None:
-        async def event(data: Object) -> None:
-            line = f"data: {json.dumps(data)}\n\n".encode()
-            await send({"type": "http.response.body", "body": line, "more_body": True})
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise ClientDisconnect from None
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        no_usage = {"usage": None} if self.include_usage else {}
-        try:
-            opening = self.answer.opening()  # sent with the first token, so clients can time that
-            async for position, delta in self.stream:
-                for chunk in (*opening, self.answer.token_chunk(position, delta)):
-                    await event(chunk | no_usage)
-            if self.include_usage:
-                await event(self.answer.chunk([]) | {"usage": usage(self.stream.results)})
-        except (InputError, DeviceError) as error:
-            await event(error_body(status_of(error), str(error)))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+class _Turns:
+    """Lets the event loop's other tasks run, now and then, in work that never has to wait."""
+
+    def __init__(self) -> None:
+        self._end = time.perf_counter() + _TURN_SECONDS
+
+    async def take(self) -> None:
+        if time.perf_counter() > self._end:
+            await asyncio.sleep(0)
+            self._end = time.perf_counter() + _TURN_SECONDS
+
+
+class _Writer:
+    """Sends text in packets, so that it waits for a client that reads slowly."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._held: list[str] = []
+        self._size = 0
+
+    async def write(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            self._held.append(text)
+            self._size += len(text)
+            if self._size > _PACKET:
+                await self.flush()
+
+    async def flush(self, last: bool = False) -> None:
+        data = "".join(self._held).encode(errors="backslashreplace")
+        self._held, self._size = [], 0
+        if data or last:
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        if data and not last:
+            await asyncio.sleep(0)  # a lost connection is noticed here, before the next write
+
+
+async def send_json(
+    send: Send, body: object, status: int = 200, headers: Iterable[tuple[str, str]] = ()
+) -> None:
+    turns, texts, size = _Turns(), [], 0
+    for text in fragments(body):
+        texts.append(text)
+        size += len(text) if text.isascii() else len(text.encode(errors="backslashreplace"))
+        await turns.take()
+    fields = [*_JSON_HEADERS, (b"content-length", b"%d" % size)]
+    fields += [(name.encode(), value.encode()) for name, value in headers]
+    await send({"type": "http.response.start", "status": status, "headers": fields})
+    writer = _Writer(send)
+    await writer.write(texts)
+    await writer.flush(last=True)
+
+
+async def _events(stream: AsyncStream, answer: Answer) -> AsyncIterator[Iterable[Object]]:
+    turns = _Turns()
+    async for position, delta in stream:
+        if answer.needs_prompt(position):
+            await asyncio.to_thread(answer.take_prompt, position)
+        yield answer.push(position, delta)
+        if not stream.is_drained:
+            await turns.take()
+
+
+async def send_whole(send: Send, stream: AsyncStream, answer: Answer) -> None:
+    async for _ in _events(stream, answer):
+        pass
+    await send_json(send, answer.whole())
+
+
+async def send_stream(send: Send, stream: AsyncStream, answer: Answer) -> None:
+    writer = _Writer(send)
+
+    async def write(events: Iterable[Object]) -> None:
+        for event in events:
+            await writer.write(answer.frame(event))
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    try:
+        async for events in _events(stream, answer):
+            await write(events)
+            if stream.is_drained and stream.is_running:
+                await writer.flush()
+        await write(answer.end())
+    except (InputError, DeviceError) as error:
+        await write(answer.fail(error))
+    await writer.write([answer.last_line])
+    await writer.flush(last=True)

@@ -1,0 +1,126 @@
+"""What every route does around its handler: the key, the body, the client's leaving, and errors."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vdcores._core import DeviceError, InputError
+from vdcores.protocol import Object
+from vdcores.server.access import Access
+from vdcores.server.errors import anthropic_error, openai_error, status_of
+from vdcores.server.metrics import Metrics
+from vdcores.server.transport import SMALL_BODY, Bodies, send_json, while_connected
+
+T = TypeVar("T")
+
+
+class Lanes:
+    """Threads for work that grows with a request. What may be slow never keeps the rest waiting.
+
+    Work that has not begun is dropped when its client leaves. More threads would starve the event loop.
+    """
+
+    def __init__(self) -> None:
+        self._pools = {slow: ThreadPoolExecutor(4) for slow in (False, True)}
+
+    async def run(self, slow: bool, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._pools[slow], work)
+
+
+@dataclass
+class Call:
+    """A request, as its handler sees it. `cleanup` lets go of the body."""
+
+    request: Request
+    send: Send
+    owner: str  # stands for the API key
+    body: Object = field(default_factory=dict)
+    is_large: bool = False
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+
+    def note(self, **facts: object) -> None:
+        """Adds to the request's line in the log."""
+        self.request.scope.get("log", {}).update(facts)
+
+
+def speaks_anthropic(scope: Scope) -> bool:
+    return "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
+
+
+@dataclass
+class Endpoint:
+    """An ASGI application. A handler returns its reply, or None if it has sent it."""
+
+    handler: Callable[[Call], Awaitable[Object | None]]
+    access: Access
+    bodies: Bodies
+    lanes: Lanes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        call = Call(request, send, self.access.require_key(request.headers))
+        if call.owner:
+            call.note(key=call.owner)
+        try:
+            async with call.cleanup:
+                if request.method != "POST":
+                    return await self._answer(call)
+                data = await call.cleanup.enter_async_context(self.bodies.read(request))
+                call.is_large = len(data) > SMALL_BODY
+                async with while_connected(receive):
+                    if call.is_large:
+                        call.body = await self.lanes.run(True, lambda: self.bodies.parse(data))
+                    else:
+                        call.body = self.bodies.parse(data)
+                    data.clear()
+                    await self._answer(call)
+        except ClientDisconnect:
+            call.note(client="left")
+
+    async def _answer(self, call: Call) -> None:
+        if (reply := await self.handler(call)) is not None:
+            await send_json(call.send, reply)
+
+
+async def refuse(metrics: Metrics, scope: Scope, send: Send, error: Exception) -> None:
+    if not isinstance(error, HTTPException | InputError | DeviceError):
+        traceback.print_exception(error)
+    metrics.refusals.labels(status := status_of(error)).inc()
+    body = (anthropic_error if speaks_anthropic(scope) else openai_error)(error)
+    await send_json(send, body, status, (getattr(error, "headers", None) or {}).items())
+
+
+@dataclass
+class Refusing:
+    """Middleware that answers what `check` or the application raises."""
+
+    app: ASGIApp
+    metrics: Metrics
+    check: Callable[[Headers], None] = lambda _: None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        started = False
+
+        async def note_start(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            self.check(Headers(scope=scope))
+            await self.app(scope, receive, note_start)
+        except Exception as error:
+            if started:
+                raise
+            await refuse(self.metrics, scope, send, error)

@@ -1,0 +1,191 @@
+"""Translates a request of Anthropic's Messages API into a conversation."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from vdcores._core import InputError
+from vdcores.checks import Flag, Integer, Text, validate
+from vdcores.model import Model, Request
+from vdcores.protocol import (
+    SINGLE_REPLY_KEYS,
+    Conversation,
+    Effort,
+    Entries,
+    Generate,
+    Object,
+    Part,
+    Schema,
+    SchemaFormat,
+    TextOrEntries,
+    Tools,
+    read_typed,
+)
+from vdcores.server.turns import TextPart, Turns, function_tool, named_function, texts_of
+
+_TEXTS = {"text": TextPart}
+_HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_", "advisor_")
+# Claude Code's first system block is no prompt, and differs each time, which would defeat the prefix cache.
+_BILLING_BLOCK = "x-anthropic-billing-header:"
+
+
+class _Thinking(Part):
+    thinking: Text = ""  # a redacted block has none
+
+
+class _ToolUse(Part):
+    id: Text
+    name: Text
+    input: Object
+
+
+class _ToolResult(Part):
+    tool_use_id: Text
+    content: TextOrEntries = ""
+    is_error: Flag = False
+
+
+_BLOCKS: dict[str, dict[str, type[Part]]] = {
+    "system": {"text": TextPart},
+    "user": {"text": TextPart, "tool_result": _ToolResult},
+    "assistant": {
+        "text": TextPart,
+        "thinking": _Thinking,
+        "redacted_thinking": _Thinking,
+        "tool_use": _ToolUse,
+    },
+}
+
+
+class _Message(Part):
+    role: Literal["user", "assistant", "system"]
+    content: TextOrEntries
+
+    def add_to(self, turns: Turns, where: str) -> None:
+        blocks = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
+        texts = []
+        for i, given in enumerate(blocks):
+            match block := read_typed(_BLOCKS[self.role], given, f"{where}[{i}]"):
+                case TextPart():
+                    texts.append(block.text)
+                case _Thinking():
+                    turns.think(block.thinking)
+                case _ToolUse():
+                    turns.call(block.id, block.name, block.input)
+                case _ToolResult():
+                    lines = texts_of(block.content, _TEXTS, f"{where}[{i}].content")
+                    turns.result(block.tool_use_id, ["Error:", *lines] if block.is_error else lines)
+        if texts or not blocks:  # after the results, which must follow their calls
+            turns.say(self.role, texts)
+
+
+class _Tool(Part):
+    type: Text = "custom"
+
+
+class _Function(Part):
+    name: Text
+    description: Text | None = None
+    input_schema: Object
+    strict: Flag = False
+    input_examples: list[Any] | None = None
+
+
+class _ToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"]
+    name: Text = ""
+    disable_parallel_tool_use: Flag = False
+
+
+class _ThinkingOptions(Schema):
+    ignored = frozenset({"display"})
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Integer | None = None  # a target, which only max_tokens bounds
+
+
+class _OutputOptions(Schema):
+    effort: Effort | None = None
+    format: Object | None = None
+
+
+class _KeepThinking(Schema):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"]
+
+
+class _ContextOptions(Schema):
+    edits: list[_KeepThinking] = Field(default=[], max_length=8)
+
+
+class _Metadata(Part):
+    user_id: Text = ""
+
+
+class _Conversation(Conversation):
+    def prepare(self, model: Model, adapter: str | None) -> list[Request]:
+        """In this API, `max_tokens` may go beyond the context, which then ends the reply."""
+        (request,) = super().prepare(model, adapter)
+        if len(request.prompt_token_ids) + (request.params.max_tokens or 0) > model.info.max_model_len:
+            options = {**request.engine_options, "max_tokens": None}
+            return [replace(request, params=replace(request.params, max_tokens=None), engine_options=options)]
+        return [request]
+
+
+class CountRequest(Generate):
+    sampling_keys = SINGLE_REPLY_KEYS
+    ignored = frozenset({"cache_control", "service_tier", "speed", "inference_geo", "diagnostics"})
+    neutral: ClassVar[Object] = {"mcp_servers": []}
+    messages: Entries
+    system: TextOrEntries = Field(default=[])
+    tools: Tools = Field(default=[])
+    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    thinking: _ThinkingOptions = _ThinkingOptions(type="disabled")
+    output_config: _OutputOptions = _OutputOptions()
+    output_format: Object | None = None
+    context_management: _ContextOptions = _ContextOptions()
+    metadata: _Metadata = _Metadata()
+    max_tokens: Integer | None = None
+    stop_sequences: list[Any] | None = None
+    chat_template_kwargs: Object = Field(default={})
+
+    def audience(self) -> list[str]:
+        return [self.metadata.user_id, ""]
+
+    def translate(self, owner: str) -> Conversation:
+        if not self.messages:
+            raise InputError("messages must be a list of at least one message")
+        turns = Turns()
+        system = texts_of(self.system, _TEXTS, "system")
+        if system := [text for text in system if text and not text.startswith(_BILLING_BLOCK)]:
+            turns.say("system", system)
+        for i, message in enumerate(self.messages):
+            validate(_Message, message, f"messages[{i}]").add_to(turns, f"messages[{i}].content")
+        schema = None
+        if form := self.output_config.format or self.output_format:
+            schema = read_typed({"json_schema": SchemaFormat}, form, "output_config.format").definition
+        params = self.sampling_params(owner, stop=self.stop_sequences, json_schema=schema)
+        variables: Object = {"enable_thinking": self.thinking.type != "disabled"}
+        if self.output_config.effort:
+            variables["reasoning_effort"] = self.output_config.effort
+        options: Object = {"chat_template_kwargs": variables | self.chat_template_kwargs}
+        if turns.messages and turns.messages[-1]["role"] == "assistant":  # the start of the reply
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
+        choices: Object = {"any": "required", "tool": named_function(self.tool_choice.name)}
+        choice = choices.get(self.tool_choice.type, self.tool_choice.type)
+        parallel = not self.tool_choice.disable_parallel_tool_use
+        return _Conversation(turns.messages, params, self._functions() or None, choice, parallel, options)
+
+    def _functions(self) -> list[Object]:
+        functions = []
+        for i, tool in enumerate(self.tools):
+            if not validate(_Tool, tool, f"tools[{i}]").type.startswith(_HOSTED_TOOLS):
+                function = read_typed({"": _Function, "custom": _Function}, tool, f"tools[{i}]")
+                examples = {"examples": function.input_examples} if function.input_examples else {}
+                schema = function.input_schema | examples
+                functions.append(function_tool(function.name, function.description, schema, function.strict))
+        return functions
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: Integer
