@@ -2,9 +2,7 @@
 #include "examine.h"
 
 #include <CLI/CLI.hpp>
-#include <filesystem>
 #include <fstream>
-#include <numeric>
 
 #include "base/require.h"
 #include "engine/examine.h"
@@ -85,43 +83,22 @@ class OutputFile {
 
 void inspect(int argc, const char* const* argv) {
   Command command("inspect", "Prints a step's program and its bytes and balance. It needs no GPU.");
-  std::string machine_name = "h100", saved;
-  std::vector<int> cores = {0};
-  command.app.add_option("--machine", machine_name, "A card, such as h200 or rtx-pro-6000")
+  InspectOptions shown;
+  std::string saved;
+  command.app.add_option("--machine", shown.machine, "A card, such as h200 or rtx-pro-6000")
       ->capture_default_str();
-  command.app.add_option("--core", cores, "The cores to list, such as 0,131")
+  command.app.add_option("--core", shown.cores, "The cores to list, such as 0,131")
       ->delimiter(',')
       ->default_str("0");
   bool all_cores = false;
   command.app.add_flag("--all-cores", all_cores, "List every core")->excludes("--core");
+  command.app.add_flag("--graph", shown.graph, "List the fused graph instead");
   command.app.add_option("--save-schedule", saved, "Write the schedule to this file");
   if (!command.parse(argc, argv)) return;
 
-  const Machine machine = Machine::named(machine_name);
-  const Schedule schedule = Schedule::parse(command.options.schedule);
-  if (all_cores) {
-    cores.resize(schedule.narrowed(machine).cores);
-    std::iota(cores.begin(), cores.end(), 0);
-  }
-  fmt::print("{}",
-             inspect_step(open_model(command.model).config, command.step, machine, command.options, cores));
-  if (!saved.empty()) schedule.save(saved);
-}
-
-/// The hub's cache keeps a model in models--OWNER--NAME/snapshots/REVISION.
-std::string short_name(const std::string& model) {
-  const std::filesystem::path folder = (std::filesystem::path(model) / "").parent_path();
-  const std::string cached = folder.parent_path().parent_path().filename().string();
-  return cached.starts_with("models--") ? cached.substr(cached.rfind("--") + 2) : folder.filename().string();
-}
-
-std::string title_of(const Command& command, const Backend& backend) {
-  const auto& [contexts, prefill] = command.step;
-  const std::string step =
-      prefill > 0 ? fmt::format("prefill {}", prefill) : fmt::format("batch {}", contexts.size());
-  const std::string& schedule = command.options.schedule;
-  return fmt::format("{}, {}, {}{}{}", short_name(command.model), step, backend.description(),
-                     schedule.empty() ? "" : ", ", schedule);
+  if (all_cores) shown.cores.clear();
+  fmt::print("{}", inspect_model(command.model, command.step, command.options, shown));
+  if (!saved.empty()) Schedule::parse(command.options.schedule).save(saved);
 }
 
 void trace(int argc, const char* const* argv) {
@@ -140,14 +117,11 @@ void trace(int argc, const char* const* argv) {
       ->check(CLI::Range(1, kMostCpuThreads));
   if (!command.parse(argc, argv)) return;
 
-  const ModelSource model = open_model(command.model);
-  std::unique_ptr<Backend> backend = open_device(options.device, options.threads, options.on_notice);
   const OutputFile json("--output", json_path), svg("--picture", svg_path);
-  if (view.title.empty()) view.title = title_of(command, *backend);
-  const Timeline timeline = trace_step(model, command.step, std::move(backend), options);
-  fmt::print("{}\n{}", view.title, summary(timeline));
-  if (json) json.write(perfetto_json(timeline));
-  if (svg) svg.write(picture(timeline, view));
+  const graph::Profile profile = trace_model(command.model, command.step, options, view);
+  fmt::print("{}", profile.summary);
+  if (json) json.write(profile.perfetto_json);
+  if (svg) svg.write(profile.svg);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ import argparse
 import functools
 import itertools
 import json
+import runpy
 import statistics
 import subprocess
 import sys
@@ -23,8 +24,8 @@ from vdcores import graph as vg
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 from fused_mlp import fused_mlp, torch_mlp
-from llama import llama
 
+EXAMPLES = Path(sys.path[0])
 Results = Iterator[dict[str, Any]]
 Work = Callable[[], object]
 
@@ -139,7 +140,7 @@ def product(bench: Bench) -> Results:
     yield {"size": size, "error": max(error_of(out, expected, 0.01) for out in (y, other))} | times | rates
 
 
-def built_in_step_us(bench: Bench, model: str, context: int, steps: int) -> float:
+def engine_step_us(bench: Bench, model: str, context: int, steps: int) -> float:
     engine = _core.Engine(model, device=bench.place, max_model_len=512, max_num_seqs=1, kv_cache_tokens=2048)
     times = []
     for first in range(4):
@@ -152,40 +153,12 @@ def built_in_step_us(bench: Bench, model: str, context: int, steps: int) -> floa
 
 
 def rebuilt_llama(bench: Bench) -> Results:
-    """examples/llama.py against the engine, decoding one sequence. Its tokens stay on the device."""
+    """The family of examples/llama.py against the built-in one, decoding one sequence."""
     model, context, steps = ("smollm2-135m", 2, 2) if bench.tiny else ("llama-3.2-1b", 128, 64)
-    sizes = (576, 1536, 30, 9, 3, 49152) if bench.tiny else (2048, 8192, 16, 32, 8, 128256)
-    hidden, inner, layers, heads, kv_heads, vocab = sizes
-    config = {"hidden_size": hidden, "num_hidden_layers": layers, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
-    config |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "tie_word_embeddings": True}
-    shapes = {f"self_attn.{name}_proj": (hidden, hidden) for name in "qo"}
-    shapes |= {f"self_attn.{name}_proj": (hidden // heads * kv_heads, hidden) for name in "kv"}
-    shapes |= {
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    # Every layer has the same values, but is packed into memory of its own.
-    layer = {name: bench.random(*shape, scale=shape[1] ** -0.5).cpu() for name, shape in shapes.items()}
-    layer |= {f"{name}_layernorm": torch.ones(hidden) for name in ("input", "post_attention")}
-    weights = {
-        f"model.layers.{i}.{name}.weight": value for i in range(layers) for name, value in layer.items()
-    }
-    weights["model.norm.weight"] = torch.ones(hidden)
-    weights["model.embed_tokens.weight"] = bench.random(vocab, hidden, scale=0.02).cpu()
-
-    pages = list(range(16))
-    step = llama(bench.device, config, weights, 1, len(pages)).compile(bench.device)
-    token = bench.device.allocate((1, 1), "i32")
-    for position in range(context + 4):
-        step.run(tokens=token, next=token, sequences=[(1, position, pages)])
-    positions = itertools.cycle(range(context + 4, context + 4 + steps))
-
-    def decode() -> None:
-        step.run(tokens=token, next=token, sequences=[(1, next(positions), pages)])
-
-    ours, theirs = bench.compare(steps, rebuilt=decode), built_in_step_us(bench, model, context, steps)
-    yield {"model": model, "built_in_us": theirs, "ratio": round(ours["rebuilt_us"] / theirs, 3)} | ours
+    theirs = engine_step_us(bench, model, context, steps)
+    runpy.run_path(str(EXAMPLES / "llama.py"))
+    ours = engine_step_us(bench, model, context, steps)
+    yield {"model": model, "built_in_us": theirs, "rebuilt_us": ours, "ratio": round(ours / theirs, 3)}
 
 
 def one_mlp(
@@ -198,7 +171,7 @@ def one_mlp(
         graph = vg.Graph()
         value = graph.input("x", (batch, x.shape[1]), "bf16")
         for index, weights in enumerate(group):
-            value = fused_mlp(graph, bench.device, f"mlp.{index}", value, weights[0], *on_host[1:])
+            value = fused_mlp(graph, f"mlp.{index}", value, weights[0], *on_host[1:])
         graph.output("y", value, "bf16")
         program = graph.compile(bench.device)
         return lambda: program.run(x=x, y=y)

@@ -1,4 +1,4 @@
-"""Norm, gate, up, down and residual as one program, on PyTorch's own tensors."""
+"""Norm, gate, up, down and residual on PyTorch's own tensors. The compiler makes two products of them."""
 
 import torch
 from torch.nn import functional as F
@@ -6,13 +6,14 @@ from torch.nn import functional as F
 from vdcores import graph as vg
 
 
-def fused_mlp(graph: vg.Graph, device: vg.Device, name: str, x: vg.Value, *weights: torch.Tensor) -> vg.Value:
-    gain, gate, up, down = weights
-    gate_up = graph.constant(f"{name}.gate_up.weight", device.pack_gated(gate, up))
-    inner = vg.linear(x, gate_up, rms_gain=graph.constant(f"{name}.gain", gain), name=f"{name}.gate_up")
-    return vg.linear(
-        inner, graph.constant(f"{name}.down.weight", device.pack(down)), add=x, name=f"{name}.down"
+def fused_mlp(graph: vg.Graph, name: str, x: vg.Value, *weights: torch.Tensor) -> vg.Value:
+    names = ("gain", "gate", "up", "down")
+    gain, gate, up, down = (
+        graph.weight(f"{name}.{n}.weight", w) for n, w in zip(names, weights, strict=True)
     )
+    normed = vg.rms_norm(x, gain)
+    gates, ups = vg.linear(normed, gate, name=f"{name}.gate"), vg.linear(normed, up, name=f"{name}.up")
+    return x + vg.linear(vg.map("silu", gates) * ups, down, name=f"{name}.down")
 
 
 def torch_mlp(x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
@@ -29,8 +30,9 @@ def main() -> None:
     weights = gain, gate / 16, up / 16, down / 32
 
     device, graph = vg.Device(place), vg.Graph()
-    graph.output("y", fused_mlp(graph, device, "mlp", graph.input("x", (8, 512), "bf16"), *weights))
+    graph.output("y", fused_mlp(graph, "mlp", graph.input("x", (8, 512), "bf16"), *weights))
     program = graph.compile(device)
+    print(graph.listing(fused=True))
 
     y = torch.empty(x.shape, device=place)
     program.run(x=x, y=y)  # on PyTorch's current stream

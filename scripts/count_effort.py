@@ -15,13 +15,7 @@ SOURCES = {
     if path.suffix in (".h", ".cpp", ".cu", ".py", ".txt")
 }
 REGISTRIES = ("src/ops/registry.h", "src/ops/general_registry.h")
-# What marks a line outside a family's own file as one that only this family needs.
-FAMILIES = {
-    "llama": r"llama|kStated\b|mlp_bias",
-    "qwen3": r"qwen3|kStatedForAttention|HeadNorms|\b[qk]_gain",
-    "qwen2": r"qwen2|kQkv",
-    "mistral": r"mistral|kAllLayers",
-}
+FAMILIES = ("llama", "qwen3", "qwen2", "mistral")
 
 
 def mentions(pattern: str, files: tuple[str, ...]) -> dict[str, int]:
@@ -34,9 +28,12 @@ def whole(file: str) -> dict[str, int]:
 
 
 def family_lines(family: str) -> dict[str, int]:
-    files = tuple(name for name in SOURCES if name.startswith(("src/checkpoint/", "src/models/", "src/ops/")))
+    """Its file, and each line of code elsewhere that names it. The benchmark's shapes are data."""
     own = f"src/models/families/{family}.cpp"
-    return mentions(f"(?i){FAMILIES[family]}", files) | (whole(own) if own in SOURCES else {})
+    others = tuple(
+        name for name in SOURCES if name.startswith("src/") and name not in (own, "src/models/shapes.cpp")
+    )
+    return whole(own) | mentions(rf"^(?!\s*//).*\b{family}\b", others)
 
 
 def report(what: str, counts: dict[str, int], limit: int) -> bool:
@@ -48,17 +45,20 @@ def report(what: str, counts: dict[str, int], limit: int) -> bool:
 
 def is_in_one_place(handler: str, file: str) -> bool:
     """Whether the library names the handler only in its own file and on one line of a registry."""
-    others = tuple(name for name in SOURCES if name.startswith("src/") and name != file)
-    elsewhere = mentions(rf"^(?!\s*//).*\b{handler}\b", others)
+    others = tuple(
+        name for name in SOURCES if name.startswith("src/") and name not in (file, "src/graph/ir.h")
+    )
+    elsewhere = mentions(rf"^(?!\s*//).*(?<!ir::)\b{handler}\b", others)
     print(f"{handler}: {file} {len(SOURCES[file])}, and elsewhere {elsewhere}")
     return any(elsewhere == {registry: 1} for registry in REGISTRIES)
 
 
 def main() -> int:
     plugin = mentions("vdcores_add_plugin", ("examples/own_operator/CMakeLists.txt",))
-    results = [report(family, family_lines(family), 100) for family in FAMILIES]
+    results = [report(family, family_lines(family), 59) for family in FAMILIES]
     results += [
-        report("llama in Python", whole("examples/llama.py"), 100),
+        report("llama in Python", whole("examples/llama.py"), 59),
+        report("olmo2 in Python", whole("examples/olmo2.py"), 59),
         report("own operator", whole("examples/own_operator/my_norm.h") | plugin, 60),
         is_in_one_place("Softmax", "src/ops/softmax.h"),
         is_in_one_place("LayerNorm", "src/ops/layer_norm.h"),

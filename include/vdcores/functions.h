@@ -24,6 +24,13 @@ enum class Function : uint8_t {
   kSilu,
   kGelu,
   kRelu,
+  // Comparisons, of two operands, which give one or zero.
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessEqual,
+  kGreater,
+  kGreaterEqual,
 };
 
 enum class Reduction : uint8_t { kSum, kMean, kMax, kMin };

@@ -18,9 +18,12 @@
 namespace vdcores::graph {
 
 // Not part of the interface.
+class Builder;
 struct DeviceState;
 class ProgramState;
-struct Recording;
+
+/// In an input's shape: the rows, or the count of indices, that each run chooses.
+inline constexpr int kAnyRows = -1;
 
 /// How a tensor's elements are ordered. Only a `Device` makes the forms other than plain.
 enum class Form : uint8_t { kPlain, kPacked, kGated, kPaged };
@@ -77,18 +80,19 @@ class Value {
  public:
   Value() = default;
 
-  explicit operator bool() const { return recording_ != nullptr; }
+  explicit operator bool() const { return builder_ != nullptr; }
+  /// A side of -n is n times the rows that each run chooses.
   [[nodiscard]] int rows() const;
   [[nodiscard]] int cols() const;
   [[nodiscard]] std::string name() const;
 
  private:
-  friend struct Recording;
-  std::shared_ptr<Recording> recording_;
+  friend class Builder;
+  std::shared_ptr<Builder> builder_;
   int id_ = -1;
 };
 
-/// The rows that one sequence has in a run of `attention`. Sequences follow one another from row 0.
+/// The rows that one sequence has in a run of attention or `rope`. Sequences follow one another from row 0.
 struct Sequence {
   int rows = 1;
   int position = 0;            ///< Of its first row.
@@ -137,21 +141,30 @@ class Graph {
   Value input(const std::string& name, DType dtype, int rows, int cols);
   /// A tensor that is the same in every run. It is not copied.
   Value constant(const std::string& name, const Tensor& tensor);
+  /// A matrix for `linear` or `gather`, or a row such as a bias or a gain. `compile` makes a copy in bf16, so
+  /// it can merge the weights of products that share their input.
+  Value weight(const std::string& name, const Tensor& tensor);
+  /// A tensor that runs may change. The value is what it holds when a run begins.
+  Value state(const std::string& name, const Tensor& tensor);
+  /// Makes each run leave `value` in the tensor of `state`.
+  void update(const Value& state, const Value& value);
   /// Stores `value` in the tensor that each run is given by this name. The default type is f32, or i32 for
   /// indices.
   void output(const std::string& name, const Value& value, std::optional<DType> dtype = {});
 
+  /// A line for each node: as it was written, or once the passes have fused it.
+  [[nodiscard]] std::string listing(bool fused = false, const std::string& schedule = "") const;
   /// The micro-ops of `cores`, and the bytes that each operator and core reads, on a machine that need not be
-  /// here.
+  /// here. `rows` is for a graph whose runs choose them.
   [[nodiscard]] std::string inspect(const std::string& machine = "h100", const std::string& schedule = "",
-                                    const std::vector<int>& cores = {0}) const;
+                                    const std::vector<int>& cores = {0}, int rows = 1) const;
 
   /// `schedule` is text or a file, as in docs/schedules.md. Later changes to the graph do not reach the
   /// program.
   [[nodiscard]] Program compile(const Device& device, const std::string& schedule = "") const;
 
  private:
-  std::shared_ptr<Recording> recording_;
+  std::shared_ptr<Builder> builder_;
 };
 
 // Operators. The last argument names one in schedules, listings and errors; the default is like "linear_3".
@@ -171,10 +184,31 @@ Value linear(const Value& x, const Value& weight, const LinearOptions& options =
 Value matmul(const Value& a, const Value& b, bool transpose_b = false, const std::string& name = "");
 
 Value rms_norm(const Value& x, const Value& gain, float eps = 1e-5F, const std::string& name = "");
+/// An RMS norm of each head, which is as wide as the gain.
+Value head_norm(const Value& x, const Value& gain, float eps = 1e-5F, const std::string& name = "");
 Value layer_norm(const Value& x, const Value& gain, const Value& bias = {}, float eps = 1e-5F,
                  const std::string& name = "");
 /// Of each row.
 Value softmax(const Value& x, const std::string& name = "");
+
+struct RopeOptions {
+  int head_dim = 0;  ///< 0 for twice the frequencies. The columns of a wider head that are left over stay.
+  float scale = 1;   ///< Multiplies the cosines and sines.
+};
+
+/// Turns element i of each head with element i + n, by its row's position times the i-th of n frequencies.
+Value rope(const Value& x, const std::vector<float>& frequencies, const RopeOptions& options = {},
+           const std::string& name = "");
+
+struct AttendOptions {
+  int head_dim = 0;
+  int window = 0;         ///< Positions that a token sees; 0 for all.
+  float score_scale = 0;  ///< 0 for the inverse root of `head_dim`.
+};
+
+/// Causal attention, which appends the rows' keys and values to `cache`.
+Value attend(const Value& q, const Value& k, const Value& v, const Value& cache, const AttendOptions& options,
+             const std::string& name = "");
 
 struct AttentionOptions {
   int heads = 0;
@@ -183,17 +217,26 @@ struct AttentionOptions {
   float rope_scale = 1;
   Value q_gain, k_gain;  ///< Of an RMS norm of each head; both or neither.
   float eps = 1e-5F;
+  float score_scale = 0;
 };
 
-/// Causal attention with RoPE, which appends the rows' keys and values to `cache`. For each KV head, `qkv`
-/// has its query heads, its key and its value. `frequencies` is one row: radians per position for each pair.
+/// `head_norm`, `rope` and `attend` as one operator. For each KV head, `qkv` has its query heads, its key and
+/// its value. `frequencies` is one row: radians per position for each pair.
 Value attention(const Value& qkv, const Value& cache, const Value& frequencies,
                 const AttentionOptions& options, const std::string& name = "");
 
-/// The rows of `table` that an i32 input names.
+/// The rows of `table` that `indices` names: an i32 input, or a result of `argmax` or `top_k`.
 Value gather(const Value& table, const Value& indices, const std::string& name = "");
 /// One row of i32: for each row of x, the first column at which it is largest.
 Value argmax(const Value& x, const std::string& name = "");
+
+struct TopK {
+  Value values;  ///< In falling order. Of equal ones the first comes first, and NaN counts as minus infinity.
+  Value columns;  ///< Of i32.
+};
+
+/// The k largest elements of each row.
+TopK top_k(const Value& x, int k, const std::string& name = "");
 
 /// A value or a number. A value with one row or one column stands for all of them.
 struct Operand {
@@ -210,6 +253,17 @@ inline Value operator+(const Operand& a, const Operand& b) { return map(Function
 inline Value operator-(const Operand& a, const Operand& b) { return map(Function::kSubtract, a, b); }
 inline Value operator*(const Operand& a, const Operand& b) { return map(Function::kMultiply, a, b); }
 inline Value operator/(const Operand& a, const Operand& b) { return map(Function::kDivide, a, b); }
+
+/// `if_true` where the condition is not zero. A comparison, such as `Function::kLess`, gives one or zero.
+Value where(const Value& condition, const Operand& if_true, const Operand& if_false,
+            const std::string& name = "");
+
+/// The rows (axis 0) or columns (axis 1) from `begin` up to `end`.
+Value slice(const Value& x, int axis, int begin, int end, const std::string& name = "");
+Value concat(const std::vector<Value>& parts, int axis = 1, const std::string& name = "");
+/// The same elements, row after row. One side may be -1, for what the other leaves.
+Value reshape(const Value& x, int rows, int cols, const std::string& name = "");
+Value transpose(const Value& x, const std::string& name = "");
 
 /// Axis 1 or -1 leaves one column, and axis 0 or -2 one row.
 Value reduce(Reduction reduction, const Value& x, int axis = 1, const std::string& name = "");

@@ -13,10 +13,11 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <array>
 
+#include "api/device.h"
 #include "base/dtype.h"
 #include "base/require.h"
+#include "graph/ir.h"
 #include "graph_tensors.h"
 
 namespace nb = nanobind;
@@ -27,16 +28,8 @@ namespace {
 
 using Maybe = std::optional<Value>;
 using ValueOrNumber = std::variant<Value, float>;
-using Shape = std::vector<int>;
+using Shape = std::vector<std::optional<int>>;
 using Sequences = std::vector<std::tuple<int, int, std::vector<int32_t>>>;
-
-// In the order of their enumerators.
-constexpr std::array kFunctions = {"add",     "subtract", "multiply", "divide", "maximum", "minimum",
-                                   "abs",     "exp",      "log",      "sqrt",   "rsqrt",   "tanh",
-                                   "sigmoid", "silu",     "gelu",     "relu"};
-constexpr std::array kReductions = {"sum", "mean", "max", "min"};
-static_assert(kFunctions.size() == static_cast<size_t>(Function::kRelu) + 1);
-static_assert(kReductions.size() == static_cast<size_t>(Reduction::kMin) + 1);
 
 template <class Enum, class Names>
 Enum named(const Names& names, const std::string& name) {
@@ -48,11 +41,11 @@ Enum named(const Names& names, const std::string& name) {
   refuse("'{}' is not one of {}", name, known);
 }
 
-/// As for an array, one dimension is a row.
+/// As for an array, one dimension is a row. None is a side that each run chooses.
 std::pair<int, int> to_shape(const std::string& name, const Shape& shape) {
   require(shape.size() == 1 || shape.size() == 2, "'{}' has {} dimensions, and must have one or two", name,
           shape.size());
-  return {shape.size() == 1 ? 1 : shape.front(), shape.back()};
+  return {shape.size() == 1 ? 1 : shape.front().value_or(kAnyRows), shape.back().value_or(kAnyRows)};
 }
 
 /// Inputs and outputs become keywords of `run`, beside its own.
@@ -66,12 +59,29 @@ Operand to_operand(const ValueOrNumber& operand) {
   return std::visit([](const auto& either) { return Operand(either); }, operand);
 }
 
+void wait_for_torch(const Device& device) {
+  if (const nb::object stream = torch_stream(device); !stream.is_none()) stream.attr("synchronize")();
+}
+
 /// Does work that reads or writes arrays from the host, once PyTorch has finished with them.
 template <class Work>
 auto from_host(const Device& device, Work work) {
-  if (const nb::object stream = torch_stream(device); !stream.is_none()) stream.attr("synchronize")();
+  wait_for_torch(device);
   const nb::gil_scoped_release no_gil;
   return work();
+}
+
+/// The consumer names the stream on which it will use the tensor: None is the default one, and -1 asks for no
+/// order.
+nb::object to_capsule(const Tensor& tensor, const nb::kwargs& options) {
+  const nb::object array = to_array(tensor), given = options.attr("pop")("stream", nb::none());
+  std::optional<intptr_t> stream;
+  require(nb::try_cast(given, stream) && stream.value_or(0) >= -1, "a stream is None, -1 or a cudaStream_t");
+  if (tensor.cuda_device >= 0 && stream != -1) {
+    const nb::gil_scoped_release no_gil;
+    order_stream_after_runs(tensor.cuda_device, reinterpret_cast<void*>(stream.value_or(0)));
+  }
+  return array.attr("__dlpack__")(**options);
 }
 
 void bind_tensor(nb::module_& module) {
@@ -84,10 +94,7 @@ void bind_tensor(nb::module_& module) {
       .def("__array__", to_numpy, "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def_prop_ro("shape", [](const Tensor& self) { return std::pair(self.rows, self.cols); })
       .def_prop_ro("dtype", [](const Tensor& self) { return name_of(self.dtype); })
-      .def("__dlpack__",
-           [](const Tensor& self, const nb::kwargs& options) {
-             return to_array(self).attr("__dlpack__")(**options);
-           })
+      .def("__dlpack__", to_capsule)
       .def("__dlpack_device__",
            [](const Tensor& self) { return to_array(self).attr("__dlpack_device__")(); });
 }
@@ -166,8 +173,13 @@ void bind_program(nb::module_& module) {
     const auto [rows, cols] = to_shape(name, shape);
     return self.input(as_keyword(name), to_dtype(dtype), rows, cols);
   };
-  const auto constant = [](Graph& self, const std::string& name, nb::handle array) {
-    return self.constant(name, to_tensor(name, array));
+  const auto of_array = [](auto method) {
+    return [method](Graph& self, const std::string& name, nb::handle array) {
+      return (self.*method)(name, to_tensor(name, array));
+    };
+  };
+  const auto weight = [](Graph& self, const std::string& name, nb::handle array) {
+    return self.weight(name, to_source(name, array));
   };
   const auto output = [](Graph& self, const std::string& name, const Value& value,
                          const std::optional<std::string>& dtype) {
@@ -176,17 +188,42 @@ void bind_program(nb::module_& module) {
   // A path holds any text, so this takes both.
   using TextOrPath = std::filesystem::path;
   const auto inspect = [](const Graph& self, const std::string& machine, const TextOrPath& schedule,
-                          const std::vector<int>& cores) { return self.inspect(machine, schedule, cores); };
+                          const std::vector<int>& cores,
+                          int rows) { return self.inspect(machine, schedule, cores, rows); };
+  const auto listing = [](const Graph& self, bool fused, const TextOrPath& schedule) {
+    return self.listing(fused, schedule);
+  };
   const auto compile = [](const Graph& self, const Device& device, const TextOrPath& schedule) {
+    wait_for_torch(device);  // it copies the weights
     return self.compile(device, schedule);
   };
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
       .def("input", input, "name"_a, "shape"_a, "dtype"_a = "f32")
-      .def("constant", constant, "name"_a, "array"_a)
+      .def("constant", of_array(&Graph::constant), "name"_a, "array"_a)
+      .def("weight", weight, "name"_a, "array"_a)
+      .def("state", of_array(&Graph::state), "name"_a, "array"_a)
+      .def("update", &Graph::update, "state"_a, "value"_a)
+      .def("listing", listing, "fused"_a = false, "schedule"_a = "")
       .def("output", output, "name"_a, "value"_a, "dtype"_a = nb::none())
-      .def("inspect", inspect, "machine"_a = "h100", "schedule"_a = "", "cores"_a = nb::make_tuple(0))
+      .def("inspect", inspect, "machine"_a = "h100", "schedule"_a = "", "cores"_a = nb::make_tuple(0),
+           "rows"_a = 1)
       .def("compile", compile, "device"_a, "schedule"_a = "");
+}
+
+/// `x[rows]` or `x[rows, columns]`, by slices without a step.
+Value sliced(Value x, nb::handle key) {
+  const nb::tuple keys = nb::isinstance<nb::tuple>(key) ? nb::borrow<nb::tuple>(key) : nb::make_tuple(key);
+  require(keys.size() <= 2, "'{}' has two dimensions, not {}", x.name(), keys.size());
+  for (int axis = 0; const nb::handle one : keys) {
+    if (!nb::isinstance<nb::slice>(one)) throw nb::type_error("a value takes slices, such as x[:, 2:3]");
+    const int side = axis == 0 ? x.rows() : x.cols(), length = side > 0 ? side : INT32_MAX;
+    const auto [begin, end, step, count] = nb::borrow<nb::slice>(one).compute(length);
+    require(step == 1, "a slice of '{}' cannot have a step", x.name());
+    if (std::cmp_less(count, length)) x = slice(x, axis, static_cast<int>(begin), static_cast<int>(end));
+    ++axis;
+  }
+  return x;
 }
 
 void bind_value(nb::module_& module) {
@@ -195,15 +232,24 @@ void bind_value(nb::module_& module) {
       .def_prop_ro("name", &Value::name)
       .def(
           "__matmul__", [](const Value& a, const Value& b) { return matmul(a, b); }, nb::is_operator())
+      .def_prop_ro("T", [](const Value& self) { return transpose(self); })
+      .def("__getitem__", sliced)
       .def("__neg__", [](const Value& self) { return self * -1.0F; });
   // Or NumPy would answer `value * array` with an operator for each element.
   value.attr("__array_ufunc__") = nb::none();
-  const auto arithmetic = [&](const char* method, const char* reflected, Function function) {
+  const auto binary = [&](const char* method, Function function) {
     value.def(
         method, [=](const Value& a, const ValueOrNumber& b) { return map(function, a, to_operand(b)); },
         nb::is_operator());
+  };
+  const auto arithmetic = [&](const char* method, const char* reflected, Function function) {
+    binary(method, function);
     value.def(reflected, [=](const Value& b, float a) { return map(function, a, b); }, nb::is_operator());
   };
+  binary("__lt__", Function::kLess);
+  binary("__le__", Function::kLessEqual);
+  binary("__gt__", Function::kGreater);
+  binary("__ge__", Function::kGreaterEqual);
   arithmetic("__add__", "__radd__", Function::kAdd);
   arithmetic("__sub__", "__rsub__", Function::kSubtract);
   arithmetic("__mul__", "__rmul__", Function::kMultiply);
@@ -243,20 +289,61 @@ void bind_operators(nb::module_& module) {
       },
       "qkv"_a, "cache"_a, "frequencies"_a, nb::kw_only(), "heads"_a, "kv_heads"_a, "window"_a = 0,
       "rope_scale"_a = 1.0, "q_gain"_a = nb::none(), "k_gain"_a = nb::none(), "eps"_a = eps, name);
+  module.def("head_norm", head_norm, "x"_a, "gain"_a, nb::kw_only(), "eps"_a = eps, name);
+  module.def(
+      "rope",
+      [](const Value& x, const std::vector<float>& frequencies, int head_dim, float scale,
+         const std::string& as) { return rope(x, frequencies, {head_dim, scale}, as); },
+      "x"_a, "frequencies"_a, nb::kw_only(), "head_dim"_a = 0, "scale"_a = 1.0, name);
+  module.def(
+      "attend",
+      [](const Value& q, const Value& k, const Value& v, const Value& cache, int head_dim, int window,
+         float score_scale,
+         const std::string& as) { return attend(q, k, v, cache, {head_dim, window, score_scale}, as); },
+      "q"_a, "k"_a, "v"_a, "cache"_a, nb::kw_only(), "head_dim"_a, "window"_a = 0, "score_scale"_a = 0.0,
+      name);
+  module.def(
+      "top_k",
+      [](const Value& x, int k, const std::string& as) {
+        const TopK largest = top_k(x, k, as);
+        return std::pair(largest.values, largest.columns);
+      },
+      "x"_a, "k"_a, nb::kw_only(), name);
+  module.def(
+      "where",
+      [](const Value& condition, const ValueOrNumber& a, const ValueOrNumber& b, const std::string& as) {
+        return where(condition, to_operand(a), to_operand(b), as);
+      },
+      "condition"_a, "if_true"_a, "if_false"_a, nb::kw_only(), name);
+  module.def(
+      "slice",
+      [](const Value& x, int begin, int end, int axis, const std::string& as) {
+        return slice(x, axis, begin, end, as);
+      },
+      "x"_a, "begin"_a, "end"_a, nb::kw_only(), "axis"_a = 1, name);
+  module.def("concat", concat, "parts"_a, nb::kw_only(), "axis"_a = 1, name);
+  module.def(
+      "reshape",
+      [](const Value& x, const Shape& shape, const std::string& as) {
+        const auto [rows, cols] = to_shape("a reshaped value", shape);
+        return reshape(x, rows, cols, as);
+      },
+      "x"_a, "shape"_a, nb::kw_only(), name);
+  module.def("transpose", transpose, "x"_a, nb::kw_only(), name);
   module.def("gather", gather, "table"_a, "indices"_a, nb::kw_only(), name);
   module.def("argmax", argmax, "x"_a, nb::kw_only(), name);
   module.def(
       "map",
       [](const std::string& function, const ValueOrNumber& a, const std::optional<ValueOrNumber>& b,
          const std::string& as) {
-        const auto which = named<Function>(kFunctions, function);
+        const auto which = named<Function>(ir::function_names(), function);
         return b ? map(which, to_operand(a), to_operand(*b), as) : map(which, to_operand(a).value, as);
       },
       "function"_a, "a"_a, "b"_a = nb::none(), nb::kw_only(), name);
   module.def(
       "reduce",
       [](const std::string& reduction, const Value& x, int axis, const std::string& as) {
-        return reduce(named<Reduction>(kReductions, reduction), x, axis, as);
+        return reduce(named<Reduction>(ir::reduction_names(), reduction), x, axis, as);
       },
       "reduction"_a, "x"_a, nb::kw_only(), "axis"_a = 1, name);
   module.def("call", call, "op"_a, "inputs"_a, "parameters"_a = nb::tuple(), nb::kw_only(), name);
@@ -268,12 +355,17 @@ void bind_operators(nb::module_& module) {
 
 namespace vdcores {
 
+void bind_family(nb::module_& module);
+void bind_examine(nb::module_& module);
+
 void bind_graph(nb::module_& module) {
   graph::bind_tensor(module);
   graph::bind_device(module);
   graph::bind_value(module);
   graph::bind_program(module);
   graph::bind_operators(module);
+  bind_family(module);
+  bind_examine(module);
 }
 
 }  // namespace vdcores

@@ -27,7 +27,7 @@ std::vector<KernelReport> fill_cache(const std::string& model, const std::option
                               .schedule = std::move(schedule),
                               .on_compile = std::move(on_compile)};
   const nb::gil_scoped_release no_gil;
-  return fill_kernel_cache(open_model(model).config, options,
+  return fill_kernel_cache(open_config(model), options,
                            machine ? std::optional(Machine::named(*machine)) : std::nullopt);
 }
 

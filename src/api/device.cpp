@@ -6,7 +6,6 @@
 
 #include "api/tensors.h"
 #include "base/require.h"
-#include "models/weights.h"
 #include "ops/attention/plan.h"
 #include "ops/backends/backends.h"
 #include "ops/linear/linear.h"
@@ -50,12 +49,7 @@ class TensorSource final : public WeightSource {
 
   bool contains(std::string_view name) const override { return tensors_.contains(std::string(name)); }
 
-  void check(std::string_view name, int64_t /*rows*/, int64_t cols) const override {
-    const Tensor& tensor = tensors_.at(std::string(name));
-    require(tensor.cols == cols && cols % 16 == 0,
-            "pack: '{}' has {} columns; all parts need the same multiple of 16", name, tensor.cols);
-    require(tensor.dtype != DType::kI32, "pack: '{}' holds integers", name);
-  }
+  void check(std::string_view /*name*/, int64_t /*rows*/, int64_t /*cols*/) const override {}
 
   void read_rows(std::string_view name, int64_t /*rows*/, int64_t cols, int64_t first_row, int64_t count,
                  bf16* out) const override {
@@ -89,7 +83,38 @@ Tensor zeros(const std::shared_ptr<Backend>& backend, const Layout& layout, Form
   return owning(backend, std::move(memory), data, layout, form);
 }
 
+/// A tensor does not know which devices' runs write it.
+struct OpenDevices {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<DeviceState>> states;
+};
+
+OpenDevices& open_devices() {
+  static OpenDevices& all = *new OpenDevices;  // devices may outlive every static object
+  return all;
+}
+
 }  // namespace
+
+void order_stream_after_runs(int cuda_device, void* stream) {
+  std::unique_lock lock(open_devices().mutex);
+  const std::vector<std::weak_ptr<DeviceState>> states = open_devices().states;
+  lock.unlock();
+  for (const auto& known : states) {
+    const std::shared_ptr<DeviceState> state = known.lock();
+    if (!state || state->backend->cuda_device() != cuda_device) continue;
+    const std::scoped_lock running(state->mutex);
+    state->backend->use_stream(stream);
+  }
+}
+
+Device DeviceState::wrap(std::unique_ptr<Backend> opened) {
+  auto state = std::make_shared<DeviceState>(std::move(opened));
+  const std::scoped_lock lock(open_devices().mutex);
+  std::erase_if(open_devices().states, [](const auto& known) { return known.expired(); });
+  open_devices().states.push_back(state);
+  return Device(std::move(state));
+}
 
 DeviceState::~DeviceState() {
   try {
@@ -108,8 +133,17 @@ void DeviceState::drain_to(int runs) {
   }
 }
 
+DeviceWeights DeviceState::pack(const WeightSpecs& specs, const Tensors& parts) {
+  for (const auto& [name, part] : parts) check_copyable(*backend, name, part);
+  {
+    const std::scoped_lock lock(mutex);
+    drain_to(0);  // a run may be writing one
+  }
+  return {specs, TensorSource(*backend, parts), *backend, nullptr};
+}
+
 Device::Device(const std::string& name, int threads)
-    : state_(std::make_shared<DeviceState>(open_device(name, threads, nullptr))) {}
+    : Device(DeviceState::wrap(open_device(name, threads, nullptr))) {}
 
 std::string Device::description() const { return state_->backend->description(); }
 
@@ -150,20 +184,21 @@ Tensor Device::upload(const Tensor& from, DType dtype) const {
 
 Tensor Device::pack(const std::vector<Tensor>& parts, int runs) const {
   require(!parts.empty() && runs > 0, "pack: needs a part and a run, not {} and {}", parts.size(), runs);
-  Backend& backend = *state_->backend;
   WeightSpec spec{.cols = parts.front().cols, .runs = runs};
   Tensors named;
   for (const Tensor& part : parts) {
     const std::string name = fmt::format("part {}", named.size());
-    check_copyable(backend, name, part);
+    check_view(name, part);
     require(part.rows % runs == 0, "pack: '{}' has {} rows, which do not divide into {} runs", name,
             part.rows, runs);
+    require(part.cols == spec.cols && part.cols % 16 == 0,
+            "pack: '{}' has {} columns; all parts need the same multiple of 16", name, part.cols);
+    require(part.dtype != DType::kI32, "pack: '{}' holds integers", name);
     spec.parts.push_back({name, part.rows});
     check_shape("the packed weight", spec.rows(), spec.cols);
     named[name] = part;
   }
-  synchronize();
-  DeviceWeights weights({{"packed", spec}}, TensorSource(backend, std::move(named)), backend, nullptr);
+  DeviceWeights weights = state_->pack({{"packed", spec}}, named);
   std::byte* data = weights.find("packed");
   return owning(state_->backend, std::move(weights), data, spec.layout(), Form::kPacked);
 }

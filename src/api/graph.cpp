@@ -1,106 +1,101 @@
+// A graph's inputs, tensors and outputs.
+
 #include <algorithm>
 #include <utility>
 
-#include "api/recording.h"
+#include "api/builder.h"
 #include "api/tensors.h"
+#include "base/require.h"
+#include "isa/terms.h"
 
 namespace vdcores::graph {
 namespace {
 
-void add_argument(Recording& recording, Argument argument) {
-  require(recording.arguments.size() < kMaxArguments,
+void count_argument(Builder& builder, const std::string& name) {
+  require(builder.arguments < kMaxArguments,
           "'{}' is one more than the {} inputs and outputs that a graph can have; constants have no limit",
-          argument.name, kMaxArguments);
-  recording.arguments.push_back(std::move(argument));
+          name, kMaxArguments);
+  ++builder.arguments;
 }
 
 }  // namespace
 
-int Value::rows() const { return Recording::entry_of(*this).layout.rows; }
-int Value::cols() const { return Recording::entry_of(*this).layout.cols; }
-std::string Value::name() const { return Recording::entry_of(*this).name; }
+int Value::rows() const { return Builder::node_of(*this).layout.rows; }
+int Value::cols() const { return Builder::node_of(*this).layout.cols; }
+std::string Value::name() const { return Builder::node_of(*this).name; }
 
-void Recording::check_name(const std::string& name) const {
-  require(!name.empty(), "an input, output or constant needs a name");
-  require(!names.contains(name), "the graph has a '{}' already", name);
-}
-
-int Recording::id_of(const Value& value, const std::string& user) const {
-  require(value.recording_.get() == this, "{}: '{}' belongs to another graph", user, value.name());
-  return value.id_;
-}
-
-Value Recording::append(const std::shared_ptr<Recording>& recording, Entry entry) {
-  Value value;
-  value.recording_ = recording;
-  value.id_ = recording->names[entry.name] = static_cast<int>(recording->entries.size());
-  recording->entries.push_back(std::move(entry));
-  return value;
-}
-
-const Entry& Recording::entry_of(const Value& value) {
-  require(static_cast<bool>(value), "a value is needed, and none was given");
-  return value.recording_->entries[value.id_];
-}
-
-Value Recording::add(const std::string& op, std::string name, const std::vector<Value>& operands,
-                     size_t required, Entry::Expand expand, DType result) {
-  const auto is_given = [](const Value& value) { return static_cast<bool>(value); };
-  const auto first = std::ranges::find_if(operands, is_given);
-  require(first != operands.end() && std::ranges::all_of(std::span(operands).first(required), is_given),
-          "{}: an operand is missing", name.empty() ? op : name);
-  const Recording& recording = *first->recording_;
-  for (size_t number = recording.entries.size(); name.empty(); ++number)
-    if (const std::string usual = fmt::format("{}_{}", op, number); !recording.names.contains(usual))
-      name = usual;
-  recording.check_name(name);
-
-  Entry entry{.name = name, .expand = std::move(expand)};
-  for (const Value& operand : operands)
-    entry.operands.push_back(operand ? recording.id_of(operand, name) : -1);
-  const Internal shape = try_out(recording, entry, {vdcores::Graph(Machine::cpu(1))}).first;
-  entry.layout = {result, shape.rows, shape.cols};
-  return append(first->recording_, std::move(entry));
-}
-
-Graph::Graph() : recording_(std::make_shared<Recording>()) {}
+Graph::Graph() : builder_(std::make_shared<Builder>()) {}
 
 Value Graph::input(const std::string& name, DType dtype, int rows, int cols) {
-  recording_->check_name(name);
-  check_shape(name, rows, cols);
-  check_size(name, rows, cols);
-  Entry entry{.name = name,
-              .kind = dtype == DType::kI32 ? Kind::kIndices : Kind::kInput,
-              .layout = {dtype, rows, cols}};
-  if (entry.kind == Kind::kIndices) {
+  builder_->check_name(name);
+  const bool holds_indices = dtype == DType::kI32;
+  const int least_rows = !holds_indices && rows == kAnyRows ? 1 : rows,
+            least_cols = holds_indices && cols == kAnyRows ? 1 : cols;
+  check_shape(name, least_rows, least_cols);
+  check_size(name, least_rows, least_cols);
+  if (holds_indices) {
     require(rows == 1, "'{}' holds indices, so it must have one row, not {}", name, rows);
-    entry.first_index = std::exchange(recording_->indices, recording_->indices + cols);
-  } else {
-    add_argument(*recording_, {name, entry.layout, static_cast<int>(recording_->entries.size())});
+    return builder_->append({name, ir::Indices{}, {}, {dtype, rows, cols}});
   }
-  return Recording::append(recording_, std::move(entry));
+  count_argument(*builder_, name);
+  return builder_->append({name, ir::Input{}, {}, {dtype, rows, cols}});
 }
 
 Value Graph::constant(const std::string& name, const Tensor& tensor) {
-  recording_->check_name(name);
   require(tensor.dtype != DType::kI32, "'{}' holds indices, which must be an input", name);
-  return Recording::append(recording_, {name, Kind::kConstant, layout_of(name, tensor), tensor});
+  const ir::Op op = tensor.form == Form::kPaged ? ir::Op(ir::State{tensor}) : ir::Constant{tensor};
+  return builder_->append({name, op, {}, layout_of(name, tensor)});
+}
+
+Value Graph::weight(const std::string& name, const Tensor& tensor) {
+  check_view(name, tensor);
+  require(tensor.dtype != DType::kI32 && tensor.form == Form::kPlain, "'{}' must be plain bf16 or f32", name);
+  const bool is_vector = tensor.rows == 1;
+  require(is_vector || tensor.cols % 16 == 0, "'{}' has {} columns, and a weight needs a multiple of 16",
+          name, tensor.cols);
+  const WeightSpec spec{{{name, is_vector ? tensor.cols : tensor.rows}}, is_vector ? 0 : tensor.cols};
+  Value value = builder_->append({name, ir::Weight{spec}, {}, spec.layout()});
+  builder_->weights[name] = tensor;
+  return value;
+}
+
+Value Graph::state(const std::string& name, const Tensor& tensor) {
+  builder_->check_name(name);
+  require(tensor.dtype != DType::kI32 && tensor.form == Form::kPlain && !tensor.read_only,
+          "the state '{}' must be a plain, writable tensor of bf16 or f32", name);
+  const Layout layout = layout_of(name, tensor);
+  check_size(name, layout.rows, layout.cols);
+  return builder_->apply(
+      name, ir::Copy{},
+      {builder_->append({builder_->free_name(name + ".state"), ir::State{tensor}, {}, layout})});
+}
+
+void Graph::update(const Value& state, const Value& value) {
+  const ir::Id copy = builder_->id_of(state, "update");
+  const ir::Graph& graph = builder_->graph;
+  require(graph[copy].is<ir::Copy>(), "update: '{}' is not a state", state.name());
+  require(static_cast<bool>(value), "update: an operand is missing");
+  const auto updates_it = [&](const ir::Node& node) {
+    return node.is<ir::Update>() && node.inputs[ir::Update::kCopy] == copy;
+  };
+  require(std::ranges::none_of(graph.nodes, updates_it), "update: '{}' is updated already", state.name());
+  builder_->apply(builder_->free_name(state.name() + ".update"), ir::Update{},
+                  {builder_->value_of(graph[copy].inputs[0]), state, value});
 }
 
 void Graph::output(const std::string& name, const Value& value, std::optional<DType> dtype) {
-  const int id = recording_->id_of(value, name);
-  const Entry& entry = recording_->entries[id];
+  const ir::Id id = builder_->id_of(value, name);
+  const ir::Node& node = builder_->graph[id];
   // An output may have the name of the operator that makes it.
-  const bool shares_name = entry.kind == Kind::kComputed && entry.name == name &&
-                           std::ranges::count(recording_->arguments, name, &Argument::name) == 0;
-  if (!shares_name) recording_->check_name(name);
-  const bool holds_integers = entry.layout.dtype == DType::kI32;
+  const bool shares_name = !node.inputs.empty() && node.name == name &&
+                           std::ranges::count(builder_->graph.outputs, name, &ir::Output::name) == 0;
+  if (!shares_name) builder_->check_name(name);
+  const bool holds_integers = node.layout.dtype == DType::kI32;
   const DType stored = dtype.value_or(holds_integers ? DType::kI32 : DType::kF32);
-  require(entry.kind != Kind::kIndices && entry.constant.form == Form::kPlain &&
-              holds_integers == (stored == DType::kI32),
-          "{}: '{}' cannot be an output of {}", name, entry.name, name_of(stored));
-  add_argument(*recording_, {name, {stored, entry.layout.rows, entry.layout.cols}, id, true});
-  recording_->names[name] = id;
+  require(!node.is<ir::Indices>() && node.form() == Form::kPlain && holds_integers == (stored == DType::kI32),
+          "{}: '{}' cannot be an output of {}", name, node.name, name_of(stored));
+  count_argument(*builder_, name);
+  builder_->add_output({name, id, {stored, node.layout.rows, node.layout.cols}});
 }
 
 }  // namespace vdcores::graph

@@ -1,21 +1,17 @@
-// Each public operator: what can be checked of its operands' kinds, and the internal one that it expands to.
+// Each public operator checks the kinds of its operands, and adds its node. Shapes are checked where the node
+// is cut into tasks.
 
 #include <algorithm>
 #include <cmath>
 
-#include "api/recording.h"
-#include "ops/copy.h"
-#include "ops/greedy.h"
-#include "ops/layer_norm.h"
-#include "ops/matmul.h"
-#include "ops/plugin.h"
-#include "ops/rms_norm.h"
-#include "ops/softmax.h"
+#include "api/builder.h"
+#include "ops/attention/plan.h"
+#include "ops/map.h"
 
 namespace vdcores::graph {
 namespace {
 
-Form form_of(const Value& value) { return value ? Recording::entry_of(value).constant.form : Form::kPlain; }
+Form form_of(const Value& value) { return value ? Builder::node_of(value).form() : Form::kPlain; }
 
 /// Refuses a value whose rows or columns are in an order that only one operator understands.
 void check_ordinary(const std::string& op, const Value& value) {
@@ -26,49 +22,90 @@ void check_eps(const std::string& op, float eps) {
   require(eps >= 0 && std::isfinite(eps), "{}: eps must be 0 or more, not {}", op, eps);
 }
 
+/// 0 or 1.
+int checked_axis(const std::string& op, int axis) {
+  require(axis >= -2 && axis <= 1, "{}: the axis must be 0, 1, -2 or -1, not {}", op, axis);
+  return axis & 1;
+}
+
 std::string or_else(const std::string& name, const char* op) { return name.empty() ? op : name; }
+
+/// The first `required` operands must be given.
+template <class Op>
+Value add(const std::string& name, const Op& op, const std::vector<Value>& operands, size_t required,
+          DType result = DType::kF32) {
+  const std::string shown = or_else(name, Op::kName);
+  if constexpr (requires { op.eps; }) check_eps(shown, op.eps);
+  return Builder::of(shown, operands, required).apply(name, op, operands, result);
+}
+
+/// Returns the size of a head.
+int check_cache(const std::string& op, const Value& cache, const AttentionOptions& options) {
+  require(form_of(cache) == Form::kPaged, "{}: '{}' is not a KV cache", op, cache.name());
+  constexpr int kMostHeads = 1 << 16;
+  require(options.kv_heads > 0 && options.heads <= kMostHeads && options.window >= 0,
+          "{}: cannot have {} heads, {} KV heads and a window of {}", op, options.heads, options.kv_heads,
+          options.window);
+  require(options.score_scale >= 0 && std::isfinite(options.score_scale),
+          "{}: the scores' scale must be 0 or more, not {}", op, options.score_scale);
+  const ir::Graph& graph = Builder::of(op, {cache}, 1).graph;
+  const ir::Node& mine = Builder::node_of(cache);
+  for (const ir::Node& node : graph.nodes) {
+    if (!node.is<ir::Attention>()) continue;
+    const ir::Node& other = graph[node.inputs[ir::Attention::kCache]];
+    const void* data = other.as<ir::State>()->tensor.data;
+    require(&other != &mine && (data == nullptr || data != mine.as<ir::State>()->tensor.data),
+            "{}: '{}' is the cache of {} already", op, cache.name(), node.name);
+  }
+  const AttentionShape shape{options.heads, options.kv_heads, cache.cols() / 2 / options.kv_heads};
+  try {
+    shape.check();
+  } catch (const InputError& error) {
+    refuse("{}: with the cache '{}', {}", op, cache.name(), error.what());
+  }
+  return shape.dim;
+}
 
 }  // namespace
 
 Value linear(const Value& x, const Value& weight, const LinearOptions& options, const std::string& name) {
-  check_eps(or_else(name, "linear"), options.eps);
   const Form form = form_of(weight);
   if (weight && form != Form::kPacked && form != Form::kGated)
     refuse("{}: the weight '{}' is not packed; pack it, or use matmul", or_else(name, "linear"),
            weight.name());
-  return Recording::add("linear", name, {x, weight, options.rms_gain, options.bias, options.add}, 2,
-                        [form, eps = options.eps](Expansion& to, const std::string& as, auto in) {
-                          return vdcores::linear(to.graph, as, in[0], in[1],
-                                                 {{in[2], eps}, in[3], form == Form::kGated, in[4]});
-                        });
+  check_eps(or_else(name, "linear"), options.eps);
+  std::vector<Value> operands = {x, weight, options.rms_gain, options.bias, options.add};
+  operands.resize(ir::Linear::kPlaces);
+  return add(name, ir::Linear{options.rms_gain ? options.eps : 0, form == Form::kGated}, operands, 2);
 }
 
 Value matmul(const Value& a, const Value& b, bool transpose_b, const std::string& name) {
   for (const Value& factor : {a, b}) check_ordinary(or_else(name, "matmul"), factor);
-  return Recording::add("matmul", name, {a, b}, 2, [=](Expansion& to, const std::string& as, auto in) {
-    return vdcores::matmul(to.graph, as, in[0], in[1], transpose_b);
-  });
+  return add(name, ir::Matmul{transpose_b}, {a, b}, 2);
 }
 
 Value rms_norm(const Value& x, const Value& gain, float eps, const std::string& name) {
-  check_eps(or_else(name, "rms_norm"), eps);
-  return Recording::add("rms_norm", name, {x, gain}, 2, [=](Expansion& to, const std::string& as, auto in) {
-    return vdcores::rms_norm(to.graph, as, in[0], in[1], eps);
-  });
+  return add(name, ir::RmsNorm{eps}, {x, gain}, 2);
+}
+
+Value head_norm(const Value& x, const Value& gain, float eps, const std::string& name) {
+  return add(name, ir::HeadNorm{eps}, {x, gain}, 2);
 }
 
 Value layer_norm(const Value& x, const Value& gain, const Value& bias, float eps, const std::string& name) {
-  check_eps(or_else(name, "layer_norm"), eps);
-  return Recording::add("layer_norm", name, {x, gain, bias}, 2,
-                        [=](Expansion& to, const std::string& as, auto in) {
-                          return vdcores::layer_norm(to.graph, as, in[0], in[1], in[2], eps);
-                        });
+  return add(name, ir::LayerNorm{eps}, {x, gain, bias}, 2);
 }
 
-Value softmax(const Value& x, const std::string& name) {
-  return Recording::add("softmax", name, {x}, 1, [](Expansion& to, const std::string& as, auto in) {
-    return vdcores::softmax(to.graph, as, in[0]);
-  });
+Value softmax(const Value& x, const std::string& name) { return add(name, ir::Softmax{}, {x}, 1); }
+
+Value rope(const Value& x, const std::vector<float>& frequencies, const RopeOptions& options,
+           const std::string& name) {
+  const std::string op = or_else(name, "rope");
+  require(!frequencies.empty() && std::ranges::all_of(frequencies, [](float f) { return std::isfinite(f); }),
+          "{}: needs frequencies, and finite ones", op);
+  const int head_dim = options.head_dim != 0 ? options.head_dim : 2 * static_cast<int>(frequencies.size());
+  return add(name, ir::Rope{head_dim, options.scale},
+             {x, Builder::of(op, {x}, 1).literal("rope_frequencies", frequencies)}, 2);
 }
 
 Value attention(const Value& qkv, const Value& cache, const Value& frequencies,
@@ -76,105 +113,102 @@ Value attention(const Value& qkv, const Value& cache, const Value& frequencies,
   const std::string op = or_else(name, "attention");
   require(qkv && cache && frequencies, "{}: an operand is missing", op);
   check_eps(op, options.eps);
-  require(form_of(cache) == Form::kPaged, "{}: '{}' is not a KV cache", op, cache.name());
-  require(options.kv_heads > 0 && options.heads <= qkv.cols() && options.window >= 0,
-          "{}: cannot have {} heads, {} KV heads and a window of {}", op, options.heads, options.kv_heads,
-          options.window);
-  Recording& recording = Recording::of(qkv);
-  require(recording.attention_rows == 0 || recording.attention_rows == qkv.rows(),
-          "{}: '{}' has {} rows, but the graph's other attention has {}", op, qkv.name(), qkv.rows(),
-          recording.attention_rows);
-  for (const Entry& entry : recording.entries)
-    for (const int id : entry.operands)
-      require(id < 0 || recording.entries[id].constant.data != Recording::entry_of(cache).constant.data,
-              "{}: '{}' is the cache of {} already", op, cache.name(), entry.name);
+  check_cache(op, cache, options);
+  return add(name,
+             ir::Attention{options.heads, options.kv_heads, options.window, options.rope_scale,
+                           options.q_gain ? options.eps : 0, options.score_scale},
+             {qkv, cache, frequencies, options.q_gain, options.k_gain}, 3);
+}
 
-  const AttentionShape shape{options.heads, options.kv_heads, cache.cols() / 2 / options.kv_heads,
-                             options.window > 0 ? std::min(options.window, kNoWindow) : kNoWindow};
-  try {
-    shape.check();
-  } catch (const InputError& error) {
-    refuse("{}: with the cache '{}', {}", op, cache.name(), error.what());
-  }
-  const auto expand = [shape, scale = options.rope_scale, eps = options.eps](Expansion& to,
-                                                                             const std::string& as, auto in) {
-    for (const Internal& row : in.subspan(2))
-      if (row.rows > 1)
-        refuse("{}: '{}' has {} rows, and should have one", as, to.graph.name_of(row), row.rows);
-    return vdcores::attention(to.graph, as, in[0], to.plan_for(shape, in[0].rows),
-                              {in[1], in[2], scale, in[3], in[4], eps});
-  };
-  Value mixed =
-      Recording::add("attention", name, {qkv, cache, frequencies, options.q_gain, options.k_gain}, 3, expand);
-  recording.attention_rows = qkv.rows();
-  return mixed;
+// The one attention operator reads its heads side by side, and rotates them. Passes take the concat away, and
+// give it the frequencies.
+Value attend(const Value& q, const Value& k, const Value& v, const Value& cache, const AttendOptions& options,
+             const std::string& name) {
+  const std::string op = or_else(name, "attention");
+  Builder& builder = Builder::of(op, {q, k, v, cache}, 4);
+  const int dim = options.head_dim;
+  require(dim > 0 && q.cols() % dim == 0 && k.cols() % dim == 0 && v.cols() == k.cols() &&
+              cache.cols() == 2 * k.cols(),
+          "{}: '{}', '{}' and '{}' have {}, {} and {} columns, which are not heads of {} for the cache '{}'",
+          op, q.name(), k.name(), v.name(), q.cols(), k.cols(), v.cols(), dim, cache.name());
+  const AttentionOptions heads{.heads = q.cols() / dim,
+                               .kv_heads = k.cols() / dim,
+                               .window = options.window,
+                               .score_scale = options.score_scale};
+  check_cache(op, cache, heads);
+  if (!name.empty()) builder.check_name(name);
+  const Value qkv = add(builder.free_name(op + ".qkv"), ir::Concat{1, heads.kv_heads}, {q, k, v}, 3);
+  return attention(qkv, cache, builder.literal("no_rotation", std::vector<float>(dim / 2)), heads, name);
 }
 
 Value gather(const Value& table, const Value& indices, const std::string& name) {
   const std::string op = or_else(name, "gather");
   require(table && indices, "{}: an operand is missing", op);
   check_ordinary(op, table);
-  const Entry &source = Recording::entry_of(table), &picks = Recording::entry_of(indices);
-  require(picks.kind == Kind::kIndices,
-          "{}: '{}' is not an input of i32; loads are addressed before a run computes anything", op,
-          picks.name);
-  const DType dtype = source.layout.dtype == DType::kBf16 ? DType::kBf16 : DType::kF32;
-  Value rows =
-      Recording::add("gather", name, {table, indices}, 2,
-                     [dtype, first = picks.first_index](Expansion& to, const std::string& as, auto in) {
-                       return dtype == DType::kBf16 ? gather_rows(to.graph, as, in[0], first, in[1].cols)
-                                                    : copy(to.graph, as, in[0], dtype, in[1].cols, first);
-                     });
-  Recording& recording = Recording::of(indices);
-  int& limit = recording.entries[recording.id_of(indices, op)].index_limit;
-  limit = std::min(limit, table.rows());
-  return rows;
+  require(Builder::node_of(indices).layout.dtype == DType::kI32, "{}: '{}' does not hold indices", op,
+          indices.name());
+  return add(name, ir::Gather{}, {table, indices}, 2);
 }
 
-Value argmax(const Value& x, const std::string& name) {
-  const auto expand = [](Expansion& to, const std::string& as, auto in) {
-    return choose_greedily(to.graph, as, in[0], in[0].cols).tokens;
-  };
-  return Recording::add("argmax", name, {x}, 1, expand, DType::kI32);
+Value argmax(const Value& x, const std::string& name) { return add(name, ir::Argmax{}, {x}, 1, DType::kI32); }
+
+TopK top_k(const Value& x, int k, const std::string& name) {
+  const Value values = add(name, ir::TopK{k}, {x}, 1);
+  Builder& builder = Builder::of(values.name(), {values}, 1);
+  return {values, builder.append({builder.free_name(values.name() + ".columns"),
+                                  ir::Result{1},
+                                  {builder.id_of(values, "top_k")},
+                                  {DType::kI32, values.rows(), values.cols()}})};
 }
 
 Value map(Function function, const Value& x, const std::string& name) {
   require(!is_binary(function), "{}: this function takes two operands", or_else(name, "map"));
-  return Recording::add("map", name, {x}, 1, [=](Expansion& to, const std::string& as, auto in) {
-    return vdcores::map(to.graph, as, function, in[0]);
-  });
+  return add(name, ir::Map{function}, {x}, 1);
 }
 
 Value map(Function function, const Operand& a, const Operand& b, const std::string& name) {
   require(is_binary(function), "{}: this function takes one operand", or_else(name, "map"));
-  return Recording::add(
-      "map", name, {a.value, b.value}, 0,
-      [function, number = a.value ? b.number : a.number](Expansion& to, const std::string& as, auto in) {
-        return vdcores::map(to.graph, as, function, in[0], in[1], number);
-      });
+  return add(name, ir::Map{function, a.value ? b.number : a.number}, {a.value, b.value}, 0);
+}
+
+Value where(const Value& condition, const Operand& if_true, const Operand& if_false,
+            const std::string& name) {
+  return add(name, ir::Where{if_true.number, if_false.number}, {condition, if_true.value, if_false.value}, 1);
 }
 
 Value reduce(Reduction reduction, const Value& x, int axis, const std::string& name) {
-  require(axis >= -2 && axis <= 1, "{}: the axis must be 0, 1, -2 or -1, not {}", or_else(name, "reduce"),
-          axis);
-  return Recording::add("reduce", name, {x}, 1, [=](Expansion& to, const std::string& as, auto in) {
-    return (axis % 2 == 0 ? reduce_columns : reduce_rows)(to.graph, as, reduction, in[0]);
-  });
+  return add(name, ir::Reduce{reduction, checked_axis(or_else(name, "reduce"), axis)}, {x}, 1);
 }
+
+Value slice(const Value& x, int axis, int begin, int end, const std::string& name) {
+  const std::string op = or_else(name, "slice");
+  axis = checked_axis(op, axis);
+  const int side = axis == 0 ? x.rows() : x.cols();
+  require(side > 0, "{}: that side of '{}' changes between runs", op, x.name());
+  require(0 <= begin && begin < end && end <= side, "{}: {}:{} is empty, or not within the {} of '{}'", op,
+          begin, end, side, x.name());
+  return add(name, ir::Slice{axis, {begin, end - begin}}, {x}, 1);
+}
+
+Value concat(const std::vector<Value>& parts, int axis, const std::string& name) {
+  return add(name, ir::Concat{checked_axis(or_else(name, "concat"), axis)}, parts, parts.size());
+}
+
+Value reshape(const Value& x, int rows, int cols, const std::string& name) {
+  const std::string op = or_else(name, "reshape");
+  const int64_t elements = int64_t{x.rows()} * x.cols();
+  if (cols == -1 && rows > 0 && !Builder::node_of(x).follows_rows() && elements / rows <= INT32_MAX)
+    cols = static_cast<int>(elements / rows);
+  require(cols > 0 && (rows == -1 || (rows > 0 && int64_t{rows} * cols == elements)),
+          "{}: '{}' is {} x {}, which cannot become {} x {}", op, x.name(), x.rows(), x.cols(), rows, cols);
+  return add(name, ir::Reshape{cols}, {x}, 1);
+}
+
+Value transpose(const Value& x, const std::string& name) { return add(name, ir::Transpose{}, {x}, 1); }
 
 Value call(const std::string& op, const std::vector<Value>& inputs, const std::vector<float>& parameters,
            const std::string& name) {
-  const auto& operators = plugin().operators;
-  const auto found = operators.find(op);
-  if (found == operators.end()) {
-    std::string known;
-    for (const auto& [other, build] : operators) known += (known.empty() ? "the plugin has " : ", ") + other;
-    refuse("there is no operator '{}'; {}", op, known.empty() ? "no plugin with operators is loaded" : known);
-  }
-  return Recording::add(op, name, inputs, 0,
-                        [build = found->second, parameters](Expansion& to, const std::string& as, auto in) {
-                          return build(to.graph, as, {in, parameters});
-                        });
+  return Builder::of(name.empty() ? op : name, inputs, 0).apply(name, ir::Call{op, parameters}, inputs);
 }
 
 }  // namespace vdcores::graph

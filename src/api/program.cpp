@@ -1,12 +1,16 @@
+// Compiles a user's graph for the rows, strides and sequences that its runs have, and launches it.
+
 #include <algorithm>
 #include <cstring>
-#include <set>
 #include <utility>
 
+#include "api/builder.h"
 #include "api/device.h"
-#include "api/recording.h"
+#include "api/run_checks.h"
 #include "api/tensors.h"
 #include "compiler/compiler.h"
+#include "compiler/graph/expand.h"
+#include "compiler/graph/passes.h"
 #include "ops/linear/linear.h"
 #include "trace/inspect.h"
 #include "trace/timeline.h"
@@ -14,10 +18,51 @@
 namespace vdcores::graph {
 namespace {
 
+constexpr auto kCarriedIndices = "";  // no value can have this name
+
+/// What only a run tells, and a program is compiled for.
+struct Variant {
+  StepShape shape;
+  std::vector<int> strides;  // of the arguments, as in `Layout`; empty if none has one
+
+  auto operator<=>(const Variant&) const = default;
+};
+
+ir::Graph fused_graph(ir::Graph graph, const Schedule& schedule) {
+  passes::fuse(graph, schedule.fusions, schedule.rules);
+  return graph;
+}
+
 /// Without strides, and with every row a sequence of its own where decode's attention can take them.
-Variant usual_variant(const Recording& recording) {
-  require(std::ranges::any_of(recording.arguments, &Argument::is_output), "the graph has no output");
-  return {.mode = recording.attention_rows > kNarrowRows ? AttentionMode::kCausal : AttentionMode::kDecode};
+Variant usual_variant(const ir::Graph& graph, int rows) {
+  require(!graph.outputs.empty() || std::ranges::any_of(graph.nodes, &ir::Node::is<ir::Update>),
+          "the graph has no output");
+  const bool is_wide = ir::with_rows({.rows = sequence_rows(graph)}, rows).rows > kNarrowRows;
+  return {{rows, is_wide ? AttentionMode::kCausal : AttentionMode::kDecode}};
+}
+
+struct Lowered {
+  VerifiedProgram program;
+  StepFormat format;
+  int carried_words = 0;  // for the index inputs, in order, and then for computed indices
+};
+
+Lowered lower(ir::Graph graph, const Machine& machine, const Schedule& schedule, const Variant& variant) {
+  graph.set_rows(variant.shape.rows);
+  auto stride = variant.strides.begin();
+  const auto set_stride = [&](Layout& layout) { layout.stride = variant.strides.empty() ? 0 : *stride++; };
+  int given_indices = 0;
+  for (ir::Node& node : graph.nodes) {
+    if (node.is<ir::Input>()) set_stride(node.layout);
+    if (node.is<ir::Indices>()) given_indices += node.layout.cols;
+  }
+  for (ir::Output& output : graph.outputs) set_stride(output.layout);
+
+  Expansion to(machine, schedule, variant.shape);
+  const int carried_words = given_indices + graph.computed_indices(variant.shape.rows);
+  if (carried_words > 0) to.carry_indices_in(kCarriedIndices, {DType::kI32, 1, carried_words}, given_indices);
+  export_outputs(to.tasks, graph.outputs, expand(graph, to));
+  return {VerifiedProgram(vdcores::compile(to.tasks)), std::move(to.format), carried_words};
 }
 
 void check_rules(const Schedule& schedule, const vdcores::Program& program) {
@@ -29,220 +74,174 @@ void check_rules(const Schedule& schedule, const vdcores::Program& program) {
 
 class ProgramState {
  public:
-  ProgramState(Device device, DeviceState& device_state, const Recording& recording,
-               const Schedule& schedule);
+  ProgramState(Device device, DeviceState& device_state, const Builder& builder, const Schedule& schedule);
 
   void run(const Tensors& tensors, const RunOptions& options, Timeline* timeline = nullptr);
   const Device& device() const { return device_; }
-  const Recording& recording() const { return resident_->recording; }
+  const RunChecks& checks() const { return checks_; }
 
  private:
   /// What a run in flight needs, even if the program is dropped.
   struct Resident {
-    Recording recording;
-    Tensor carried;
+    std::shared_ptr<Backend> backend;
+    ir::Graph graph;
+    std::optional<DeviceWeights> weights;
+    Tensors bound;  // all else that has a name
   };
-  struct Compiled {
-    VerifiedProgram program;
+  struct Compiled : Lowered {
+    Tensor carried;
     std::shared_ptr<Executable> executable;
-    TableLayout table;
-    std::vector<AttentionPlan> plans;
+    uint64_t last_run = 0;
   };
 
   Backend& backend() const { return *device_state_.backend; }
-  const Compiled& compiled_for(const Variant& variant);
-  const Tensor& find(const Tensors& tensors, const std::string& name, const Layout& declared) const;
-  void check_place(const std::string& name, const Tensor& tensor) const;
-  void check_output(const std::string& name, const Tensor& output, const Tensors& tensors) const;
-  std::vector<AttentionSequence> check_sequences(const std::vector<Sequence>& sequences) const;
-  bool should_split(const std::vector<AttentionSequence>& sequences) const;
-  void write_indices(const Entry& entry, const Tensor& indices);
+  Compiled& compiled_for(const Variant& variant);
+  void write_indices(const Tensors& tensors, const Compiled& compiled, int rows);
 
   Device device_;
   DeviceState& device_state_;
   Schedule schedule_;
   std::shared_ptr<Resident> resident_;
-  std::vector<const Entry*> indices_, plain_constants_;
-  int pages_ = INT32_MAX;  // of the smallest cache
+  RunChecks checks_;
+  std::vector<AttentionShape> attention_shapes_;
   std::map<Variant, Compiled> variants_;
-  const Compiled* usual_ = nullptr;
+  uint64_t runs_ = 0;
   StepTable table_;
 };
 
-ProgramState::ProgramState(Device device, DeviceState& device_state, const Recording& recording,
+ProgramState::ProgramState(Device device, DeviceState& device_state, const Builder& builder,
                            const Schedule& schedule)
     : device_(std::move(device)),
       device_state_(device_state),
       schedule_(schedule),
-      resident_(std::make_shared<Resident>(Resident{recording})) {
-  for (const Entry& entry : resident_->recording.entries) {
-    if (entry.kind == Kind::kIndices) indices_.push_back(&entry);
-    if (entry.kind != Kind::kConstant) continue;
-    check_place(entry.name, entry.constant);
-    if (entry.constant.form == Form::kPlain) plain_constants_.push_back(&entry);
-    if (entry.constant.form == Form::kPaged) pages_ = std::min(pages_, entry.layout.rows / kPageRows);
+      resident_(
+          std::make_shared<Resident>(Resident{device_state.backend, fused_graph(builder.graph, schedule)})),
+      checks_(resident_->graph, backend()) {
+  const Variant usual = usual_variant(resident_->graph, 1);
+  if (!builder.weights.empty())
+    resident_->weights = device_state.pack(resident_->graph.weights(), builder.weights);
+  for (ir::Node& node : resident_->graph.nodes) {
+    if (const auto* constant = node.as<ir::Constant>()) resident_->bound[node.name] = constant->tensor;
+    if (const auto* state = node.as<ir::State>()) resident_->bound[node.name] = state->tensor;
+    if (auto* literal = node.as<ir::Literal>())
+      resident_->bound[node.name] =
+          device_.upload({literal->values.data(), DType::kF32, 1, node.layout.cols}, DType::kF32);
   }
-  if (recording.indices > 0) resident_->carried = device_.allocate(DType::kI32, 1, recording.indices);
-  usual_ = &compiled_for(usual_variant(recording));
-  check_rules(schedule, *usual_->program);
+  const Compiled& compiled = compiled_for(usual);
+  check_rules(schedule, *compiled.program);
+  for (const auto& [shape, plan] : compiled.format.attention) attention_shapes_.push_back(shape);
 }
 
-const ProgramState::Compiled& ProgramState::compiled_for(const Variant& variant) {
+ProgramState::Compiled& ProgramState::compiled_for(const Variant& variant) {
   if (const auto found = variants_.find(variant); found != variants_.end()) return found->second;
-  const Expansion expansion = replay(recording(), backend().machine(), schedule_, variant);
-  Compiled compiled{VerifiedProgram(vdcores::compile(expansion.graph)), nullptr, expansion.table};
-  for (const auto& [shape, plan] : expansion.plans) compiled.plans.push_back(plan);
-  compiled.executable = backend().load(compiled.program, [this](const vdcores::Tensor& tensor) {
-    const auto named = recording().names.find(tensor.name);
-    require(named != recording().names.end() || tensor.name == kCarriedIndices,
-            "an operator declares the tensor '{}', and should take it as an input", tensor.name);
-    return row_address(tensor.name == kCarriedIndices ? resident_->carried
-                                                      : recording().entries[named->second].constant);
+  Compiled compiled{lower(resident_->graph, backend().machine(), schedule_, variant)};
+  if (compiled.carried_words > 0) compiled.carried = device_.allocate(DType::kI32, 1, compiled.carried_words);
+  compiled.executable = backend().load(compiled.program, [&](const vdcores::Tensor& tensor) {
+    if (tensor.name == kCarriedIndices) return row_address(compiled.carried);
+    if (const auto found = resident_->bound.find(tensor.name); found != resident_->bound.end())
+      return row_address(found->second);
+    std::byte* weight = resident_->weights ? resident_->weights->find(tensor.name) : nullptr;
+    require(weight != nullptr, "an operator declares the tensor '{}', and should take it as an input",
+            tensor.name);
+    return weight;
   });
+  // Runs that choose their rows could else fill the device with programs.
+  constexpr size_t kMostVariants = 64;
+  if (variants_.size() == kMostVariants)
+    variants_.erase(
+        std::ranges::min_element(variants_, {}, [](const auto& entry) { return entry.second.last_run; }));
   return variants_.emplace(variant, std::move(compiled)).first->second;
 }
 
-const Tensor& ProgramState::find(const Tensors& tensors, const std::string& name,
-                                 const Layout& declared) const {
-  const auto found = tensors.find(name);
-  require(found != tensors.end(), "the run has no tensor for '{}'", name);
-  const Tensor& tensor = found->second;
-  require(tensor.form == Form::kPlain, "'{}' is packed or paged, which only a constant can be", name);
-  require(tensor.dtype == declared.dtype && tensor.rows == declared.rows && tensor.cols == declared.cols,
-          "'{}' is {} x {} of {}, but the graph has {} x {} of {}", name, tensor.rows, tensor.cols,
-          name_of(tensor.dtype), declared.rows, declared.cols, name_of(declared.dtype));
-  check_view(name, tensor);
-  return tensor;
-}
-
-void ProgramState::check_place(const std::string& name, const Tensor& tensor) const {
-  if (tensor.cuda_device != backend().cuda_device())
-    refuse("'{}' is on {}, but the program is for {}; move it there", name, place_name(tensor.cuda_device),
-           backend().description());
-}
-
-// The compiler takes different names for different memory.
-void ProgramState::check_output(const std::string& name, const Tensor& output, const Tensors& tensors) const {
-  require(!output.read_only, "the output '{}' is read-only", name);
-  const auto check_apart = [&](const std::string& other_name, const Tensor& other) {
-    require(&other == &output || !overlap(output, other), "the output '{}' overlaps '{}'", name, other_name);
-  };
-  for (const Argument& other : recording().arguments)
-    check_apart(other.name, find(tensors, other.name, other.layout));
-  for (const Entry* constant : plain_constants_) check_apart(constant->name, constant->constant);
-}
-
-std::vector<AttentionSequence> ProgramState::check_sequences(const std::vector<Sequence>& sequences) const {
-  std::vector<AttentionSequence> checked;
-  std::set<int32_t> appended_to;
-  int64_t rows = 0;
-  for (const auto& [count, position, pages] : sequences) {
-    const size_t index = checked.size();
-    require(count > 0 && position >= 0 && int64_t{position} + count <= std::ssize(pages) * kPageRows,
-            "sequence {} has {} rows from position {}, but {} pages of {}", index, count, position,
-            pages.size(), kPageRows);
-    for (const int32_t page : pages)
-      require(page >= 0 && page < pages_, "sequence {} has page {}, but a cache has {} pages", index, page,
-              pages_);
-    for (int page = position / kPageRows; page * kPageRows < position + count; ++page)
-      require(appended_to.insert(pages[page]).second,
-              "sequence {} appends to page {}, which the run appends to already", index, pages[page]);
-    checked.push_back({count, position});
-    rows += count;
-  }
-  require(rows == recording().attention_rows,
-          "the run's sequences have {} rows, but the graph's attention has {}", rows,
-          recording().attention_rows);
-  return checked;
-}
-
-bool ProgramState::should_split(const std::vector<AttentionSequence>& sequences) const {
-  return std::ranges::any_of(usual_->plans, [&](const AttentionPlan& plan) {
-    return AttentionPlan::is_worth_splitting(plan.shape(), sequences, usual_->program->machine.cores,
-                                             schedule_);
-  });
-}
-
 // The host's indices go into the table. For the device's, the table points at their copy.
-void ProgramState::write_indices(const Entry& entry, const Tensor& indices) {
-  for (int index = 0, word = entry.first_index; index < indices.cols; ++index, ++word) {
-    int32_t row = ~word;
-    if (indices.cuda_device < 0) {
-      std::memcpy(&row, row_address(indices) + index * sizeof row, sizeof row);
-      require(row >= 0 && row < entry.index_limit, "'{}' has the index {}, but its table has {} rows",
-              entry.name, row, entry.index_limit);
+void ProgramState::write_indices(const Tensors& tensors, const Compiled& compiled, int rows) {
+  for (int word = 0; const RunChecks::IndexInput& input : checks_.indices()) {
+    const Tensor& indices = tensors.at(input.name);
+    const int64_t limit = std::min<int64_t>(input.limit, int64_t{input.limit_in_rows} * rows);
+    if (indices.cuda_device >= 0) {
+      checks_.check_place(input.name, indices);
+      backend().copy_in_order(row_address(compiled.carried) + word * sizeof(int32_t), row_address(indices),
+                              row_bytes(indices));
     }
-    table_.set(word, row);
+    for (int index = 0; index < indices.cols; ++index, ++word) {
+      int32_t row = ~word;
+      if (indices.cuda_device < 0) {
+        std::memcpy(&row, row_address(indices) + index * sizeof row, sizeof row);
+        require(row >= 0 && row < limit, "'{}' has the index {}, but its table has {} rows", input.name, row,
+                limit);
+      }
+      table_.set(word, row);
+    }
   }
-  if (indices.cuda_device < 0) return;
-  check_place(entry.name, indices);
-  backend().copy_in_order(row_address(resident_->carried) + entry.first_index * sizeof(int32_t),
-                          row_address(indices), row_bytes(indices));
 }
 
 void ProgramState::run(const Tensors& tensors, const RunOptions& options, Timeline* timeline) {
-  DeviceState::Owners owners{resident_};
-  for (const auto& [name, tensor] : tensors) {
-    require(std::ranges::count(recording().arguments, name, &Argument::name) +
-                    std::ranges::count(indices_, name, &Entry::name) >
-                0,
-            "the graph has no input or output '{}'", name);
-    owners.push_back(tensor.owner);
-  }
+  const int rows = checks_.rows_of(tensors);
+  Variant variant{{rows}, checks_.check_tensors(tensors, rows)};
+  if (std::ranges::count(variant.strides, 0) == std::ssize(variant.strides)) variant.strides.clear();
+  std::vector<AttentionSequence> sequences = checks_.check_sequences(options.sequences, rows);
+  if (std::ssize(sequences) > kNarrowRows ||
+      std::ranges::any_of(sequences, [](const AttentionSequence& sequence) { return sequence.rows > 1; }))
+    variant.shape.mode = AttentionMode::kCausal;
+  const int cores = schedule_.cores > 0 ? schedule_.cores : backend().machine().cores;
+  variant.shape.splits = std::ranges::any_of(attention_shapes_, [&](const AttentionShape& shape) {
+    return AttentionPlan::is_worth_splitting(shape, sequences, cores, schedule_);
+  });
+
   Trace trace;
   Launch launch{.trace = timeline != nullptr ? &trace : nullptr};
-  Variant variant;
-  for (const Argument& argument : recording().arguments) {
-    const Tensor& tensor = find(tensors, argument.name, argument.layout);
-    check_place(argument.name, tensor);
-    variant.strides.push_back(layout_of(argument.name, tensor).stride);
-    if (argument.is_output) check_output(argument.name, tensor, tensors);
-    launch.arguments.push_back(row_address(tensor));
-  }
-  if (std::ranges::max(variant.strides) == 0) variant.strides.clear();
-  std::vector<AttentionSequence> sequences = check_sequences(options.sequences);
-  if (const int rows = recording().attention_rows; rows > kNarrowRows || rows > std::ssize(sequences))
-    variant.mode = AttentionMode::kCausal;
-  variant.splits = should_split(sequences);
+  for (const Argument& argument : checks_.arguments())
+    launch.arguments.push_back(row_address(tensors.at(argument.name)));
 
   const std::scoped_lock lock(device_state_.mutex);
-  const Compiled& compiled = compiled_for(variant);
+  Compiled& compiled = compiled_for(variant);
+  compiled.last_run = ++runs_;
   device_state_.drain_to(Backend::kMaxInFlight - 1);
   backend().use_stream(options.stream);
-  table_.reset(compiled.table);
-  for (const Entry* entry : indices_) write_indices(*entry, find(tensors, entry->name, entry->layout));
+  compiled.format.begin(table_);
+  write_indices(tensors, compiled, rows);
   for (size_t index = 0; index < sequences.size(); ++index)
     sequences[index].pages = table_.append<int32_t>(options.sequences[index].pages);
-  for (const AttentionPlan& plan : compiled.plans) plan.write(sequences, table_);
+  for (const auto& [shape, plan] : compiled.format.attention) plan.write(sequences, table_);
+  compiled.format.write_rows(sequences, table_);
   launch.table = table_.words();
   backend().launch(compiled.executable, launch);
-  device_state_.in_flight.push_back(std::move(owners));
+  DeviceState::Owners& owners = device_state_.in_flight.emplace_back();
+  owners = {resident_, compiled.carried.owner};
+  for (const auto& [name, tensor] : tensors) owners.push_back(tensor.owner);
   if (backend().cuda_device() < 0 || timeline != nullptr) device_state_.drain_to(0);
   if (timeline != nullptr) timeline->add(*compiled.program, launch.table, trace);
 }
 
+std::string Graph::listing(bool fused, const std::string& schedule) const {
+  return ir::listing(fused ? fused_graph(builder_->graph, Schedule::parse(schedule)) : builder_->graph);
+}
+
 std::string Graph::inspect(const std::string& machine, const std::string& schedule,
-                           const std::vector<int>& cores) const {
+                           const std::vector<int>& cores, int rows) const {
+  check_shape("a run", rows, 1);
   const Schedule parsed = Schedule::parse(schedule);
-  const VerifiedProgram program(vdcores::compile(
-      replay(*recording_, Machine::named(machine), parsed, usual_variant(*recording_)).graph));
-  check_rules(parsed, *program);
-  return vdcores::inspect(*program, {}, cores);
+  const Lowered lowered = lower(fused_graph(builder_->graph, parsed), Machine::named(machine), parsed,
+                                usual_variant(builder_->graph, rows));
+  check_rules(parsed, *lowered.program);
+  return vdcores::inspect(*lowered.program, {}, cores);
 }
 
 Program Graph::compile(const Device& device, const std::string& schedule) const {
   Program program;
   program.state_ =
-      std::make_shared<ProgramState>(device, *device.state_, *recording_, Schedule::parse(schedule));
+      std::make_shared<ProgramState>(device, *device.state_, *builder_, Schedule::parse(schedule));
   return program;
 }
 
 void Program::run(const Tensors& tensors, const RunOptions& options) const { state_->run(tensors, options); }
 
 Tensors Program::operator()(Tensors tensors, const RunOptions& options) const {
+  const int rows = state_->checks().rows_of(tensors);
   Tensors outputs;
-  for (const auto& [name, layout, entry, is_output] : state_->recording().arguments) {
+  for (const auto& [name, declared, is_output] : state_->checks().arguments()) {
     if (!is_output) continue;
+    const Layout layout = ir::with_rows(declared, rows);
     if (!tensors.contains(name)) tensors[name] = device().allocate(layout.dtype, layout.rows, layout.cols);
     outputs[name] = tensors[name];
   }

@@ -215,4 +215,10 @@ ModelSource open_model(const std::string& folder_or_shape) {
   refuse("{}: is neither a folder nor one of the shapes {}", folder_or_shape, fmt::join(shape_names(), ", "));
 }
 
+ModelConfig open_config(const std::string& folder_or_shape) {
+  std::error_code ignored;
+  return fs::is_directory(folder_or_shape, ignored) ? read_config(folder_or_shape)
+                                                    : open_model(folder_or_shape).config;
+}
+
 }  // namespace vdcores

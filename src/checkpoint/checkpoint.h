@@ -87,5 +87,7 @@ struct ModelSource {
 
 /// Opens a Hugging Face folder, or else one of `shape_names()` with random weights.
 ModelSource open_model(const std::string& folder_or_shape);
+/// The same for those who read no weights, and so need only a config.json.
+ModelConfig open_config(const std::string& folder_or_shape);
 
 }  // namespace vdcores

@@ -105,6 +105,12 @@ std::vector<std::string> keys_as_written(const std::filesystem::path& file, cons
   return keys;
 }
 
+JsonValue JsonValue::with_defaults(std::string_view text) const {
+  JsonValue completed = *this;
+  completed.defaults_ = std::make_shared<const JsonValue>(parse(text, document_->source + " (by default)"));
+  return completed;
+}
+
 JsonValue::operator bool() const { return value_ != nullptr && !value_->is_null(); }
 
 bool JsonValue::is_string() const { return *this && value_->is_string(); }
@@ -119,6 +125,7 @@ JsonValue JsonValue::operator[](std::string_view key) const {
     if (!is_object()) reject("it must be an object");
     if (const auto found = value_->find(key); found != value_->end()) member = &*found;
   }
+  if (member == nullptr && defaults_ && !(*defaults_)[key].is_missing()) return (*defaults_)[key];
   return {document_, member, key_ + (key_.empty() ? "" : ".") + printable(key)};
 }
 

@@ -18,6 +18,9 @@ class JsonValue {
   static JsonValue read(const std::filesystem::path& file);
   static JsonValue parse(std::string_view text, const std::string& source);
 
+  /// This object, with the members of the object `text` in place of those that it lacks.
+  JsonValue with_defaults(std::string_view text) const;
+
   /// False for a missing key and for null.
   explicit operator bool() const;
   bool is_missing() const { return value_ == nullptr; }
@@ -53,6 +56,7 @@ class JsonValue {
   std::shared_ptr<const Document> document_;
   const nlohmann::json* value_;
   std::string key_;
+  std::shared_ptr<const JsonValue> defaults_;
 };
 
 /// The keys of the object `member` in a file that `JsonValue::read` has taken, in the order written.

@@ -132,8 +132,9 @@ class Linker {
               "{} reads {} in groups of {} rows, but '{}' is {} in groups of {}", name_of(task),
               vdcores::name_of(layout.dtype), layout.group, value.name, vdcores::name_of(actual.dtype),
               actual.group);
-      if (values_[range.value].sources.empty()) return {value.external, flow};
+      if (values_[range.value].sources.empty() && range.indices < 0) return {value.external, flow};
     }
+    if (range.indices >= 0) return behind_indices(range, layout, flow);
     Needs& needs = needs_of(range);
     require(!needs.sources.empty(), "{} reads a part of '{}' that has no writer", name_of(task), value.name);
     require(plan_.tasks[needs.sources.back()->task].node < task.node,
@@ -152,6 +153,16 @@ class Linker {
     if (plan_.program.tensors[tensor].storage == Storage::kPolled) return {tensor, flow, Link::kPolled};
     if (!std::exchange(needs.has_counter, true)) groups_.join(needs.sources);
     return {tensor, flow, Link::kCounter, needs.sources.front()->task};
+  }
+
+  // A load looks its indices up once its counter is complete, so their writers signal that counter too.
+  Route behind_indices(const Range& range, const Layout& layout, Flow flow) {
+    Sources writers = needs_of(range).sources;
+    for (const Source& source : values_[range.indices].sources) writers.push_back(&source);
+    groups_.join(writers);
+    const int external = info(range).external;
+    return {external >= 0 ? external : global_tensor(range, layout, false), flow, Link::kCounter,
+            writers.front()->task};
   }
 
   Needs& needs_of(const Range& range) {

@@ -8,8 +8,10 @@
 #include "engine/runner/device_runner.h"
 #include "engine/runner/program_cache.h"
 #include "engine/runner/step_writer.h"
+#include "ops/backends/backends.h"
 #include "ops/linear/linear.h"
 #include "trace/inspect.h"
+#include "trace/traffic.h"
 
 namespace vdcores {
 namespace {
@@ -24,8 +26,9 @@ class MadeUpStep {
     const int rows = static_cast<int>(tokens_.size());
     for (int row = 0; row < rows; ++row) tokens_[row] = row % config.vocab;
     for (const int position : positions) {
-      require(position >= 0 && position + rows <= config.max_positions,
-              "the step needs {} positions, but the model has {}", position + rows, config.max_positions);
+      require(position >= 0 && int64_t{position} + rows <= config.max_positions,
+              "the step needs {} positions, but the model has {}", int64_t{position} + rows,
+              config.max_positions);
       std::vector<PageId>& pages = pages_.emplace_back(ceil_div(position + rows, kPageTokens));
       std::iota(pages.begin(), pages.end(), page_count_);
       page_count_ += static_cast<int>(pages.size());
@@ -64,16 +67,51 @@ class MadeUpStep {
   Step step_;
 };
 
+/// The hub's cache keeps a model in models--OWNER--NAME/snapshots/REVISION.
+std::string short_name(const std::string& model) {
+  const std::filesystem::path folder = (std::filesystem::path(model) / "").parent_path();
+  const std::string cached = folder.parent_path().parent_path().filename().string();
+  return cached.starts_with("models--") ? cached.substr(cached.rfind("--") + 2) : folder.filename().string();
+}
+
 }  // namespace
+
+std::string inspect_model(const std::string& model, const StepCase& step, const EngineOptions& options,
+                          InspectOptions shown) {
+  const Machine machine = Machine::named(shown.machine);
+  const Schedule schedule = Schedule::parse(options.schedule);
+  const ModelConfig config = open_config(model);
+  if (shown.graph) return ir::listing(ServedModel(config, schedule.fusions).graph);
+  if (shown.cores.empty()) {
+    shown.cores.resize(schedule.narrowed(machine).cores);
+    std::iota(shown.cores.begin(), shown.cores.end(), 0);
+  }
+  return inspect_step(config, step, machine, options, shown.cores);
+}
+
+graph::Profile trace_model(const std::string& model, const StepCase& step, const EngineOptions& options,
+                           PictureOptions view) {
+  const ModelSource source = open_model(model);
+  std::unique_ptr<Backend> backend = open_device(options.device, options.threads, options.on_notice);
+  if (view.title.empty())
+    view.title = fmt::format("{}, {}, {}{}{}", short_name(model),
+                             step.prefill > 0 ? fmt::format("prefill {}", step.prefill)
+                                              : fmt::format("batch {}", step.contexts.size()),
+                             backend->description(), options.schedule.empty() ? "" : ", ", options.schedule);
+  const Timeline timeline = trace_step(source, step, std::move(backend), options);
+  return {trace::shown(view.title) + "\n" + summary(timeline), perfetto_json(timeline),
+          picture(timeline, view)};
+}
 
 std::string inspect_step(const ModelConfig& config, const StepCase& step, const Machine& machine,
                          const EngineOptions& options, const std::vector<int>& cores) {
   const MadeUpStep made_up(config, step);
   const bool is_gpu = machine.name != "cpu";
-  const StepTensors tensors(config, row_bucket(std::max(made_up.rows(), kNarrowRows + 1), is_gpu),
+  const Schedule schedule = Schedule::parse(options.schedule);
+  const auto model = std::make_shared<const ServedModel>(config, schedule.fusions);
+  const StepTensors tensors(*model, row_bucket(std::max(made_up.rows(), kNarrowRows + 1), is_gpu),
                             row_bucket(made_up.sequences(), is_gpu));
-  const ProgramFacts facts{
-      config, tensors, machine, Schedule::parse(options.schedule), {.pages = made_up.pages()}, config.vocab};
+  const ProgramFacts facts{model, tensors, machine, schedule, {.pages = made_up.pages()}, config.vocab};
   StepWriter writer(facts, made_up.step(), is_gpu);
 
   std::string text;

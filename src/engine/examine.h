@@ -17,6 +17,20 @@ struct StepCase {
   int prefill = 0;                    // if not 0, the step is a prompt of this length instead
 };
 
+struct InspectOptions {
+  std::string machine = "h100";
+  std::vector<int> cores = {0};  // to list; empty for all
+  bool graph = false;            // lists the fused graph instead of a program
+};
+
+/// What the command `inspect` prints. Of a folder it needs only config.json.
+std::string inspect_model(const std::string& model, const StepCase& step, const EngineOptions& options,
+                          InspectOptions shown);
+
+/// What the command `trace` prints and writes.
+graph::Profile trace_model(const std::string& model, const StepCase& step, const EngineOptions& options,
+                           PictureOptions view);
+
 /// Compiles and verifies the step's programs for `machine`, and reads no weights. `cores` are listed.
 std::string inspect_step(const ModelConfig& config, const StepCase& step, const Machine& machine,
                          const EngineOptions& options, const std::vector<int>& cores);

@@ -1,7 +1,7 @@
-// A workload as operators on matrices. It names no core, barrier, slot or link.
+// What the nodes of graph/ir.h expand to: handlers, each with a function that cuts its work into tasks. It
+// still names no barrier, slot or link.
 #pragma once
 
-#include <any>
 #include <functional>
 #include <string>
 #include <utility>
@@ -33,7 +33,6 @@ struct ValueInfo {
   int cols = 0;
   int external = -1;         // the external tensor that this value is, or is a later state of
   std::vector<int> exports;  // external tensors that receive a copy
-  std::any offer;
 };
 
 class Graph {
@@ -65,14 +64,6 @@ class Graph {
   /// says `link=local`, no task moves to its producer's core, and the only local links are those that need no
   /// copy. Operators may spend a task's stores on speed.
   void mark_as_tuned() { is_tuned_ = true; }
-
-  /// Leaves a note from a value's writer to the operators added later, for instance of work that it could
-  /// take over from them. `offer_of` is null if there is none of that type.
-  void offer(Value value, std::any note) { values_[value.id].offer = std::move(note); }
-  template <class Note>
-  const Note* offer_of(Value value) const {
-    return std::any_cast<Note>(&values_[value.id].offer);
-  }
 
   /// Adds an operator after those that it reads from. `lower(Tasks<Handler>&)` cuts it into tasks.
   template <class Handler, class Lower>

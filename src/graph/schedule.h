@@ -12,6 +12,20 @@ namespace vdcores {
 enum class Split : uint8_t { kAuto, kRows, kK };
 enum class LinkChoice : uint8_t { kAuto, kLocal, kPolled, kCounter };
 
+/// Which of the passes in compiler/graph run.
+struct Fusions {
+  bool fold_biases = true;
+  bool fold_rope = true;
+  bool fold_head_norms = true;
+  bool fold_gates = true;
+  bool merge_siblings = true;
+  bool fold_norms = true;
+  bool fold_residuals = true;
+  bool split_norms = true;
+
+  bool operator==(const Fusions&) const = default;
+};
+
 /// Choices that change a program's speed and not its meaning. docs/schedules.md explains each. A
 /// size of 0 is derived from the shapes and the machine.
 struct Schedule {
@@ -36,6 +50,7 @@ struct Schedule {
   int small_slots = 0;
   bool balance_attention = true;
   int split_above_kib = 0;
+  Fusions fusions;
 
   // These imitate a lesser machine.
   int cores = 0;

@@ -26,13 +26,16 @@ struct Range {
   Coverage coverage = Coverage::kAll;
   std::optional<Gather> gather;
   std::optional<TableSlice> records;
+  int indices = -1;  // the value that holds a gather's indices, if this run computes them
 
   /// Asks for a computed value in groups of this many rows; see base/layout.h.
   Range in_groups(int rows) const { return with(&Range::group, rows); }
   Range in_chunks(int rows, int cols) const {
     return with(&Range::chunk_rows, rows).with(&Range::chunk_cols, cols);
   }
-  Range gathered(Gather how) const { return with(&Range::gather, how); }
+  Range gathered(Gather how, int computed = -1) const {
+    return with(&Range::gather, how).with(&Range::indices, computed);
+  }
   Range covering(Coverage part) const { return with(&Range::coverage, part); }
 
   /// Records of the step table; see `TableSlice`.

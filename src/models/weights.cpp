@@ -28,31 +28,21 @@ void check(const WeightSpec& spec, const WeightSource& source) {
     spec.cols == 0 ? source.check(part.name, 1, part.rows) : source.check(part.name, part.rows, spec.cols);
 }
 
-}  // namespace
-
-int WeightSpec::rows() const {
-  int total = 0;
-  for (const WeightPart& part : parts) total += part.rows;
-  return total;
-}
-
-Layout WeightSpec::layout() const {
-  return cols == 0 ? Layout{DType::kBf16, 1, rows()} : Layout{DType::kBf16, rows(), cols, kWeightGroup};
-}
-
-void WeightSpec::pack(const WeightSource& source, Span span, std::byte* out) const {
+/// Writes rows `span` to `out`, which stands for the span's first row group. A vector comes whole.
+void pack(const WeightSpec& spec, const WeightSource& source, Span span, std::byte* out) {
+  const int cols = spec.cols;
   constexpr int kUnitCols = kUnitBytes / sizeof(bf16);
   std::vector<bf16> plain;
   if (cols == 0) {
-    each_stretch(*this, {0, rows()}, [&](const WeightPart& part, int first, Span to) {
+    each_stretch(spec, {0, spec.rows()}, [&](const WeightPart& part, int first, Span to) {
       plain.resize(part.rows);
       source.read_rows(part.name, 1, part.rows, 0, 1, plain.data());
       std::copy_n(&plain[first], to.size, reinterpret_cast<bf16*>(out) + to.begin);
     });
     return;
   }
-  const Layout packed = layout();
-  each_stretch(*this, span, [&](const WeightPart& part, int first, Span to) {
+  const Layout packed = spec.layout();
+  each_stretch(spec, span, [&](const WeightPart& part, int first, Span to) {
     // A few rows at a time stay in the cache between being read and being spread out.
     for (int done = 0; done < to.size; done += kWeightGroup) {
       const int count = std::min(kWeightGroup, to.size - done);
@@ -66,6 +56,8 @@ void WeightSpec::pack(const WeightSource& source, Span span, std::byte* out) con
     }
   });
 }
+
+}  // namespace
 
 DeviceWeights::DeviceWeights(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
                              const Progress& progress) {
@@ -100,7 +92,7 @@ DeviceWeights::DeviceWeights(const WeightSpecs& specs, const WeightSource& sourc
     const Piece& piece = pieces[index];
     thread_local std::vector<std::byte> packed;
     packed.assign(piece.bytes, std::byte{0});
-    piece.spec->pack(source, piece.rows, packed.data());
+    pack(*piece.spec, source, piece.rows, packed.data());
     backend.upload(memory_.get() + piece.offset, packed.data(), piece.bytes);
   };
   parallel_for(pieces.size(), move, [&](size_t index) {

@@ -6,7 +6,9 @@
 
 namespace vdcores {
 
-constexpr bool is_binary(Function function) { return function <= Function::kMinimum; }
+constexpr bool is_binary(Function function) {
+  return function <= Function::kMinimum || function >= Function::kEqual;
+}
 
 struct Map {
   static constexpr auto kName = "map";
@@ -33,6 +35,12 @@ struct Map {
       case Function::kSigmoid: return quotient(1, 1 + exponential(-a));
       case Function::kSilu: return silu(a);
       case Function::kGelu: return a * 0.5F * (1 + erff(a * kSqrtHalf));
+      case Function::kEqual: return a == b;
+      case Function::kNotEqual: return a != b;
+      case Function::kLess: return a < b;
+      case Function::kLessEqual: return a <= b;
+      case Function::kGreater: return a > b;
+      case Function::kGreaterEqual: return a >= b;
       default: return a < 0 ? 0 : a;
     }
   }

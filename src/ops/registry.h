@@ -13,6 +13,9 @@
 #include "ops/matmul.h"
 #include "ops/rms_norm.h"
 #include "ops/sampling/draw.h"
+#include "ops/select/handlers.h"
+#include "ops/sequence/handlers.h"
+#include "ops/shape/handlers.h"
 #include "ops/softmax.h"
 
 namespace vdcores {
@@ -31,6 +34,7 @@ using BuiltInHandlers = TypeList<
     SummarizeLogits, ChooseGreedily, sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice,
     sampling::JoinDraws,
     // General operators
-    GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, LayerNorm>;
+    GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, LayerNorm, RotateHeads,
+    ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;
 
 }  // namespace vdcores

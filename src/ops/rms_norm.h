@@ -41,6 +41,24 @@ inline Value rms_norm(Graph& graph, const std::string& name, Value x, Value gain
   });
   return y;
 }
+
+/// Of each head, which is as wide as the gain.
+inline Value head_norm(Graph& graph, const std::string& name, Value x, Value gain, float eps) {
+  require(
+      gain.rows == 1 && gain.cols % Octet::kSize == 0 && x.cols % gain.cols == 0,
+      "{}: the gain is {} x {}, and must be one row of a multiple of 8 that divides the {} columns of '{}'",
+      name, gain.rows, gain.cols, x.cols, graph.name_of(x));
+  const Value y = graph.result(name, x.rows, x.cols);
+  graph.add<RmsNorm>(name, [=](Tasks<RmsNorm>& tasks) {
+    const int heads = x.cols / gain.cols, blocks = lesser(x.rows, ceil_div(tasks.cores(), heads));
+    for (int block = 0; block < blocks; ++block)
+      for (int head = 0; head < heads; ++head) {
+        const Span rows = Span{0, x.rows}.part(block, blocks), cols = Span{head, 1}.scaled(gain.cols);
+        tasks.add({eps}, x.at(rows, cols).in_chunks(1, cols.size), gain.all(), y.at(rows, cols));
+      }
+  });
+  return y;
+}
 #endif
 
 }  // namespace vdcores

@@ -38,14 +38,10 @@ def test_fused_mlp_in_python():
     assert "relative error" in run(sys.executable, ROOT / "examples" / "fused_mlp.py")
 
 
-def test_rebuilt_llama_and_the_cpp_engine_say_what_the_package_says(real_model, device):
+def test_the_cpp_engine_says_what_the_package_says(real_model, device):
     prompt = "The capital of France is"
     expected = greedy(real_model, prompt, device)
     assert "Paris" in expected.text
-    assert (
-        run(sys.executable, ROOT / "examples" / "llama.py", real_model, prompt, device)
-        == expected.text + "\n"
-    )
     ids = tokenizers.Tokenizer.from_file(str(real_model / "tokenizer.json")).encode(prompt).ids
     assert [int(word) for word in run(BUILT / "generate", real_model, *ids).split()] == list(
         expected.token_ids

@@ -169,6 +169,47 @@ def test_python_mistakes_are_caught_where_they_are_made():
     assert (np.float32(2) * x).shape == (x * np.float32(2)).shape == (2, 4)
 
 
+def test_values_slice_compare_and_follow_each_runs_rows(device):
+    target, graph = vg.Device(device), vg.Graph()
+    table, total = torch.randn(8, 12, device=device), torch.zeros(1, 4, device=device)
+    x, kept = graph.input("x", (None, 8)), graph.state("total", total)
+    largest, columns = vg.top_k(x, 2)
+    rows = vg.reshape(vg.gather(graph.constant("table", table).T[-4:].T, columns), (-1, 8))
+    graph.output("y", vg.concat([vg.where(x > 0, x, -1)[:, 1:7], largest, rows]))
+    graph.update(kept, kept + vg.reduce("sum", x, axis=0)[:, :4])
+    assert (x.shape, rows.shape) == ((-1, 8), (-1, 8))
+    assert "x: rows x 8 = input(f32)" in graph.listing()
+    with pytest.raises(InputError, match="cannot have a step"):
+        x[:, ::2]
+
+    program, batches = graph.compile(target), [torch.randn(count, 8, device=device) for count in (3, 12)]
+    for given in batches:
+        best = given.topk(2)
+        parts = given.where(given > 0, -1)[:, 1:7], best.values, table[best.indices, -4:].flatten(1)
+        assert torch.equal(torch.from_dlpack(program(x=given)["y"]), torch.cat(parts, 1))
+    torch.testing.assert_close(total[0], torch.cat(batches).sum(0)[:4])
+
+
+@pytest.mark.gpu
+def test_a_consumer_on_another_stream_waits_for_the_run():
+    program, x = doubler((8, 64), device="cuda"), torch.ones(8, 64, device="cuda")
+    y = vg.Device("cuda").allocate((8, 64))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        program.run(x=x, y=y)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(torch.from_dlpack(y), 2 * x)
+
+
+def test_a_stream_is_checked():
+    tensor = vg.Device("cpu", 1).allocate((1, 4))
+    for stream in (None, -1):
+        tensor.__dlpack__(stream=stream)
+    with pytest.raises(InputError, match="a stream is None, -1 or"):
+        tensor.__dlpack__(stream="mine")
+
+
 def test_a_schedule_changes_the_listing_and_not_the_result(device, tmp_path):
     x = torch.randn(40, 64, device=device)
     graph = vg.Graph()

@@ -68,10 +68,9 @@ class DeviceRunner final : public Runner {
 
   std::unique_ptr<Backend> backend_;
   RunnerLimits limits_;
-  WeightSpecs weight_specs_;
+  std::shared_ptr<const ServedModel> model_;
   DeviceWeights weights_;
   AdapterSlots adapters_;
-  SequenceStates sequence_states_;
   std::optional<StateMemory> sequence_memory_;
   std::map<std::string, Buffer> state_;  // what is not a sequence's
   std::array<Results, kMaxStepsInFlight> results_;
@@ -87,9 +86,9 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
                            std::unique_ptr<Backend> backend)
     : backend_(std::move(backend)),
       limits_(choose_step_limits(model.config, options, backend_->is_gpu())),
-      weight_specs_(weights_of(model.config)),
-      weights_(weight_specs_, *model.weights, *backend_, options.on_progress),
-      adapters_(projections_of(model.config), options, *backend_) {
+      model_(std::make_shared<ServedModel>(model.config, Schedule::parse(options.schedule).fusions)),
+      weights_(model_->weights, *model.weights, *backend_, options.on_progress),
+      adapters_(model_->projections, options, *backend_) {
   const ModelConfig& config = model.config;
   const bool is_gpu = backend_->is_gpu(), poison = options.poison_buffers;
   Backend::Options run_options{.poison = poison};
@@ -101,23 +100,23 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   limits_.device = backend_->description();
   limits_.adapter_slots = adapters_.slots();
   limits_.max_lora_rank = adapters_.max_rank();
-  sequence_states_ = states_of(config);
-  choose_pool_sizes(config, sequence_states_, options, *backend_, limits_);
-  sequence_memory_.emplace(sequence_states_, limits_, *backend_, poison);
-  const Layout frequencies{DType::kF32, 1, config.head_dim / 2};
-  backend_->upload(add_state(kRopeFrequencies, frequencies, false), config.rope_frequencies.data(),
-                   frequencies.bytes());
+  choose_pool_sizes(config, model_->states, options, *backend_, limits_);
+  sequence_memory_.emplace(model_->states, limits_, *backend_, poison);
+  for (const ir::Node& node : model_->graph.nodes)
+    if (const auto* literal = node.as<ir::Literal>())
+      backend_->upload(add_state(node.name, node.layout, false), literal->values.data(),
+                       node.layout.cols * int64_t{sizeof(float)});
 
-  const StepTensors tensors(config, row_bucket(std::max(limits_.max_rows, kNarrowRows + 1), is_gpu),
+  const StepTensors tensors(*model_, row_bucket(std::max(limits_.max_rows, kNarrowRows + 1), is_gpu),
                             row_bucket(limits_.max_sequences, is_gpu));
   add_state(StepTensors::kHidden, tensors.hidden, poison);
   std::byte* logits = add_state(StepTensors::kLogits, tensors.logits, poison);
-  std::byte* chosen = add_state(StepTensors::kChosen, tensors.chosen, false);
+  std::byte* chosen = add_state(StepTensors::kChosen, tensors.carried, false);
 
   const int drawable =
       options.tokenizer_size > 0 ? std::min(options.tokenizer_size, config.vocab) : config.vocab;
   programs_.emplace(*backend_,
-                    ProgramFacts{config, tensors, backend_->machine(), Schedule::parse(options.schedule),
+                    ProgramFacts{model_, tensors, backend_->machine(), Schedule::parse(options.schedule),
                                  sequence_memory_->counts(), drawable, adapters_.pool_tiles()},
                     [this](const Tensor& tensor) { return address_of(tensor); });
   report_idle_rules(facts(), options.on_notice);
@@ -233,13 +232,8 @@ void DeviceRunner::read_logits(int sample, std::span<float> logits) {
 }
 
 int64_t DeviceRunner::bytes_per_step(std::span<const int> contexts) const {
-  const ModelConfig& config = facts().config;
-  int64_t elements = 0;
-  for (const auto& [name, spec] : weight_specs_) elements += int64_t{spec.rows()} * std::max(spec.cols, 1);
-  // Of a table that is only looked up in, a step reads next to nothing.
-  if (!config.tied_embeddings) elements -= int64_t{config.vocab} * config.hidden;
-  int64_t bytes = elements * int{sizeof(bf16)};
-  for (const SequenceState& state : sequence_states_)
+  int64_t bytes = model_->streamed_bytes();
+  for (const SequenceState& state : model_->states)
     for (const int context : contexts) {
       const int positions = state.window > 0 ? std::min(context, state.window) : context;
       const int rows = state.kind == SequenceState::Kind::kBlock ? state.rows : positions;

@@ -16,11 +16,12 @@ namespace vdcores {
 std::vector<KernelSpec> kernels_of(const ModelConfig& config, const EngineOptions& options,
                                    const Machine& machine) {
   const RunnerLimits limits = choose_step_limits(config, options, true);
-  const StepTensors tensors(config, row_bucket(std::max(limits.max_rows, kNarrowRows + 1), true),
+  const Schedule schedule = Schedule::parse(options.schedule);
+  const auto model = std::make_shared<const ServedModel>(config, schedule.fusions);
+  const StepTensors tensors(*model, row_bucket(std::max(limits.max_rows, kNarrowRows + 1), true),
                             row_bucket(limits.max_sequences, true));
   // The sizes of the pools, and an adapter's rank, change no handler.
-  const ProgramFacts facts{config,       tensors,      machine, Schedule::parse(options.schedule),
-                           {.pages = 2}, config.vocab, 1};
+  const ProgramFacts facts{model, tensors, machine, schedule, {.pages = 2}, config.vocab, 1};
   std::vector<ProgramKey> keys = gpu_program_keys(limits.max_rows, limits.max_sequences);
   if (options.enable_lora && !plugin().changes_models) {
     const std::vector<ProgramKey> adapted = with_adapters(keys, 1);

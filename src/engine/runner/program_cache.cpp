@@ -78,6 +78,9 @@ void ProgramCache::load_for_adapters(int rank) { load_missing(with_adapters(base
 
 void ProgramCache::set_schedule(const Schedule& schedule) {
   schedule.narrowed(facts_.machine);  // refuses what the machine cannot do
+  require(
+      schedule.fusions == facts_.schedule.fusions,
+      "schedule: the passes decide how weights are packed, so they cannot change once the model is loaded");
   const std::scoped_lock lock(compiling_, mutex_);
   facts_.schedule = schedule;
   programs_.clear();

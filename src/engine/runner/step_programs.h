@@ -1,8 +1,11 @@
 // The programs that make up a model's steps.
 #pragma once
 
+#include <memory>
+
+#include "compiler/graph/step_format.h"
 #include "isa/program.h"
-#include "models/model_graph.h"
+#include "models/served_model.h"
 #include "runtime/kernel_spec.h"
 
 namespace vdcores {
@@ -22,20 +25,21 @@ struct ProgramKey {
 
 /// The tensors through which programs hand results to each other and to the host.
 struct StepTensors {
-  StepTensors(const ModelConfig& config, int max_rows, int max_samples);
+  StepTensors(const ServedModel& model, int max_rows, int max_samples);
 
   // State.
   static constexpr auto kHidden = "hidden", kLogits = "logits", kChosen = "chosen";
   Layout hidden;
   Layout logits;
-  Layout chosen;  // each sample's token, which the next step can take without the host
+  Layout chosen;   // each sample's token, which the next step can take without the host
+  Layout carried;  // all of the state `kChosen`: those tokens, then the indices that a step computes
   // The arguments of a program that chooses: `chosen` again, then this.
   Layout logprobs;
 };
 
 /// All that fixes a model's programs.
 struct ProgramFacts {
-  ModelConfig config;
+  std::shared_ptr<const ServedModel> model;
   StepTensors tensors;
   Machine machine;
   Schedule schedule;
@@ -55,12 +59,5 @@ KernelSpec kernel_of_step(const ProgramFacts& facts, const ProgramKey& key);
 
 /// Tells of each rule of the schedule that has no part in a plain decode step, since it may be a typo.
 void report_idle_rules(const ProgramFacts& facts, const std::function<void(const std::string&)>& on_notice);
-
-/// What the model keeps for each sequence.
-SequenceStates states_of(const ModelConfig& config);
-/// The weights that the model's programs read.
-WeightSpecs weights_of(const ModelConfig& config);
-/// The products that adapters may change.
-Projections projections_of(const ModelConfig& config);
 
 }  // namespace vdcores

@@ -31,19 +31,16 @@ void check(const ProgramFacts& facts, const StepSequence& sequence) {
   require(sequence.rows() > 0 && sequence.position >= 0 &&
               is_below(sequence.rows() + 1)(sequence.sampled_rows) && has_its_pages(facts.state, sequence),
           "a step's sequence has rows that are not in its pages, or pages that are not in the pool");
-  require(std::ranges::all_of(sequence.tokens, is_below(facts.config.vocab)) &&
+  require(std::ranges::all_of(sequence.tokens, is_below(facts.model->vocab())) &&
               (sequence.previous_sample == kNone ||
                is_below(facts.tensors.chosen.cols)(sequence.previous_sample)),
-          "a step has a token outside the vocabulary of {}", facts.config.vocab);
+          "a step has a token outside the vocabulary of {}", facts.model->vocab());
 }
 
 bool should_split(const ProgramFacts& facts, std::span<const AttentionSequence> sequences) {
   const int cores = facts.schedule.cores > 0 ? facts.schedule.cores : facts.machine.cores;
-  const std::vector<int>& windows = facts.config.windows;
-  const auto widest =
-      std::ranges::max_element(windows, {}, [](int window) { return window > 0 ? window : kNoWindow; });
-  const AttentionShape shape = attention_shape(facts.config, static_cast<int>(widest - windows.begin()));
-  return AttentionPlan::is_worth_splitting(shape, sequences, cores, facts.schedule);
+  const AttentionShape& shape = facts.model->widest_attention;
+  return shape.heads > 0 && AttentionPlan::is_worth_splitting(shape, sequences, cores, facts.schedule);
 }
 
 }  // namespace
@@ -97,7 +94,7 @@ void StepWriter::list_pages(int pool, StepTable& table) {
 }
 
 void StepWriter::write_layers(const StepFormat& format, StepTable& table) {
-  table.reset(format.layout);
+  format.begin(table);
   for (int word = format.tokens; const StepSequence& sequence : step_.sequences) {
     if (sequence.previous_sample != kNone) table.set(word++, ~sequence.previous_sample);
     for (const Token token : sequence.tokens) table.set(word++, token);
@@ -108,13 +105,14 @@ void StepWriter::write_layers(const StepFormat& format, StepTable& table) {
     if (std::exchange(listed_pool, pool) != pool) list_pages(pool, table);
     plan.write(sequences_, table);
   }
+  format.write_rows(sequences_, table);
   for (const auto& [kind, plan] : format.lora) plan.write(lora_tiles_.at(kind), table);
 }
 
 ProgramKey StepWriter::head_key() const { return {Stage::kHead, {row_bucket(samples(), is_gpu_)}}; }
 
 void StepWriter::write_head(const StepFormat& format, StepTable& table) const {
-  table.reset(format.layout);
+  format.begin(table);
   for (int word = format.tokens; const int row : sampled_rows_) table.set(word++, row);
 }
 

@@ -1,21 +1,52 @@
 #include "models/families/families.h"
 
+#include <fmt/ranges.h>
+
 #include <map>
+#include <mutex>
+#include <ranges>
+#include <utility>
 
-namespace vdcores {
+#include "base/require.h"
 
-Value hidden_states(const Scope& root, const ModelConfig& config) {
-  // Qwen2's biases and Mistral's window are in the configuration, and Llama's graph reads both.
-  static const std::map<std::string, Value (*)(const Scope&, const ModelConfig&)> kFamilies = {
-      {"llama", llama}, {"mistral", llama}, {"qwen2", llama}, {"qwen3", qwen3}};
-  const auto family = kFamilies.find(config.family);
-  require(family != kFamilies.end(), "there is no graph for the model family '{}'", config.family);
-  return family->second(root, config);
+namespace vdcores::graph {
+namespace {
+
+struct Registry {
+  Registry() {
+    for (const Family& family : {llama(), mistral(), qwen2(), qwen3()})
+      families[family.model_type] = std::make_shared<Family>(family);
+  }
+
+  std::mutex mutex;
+  // Copying or dropping a function of Python's takes its lock, which must not happen under ours.
+  std::map<std::string, std::shared_ptr<const Family>> families;
+};
+
+// Never destroyed, since that interpreter may have ended by then.
+Registry& registry() {
+  static Registry& all = *new Registry;
+  return all;
 }
 
-Value language_head(const Scope& root, const ModelConfig& config, Value hidden) {
-  return root.linear(hidden, {{config.tied_embeddings ? "model.embed_tokens" : "lm_head", config.vocab}},
-                     {.norm = root.rms("model.norm")});
+}  // namespace
+
+void register_family(Family family) {
+  require(!family.model_type.empty() && family.logits, "a family needs a model_type and a function");
+  const JsonValue defaults =
+      JsonValue::parse(family.defaults, "the defaults of " + printable(family.model_type));
+  if (!defaults.is_object()) defaults.reject("it must be an object");
+  auto entry = std::make_shared<const Family>(std::move(family));
+  const std::scoped_lock lock(registry().mutex);
+  std::swap(registry().families[entry->model_type], entry);
 }
 
-}  // namespace vdcores
+std::shared_ptr<const Family> family_of(const JsonValue& model_type) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto& families = registry().families;
+  if (const auto found = families.find(model_type ? model_type.string() : ""); found != families.end())
+    return found->second;
+  model_type.reject(fmt::format("the supported types are {}", fmt::join(std::views::keys(families), ", ")));
+}
+
+}  // namespace vdcores::graph

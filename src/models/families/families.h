@@ -1,22 +1,16 @@
-// A family is a function from a step's tokens to their last hidden states, a row for each.
 #pragma once
 
-#include "models/scope.h"
+#include "checkpoint/json_value.h"
+#include "vdcores/family.h"
 
-namespace vdcores {
+namespace vdcores::graph {
 
-Value llama(const Scope& root, const ModelConfig& config);
-Value qwen3(const Scope& root, const ModelConfig& config);
+Family llama();
+Family mistral();
+Family qwen2();
+Family qwen3();
 
-/// The function of `config.family`.
-Value hidden_states(const Scope& root, const ModelConfig& config);
+/// The family that is built in or registered for a config.json's `model_type`. Refuses an unknown one.
+std::shared_ptr<const Family> family_of(const JsonValue& model_type);
 
-/// What follows any family: the last norm and the product with the vocabulary.
-Value language_head(const Scope& root, const ModelConfig& config, Value hidden);
-
-// The two halves of a pre-norm layer. Each adds its result to x.
-Value attention_block(const Scope& layer, const ModelConfig& config, int index, Value x,
-                      const HeadNorms& norms = {});
-Value gated_mlp_block(const Scope& layer, const ModelConfig& config, Value x);
-
-}  // namespace vdcores
+}  // namespace vdcores::graph

@@ -1,34 +1,19 @@
 #include "models/families/families.h"
 
-namespace vdcores {
+namespace vdcores::graph {
+namespace {
 
-Value attention_block(const Scope& layer, const ModelConfig& config, int index, Value x,
-                      const HeadNorms& norms) {
-  const Scope attn = layer.scope("self_attn");
-  const int q_width = config.heads * config.head_dim, kv_width = config.kv_heads * config.head_dim;
-  const Value qkv =
-      attn.linear(x, {{"q_proj", q_width}, {"k_proj", kv_width}, {"v_proj", kv_width}},
-                  {.norm = layer.rms("input_layernorm"), .bias = config.qkv_bias, .runs = config.kv_heads});
-  const Value mixed = attn.attention(qkv, index, norms);
-  return attn.linear(mixed, {{"o_proj", config.hidden}}, {.bias = config.output_bias, .add = x});
+Value logits(const Module& root, const Config& c, const Value& tokens) {
+  const bool bias = c.flag("attention_bias"), mlp_bias = c.flag("mlp_bias");
+  return decoder(root, c, tokens, [&](const Module& m, int /*index*/, Value x) {
+    const Value normed = m["input_layernorm"].rms_norm(x, c.eps);
+    x = x + self_attention(m["self_attn"], c, normed, {.qkv_bias = bias, .output_bias = bias});
+    return x + gated_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps), mlp_bias);
+  });
 }
 
-Value gated_mlp_block(const Scope& layer, const ModelConfig& config, Value x) {
-  const Scope mlp = layer.scope("mlp");
-  const Value inner =
-      mlp.linear(x, {{"gate_proj", config.inner}, {"up_proj", config.inner}},
-                 {.norm = layer.rms("post_attention_layernorm"), .bias = config.mlp_bias, .gate = true});
-  return mlp.linear(inner, {{"down_proj", config.hidden}}, {.bias = config.mlp_bias, .add = x});
-}
+}  // namespace
 
-Value llama(const Scope& root, const ModelConfig& config) {
-  Value x = root.embed({"model.embed_tokens", config.vocab}, config.hidden);
-  for (int index = 0; index < config.layers; ++index) {
-    const Scope layer = root.scope("model.layers", index);
-    x = attention_block(layer, config, index, x);
-    x = gated_mlp_block(layer, config, x);
-  }
-  return x;
-}
+Family llama() { return {"llama", R"({"max_position_embeddings": 2048})", logits}; }
 
-}  // namespace vdcores
+}  // namespace vdcores::graph

@@ -29,7 +29,9 @@ class AttentionBuilder {
         shape_(plan.shape()),
         operands_(operands),
         args_{shape_.group(),      shape_.dim,   shape_.window, 1 / std::sqrt(static_cast<float>(shape_.dim)),
-              operands.rope_scale, operands.eps, plan.splits()} {}
+              operands.rope_scale, operands.eps, plan.splits()} {
+    if (operands.score_scale > 0) args_.score_scale = operands.score_scale;
+  }
 
   Value build(Value qkv) {
     const Value mixed = graph_.result(name_, qkv.rows, shape_.heads * shape_.dim);

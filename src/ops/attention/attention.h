@@ -13,6 +13,7 @@ struct AttentionOperands {
   float rope_scale = 1;
   Value q_gain, k_gain;  // both or neither
   float eps = 0;
+  float score_scale = 0;  // 0 for the inverse root of a head's size
 };
 
 /// Paged causal attention with RoPE, which appends the rows' keys and values to the cache. For each KV

@@ -23,6 +23,7 @@ struct AttentionShape {
   int group() const { return heads / kv_heads; }
   /// Throws `InputError` unless the handlers can do it.
   void check() const;
+  auto operator<=>(const AttentionShape&) const = default;
 };
 
 /// One sequence's rows in a step. Sequences follow one another from row 0.

@@ -20,12 +20,12 @@ Value linear(Graph& graph, const std::string& name, Value x, Value weight, const
   check_shape(options.bias, 1, weight.rows);
   check_shape(options.add, x.rows, cols);
 
+  const ProductShape shape{
+      x.rows, x.cols, weight.rows, options.gate, options.bias || options.add, options.rounds_parts};
+  if (const std::optional<WideTiling> tiling = wide_tiling(graph.machine(), graph.schedule().of(name), shape))
+    return wide_linear(graph, name, x, weight, options, *tiling).y;
   const LinearOperands operands{x, weight, graph.result(name, x.rows, cols), options};
-  if (x.rows > kNarrowRows || graph.schedule().of(name).split == Split::kK) {
-    add_wide_linear(graph, name, operands);
-  } else {
-    add_narrow_linear(graph, name, operands);
-  }
+  add_narrow_linear(graph, name, operands);
   return operands.y;
 }
 

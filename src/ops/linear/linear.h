@@ -1,9 +1,14 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "ops/operator.h"
+
+#if VD_HOST
+#include "graph/tiling.h"
+#endif
 
 namespace vdcores {
 
@@ -32,6 +37,35 @@ struct LinearOptions {
 
 /// x times the transpose of `weight`. The columns of x are a multiple of 16.
 Value linear(Graph& graph, const std::string& name, Value x, Value weight, const LinearOptions& options = {});
+
+/// What decides how a product is cut.
+struct ProductShape {
+  int rows = 0;  // of x
+  int k = 0;
+  int weight_rows = 0;
+  bool gate = false;
+  bool adds = false;  // a bias or an addend
+  bool rounds_parts = false;
+};
+
+/// Nothing for a narrow product. `schedule` has the product's own options.
+std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& schedule,
+                                      const ProductShape& shape);
+
+/// The halves of RMS norms that a wide product shares with its neighbours; see `FinishProduct`.
+struct SplitNorms {
+  Value squares;    // x has been multiplied by its gain, and these are its squares before that
+  Value next_gain;  // for a product that is finished apart
+};
+
+struct WideResults {
+  Value y;
+  Value gained, squares;  // if there is a next gain
+};
+
+/// `linear`, with operands that it has accepted and a tiling that is chosen already.
+WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value weight,
+                        const LinearOptions& options, const WideTiling& tiling, const SplitNorms& norms = {});
 
 /// The weight tiles of each share of a narrow product. An operator that is cut in the same way reads the
 /// product by local links.

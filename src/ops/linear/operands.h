@@ -16,7 +16,6 @@ struct LinearOperands {
 };
 
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands);
-void add_wide_linear(Graph& graph, const std::string& name, LinearOperands operands);
 
 /// Calls `add.template operator()<V>()` for the first variant V that is at least `rows`, or the last.
 template <int Variant, int... Larger, class Add>

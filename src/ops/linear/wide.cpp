@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <memory>
-#include <utility>
 
 #include "ops/linear/finish.h"
 #include "ops/linear/operands.h"
@@ -12,92 +10,29 @@
 namespace vdcores {
 namespace {
 
-/// How a wide product is cut.
-struct WideTiling {
-  static constexpr int kMostRows = 256, kMostParts = 8, kShortestPart = 256;
+constexpr int kMostRows = 256;
 
-  WideTiling(const Machine& machine, const Schedule& schedule, Value x, Value weight)
-      : row_blocks(ceil_div(x.rows, kMostRows)) {
-    const int cores = schedule.cores_on(machine),
-              full_tiles = ceil_div(weight.rows, gpu::kWideTileRows) * row_blocks;
-    // Too few tiles to go round are cut along k as well.
-    const int enough = std::clamp(cores / full_tiles, schedule.split == Split::kK ? 2 : 1, kMostParts);
-    const int wanted = schedule.k_splits > 0 ? schedule.k_splits : enough;
-    parts = schedule.split == Split::kRows ? 1 : std::clamp(wanted, 1, ceil_div(x.cols, kShortestPart));
-    // Lower tiles fill the last wave.
-    const int places = greater(1, round_up(full_tiles * parts, cores) / (parts * row_blocks));
-    const int tile = schedule.tile > 0 ? schedule.tile : ceil_div(weight.rows, places);
-    height = lesser(gpu::kWideTileRows, round_up(tile, kWeightGroup));
-    tiles = ceil_div(weight.rows, height);
-  }
-
-  int row_blocks;
-  int parts;   // of k
-  int height;  // in weight rows
-  int tiles;
-};
-
-/// The operator that finishes a product. It offers to begin the norm of a later one, which saves that a hop.
-struct Finishing {
-  static constexpr int kMostTaskRows = 8, kMostHeldCols = 4096;
-
-  Finishing(const Graph& graph, const LinearOperands& linear, Value parts, const WideTiling& tiling,
-            int cores)
-      : operands(linear), products(parts) {
-    const int tile_bytes = tiling.parts * tiling.height * (linear.options.rounds_parts ? 2 : 4);
-    const auto fitting = static_cast<unsigned>(std::clamp(kChunkBytes / tile_bytes, 1, kMostTaskRows));
-    args = {tiling.parts, tiling.height, std::countr_zero(std::bit_floor(fitting)), linear.options.gate};
-    group = graph.machine().tensor_cores ? task_rows() : 1;
-    // A task has few stores, so a user's values are not asked for in yet another form.
-    const Value addend = linear.options.add;
-    addend_group = graph.is_tuned() && addend && !graph.is_external(addend) ? group : 1;
-    chunk_tiles = greater(1, kChunkBytes / task_rows() / greater(tile_bytes, tiling.height * 4));
-    tiles = tiling.tiles;
-    col_blocks = lesser(tiles, greater(cores / ceil_div(linear.y.rows, task_rows()),
-                                       ceil_div(linear.weight.rows, kMostHeldCols)));
-  }
-
-  int task_rows() const { return 1 << args.row_shift; }
-
-  template <class Handler>
-  void lower(Tasks<Handler>& tasks) const {
-    const auto& [x, weight, y, options] = operands;
-    const int chunk_cols = chunk_tiles * args.width;
-    tasks.need_scratch(sizeof(typename Handler::Scratch));
-    for (int row = 0; row < y.rows; row += task_rows())
-      for (int block = 0; block < col_blocks; ++block) {
-        const Span some = Span{row, task_rows()}.clipped(y.rows),
-                   mine = Span{0, tiles}.part(block, col_blocks);
-        const Span weight_rows = mine.scaled(args.width).clipped(weight.rows),
-                   cols = operands.y_cols(weight_rows);
-        const Range parts = products.at(some, mine.scaled(args.parts * args.width));
-        tasks.add(args, parts.in_groups(group).in_chunks(task_rows(), args.parts * chunk_cols),
-                  options.add.at(some, cols)
-                      .in_groups(addend_group)
-                      .in_chunks(task_rows(), operands.y_cols({0, chunk_cols}).size),
-                  options.bias.col_range(weight_rows), gain.col_range(cols), y.at(some, cols),
-                  gained.at(some, cols), squares.at(some, {2 * block, 2}));
-      }
-  }
-
-  LinearOperands operands;
-  Value products;
-  FinishArgs args{};
-  int group = 1, addend_group = 1, chunk_tiles = 0, tiles = 0, col_blocks = 0;
-  Value gain, gained, squares;  // once the offer is taken
-};
-
-/// Replaces x by its norm. Or only by x times the gain, and then returns the squares that complete it.
-Value normalize(Graph& graph, const std::string& name, Value& x, const Norm& norm) {
-  const auto* offer = graph.offer_of<std::shared_ptr<Finishing>>(x);
-  if (offer == nullptr || (*offer)->gain || !graph.is_constant(norm.gain)) {
-    x = rms_norm(graph, name + ".norm", x, norm.gain, norm.eps);
-    return {};
-  }
-  const std::shared_ptr<Finishing> writer = *offer;
-  writer->gain = norm.gain;
-  x = writer->gained = graph.result(name + ".gained", x.rows, x.cols);
-  return writer->squares = graph.result(name + ".squares", x.rows, 2 * writer->col_blocks);
+template <class Handler>
+void lower_finish(Tasks<Handler>& tasks, const LinearOperands& operands, const WideTiling& tiling,
+                  Value products, Value next_gain, const WideResults& results, bool groups_addend) {
+  const auto& [x, weight, y, options] = operands;
+  const int rows = tiling.finish_rows, width = tiling.height, chunk_cols = tiling.finish_chunk_tiles * width;
+  const int group = tasks.machine().tensor_cores ? rows : 1;
+  const FinishArgs args{tiling.parts, width, std::countr_zero(static_cast<unsigned>(rows)), options.gate};
+  tasks.need_scratch(sizeof(typename Handler::Scratch));
+  for (int row = 0; row < y.rows; row += rows)
+    for (int block = 0; block < tiling.finish_col_blocks; ++block) {
+      const Span some = Span{row, rows}.clipped(y.rows),
+                 mine = Span{0, tiling.tiles}.part(block, tiling.finish_col_blocks);
+      const Span weight_rows = mine.scaled(width).clipped(weight.rows), cols = operands.y_cols(weight_rows);
+      const Range parts = products.at(some, mine.scaled(args.parts * width));
+      tasks.add(args, parts.in_groups(group).in_chunks(rows, args.parts * chunk_cols),
+                options.add.at(some, cols)
+                    .in_groups(groups_addend ? group : 1)
+                    .in_chunks(rows, operands.y_cols({0, chunk_cols}).size),
+                options.bias.col_range(weight_rows), next_gain.col_range(cols), y.at(some, cols),
+                results.gained.at(some, cols), results.squares.at(some, {2 * block, 2}));
+    }
 }
 
 // Tasks that run at the same time share their weights, which so come from memory once.
@@ -128,28 +63,64 @@ void lower_product(Tasks<WideProduct<Rows>>& tasks, const LinearOperands& operan
 
 }  // namespace
 
-void add_wide_linear(Graph& graph, const std::string& name, LinearOperands operands) {
-  auto& [x, weight, y, options] = operands;
-  const Value squares = options.norm.gain ? normalize(graph, name, x, options.norm) : Value{};
-  const Schedule schedule = graph.schedule().of(name);
-  const WideTiling tiling(graph.machine(), schedule, x, weight);
+std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& schedule,
+                                      const ProductShape& shape) {
+  constexpr int kMostParts = 8, kShortestPart = 256, kMostFinishRows = 8, kMostHeldCols = 4096;
+  if (shape.rows <= kNarrowRows && schedule.split != Split::kK) return {};
+  WideTiling tiling{.row_blocks = ceil_div(shape.rows, kMostRows)};
+  const int cores = schedule.cores_on(machine),
+            full_tiles = ceil_div(shape.weight_rows, gpu::kWideTileRows) * tiling.row_blocks;
+  // Too few tiles to go round are cut along k as well.
+  const int enough = std::clamp(cores / full_tiles, schedule.split == Split::kK ? 2 : 1, kMostParts);
+  const int wanted = schedule.k_splits > 0 ? schedule.k_splits : enough;
+  tiling.parts = schedule.split == Split::kRows ? 1 : std::clamp(wanted, 1, ceil_div(shape.k, kShortestPart));
+  // Lower tiles fill the last wave. Higher ones, longer chunks and padded weights gain nothing.
+  const int places =
+      greater(1, round_up(full_tiles * tiling.parts, cores) / (tiling.parts * tiling.row_blocks));
+  const int tile = schedule.tile > 0 ? schedule.tile : ceil_div(shape.weight_rows, places);
+  tiling.height = lesser(gpu::kWideTileRows, round_up(tile, kWeightGroup));
+  tiling.tiles = ceil_div(shape.weight_rows, tiling.height);
+
   // The product stores whole pairs, so an odd last column needs the second operator too.
-  const bool is_direct = tiling.parts == 1 && !options.bias && !options.add && y.cols % 2 == 0;
+  tiling.is_finished_apart = tiling.parts > 1 || shape.adds || shape.weight_rows % 2 != 0;
+  const int tile_bytes = tiling.parts * tiling.height * (shape.rounds_parts ? 2 : 4);
+  tiling.finish_rows = static_cast<int>(
+      std::bit_floor(static_cast<unsigned>(std::clamp(kChunkBytes / tile_bytes, 1, kMostFinishRows))));
+  tiling.finish_chunk_tiles =
+      greater(1, kChunkBytes / tiling.finish_rows / greater(tile_bytes, tiling.height * 4));
+  tiling.finish_col_blocks = lesser(tiling.tiles, greater(cores / ceil_div(shape.rows, tiling.finish_rows),
+                                                          ceil_div(shape.weight_rows, kMostHeldCols)));
+  return tiling;
+}
+
+WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value weight,
+                        const LinearOptions& options, const WideTiling& tiling, const SplitNorms& norms) {
+  WideResults results{graph.result(name, x.rows, options.gate ? weight.rows / 2 : weight.rows)};
+  if (options.norm.gain) x = rms_norm(graph, name + ".norm", x, options.norm.gain, options.norm.eps);
+  const LinearOperands operands{x, weight, results.y, options};
   LinearOperands product = operands;
-  if (!is_direct) {
+  if (tiling.is_finished_apart) {
     product.y = graph.result(name + ".parts", x.rows, tiling.tiles * tiling.parts * tiling.height);
     product.options = {.norm = options.norm};
   }
-  with_variant<16, 32, 64, 128, WideTiling::kMostRows>(x.rows, [&]<int Rows>() {
-    graph.add<WideProduct<Rows>>(name, [=](auto& tasks) { lower_product(tasks, product, squares, tiling); });
+  with_variant<16, 32, 64, 128, kMostRows>(x.rows, [&]<int Rows>() {
+    graph.add<WideProduct<Rows>>(name,
+                                 [=](auto& tasks) { lower_product(tasks, product, norms.squares, tiling); });
   });
-  if (is_direct) return;
-  const auto finishing =
-      std::make_shared<Finishing>(graph, operands, product.y, tiling, schedule.cores_on(graph.machine()));
-  const auto lower = [finishing](auto& tasks) { finishing->lower(tasks); };
+  if (!tiling.is_finished_apart) return results;
+
+  if (norms.next_gain) {
+    results.gained = graph.result(name + ".gained", x.rows, results.y.cols);
+    results.squares = graph.result(name + ".squares", x.rows, 2 * tiling.finish_col_blocks);
+  }
+  // A task has few stores, so a user's values are not asked for in yet another form.
+  const bool groups_addend = graph.is_tuned() && options.add && !graph.is_external(options.add);
+  const auto lower = [=](auto& tasks) {
+    lower_finish(tasks, operands, tiling, product.y, norms.next_gain, results, groups_addend);
+  };
   options.rounds_parts ? graph.add<FinishProduct<bf16>>(name, lower)
                        : graph.add<FinishProduct<float>>(name, lower);
-  if (graph.is_tuned()) graph.offer(y, finishing);
+  return results;
 }
 
 }  // namespace vdcores

@@ -3,12 +3,19 @@
 #include <map>
 
 #include "checkpoint/model_folder.h"
+#include "models/served_model.h"
 
 namespace vdcores {
 namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
+
+std::vector<int> windows_of(const ModelConfig& config) {
+  std::vector<int> windows;
+  for (const SequenceState& state : ServedModel(config).states) windows.push_back(state.window);
+  return windows;
+}
 
 class Config : public ModelFolderTest {
  protected:
@@ -17,7 +24,7 @@ class Config : public ModelFolderTest {
     return read_config(folder_);
   }
   std::string refusal() const {
-    return refusal_of([&] { read_config(folder_); });
+    return refusal_of([&] { graph_of(read_config(folder_)); });
   }
 };
 
@@ -43,16 +50,22 @@ TEST_F(Config, EndTokensComeFromBothFiles) {
 }
 
 TEST_F(Config, BiasesAreTheFamilys) {
+  const auto biases_of = [&](const std::string& changes) {
+    const WeightSpecs weights = graph_of(read(changes)).weights();
+    const auto has = [&](const std::string& module) {
+      return weights.contains("model.layers.0." + module + ".bias");
+    };
+    return std::vector{has("self_attn.k_proj"), has("self_attn.o_proj"), has("mlp.up_proj")};
+  };
   const auto biases = [&](const std::string& family) {
-    const ModelConfig c = read(R"("attention_bias": true, "mlp_bias": true, "model_type": ")" + family + '"');
-    return std::vector{c.qkv_bias, c.output_bias, c.mlp_bias};
+    return biases_of(R"("attention_bias": true, "mlp_bias": true, "model_type": ")" + family + '"');
   };
   EXPECT_THAT(biases("llama"), ElementsAre(true, true, true));
   EXPECT_THAT(biases("qwen3"), ElementsAre(true, true, false));
   EXPECT_THAT(biases("qwen2"), ElementsAre(true, false, false));
   EXPECT_THAT(biases("mistral"), ElementsAre(false, false, false));
-  EXPECT_TRUE(read(R"("model_type": "qwen2")").qkv_bias);
-  EXPECT_FALSE(read("").qkv_bias);
+  EXPECT_THAT(biases_of(R"("model_type": "qwen2")"), ElementsAre(true, false, false));
+  EXPECT_THAT(biases_of(""), ElementsAre(false, false, false));
 }
 
 TEST_F(Config, WindowsLieWhereTransformersPutsThem) {
@@ -73,7 +86,7 @@ TEST_F(Config, WindowsLieWhereTransformersPutsThem) {
       {enabled + R"(, "max_window_layers": 0, "model_type": "qwen3")", {8, 8, 8}},
       {enabled + types, {8, 0, 8}},
   };
-  for (const auto& [changes, windows] : cases) EXPECT_EQ(read(changes).windows, windows) << changes;
+  for (const auto& [changes, windows] : cases) EXPECT_EQ(windows_of(read(changes)), windows) << changes;
 }
 
 // The expected values are `inv_freq` and `attention_scaling` of transformers' LlamaRotaryEmbedding.
@@ -202,7 +215,7 @@ TEST(NamedShape, HasThePublishedParameterCount) {
     const double layer = 2.0 * (c.heads + c.kv_heads) * c.head_dim + 3.0 * c.inner;
     const double parameters = c.hidden * (c.layers * layer + (c.tied_embeddings ? 1 : 2) * c.vocab);
     EXPECT_NEAR(parameters / 1e9 / billions.at(name), 1, 1e-3) << name;
-    EXPECT_THAT(c.windows, testing::Each(0)) << name;
+    EXPECT_THAT(windows_of(c), testing::Each(0)) << name;
   }
   EXPECT_FALSE(named_shape("llama"));
 }

@@ -34,7 +34,7 @@ TEST_F(GraphRefusals, AnOperatorNamesItselfAndTheValue) {
   expect_refusal([&] { layer_norm(x_, other); }, "'other' is 3 x 32, and should be 1 x 48");
   expect_refusal([&] { softmax(picks, "p"); }, "p: cannot read 'picks', which is i32, as f32");
   expect_refusal([&] { softmax(packed, "p"); }, "p: 'packed' is packed");
-  expect_refusal([&] { gather(x_, argmax(x_, "best")); }, "gather: 'best' is not an input of i32");
+  expect_refusal([&] { gather(x_, other); }, "gather: 'other' does not hold indices");
   expect_refusal([&] { reduce(Reduction::kSum, x_, 2); }, "the axis must be 0, 1, -2 or -1, not 2");
   expect_refusal([&] { softmax({}); }, "softmax: an operand is missing");
   expect_refusal([&] { softmax(x_, "other"); }, "the graph has a 'other' already");
@@ -94,6 +94,33 @@ TEST_F(GraphRefusals, IndicesAndPagesAreChecked) {
   expect({0, 1}, {{2, 15, {0}}}, "2 rows from position 15, but 1 pages of 16");
   expect({0, 1}, {{2, 0, {2}}}, "has page 2, but a cache has 2 pages");
   expect({0, 1}, {{1, 0, {1}}, {1, 3, {1}}}, "sequence 1 appends to page 1");
+}
+
+TEST_F(GraphRefusals, ShapesThatDoNotFit) {
+  const Value any = graph_.input("any", DType::kF32, kAnyRows, 48),
+              tall = graph_.input("tall", DType::kF32, 16, 48);
+  expect_refusal([&] { slice(x_, 1, 40, 49); }, "slice: 40:49 is empty, or not within the 48 of 'x'");
+  expect_refusal([&] { slice(any, 0, 0, 1); }, "slice: that side of 'any' changes between runs");
+  expect_refusal([&] { concat({x_, tall}, 1, "both"); }, "both: 'x' is 2 x 48 and 'tall' is 16 x 48");
+  expect_refusal([&] { concat({}); }, "concat: an operand is missing");
+  expect_refusal([&] { concat({any, x_}, 0); }, "must be fixed, or a multiple of the run's rows");
+  expect_refusal([&] { any + tall; }, "do not broadcast");
+  expect_refusal([&] { reshape(x_, 5, -1); }, "reshape: 'x' is 2 x 48, which cannot become 5 x");
+  expect_refusal([&] { reshape(x_, -1, 7); }, "cannot be put in rows of 7");
+  expect_refusal([&] { where(x_, tall, 0); }, "'x' is 2 x 48, which does not broadcast to 16 x 48");
+  expect_refusal([&] { top_k(x_, 49); }, "k must be from 1 to 48 for 'x', not 49");
+  expect_refusal([&] { softmax(top_k(x_, 2, "best").columns); }, "cannot read 'best.columns', which is i32");
+}
+
+TEST_F(GraphRefusals, StateHasOneUpdateAndItsOwnMemory) {
+  const Tensor kept = floats(2, 48);
+  const Value state = graph_.state("kept", kept);
+  expect_refusal([&] { graph_.update(x_, state); }, "update: 'x' is not a state");
+  expect_refusal([&] { graph_.update(state, transpose(x_, "turned")); },
+                 "'turned' is 48 x 2, but 'kept' is 2 x 48");
+  graph_.update(state, x_);
+  expect_refusal([&] { graph_.update(state, x_); }, "'kept' is updated already");
+  expect_refusal([&] { graph_.compile(device_).run({{"x", kept}}); }, "the input 'x' overlaps 'kept.state'");
 }
 
 TEST_F(GraphRefusals, NotANegativeAxisOrANameLikeTheDefault) {

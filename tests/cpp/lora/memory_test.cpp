@@ -48,7 +48,7 @@ class AdapterMemory : public ::testing::Test {
 };
 
 TEST_F(AdapterMemory, NoneIsTakenBeforeTheFirstAdapter) {
-  AdapterSlots slots(projections_of(config_), {}, backend_);
+  AdapterSlots slots(ServedModel(config_).projections, {}, backend_);
   EXPECT_EQ(backend_.taken, 0);
 
   backend_.taken = CountingBackend::kBytes;
@@ -62,7 +62,7 @@ TEST_F(AdapterMemory, NoneIsTakenBeforeTheFirstAdapter) {
 TEST_F(AdapterMemory, SlotsThatWereAskedForAreTakenAtOnce) {
   for (const EngineOptions& options : {EngineOptions{.max_loras = 2}, EngineOptions{.max_lora_rank = 8}}) {
     backend_.taken = 0;
-    AdapterSlots slots(projections_of(config_), options, backend_);
+    AdapterSlots slots(ServedModel(config_).projections, options, backend_);
     EXPECT_GT(backend_.taken, 0);
     EXPECT_EQ(load_into(slots), 0);
   }

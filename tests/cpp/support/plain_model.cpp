@@ -6,6 +6,9 @@
 #include <random>
 #include <string>
 
+#include "base/require.h"
+#include "checkpoint/json_value.h"
+
 namespace vdcores::testing {
 namespace {
 
@@ -15,7 +18,10 @@ using Rows = std::vector<Row>;
 class PlainModel {
  public:
   PlainModel(const ModelSource& model, Precision precision)
-      : config_(model.config), weights_(*model.weights), precision_(precision) {}
+      : config_(model.config),
+        weights_(*model.weights),
+        precision_(precision),
+        has_biases_(config_.flag("mlp_bias")) {}
 
   Rows logits(std::span<const Token> tokens) const {
     const Rows table = matrix("model.embed_tokens.weight", config_.vocab, config_.hidden);
@@ -24,7 +30,7 @@ class PlainModel {
     for (int layer = 0; layer < config_.layers; ++layer) {
       const std::string prefix = "model.layers." + std::to_string(layer) + ".";
       add(x, attention(prefix + "self_attn.", norm(prefix + "input_layernorm", x, config_.hidden),
-                       config_.windows[layer]));
+                       layer % 2 == 0 ? config_.integer("window") : 0));
       add(x, mlp(prefix + "mlp.", norm(prefix + "post_attention_layernorm", x, config_.hidden)));
     }
     return linear(config_.tied_embeddings ? "model.embed_tokens" : "lm_head",
@@ -72,7 +78,7 @@ class PlainModel {
 
   Rows rotated(const std::string& norm_name, Rows x) const {
     const int dim = config_.head_dim, half = dim / 2;
-    if (config_.family == "qwen3") x = norm(norm_name, x, dim);
+    if (config_.family->model_type == "qwen3") x = norm(norm_name, x, dim);
     for (size_t position = 0; position < x.size(); ++position)
       for (auto head = x[position].begin(); head != x[position].end(); head += dim)
         for (int i = 0; i < half; ++i) {
@@ -86,9 +92,9 @@ class PlainModel {
 
   Rows attention(const std::string& prefix, const Rows& x, int window) const {
     const int dim = config_.head_dim, width = config_.heads * dim, kv_width = config_.kv_heads * dim;
-    const Rows q = rotated(prefix + "q_norm", linear(prefix + "q_proj", x, width, config_.qkv_bias));
-    const Rows k = rotated(prefix + "k_norm", linear(prefix + "k_proj", x, kv_width, config_.qkv_bias));
-    const Rows v = linear(prefix + "v_proj", x, kv_width, config_.qkv_bias);
+    const Rows q = rotated(prefix + "q_norm", linear(prefix + "q_proj", x, width, has_biases_));
+    const Rows k = rotated(prefix + "k_norm", linear(prefix + "k_proj", x, kv_width, has_biases_));
+    const Rows v = linear(prefix + "v_proj", x, kv_width, has_biases_);
     Rows mixed(x.size(), Row(width));
     for (int row = 0; row < std::ssize(x); ++row)
       for (int col = 0; col < width; col += dim) {
@@ -105,46 +111,46 @@ class PlainModel {
           for (int i = 0; i < dim; ++i) out[i] += round(scores[key - first] / total) * v[key][kv_col + i];
         for (int i = 0; i < dim; ++i) out[i] = round(out[i]);
       }
-    return linear(prefix + "o_proj", mixed, config_.hidden, config_.output_bias);
+    return linear(prefix + "o_proj", mixed, config_.hidden, has_biases_);
   }
 
   Rows mlp(const std::string& prefix, const Rows& x) const {
-    const Rows gate = linear(prefix + "gate_proj", x, config_.inner, config_.mlp_bias);
-    Rows inner = linear(prefix + "up_proj", x, config_.inner, config_.mlp_bias);
+    const Rows gate = linear(prefix + "gate_proj", x, config_.inner, has_biases_);
+    Rows inner = linear(prefix + "up_proj", x, config_.inner, has_biases_);
     for (size_t row = 0; row < x.size(); ++row)
       for (int col = 0; col < config_.inner; ++col)
         inner[row][col] = round(inner[row][col] * round(gate[row][col] / (1 + std::exp(-gate[row][col]))));
-    return linear(prefix + "down_proj", inner, config_.hidden, config_.mlp_bias);
+    return linear(prefix + "down_proj", inner, config_.hidden, has_biases_);
   }
 
   const ModelConfig& config_;
   const WeightSource& weights_;
   Precision precision_;
+  bool has_biases_;
 };
+
+/// No family has both Llama's biases and a window.
+graph::Value windowed_llama(const graph::Module& root, const graph::Config& c, const graph::Value& tokens) {
+  const bool bias = c.flag("mlp_bias");
+  return decoder(root, c, tokens, [&](const graph::Module& m, int index, graph::Value x) {
+    const int window = index % 2 == 0 ? c.integer("window") : 0;
+    x = x + self_attention(m["self_attn"], c, m["input_layernorm"].rms_norm(x, c.eps), {bias, bias, window});
+    return x + gated_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps), bias);
+  });
+}
 
 }  // namespace
 
-ModelSource tiny_model(const TinyShape& shape) {
-  ModelConfig config{.family = shape.family,
-                     .vocab = shape.vocab,
-                     .hidden = shape.hidden,
-                     .inner = shape.inner,
-                     .layers = shape.layers,
-                     .heads = shape.heads,
-                     .kv_heads = shape.kv_heads,
-                     .head_dim = shape.head_dim,
-                     .max_positions = 1 << 17,
-                     .eps = 1e-5F,
-                     .tied_embeddings = shape.tied,
-                     .qkv_bias = shape.bias,
-                     .output_bias = shape.bias,
-                     .mlp_bias = shape.bias};
-  for (int layer = 0; layer < shape.layers; ++layer)
-    config.windows.push_back(layer % 2 == 0 ? shape.window : 0);
-  for (int col = 0; col < shape.head_dim; col += 2)
-    config.rope_frequencies.push_back(
-        std::pow(1e4F, -static_cast<float>(col) / static_cast<float>(shape.head_dim)));
-  return {config, std::make_shared<RandomWeights>(7)};
+ModelSource tiny_model(const TinyShape& s) {
+  graph::register_family({.model_type = "windowed_llama", .logits = windowed_llama});
+  const std::string text = fmt::format(
+      R"({{"model_type": "{}", "vocab_size": {}, "hidden_size": {}, "intermediate_size": {},
+           "num_hidden_layers": {}, "num_attention_heads": {}, "num_key_value_heads": {}, "head_dim": {},
+           "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "tie_word_embeddings": {},
+           "attention_bias": {}, "mlp_bias": {}, "window": {}}})",
+      s.window > 0 ? "windowed_llama" : s.family, s.vocab, s.hidden, s.inner, s.layers, s.heads, s.kv_heads,
+      s.head_dim, s.tied, s.bias, s.bias, s.window);
+  return {parse_config(JsonValue::parse(text, "a tiny model")), std::make_shared<RandomWeights>(7)};
 }
 
 std::vector<Token> random_tokens(int count, int vocab, uint64_t seed) {

@@ -8,8 +8,9 @@ namespace vdcores::testing {
 inline Program compile_shape(const char* shape, const char* machine, const ProgramKey& key) {
   ModelConfig config = named_shape(shape).value();
   config.layers = 2;
-  const ProgramFacts facts{.config = config,
-                           .tensors = {config, 256, 8},
+  const auto model = std::make_shared<const ServedModel>(config);
+  const ProgramFacts facts{.model = model,
+                           .tensors = {*model, 256, 8},
                            .machine = Machine::named(machine),
                            .state = {.pages = 8},
                            .drawable_tokens = config.vocab,

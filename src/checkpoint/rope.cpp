@@ -1,4 +1,4 @@
-#include "models/rope.h"
+#include "checkpoint/rope.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,0 +1,51 @@
+// y = linear(x, a)                y = linear(x, a, next_gain=g)
+// linear(y, b, gain=g)     ->     linear(y.gained, b, squares=y.squares)
+//
+// A wide product cannot norm its input as it goes, so the norm would be an operator of its own. Instead, the
+// operator that finishes y applies the gain and sums the squares, and the next product scales by them.
+
+#include "compiler/graph/passes.h"
+
+namespace vdcores::passes {
+
+using ir::Id;
+using ir::Linear;
+
+void split_norms(Rewriter& graph, Id id) {
+  const auto* writer = graph[id].as<Linear>();
+  if (writer == nullptr || !writer->wide || !writer->wide->is_finished_apart) return;
+  const int col_blocks = writer->wide->finish_col_blocks;
+
+  Id gain = ir::kAbsent;
+  std::vector<Id> products;
+  int other_forms = 0;
+  for (const Id reader : graph.readers(id)) {
+    const auto* linear = reader == ir::kAbsent ? nullptr : graph[reader].as<Linear>();
+    const Id wanted = linear != nullptr && linear->wide ? graph[reader].inputs[Linear::kGain] : ir::kAbsent;
+    if (wanted != ir::kAbsent && graph[wanted].is_constant() && (gain == ir::kAbsent || gain == wanted) &&
+        graph[reader].inputs[Linear::kX] == id && (products.empty() || products.back() != reader)) {
+      gain = wanted;
+      products.push_back(reader);
+    } else {
+      other_forms += reader != ir::kAbsent && graph[reader].is<ir::Call>() ? kMaxStores : 1;
+    }
+  }
+  // The two new results take two of a task's stores.
+  if (products.empty() || other_forms + 2 > kMaxStores) return;
+
+  ir::Node first = graph[id];
+  first.inputs[Linear::kNextGain] = gain;
+  const Id gained = graph.add({first.name + ".gained", ir::Result{1}, {id}, first.layout});
+  const Id squares = graph.add(
+      {first.name + ".squares", ir::Result{2}, {id}, {DType::kF32, first.layout.rows, 2 * col_blocks}});
+  graph.replace(id, std::move(first));
+  for (const Id product : products) {
+    ir::Node second = graph[product];
+    second.inputs[Linear::kX] = gained;
+    second.inputs[Linear::kGain] = ir::kAbsent;
+    second.inputs[Linear::kSquares] = squares;
+    graph.replace(product, std::move(second));
+  }
+}
+
+}  // namespace vdcores::passes

@@ -1,0 +1,36 @@
+// A weight as programs read it, described by the stored tensors that it is made of.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/layout.h"
+
+namespace vdcores {
+
+/// One stored tensor.
+struct WeightPart {
+  std::string name;
+  int rows = 0;
+
+  bool operator==(const WeightPart&) const = default;
+};
+
+/// Each part is cut into `runs` equal runs of rows, and the parts' runs alternate.
+struct WeightSpec {
+  std::vector<WeightPart> parts;
+  int cols = 0;  // 0 for vectors, whose elements are then the "rows" that alternate
+  int runs = 1;
+  std::string format;  // empty for bf16; only weights of one format can be merged
+
+  int rows() const;
+  Layout layout() const;
+
+  bool operator==(const WeightSpec&) const = default;
+};
+
+/// By the names under which programs bind them.
+using WeightSpecs = std::map<std::string, WeightSpec>;
+
+}  // namespace vdcores

@@ -1,0 +1,67 @@
+// The blocks that families share.
+
+#include <algorithm>
+#include <limits>
+
+#include "base/require.h"
+#include "checkpoint/json_value.h"
+#include "vdcores/family.h"
+
+namespace vdcores::graph {
+
+Value rope(const Value& x, const Config& c) {
+  return rope(x, c.rope_frequencies, {.head_dim = c.head_dim, .scale = c.rope_scale});
+}
+
+Value self_attention(const Module& m, const Config& c, const Value& x, const SelfAttention& options) {
+  const Value q = rope(m["q_proj"].linear(x, c.heads * c.head_dim, options.qkv_bias), c);
+  const Value k = rope(m["k_proj"].linear(x, c.kv_heads * c.head_dim, options.qkv_bias), c);
+  const Value v = m["v_proj"].linear(x, c.kv_heads * c.head_dim, options.qkv_bias);
+  return m["o_proj"].linear(m.attend(q, k, v, {c.head_dim, options.window}), c.hidden, options.output_bias);
+}
+
+Value gated_mlp(const Module& m, const Config& c, const Value& x, bool bias) {
+  if (const std::string act = c.text("hidden_act", "silu"); act != "silu" && act != "swish")
+    c.reject("hidden_act", "only silu is supported");
+  for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"})
+    if (c.number(key, 0) > 1) c.reject(key, "mixtures of experts are not supported");
+
+  const Value gate = map(Function::kSilu, m["gate_proj"].linear(x, c.inner, bias));
+  const Value up = m["up_proj"].linear(x, c.inner, bias);
+  return m["down_proj"].linear(gate * up, c.hidden, bias);
+}
+
+Value language_head(const Module& root, const Config& c, const Value& x) {
+  const Module owner = root[c.tied_embeddings ? "model.embed_tokens" : "lm_head"];
+  return linear(x, owner.matrix("weight", c.vocab, x.cols()), {}, "lm_head");
+}
+
+Value decoder(const Module& root, const Config& c, const Value& tokens, const Layer& layer) {
+  Value x = root["model.embed_tokens"].embed(tokens, c.vocab, c.hidden);
+  for (int index = 0; index < c.layers; ++index) x = layer(root["model.layers"][index], index, x);
+  return language_head(root, c, root["model.norm"].rms_norm(x, c.eps));
+}
+
+std::vector<int> sliding_windows(const Config& c, bool enabled, int full_layers) {
+  const JsonValue size = (*c.json)["sliding_window"], layer_types = (*c.json)["layer_types"];
+  const auto window =
+      static_cast<int>(enabled && size ? size.integer(1, std::numeric_limits<int>::max()) : 0);
+  std::vector<int> windows(c.layers);
+  if (!layer_types) {
+    std::fill(windows.begin() + std::clamp(full_layers, 0, c.layers), windows.end(), window);
+    return windows;
+  }
+  const std::vector<JsonValue> types = layer_types.items();
+  if (std::ssize(types) != c.layers)
+    layer_types.reject(fmt::format("it has {} entries for {} layers", types.size(), c.layers));
+  for (int layer = 0; layer < c.layers; ++layer) {
+    const std::string type = types[layer].string();
+    if (type == "full_attention" || type == "attention") continue;
+    if (type != "sliding_attention") types[layer].reject("it must be full_attention or sliding_attention");
+    if (window == 0) types[layer].reject("no sliding window is in use");
+    windows[layer] = window;
+  }
+  return windows;
+}
+
+}  // namespace vdcores::graph

@@ -1,0 +1,24 @@
+// Llama with a sliding window.
+
+#include "models/families/families.h"
+
+namespace vdcores::graph {
+namespace {
+
+constexpr auto kDefaults =
+    R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})";
+
+Value logits(const Module& root, const Config& c, const Value& tokens) {
+  const std::vector<int> windows = sliding_windows(c);
+  return decoder(root, c, tokens, [&](const Module& m, int index, Value x) {
+    const Value normed = m["input_layernorm"].rms_norm(x, c.eps);
+    x = x + self_attention(m["self_attn"], c, normed, {.window = windows[index]});
+    return x + gated_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps));
+  });
+}
+
+}  // namespace
+
+Family mistral() { return {"mistral", kDefaults, logits}; }
+
+}  // namespace vdcores::graph

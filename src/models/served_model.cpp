@@ -1,0 +1,135 @@
+#include "models/served_model.h"
+
+#include <algorithm>
+#include <set>
+
+#include "api/builder.h"
+#include "base/require.h"
+#include "compiler/graph/passes.h"
+
+namespace vdcores {
+namespace {
+
+using ir::Id;
+
+/// A step's rows are tokens of many sequences, so only the operators that know sequences may mix rows.
+void check_rows_stay_apart(const ir::Graph& graph, const std::string& family) {
+  for (const ir::Node& node : graph.nodes) {
+    const auto follows_rows = [&](Id id) { return id != ir::kAbsent && graph[id].follows_rows(); };
+    if (std::ranges::none_of(node.inputs, follows_rows)) continue;
+    const bool is_row_wise = node.is<ir::Argmax>() || (node.layout.rows < 0 && node.layout.cols > 0);
+    const bool stacks_rows = node.is<ir::Concat>() && node.as<ir::Concat>()->axis == 0;
+    require(is_row_wise && !stacks_rows && !(node.is<ir::Gather>() && follows_rows(node.inputs[0])),
+            "the family '{}' cannot be served: '{}' mixes the rows of a step, which belong to different "
+            "sequences",
+            family, node.name);
+  }
+}
+
+/// The last product, after which the logits may depend on nothing earlier but its input.
+Id find_head(const ir::Graph& graph, const std::string& family) {
+  Id head = graph.size() - 1;
+  while (head >= 0 && !(graph[head].is<ir::Linear>() && graph[head].follows_rows())) --head;
+  require(head >= 0, "the family '{}' has no product that gives the logits", family);
+  const Id hidden = graph[head].inputs[ir::Linear::kX];
+  require(graph[hidden].layout.rows == graph::kAnyRows,
+          "the family '{}' must give its last product a row for each token", family);
+  std::vector<bool> is_needed(graph.nodes.size());
+  is_needed[graph.outputs.front().value] = true;
+  for (Id id = graph.size() - 1; id >= 0; --id) {
+    if (!is_needed[id] || id == hidden) continue;
+    require(!graph[id].is<ir::Indices, ir::Attention, ir::Rope, ir::Previous>(),
+            "the family '{}' cannot be served: its logits depend on '{}' other than through its last "
+            "product, '{}'",
+            family, graph[id].name, graph[head].name);
+    for (const Id input : graph[id].inputs)
+      if (input != ir::kAbsent) is_needed[input] = true;
+  }
+  return head;
+}
+
+SequenceStates states_of(const ir::Graph& graph) {
+  SequenceStates states;
+  for (const ir::Node& node : graph.nodes) {
+    if (!node.is<ir::Attention, ir::Previous>()) continue;
+    const ir::Node& state = graph[node.inputs[1]];
+    const auto* attention = node.as<ir::Attention>();
+    states.push_back(
+        {.name = state.name,
+         .kind = attention != nullptr ? SequenceState::Kind::kPaged : SequenceState::Kind::kBlock,
+         .dtype = state.layout.dtype,
+         .cols = state.layout.cols,
+         .window = attention != nullptr && attention->window < kNoWindow ? attention->window : 0});
+  }
+  return states;
+}
+
+}  // namespace
+
+ir::Graph graph_of(const ModelConfig& config) {
+  const auto builder = std::make_shared<graph::Builder>();
+  builder->graph.is_model = true;
+  const graph::Value tokens =
+      builder->append({"tokens", ir::Indices{}, {}, {DType::kI32, 1, graph::kAnyRows}});
+  const graph::Value logits = config.family->logits(builder->root_module(), config, tokens);
+  const std::string& family = config.family->model_type;
+  require(logits && logits.rows() == graph::kAnyRows && logits.cols() == config.vocab,
+          "the family '{}' must return a row of {} logits for each token", family, config.vocab);
+  ir::Graph graph = builder->graph;
+  graph.outputs = {{"logits", builder->id_of(logits, family)}};
+  graph.keep_outputs();
+  check_rows_stay_apart(graph, family);
+  return graph;
+}
+
+ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions) : graph(graph_of(config)) {
+  passes::fuse(graph, fusions);
+  const Id head = find_head(graph, config.family->model_type);
+  hidden = graph[head].inputs[ir::Linear::kX];
+  weights = graph.weights();
+  states = states_of(graph);
+  for (Id id = 0; id < head; ++id) {
+    ir::Node& node = graph[id];
+    if (auto* linear = node.as<ir::Linear>(); linear != nullptr && node.layout.rows == graph::kAnyRows) {
+      linear->takes_adapters = true;
+      projections.insert(passes::projection_of(graph, node));
+    }
+    if (const auto* attention = node.as<ir::Attention>()) {
+      const AttentionShape shape = passes::shape_of(*attention, node.layout.cols);
+      if (widest_attention.heads == 0 || shape.window > widest_attention.window) widest_attention = shape;
+    }
+  }
+}
+
+ir::Graph ServedModel::layers() const {
+  ir::Graph part = graph;
+  part.outputs = {{"hidden", hidden}};
+  part.keep_outputs();
+  return part;
+}
+
+ir::Graph ServedModel::head(const std::string& saved, const Layout& layout) const {
+  ir::Graph part = graph;
+  const Id table = part.add({saved, ir::State{}, {}, layout});
+  const auto rows =
+      static_cast<Id>(std::ranges::find_if(part.nodes, &ir::Node::is<ir::Indices>) - part.nodes.begin());
+  part[hidden] = {"sampled_rows", ir::Gather{}, {table, rows}, graph[hidden].layout};
+  part.keep_outputs();
+  return part;
+}
+
+int64_t ServedModel::streamed_bytes() const {
+  std::set<Id> streamed;
+  for (const ir::Node& node : graph.nodes)
+    for (const Id input : node.inputs)
+      if (input != ir::kAbsent && graph[input].is<ir::Weight>() && !node.is<ir::Gather>())
+        streamed.insert(input);
+  int64_t bytes = 0;
+  for (const Id id : streamed) {
+    const Layout& layout = graph[id].layout;
+    bytes += int64_t{layout.rows} * layout.cols * size_of(layout.dtype);
+  }
+  return bytes;
+}
+
+}  // namespace vdcores

@@ -1,0 +1,40 @@
+// A family's graph for one configuration, and all that the engine learns from it.
+#pragma once
+
+#include <string>
+
+#include "checkpoint/adapter.h"
+#include "checkpoint/config.h"
+#include "graph/ir.h"
+#include "graph/schedule.h"
+#include "graph/sequence_state.h"
+#include "ops/attention/plan.h"
+
+namespace vdcores {
+
+/// The family's graph as it is written. Its one input is the tokens, and its one output the logits.
+ir::Graph graph_of(const ModelConfig& config);
+
+struct ServedModel {
+  /// Throws `InputError` for a graph in which one token could see another sequence's.
+  explicit ServedModel(const ModelConfig& config, const Fusions& fusions = {});
+
+  /// From the tokens to what the head reads.
+  ir::Graph layers() const;
+  /// From some rows of `saved`, which the "tokens" name, to their logits.
+  ir::Graph head(const std::string& saved, const Layout& layout) const;
+  int vocab() const { return graph[graph.outputs.front().value].layout.cols; }
+  int hidden_cols() const { return graph[hidden].layout.cols; }
+
+  /// What a step reads of the weights. Of a table that is only looked up in, that is next to nothing.
+  int64_t streamed_bytes() const;
+
+  ir::Graph graph;  // fused
+  ir::Id hidden;    // the input of the last product, which only sampled rows need go through
+  WeightSpecs weights;
+  Projections projections;
+  SequenceStates states;
+  AttentionShape widest_attention;  // no heads if there is none
+};
+
+}  // namespace vdcores

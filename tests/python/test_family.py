@@ -1,0 +1,166 @@
+"""Families from outside the tree get all that the built-in ones get."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+
+from checkpoints import (
+    TAGGED_TEMPLATE,
+    Reference,
+    edit_json,
+    make_tokenizer,
+    random_tokens,
+    write_adapter,
+    write_checkpoint,
+)
+from comparisons import check_against_solo, check_every_step_shape, greedy, load, random_sequences
+from servers import serve
+from vdcores import LLM, InputError, _core, family
+from vdcores import graph as vg
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def olmo2(tmp_path_factory):
+    runpy.run_path(str(EXAMPLES / "olmo2.py"))
+    folder = write_checkpoint(tmp_path_factory.mktemp("olmo2"), "olmo2")
+    make_tokenizer().save(str(folder / "tokenizer.json"))
+    config = {"chat_template": TAGGED_TEMPLATE, "bos_token": "<|bos|>", "eos_token": "<|end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def llama_with(model_type, folder, before_layer=lambda m, x: x, after=lambda logits: logits):
+    """Makes the Llama in `folder` one of a family that does a little more."""
+    edit_json(folder / "config.json", model_type=model_type)
+
+    @family.register(model_type)
+    def logits(root, c, tokens):
+        def layer(m, index, x):
+            x = before_layer(m, x)
+            x = x + family.self_attention(m["self_attn"], c, m["input_layernorm"].rms_norm(x, c.eps))
+            return x + family.gated_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps))
+
+        return after(family.decoder(root, c, tokens, layer))
+
+
+def test_the_guides_family_matches_transformers(olmo2, device, tmp_path):
+    engine, sequences = load(olmo2, device), random_sequences(olmo2)
+    check_every_step_shape(engine, Reference(olmo2, sequences, device))
+    engine.load_adapter("tuned", str(write_adapter(tmp_path, olmo2, r=8)))
+    tuned = Reference(olmo2, sequences[1:3], device, tmp_path)
+    for rows in (1, 33):
+        tuned.check(engine.logits(tuned.sequences, rows, ["tuned", "tuned"]))
+
+
+def test_the_guides_family_answers_the_openai_client(olmo2):
+    messages = [{"role": "user", "content": "the weather in the city " * 8}]
+    expected = LLM(str(olmo2), device="cpu").chat(messages, greedy(6))
+    check_against_solo(expected, olmo2, "cpu")
+    with serve(olmo2, env=os.environ | {"VDCORES_FAMILIES": str(EXAMPLES / "olmo2.py")}) as server:
+        client = openai.OpenAI(base_url=server.url, api_key="none")
+        options = {"max_tokens": 6, "temperature": 0, "extra_body": {"ignore_eos": True}}
+        first, again = (
+            client.chat.completions.create(model="base", messages=messages, **options) for _ in "12"
+        )
+    assert first.choices[0].message.content == expected[0].outputs[0].text
+    assert again.usage.prompt_tokens_details.cached_tokens >= 32
+
+
+def test_a_llama_in_python_compiles_to_the_same_programs():
+    script = """
+import runpy, sys
+from vdcores import _core
+
+def programs():
+    steps = [([128] * batch, 0) for batch in (1, 8)] + [([1], 64)]
+    options = dict(schedule="", on_notice=print, machine="h100", cores=[0, 131], graph=False)
+    return [_core.inspect_model("smollm2-135m", contexts=c, prefill=p, **options) for c, p in steps]
+
+built_in = programs()
+runpy.run_path(sys.argv[1])
+assert programs() == built_in
+"""
+    subprocess.run([sys.executable, "-c", script, EXAMPLES / "llama.py"], check=True)
+
+
+def test_granite_scales_its_scores_residuals_and_logits(device, tmp_path):
+    @family.register("granite")
+    def granite(root, c, tokens):
+        x = root["model.embed_tokens"].embed(tokens, c.vocab, c.hidden) * c.number("embedding_multiplier")
+        for m in (root["model.layers"][index] for index in range(c.layers)):
+            normed, attn = m["input_layernorm"].rms_norm(x, c.eps), m["self_attn"]
+            widths = {"q": c.heads, "k": c.kv_heads, "v": c.kv_heads}
+            q, k, v = (
+                attn[f"{name}_proj"].linear(normed, heads * c.head_dim) for name, heads in widths.items()
+            )
+            scale = c.number("attention_multiplier")
+            mixed = attn.attend(
+                family.rope(q, c), family.rope(k, c), v, head_dim=c.head_dim, score_scale=scale
+            )
+            x = x + attn["o_proj"].linear(mixed, c.hidden) * c.number("residual_multiplier")
+            inner = family.gated_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps))
+            x = x + inner * c.number("residual_multiplier")
+        return family.language_head(root, c, root["model.norm"].rms_norm(x, c.eps)) / c.number(
+            "logits_scaling"
+        )
+
+    scales = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+    write_checkpoint(tmp_path, "granite", logits_scaling=2.0, tie_word_embeddings=True, **scales)
+    check_every_step_shape(load(tmp_path, device), Reference(tmp_path, random_sequences(tmp_path), device))
+
+
+def test_a_block_of_state_follows_its_sequence(device, tmp_path):
+    def shift(module, inputs):
+        if type(module).__name__ == "LlamaDecoderLayer":
+            return (inputs[0] + torch.nn.functional.pad(inputs[0], (0, 0, 1, -1)), *inputs[1:])
+
+    write_checkpoint(tmp_path, "llama")
+    with torch.nn.modules.module.register_module_forward_pre_hook(shift):
+        reference = Reference(tmp_path, random_sequences(tmp_path), device)
+    llama_with("shifted", tmp_path, before_layer=lambda m, x: x + m.previous(x))
+    check_every_step_shape(load(tmp_path, device), reference)
+
+
+def test_a_family_may_gather_by_indices_that_it_computes(device, tmp_path):
+    @family.register("looked_up_twice")
+    def logits(root, c, tokens):
+        table = root["model.embed_tokens"].matrix("weight", c.vocab, c.hidden)
+        nearest = vg.argmax(vg.linear(vg.gather(table, tokens), table))  # each token itself
+        return family.decoder(root, c, nearest, lambda m, index, x: layer(m, c, x))
+
+    def layer(m, c, x):
+        x = x + family.self_attention(m["self_attn"], c, m["input_layernorm"].rms_norm(x, c.eps))
+        return x + family.gated_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps))
+
+    write_checkpoint(tmp_path, "llama")
+    reference = Reference(tmp_path, [random_tokens(20, seed) for seed in (1, 2)], device)
+    edit_json(tmp_path / "config.json", model_type="looked_up_twice")
+    engine = load(tmp_path, device)
+    for rows in (1, 20):
+        reference.check(engine.logits(reference.sequences, rows))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"before_layer": lambda m, x: x - vg.reduce("mean", x, axis=0)}, "mixes the rows of a step"),
+        ({"before_layer": lambda m, x: vg.gather(x, vg.argmax(x))}, "mixes the rows of a step"),
+        ({"after": lambda logits: logits[:, :9]}, "must return a row of 509 logits"),
+        ({"after": lambda logits: None}, "must return a Value, not NoneType"),
+        ({"before_layer": lambda m, x: x * m.row("absent", 128)}, "has no tensor model.layers.0.absent"),
+    ],
+)
+def test_a_family_that_cannot_be_served_is_refused(changes, message, tmp_path):
+    write_checkpoint(tmp_path, "llama", num_hidden_layers=1)
+    llama_with("faulty", tmp_path, **changes)
+    with pytest.raises(InputError, match=message):
+        _core.Engine(str(tmp_path), device="cpu")
