@@ -45,6 +45,11 @@ def resolve_model(model: str | Path, revision: str | None = None) -> Path:
     return folder
 
 
+def resolve_config(model: str | Path) -> Path:
+    """As `resolve_model`, for those who read no weights."""
+    return _local(model) or _download(str(model), ["config.json"])
+
+
 def resolve_tokenizer(model: str | Path) -> Path:
     folder = _local(model) or _download(str(model), _SMALL_FILES)
     if not (folder / "tokenizer.json").exists():

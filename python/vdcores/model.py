@@ -10,6 +10,7 @@ from tqdm import tqdm
 from vdcores import _core
 from vdcores._core import DeviceError, InputError
 from vdcores.assembler import Assembler
+from vdcores.family import load_named_families
 from vdcores.generation_config import GenerationConfig
 from vdcores.hub import resolve_adapter, resolve_model, resolve_tokenizer
 from vdcores.kernels import compile_progress
@@ -27,6 +28,7 @@ class LateInputError(InputError):
 
 def load_engine(folder: Path, **options: Any) -> _core.Engine:
     """Loads the weights, with a progress bar on a terminal."""
+    load_named_families()
     bar = tqdm(desc="Loading", unit="B", unit_scale=True, leave=False, disable=None)
     with bar, compile_progress() as on_compile:
 

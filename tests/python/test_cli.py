@@ -325,6 +325,17 @@ def test_inspect_and_trace_take_a_saved_schedule(tiny_model, tmp_path, capfd):
     assert "--output" in capfd.readouterr().err
 
 
+def test_inspect_needs_only_a_config(tiny_model, tmp_path, capfd):
+    (tmp_path / "config.json").write_bytes((tiny_model / "config.json").read_bytes())
+    model = ["inspect", "--model", str(tmp_path)]
+    assert main([*model, "--contexts", "40,9", "--core", "0,1", "131"]) == 0
+    assert "core 131\n" in capfd.readouterr().out
+    assert main([*model, "--graph", "--schedule", "fold_rope=0"]) == 0
+    assert " = rope(" in capfd.readouterr().out
+    assert main([*model, "--prefill", "9", "--batch", "2"]) == 2
+    assert "give only one of" in capfd.readouterr().err
+
+
 def test_a_trace_names_a_model_of_the_hub(tiny_model, tmp_path, capfd):
     snapshot = shutil.copytree(tiny_model, tmp_path / "models--owner--Tiny" / "snapshots" / "0a1b")
     assert main(["trace", "--model", str(snapshot), "--device", "cpu"]) == 0

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from vdcores.cli import bench, chat, compile, generate, inspect, serve, trace, verify
+from vdcores.family import load_named_families
 
 _COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "verify": verify, "compile": compile}
-_NATIVE = {"bench": bench, "inspect": inspect, "trace": trace}  # vdcores-bench has their flags
+_COMMANDS |= {"bench": bench, "inspect": inspect, "trace": trace}
 
 
 def dispatch(arguments: Sequence[str]) -> int:
     arguments = _respelled(arguments)
-    if arguments and arguments[0] in _NATIVE:
-        return bench.run(arguments[1:] if arguments[0] == "bench" else arguments)
+    if arguments[:1] == ["bench"]:  # vdcores-bench has its flags
+        return bench.run(arguments[1:])
     flags = make_parser().parse_args(arguments)
+    load_named_families()
     status: int = _COMMANDS[flags.command].run(flags)
     return status
 
@@ -25,7 +27,7 @@ def make_parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("vdcores"))
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, module in (_COMMANDS | _NATIVE).items():
+    for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         subparser = subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         subparser.add_argument(
