@@ -21,6 +21,7 @@ SlotSizes choose_sizes(const Projections& projections, const EngineOptions& opti
   int64_t tile_bytes = 0;
   for (const auto& [name, projection] : projections)
     tile_bytes += projection.down_layout(1).bytes() + projection.up_layout(1).bytes();
+  tile_bytes = std::max<int64_t>(tile_bytes, 1);  // a model may have no product that adapters change
   const auto slots_at = [&](int rank) { return budget / (ceil_div(rank, lora::kRankTile) * tile_bytes); };
 
   SlotSizes sizes{options.max_loras > 0 ? options.max_loras : kUsualSlots, options.max_lora_rank};
