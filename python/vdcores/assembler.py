@@ -42,7 +42,7 @@ class Assembler:
         self._stops = StopStrings(plan.stops)
         self._parser = ReplyParser(plan.expected, plan.answer_stops, plan.params.include_stop_str_in_output)
         self._started = time.perf_counter()
-        self._unpublished: list[tuple[str, Reply]] = []
+        self._unpublished: tuple[list[str], ...] = ([], [], [])  # text, content and reasoning
 
     def push(self, step: _core.Output) -> Delta:
         params, token = self._plan.params, step.token
@@ -64,10 +64,10 @@ class Assembler:
 
     def publish(self) -> None:
         """Brings the output's text up to date. Doing so for each token would take quadratic time."""
-        parts, self._unpublished = self._unpublished, []
-        self.output.text += "".join(text for text, _ in parts)
-        content, reasoning = "".join(r.content for _, r in parts), "".join(r.reasoning for _, r in parts)
-        self.output.reply.extend(Reply(content, reasoning, [call for _, r in parts for call in r.tool_calls]))
+        text, content, reasoning = map("".join, self._unpublished)
+        self._unpublished = ([], [], [])
+        self.output.text += text
+        self.output.reply.extend(Reply(content, reasoning))
 
     def _text(self, token: int | None, is_shown: bool, is_last: bool) -> str:
         if not self._detokenizer or token is None:
@@ -89,5 +89,8 @@ class Assembler:
             output.logprobs.append(delta.logprob)
             output.top_logprobs.append(delta.top_logprobs)
             output.cumulative_logprob += delta.logprob
-        self._unpublished.append((delta.text, delta.reply))
+        new = (delta.text, delta.reply.content, delta.reply.reasoning)
+        for parts, part in zip(self._unpublished, new, strict=True):
+            parts.append(part)
+        output.reply.tool_calls += delta.reply.tool_calls
         output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason

@@ -12,6 +12,7 @@ from typing import Any
 from vdcores import sandbox
 from vdcores._core import InputError
 from vdcores.files import read_checkpoint_text, read_config, read_text
+from vdcores.formats import format_of
 from vdcores.messages import REWORDINGS, Conversation, ExactNumbers, Rewording, as_parts, read_messages
 from vdcores.terminal import printable
 from vdcores.tokenizer_config import TokenizerConfig
@@ -97,6 +98,9 @@ class ChatTemplate:
         if clash := {"messages", "tools", "add_generation_prompt"} & (variables or {}).keys():
             raise InputError(f"chat_template_kwargs cannot set {min(clash)}")
         origin, source = self._chosen(bool(tools))
+        if tools and format_of(source).needs_descriptions:
+            functions = {n: {**f, "description": f.get("description") or ""} for n, f in functions.items()}
+            tools = [{"type": "function", "function": function} for function in functions.values()]
         context = {"documents": None, **self._special_tokens, **(variables or {})}
         context["add_generation_prompt"] = add_generation_prompt
 
@@ -176,21 +180,29 @@ class _Probe:
 
         There are no marks if the template raises an error at them, which it may not at the real text.
         """
-        shown = plain = self._marks([])
-        if self._is_whole(shown):
-            return [], shown
+        if self._is_whole(plain := self._marks([])):
+            return [], plain
         useful = [r for r in REWORDINGS if _reworded(self._turns, [r]) != self._turns]
         for needed in ([useful] if useful else []) + [[*useful, as_parts]]:
             if self._is_whole(shown := self._marks(needed)):
-                for rewording in reversed(useful):
-                    fewer = [other for other in needed if other is not rewording]
-                    if fewer and self._is_whole(marks := self._marks(fewer)):
-                        needed, shown = fewer, marks
-                return needed, shown
+                return self._fewest(needed, shown)
         if plain is None:
             return [], None
         missing = next(i for mark, i in self._wanted.items() if mark not in plain)
         raise _Dropped(f"it leaves out messages[{missing}], whose role is {self._turns[missing]['role']}")
+
+    def _fewest(
+        self, needed: list[Rewording], shown: set[str] | None
+    ) -> tuple[list[Rewording], set[str] | None]:
+        """Goes on until none can go, since one rewording may be needed only because of another."""
+        before: list[Rewording] = []
+        while needed != before:
+            before = needed
+            for rewording in reversed(before):
+                fewer = [other for other in needed if other is not rewording]
+                if fewer and self._is_whole(marks := self._marks(fewer)):
+                    needed, shown = fewer, marks
+        return needed, shown
 
     def _is_whole(self, marks: set[str] | None) -> bool:
         return marks is not None and self._wanted.keys() <= marks

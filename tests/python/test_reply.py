@@ -239,7 +239,7 @@ def accepts(grammar, tokens):
         (LLAMA, "auto", CITY, [BARE, '{"city": "Oslo"}'], ["Hi", "{}"]),
         (QWEN, ALLOWED, None, ["Hi", TAGGED_NOW], [TAGGED]),
         (XML, "auto", None, ["Hi", f"So:\n{XML_OSLO}\n{XML_NOW}"], [XML_OSLO.replace("city", "c")]),
-        (XML, "required", None, [XML_OSLO], ["Hi", XML_OSLO.replace("Oslo", "Trondheim")]),
+        (XML, "required", None, [XML_OSLO, XML_NOW + "\n"], ["Hi", XML_OSLO.replace("Oslo", "Trondheim")]),
         (GEMMA, "auto", None, ["Hi", f"So:{GEMMA_OSLO}{GEMMA_NOW}"], [GEMMA_OSLO.replace("city", "c")]),
         (GEMMA, NAMED, None, [f"<|channel>thought\nHm.<channel|>{GEMMA_NOW}"], ["Hi", GEMMA_OSLO]),
         (GEMMA, "none", None, ["Hi"], [GEMMA_NOW]),
@@ -298,3 +298,12 @@ def test_a_schema_is_enforced_or_refused(form, compiler):
         compiler.compile(under(rich), ToolChoice(), ReplyFormat())
     with pytest.raises(InputError, match="limit"):
         compiler.compile(under({"description": "x" * 300_000}), ToolChoice(), ReplyFormat())
+
+
+@pytest.mark.parametrize("form", [XML, GEMMA])
+def test_references_cannot_multiply_the_work_without_bound(form, compiler):
+    properties = {f"p{i}": {"$ref": "#/$defs/many", "title": str(i)} for i in range(900)}
+    schema = {"properties": properties, "$defs": {"many": {"enum": list(range(20_000))}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    with pytest.raises(InputError, match="seconds"):
+        compiler.compile(None, choose_tools(tools, "required", True), ReplyFormat(tool_format=form))

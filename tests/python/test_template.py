@@ -161,6 +161,12 @@ TWO_CALLS += [said("tool", "1", tool_call_id="call_f"), said("tool", "2", tool_c
             "[user a][assistant ](f)[tool 1][assistant ](g)[tool 2]",
         ),
         (
+            "{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no call') }}"
+            "{% endif %}" + PLAIN + CALLS,
+            TWO_CALLS,
+            "[user a][assistant ](f)[tool 1][assistant ](g)[tool 2]",
+        ),
+        (
             "{% if m.role != 'tool' %}" + PLAIN + "{% endif %}",
             [said("system", "A"), calling("f"), TWO_CALLS[2]],
             '[system A][assistant <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>]'
@@ -184,6 +190,12 @@ def test_call_ids_fit_a_template_that_wants_nine_characters(tmp_path):
     text = template(tmp_path, each_message(f"{PLAIN}{CALLS} {ids}{check}")).render(TWO_CALLS)
     first, second, *answered = (word for word in text.split() if len(word) == 9 and word.isalnum())
     assert first != second and answered == [first, second]
+
+
+def test_a_tool_needs_no_description_for_harmony(tmp_path):
+    source = "<|channel|>{{ tools[0].function.name + tools[0].function.description }}" + each_message(PLAIN)
+    prompt = template(tmp_path, source).prompt(USER, [{"type": "function", "function": {"name": "now"}}])
+    assert prompt.shown_tools == {"now"}
 
 
 def test_a_calls_digits_go_back_into_the_prompt(tmp_path):

@@ -19,6 +19,7 @@ class ToolFormat:
     tags: tuple[str, ...] = ("<think>", "</think>", "<tool_call>", "</tool_call>")
     ends: tuple[str, ...] = ()  # tags that end a reply, which a checkpoint's list may lack
     separator = "\n"  # between calls
+    needs_descriptions = False  # the template fails at a tool that has none
 
     def read_calls(self, reader: Reader) -> Step[None]:
         """Reads from an opener to the end of its call."""
@@ -64,10 +65,7 @@ class ToolFormat:
         """Any text that is not a call, and then any calls."""
         (opener,) = self.openers
         text = rules.terminal(text_without(opener))
-        if not calls or rules.literal(opener).startswith("<["):
-            return f"{text} {calls}?" if calls else text
-        # Text would swallow the start of a tag that is not one token, so there calls come alone.
-        return f"{rules.terminal(f'{text} & ~/<(?s:.*)/')} | {calls}"
+        return f"{text} {calls}?" if calls else text
 
     def calls_rule(self, rules: Rules, call: str, parallel: bool) -> str:
         return f"{call} ({rules.literal(self.separator)} {call})*" if parallel else call

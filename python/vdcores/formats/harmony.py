@@ -21,6 +21,7 @@ _NEXT = "<|end|><|start|>assistant"
 class Harmony(ToolFormat):
     tags = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
     ends = ("<|return|>", "<|call|>")
+    needs_descriptions = True
 
     def read_reply(self, reader: Reader, expected: "ReplyFormat") -> Step[None]:
         while reader.text or not reader.ended:

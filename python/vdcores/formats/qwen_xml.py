@@ -49,6 +49,9 @@ class QwenXml(ToolFormat):
         head, tail = f"<tool_call>\n<function={name}>\n", "</function>\n</tool_call>"
         return f"{rules.literal(head)} {arguments} {rules.literal(tail)}"
 
+    def calls_rule(self, rules: Rules, call: str, parallel: bool) -> str:
+        return rf'{super().calls_rule(rules, call, parallel)} "\n"?'  # or a line end would force another call
+
     def arguments_rule(self, rules: Rules, schema: Schema) -> str:
         options = []
         for branch in branches(schema, schema):

@@ -2,11 +2,13 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 
-from vdcores.formats.schemas import Schema, refuse_keywords
+from vdcores.formats.schemas import Schema, Unenforceable, refuse_keywords
 
 ANY = "(?s:.*)"
+MAX_SECONDS = 0.2  # of the processor's time; references can multiply the rules of a small schema
 # With free white space, a model that would rather say something else pads forever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -41,11 +43,14 @@ class Rules:
         self._tags, self._tag, self._prefix = tags, tag, prefix
         self._splitter = re.compile(f"({'|'.join(map(re.escape, tags))})")
         self._names: dict[object, str] = {}
+        self._deadline, self._is_fork = time.thread_time() + MAX_SECONDS, False
         self.lines: list[str] = []
 
     def fork(self) -> "Rules":
-        """Rules whose names cannot clash with these or another fork's, so that they may be thrown away."""
-        return Rules(self._tags, self._tag, self._name(object()) + "_")
+        """Rules for a client's schema, with names of their own so that they may be thrown away."""
+        fork = Rules(self._tags, self._tag, self._name(object()) + "_")
+        fork._deadline, fork._is_fork = self._deadline, True
+        return fork
 
     def literal(self, text: str) -> str:
         parts = filter(None, self._splitter.split(text))
@@ -56,6 +61,8 @@ class Rules:
 
     def recursive(self, key: object, body: Callable[[], str]) -> str:
         """The rule for `key`, whose body may ask for it again."""
+        if self._is_fork and time.thread_time() > self._deadline:
+            raise Unenforceable(f"it takes more than {MAX_SECONDS:g} seconds to compile")
         if key not in self._names:
             name = self._name(key)
             self.lines.append(f"{name}: {body()}")

@@ -6,7 +6,7 @@ from typing import Any
 Schema = Mapping[str, Any]
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 _COMBINERS = ("allOf", "anyOf", "oneOf", "$ref")
-_MAX_BRANCHES = 4096  # references can multiply a small schema into any number
+_MAX_BRANCHES = 1024  # references can multiply a small schema into any number
 
 
 class Unenforceable(Exception):
