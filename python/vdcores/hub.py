@@ -24,7 +24,7 @@ _SMALL_FILES = [
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 
 
-def resolve_model(model: str | Path, revision: str | None = None) -> Path:
+def resolve_model(model: str | Path, revision: str | None = None, cache: str | None = None) -> Path:
     """The folder of `model`: a path, or a hub id with an optional `@revision`.
 
     A bare word may be the name of a shape, and is left for the engine to judge.
@@ -35,11 +35,11 @@ def resolve_model(model: str | Path, revision: str | None = None) -> Path:
         raise InputError(f"revision: {model} names one already")
     model = f"{model}@{revision}" if revision else model
     # Repositories often hold their weights twice, so the index decides which files to fetch.
-    folder = _download(str(model), _SMALL_FILES)
+    folder = _download(str(model), _SMALL_FILES, cache)
     shards = read_config(folder / _INDEX).get("weight_map", {})
     weights = sorted(set(shards.values())) or ["model.safetensors"]
     if not all((folder / name).exists() for name in weights):
-        folder = _download(str(model), weights)
+        folder = _download(str(model), weights, cache)
     if not shards and not (folder / weights[0]).exists():
         raise InputError(f"{model} has no model.safetensors; .bin and .gguf files are not read")
     return folder
@@ -47,21 +47,21 @@ def resolve_model(model: str | Path, revision: str | None = None) -> Path:
 
 def resolve_config(model: str | Path) -> Path:
     """As `resolve_model`, for those who read no weights."""
-    return _local(model) or _download(str(model), ["config.json"])
+    return _local(model) or _download(str(model), ["config.json"], None)
 
 
-def resolve_tokenizer(model: str | Path) -> Path:
-    folder = _local(model) or _download(str(model), _SMALL_FILES)
+def resolve_tokenizer(model: str | Path, cache: str | None = None) -> Path:
+    folder = _local(model) or _download(str(model), _SMALL_FILES, cache)
     if not (folder / "tokenizer.json").exists():
         raise InputError(f"tokenizer: {model} has no tokenizer.json")
     return folder
 
 
-def resolve_adapter(adapter: str | Path) -> Path:
+def resolve_adapter(adapter: str | Path, cache: str | None = None) -> Path:
     files = ["adapter_config.json", "adapter_model.safetensors"]
     if folder := _local(adapter):
         return folder
-    folder = _download(str(adapter), files)
+    folder = _download(str(adapter), files, cache)
     if not (folder / files[1]).exists():
         raise InputError(f"{adapter} has no {files[1]}; .bin files are not read")
     return folder
@@ -84,7 +84,7 @@ def _local(name: str | Path) -> Path | None:
     return None
 
 
-def _download(name: str, files: list[str]) -> Path:
+def _download(name: str, files: list[str], cache: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow to import, and often not needed
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -96,7 +96,7 @@ def _download(name: str, files: list[str]) -> Path:
     repo, _, revision = name.partition("@")
     try:
         folder = snapshot_download(
-            repo, revision=revision or None, allow_patterns=files, tqdm_class=QuietWhenCached
+            repo, revision=revision or None, allow_patterns=files, cache_dir=cache, tqdm_class=QuietWhenCached
         )
         return Path(folder)
     except errors.GatedRepoError:

@@ -60,11 +60,12 @@ class Model(Preparer):
         adapters = options.pop("adapters", {})
         if not isinstance(adapters, Mapping):
             raise InputError("adapters must map names to folders or hub ids")
-        self.folder = resolve_model(model, options.pop("revision", None))
+        self._downloads = options.pop("download_dir", None)
+        self.folder = resolve_model(model, options.pop("revision", None), self._downloads)
         has_defaults = options.pop("generation_config", "auto") == "auto"
         tokenizer = options.pop("tokenizer", str(model))
         super().__init__(
-            self.folder if tokenizer == str(model) else resolve_tokenizer(tokenizer),
+            self.folder if tokenizer == str(model) else resolve_tokenizer(tokenizer, self._downloads),
             GenerationConfig.read(
                 self.folder if has_defaults else None, options.pop("override_generation_config", None)
             ),
@@ -87,7 +88,7 @@ class Model(Preparer):
         return not self._jobs
 
     def load_adapter(self, name: str, adapter: str | Path) -> None:
-        self.engine.load_adapter(name, str(resolve_adapter(adapter)))
+        self.engine.load_adapter(name, str(resolve_adapter(adapter, self._downloads)))
 
     def start(self, request: Request, listener: Callable[[Delta | Exception], None]) -> Job:
         job = Job(RequestOutput(request.prompt_token_ids, prompt=request.prompt), listener, request)

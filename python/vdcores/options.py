@@ -37,12 +37,13 @@ class Options(TypedDict, total=False):
     max_loras: Integer
     max_lora_rank: Integer
     revision: Text
+    download_dir: _Location
     tokenizer: _Location
     chat_template: _Location
     default_chat_template_kwargs: _Settings
     generation_config: Literal["auto", "vllm"]
     override_generation_config: _Settings
-    seed: Annotated[int, integer(-(2**63), 2**64)]
+    seed: Annotated[int, integer(1 - 2**64, 2**64 - 1)]
     schedule: _Location
     device_timeout_s: Number
     poison_buffers: Flag

@@ -194,14 +194,11 @@ class _Probe:
     def _fewest(
         self, needed: list[Rewording], shown: set[str] | None
     ) -> tuple[list[Rewording], set[str] | None]:
-        """Goes on until none can go, since one rewording may be needed only because of another."""
-        before: list[Rewording] = []
-        while needed != before:
-            before = needed
-            for rewording in reversed(before):
-                fewer = [other for other in needed if other is not rewording]
-                if fewer and self._is_whole(marks := self._marks(fewer)):
-                    needed, shown = fewer, marks
+        """Drops the most drastic that can go, and starts again, since one may depend on another."""
+        for rewording in reversed(needed):
+            fewer = [other for other in needed if other is not rewording]
+            if fewer and self._is_whole(marks := self._marks(fewer)):
+                return self._fewest(fewer, marks)
         return needed, shown
 
     def _is_whole(self, marks: set[str] | None) -> bool:

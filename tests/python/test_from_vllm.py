@@ -2,11 +2,14 @@
 
 import copy
 import json
+import re
 from argparse import ArgumentParser
+from enum import Enum
 
 import numpy as np
 import pytest
 import torch
+from pydantic import BaseModel, Field
 
 from checkpoints import Reference, make_tokenizer, random_tokens
 from comparisons import log_softmax
@@ -16,6 +19,7 @@ from vdcores import (
     LLMEngine,
     LoRARequest,
     SamplingParams,
+    StructuredOutputsParams,
     TokensPrompt,
 )
 
@@ -108,6 +112,28 @@ def test_several_adapters(llm, tiny_model, tiny_adapter):
     base, first, second = (finished[number].outputs[0].text for number in "012")
     assert base != first == second
     assert llm.generate(PROMPTS[0], params, lora_request=adapters[1])[0].outputs[0].text == first
+
+
+class Size(str, Enum):  # noqa: UP042 (as such programs write it)
+    small = "small"
+    large = "large"
+
+
+class Town(BaseModel):
+    name: str = Field(max_length=5)
+    size: Size
+
+
+def test_structured_outputs(llm):
+    def answer(stop=None, **constraint):
+        params = SamplingParams(structured_outputs=StructuredOutputsParams(**constraint), stop=stop)
+        return llm.generate(prompts=PROMPTS[0], sampling_params=params)[0].outputs[0].text
+
+    assert answer(choice=["Sunny", "Wet"]) in ("Sunny", "Wet")
+    assert re.fullmatch(r"[a-z]{1,6}@[a-z]{1,6}\.com", answer(["\n"], regex=r"[a-z]{1,6}@[a-z]{1,6}\.com\n"))
+    assert Town.model_validate_json(answer(json=Town.model_json_schema())).size in Size
+    grammar = 'root ::= "go " way\nway ::= "north" | "south"'
+    assert answer(grammar=grammar) in ("go north", "go south")
 
 
 def test_scoring_a_prompt_agrees_with_transformers_with_a_cached_prefix_too(llm, tiny_model):

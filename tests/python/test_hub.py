@@ -17,15 +17,16 @@ def hub(monkeypatch, tmp_path):
     """Maps a repository and a revision to its folder, or to the error of asking for it."""
     repositories = {}
 
-    def snapshot_download(repo, revision, allow_patterns, **_):
+    def snapshot_download(repo, revision, allow_patterns, cache_dir, **_):
         source = repositories[repo, revision]
         if isinstance(source, Exception):
             raise source
-        snapshot = tmp_path / "cache" / repo / (revision or "main")
+        snapshot = tmp_path / (cache_dir or "cache") / repo / (revision or "main")
         snapshot.mkdir(parents=True, exist_ok=True)
-        for name in allow_patterns:
-            if (source / name).exists() and not (snapshot / name).exists():
-                shutil.copy(source / name, snapshot)
+        for file in (file for pattern in allow_patterns for file in source.glob(pattern)):
+            (copy := snapshot / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            if not copy.exists():
+                shutil.copy(file, copy)
         return str(snapshot)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
@@ -62,6 +63,17 @@ def test_an_adapter_by_hub_id_computes_what_its_folder_does(hub, tiny_model, tin
     results = [llm.generate("one two three", greedy, adapter=name)[0] for name in (None, "hub", "folder")]
     base, by_id, by_folder = (result.outputs[0].token_ids for result in results)
     assert by_id == by_folder != base
+
+
+def test_a_revision_a_folder_for_downloads_and_another_tokenizer(hub, tiny_model, tmp_path):
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    folder_of(other / "additional_chat_templates", {"default.jinja": "{{ messages[0].content }}!"})
+    hub["owner/base", "v1"], hub["owner/other", None] = tiny_model, other
+    llm = LLM(
+        "owner/base", device="cpu", revision="v1", tokenizer="owner/other", download_dir=tmp_path / "own"
+    )
+    assert llm.chat([{"role": "user", "content": "a"}], SamplingParams(max_tokens=1))[0].prompt == "a!"
+    assert [file.parent.name for file in (tmp_path / "own").rglob("*.safetensors")] == ["v1"]
 
 
 def test_only_the_weights_that_the_index_names_are_fetched(hub, tmp_path):

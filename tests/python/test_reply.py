@@ -43,6 +43,9 @@ XML_VALUES = {"code": 12, "days": "1.10", "fast": True, "note": None, "text": ' 
 XML_PLAN = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in XML_VALUES.items())
 GEMMA_PLAN = f'code:{Q}12{Q},days:1.10,fast:true,note:null,text:{Q} a "b"\n{Q},to:[{{x:1}}]'
 REPLIES = [
+    (QWEN, "<think>Hm.</think>\n\n    return 1\n", Reply("    return 1\n", "Hm.")),
+    (QWEN, f"One.\n\n{TAGGED}\n{TAGGED}\n; two.", Reply("One.\n\n; two.", "", [OSLO, OSLO])),
+    (HARMONY, ANALYSIS.replace("analysis", "commentary") + FINAL + "Yes.", Reply("Hm.\nYes.")),
     (QWEN, TAGGED_NOW.replace("{}", DIGITS), Reply("", "", [ToolCall("now", DIGITS)])),
     (QWEN, '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}', Reply("", "", [OSLO])),
     (QWEN, TAGGED.replace("Oslo", "a\nb"), Reply("", "", [ToolCall("weather", '{"city": "a\\nb"}')])),

@@ -20,7 +20,7 @@ def run(flags: Namespace) -> int:
     given = model_options(flags)
     options = {name: given[name] for name in _DECIDING if name in given}
     options.setdefault("enable_lora", bool(given["adapters"]))
-    model = str(resolve_model(flags.model))
+    model = str(resolve_model(flags.model, flags.revision, flags.download_dir))
     with compile_progress() as on_compile:
         kernels = _core.fill_kernel_cache(model, flags.machine, on_compile=on_compile, **options)
     print("registers  spills  stack  handlers")

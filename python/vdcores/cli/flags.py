@@ -64,6 +64,7 @@ _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "max_loras": (positive, "N", "adapters on the device at once"),
     "max_lora_rank": (positive, "N", "the highest rank of an adapter"),
     "revision": (str, "R", "the branch, tag or commit of a hub id"),
+    "download_dir": (str, "DIR", "where the hub's files are kept"),
     "tokenizer": (str, "DIR", "another folder or hub id for the tokenizer and its template"),
     "generation_config": (str, "auto|vllm", "vllm leaves out the checkpoint's sampling defaults"),
     "override_generation_config": (_json, "JSON", "changes settings of generation_config.json"),

@@ -34,18 +34,20 @@ class ToolFormat:
     def read_reply(self, reader: Reader, expected: "ReplyFormat") -> Step[None]:
         opened = expected.may_think and (yield from reader.accept(self.think_open))
         if opened or expected.starts_thinking:
-            yield from reader.skip("" if expected.continues else " \n")
+            if not expected.continues:
+                yield from reader.skip_line_ends()
             if not (yield from reader.prose("reasoning", (self.think_close,))):
                 return
             reader.drop_space()
             reader.take(len(self.think_close))
-            yield from reader.skip(" \n")
+            yield from reader.skip_line_ends()
         openers = self.openers if reader.functions else ()
         if expected.constrained and not (yield from reader.peek(*openers)):
             openers = ()  # an answer in JSON may hold anything
         while (yield from reader.prose("content", openers)):
             if (yield from reader.calls(self.read_calls(reader))):
-                yield from reader.skip(" \n;")
+                yield from reader.skip(self.separator.strip())
+                yield from reader.skip_line_ends()
             elif expected.constrained:
                 openers = ()
 

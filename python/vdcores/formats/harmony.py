@@ -32,7 +32,7 @@ class Harmony(ToolFormat):
             recipient = _RECIPIENT.search(header)
             if recipient and recipient[1] in reader.functions:
                 yield from reader.calls(_read_arguments(reader, recipient[1]))
-                yield from reader.skip(" \n")
+                yield from reader.skip_line_ends()
             thinks = "<|channel|>analysis" in header
             end = yield from reader.prose("reasoning" if thinks else "content", ("<|end|>", "<|start|>"))
             reader.drop_space()

@@ -49,6 +49,7 @@ class Reader:
         self._read: list[str] = []
         self._reply, self._pieces = Reply(), list[Piece]()
         self._space: list[str] = []  # white space, which is dropped if a tag follows
+        self._has_content, self._gap = False, ""  # what goes between content and more of it
         self._call_text: list[str] | None = None  # as written, in case it proves not to be a call
         self._name: str | None = None
         self._arguments: list[str] = []
@@ -136,7 +137,15 @@ class Reader:
         return found
 
     def drop_space(self) -> None:
+        """Before a tag. It comes back between the words on the two sides, if there are any."""
+        if self._has_content:
+            self._gap = self._gap or "".join(self._space) or "\n"
         self._space = []
+
+    def skip_line_ends(self) -> Step[None]:
+        """After a tag. The next line keeps its indentation."""
+        yield from self.skip(" ")
+        yield from self.skip("\n")
 
     def calls(self, read: Step[None]) -> Step[bool]:
         """Runs a step that reads calls. What proves not to be a call is content, and gives False."""
@@ -149,8 +158,8 @@ class Reader:
             if self._name is None:
                 self._say("content", text)
             else:  # the pieces have carried it as a call already
-                self._reply.content += "".join(self._space) + text
-                self.drop_space()
+                self._reply.content += self._gap + "".join(self._space) + text
+                self._gap, self._space = "", []
             return False
         finally:
             self._call_text = None
@@ -178,8 +187,10 @@ class Reader:
         return len(_SPACE.findall(self.text[:64])[0])
 
     def _say(self, kind: Literal["reasoning", "content"], text: str) -> None:
-        text = "".join(self._space) + text
-        self.drop_space()
+        gap = ""
+        if kind == "content" and text:
+            gap, self._gap, self._has_content = self._gap, "", True
+        text, self._space = gap + "".join(self._space) + text, []
         setattr(self._reply, kind, getattr(self._reply, kind) + text)
         self._add(Piece(kind, text))
 
