@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -32,7 +33,7 @@ def _either(words: str, kinds: Mapping[type, Any]) -> Any:
 
     def check(value: object) -> object:
         if type(value) not in adapters:
-            raise ValueError(f"must be {words}, not {value!r:.40}")
+            raise ValueError(f"must be {words}, not {reprlib.repr(value):.40}")
         return adapters[type(value)].validate_python(value)
 
     return checked_as(Annotated[Any, PlainValidator(check)])

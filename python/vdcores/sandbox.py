@@ -5,15 +5,17 @@ one expression, such as 9 ** 9 ** 9, or one keyword, such as a large `multipleOf
 """
 
 import json
-import queue
 import re
 import resource
+import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -39,10 +41,11 @@ class LimitError(RenderError):
     """The job went beyond a limit."""
 
 
-# Each is None until it is needed. A worker ends when its input closes, so none outlives this process.
-_idle: queue.LifoQueue[subprocess.Popen[bytes] | None] = queue.LifoQueue()
-for _ in range(_WORKERS):
-    _idle.put(None)
+# Set by a caller that may lose interest. A long job is then ended, with a LimitError.
+abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+# A worker starts when it is needed. It ends when its input closes, so none outlives this process.
+_idle: list[subprocess.Popen[bytes]] = []
+_places = threading.Semaphore(_WORKERS)
 
 
 def render(source: str, context: Mapping[str, Any]) -> str:
@@ -56,30 +59,49 @@ def run(job: str, seconds: float, *arguments: object) -> tuple[str, float]:
         request = json.dumps([job, seconds, arguments]).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise RenderError(f"it takes only JSON values: {error}") from None
-    worker, reply = _idle.get(), b""
-    try:
-        if worker is None or worker.poll() is not None:
-            pipe = subprocess.PIPE  # and a session of its own keeps a terminal's Ctrl-C from it
-            command = [sys.executable, "-P", __file__]
-            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-        assert worker.stdin and worker.stdout
-        with suppress(BrokenPipeError):
-            worker.stdin.write(request + b"\n")
-            worker.stdin.flush()
-        reply = worker.stdout.readline()
-    finally:
-        if worker and not reply.endswith(b"\n"):
-            worker.kill()
-            worker.communicate()
-        _idle.put(worker)
-    if worker.returncode == -signal.SIGPROF:
-        raise LimitError(f"it ran for more than {seconds:g} seconds")
-    if worker.returncode is not None:
+    with _places:
+        if (event := abandoned.get()) and event.is_set():
+            raise LimitError("it was abandoned")
+        worker, reply = _take_worker(), b""
+        try:
+            reply = _ask(worker, request)
+        finally:
+            if reply.endswith(b"\n"):
+                _idle.append(worker)
+            else:
+                worker.kill()
+                worker.communicate()
+    if not reply.endswith(b"\n"):
+        if worker.returncode == -signal.SIGPROF:
+            raise LimitError(f"it ran for more than {seconds:g} seconds")
         raise LimitError(f"its process ended with status {worker.returncode}")
     succeeded, text, spent = json.loads(reply)
     if not succeeded:
         raise RenderError(text)
     return str(text), spent
+
+
+def _take_worker() -> subprocess.Popen[bytes]:
+    with suppress(IndexError):
+        while (worker := _idle.pop()).poll() is not None:
+            worker.communicate()
+        return worker
+    pipe = subprocess.PIPE  # and a session of its own keeps a terminal's Ctrl-C from it
+    return subprocess.Popen([sys.executable, "-P", __file__], stdin=pipe, stdout=pipe, start_new_session=True)
+
+
+def _ask(worker: subprocess.Popen[bytes], request: bytes) -> bytes:
+    assert worker.stdin and worker.stdout
+    with suppress(BrokenPipeError):
+        worker.stdin.write(request + b"\n")
+        worker.stdin.flush()
+    if event := abandoned.get():
+        output = select.poll()
+        output.register(worker.stdout, select.POLLIN)
+        while not output.poll(50):
+            if event.is_set():
+                return b""
+    return worker.stdout.readline()
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -1,10 +1,12 @@
 """What every route does around its handler: the key, the body, the client's leaving, and errors."""
 
 import asyncio
+import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -13,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vdcores import sandbox
 from vdcores._core import DeviceError, InputError
 from vdcores.protocol import Object
 from vdcores.server.access import Access
@@ -26,14 +29,19 @@ T = TypeVar("T")
 class Lanes:
     """Threads for work that grows with a request. What may be slow never keeps the rest waiting.
 
-    Work that has not begun is dropped when its client leaves. More threads would starve the event loop.
+    When a client leaves, its work is dropped or its sandboxed job ended. More threads would starve the event loop.
     """
 
     def __init__(self) -> None:
         self._pools = {slow: ThreadPoolExecutor(4) for slow in (False, True)}
 
     async def run(self, slow: bool, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._pools[slow], work)
+        context, abandoned = copy_context(), threading.Event()
+        context.run(sandbox.abandoned.set, abandoned)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._pools[slow], context.run, work)
+        finally:
+            abandoned.set()
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """JSON made piece by piece, since one call of the encoder on a large reply would hold up every thread."""
 
 import json
+import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,6 +10,7 @@ from vdcores.model import Model
 from vdcores.outputs import Top
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
+_STAND_IN = secrets.token_hex(16)  # no client can write it
 
 
 @dataclass
@@ -27,33 +29,22 @@ class RawList:
 
 def fragments(value: object) -> Iterator[str]:
     """Escapes all but ASCII, so that half a surrogate pair in a client's text can be echoed."""
-    if isinstance(value, Raw):
-        yield value.text
-    elif isinstance(value, RawList):
-        yield "["
-        for at in range(0, len(value.entries), 256):
-            yield (", " if at else "") + ", ".join(value.entries[at : at + 256])
-        yield "]"
-    else:
-        try:
-            yield json.dumps(value)
-        except TypeError:  # something inside is raw
-            yield from _members(value)
+    raws: list[Raw | RawList] = []
 
+    def stand_in(raw: Raw | RawList) -> str:
+        raws.append(raw)
+        return _STAND_IN
 
-def _members(value: object) -> Iterator[str]:
-    if isinstance(value, dict):
-        for at, (key, member) in enumerate(value.items()):
-            yield f'{", " if at else "{"}"{key}": '
-            yield from fragments(member)
-        yield "}"
-    elif isinstance(value, list):
-        for at, entry in enumerate(value):
-            yield ", " if at else "["
-            yield from fragments(entry)
-        yield "]"
-    else:
-        raise TypeError(f"{type(value).__name__} has no form in JSON")
+    first, *others = json.dumps(value, default=stand_in).split(f'"{_STAND_IN}"')
+    yield first
+    for raw, following in zip(raws, others, strict=True):
+        if isinstance(raw, Raw):
+            yield raw.text + following
+        else:
+            yield "["
+            for at in range(0, len(raw.entries), 256):
+                yield (", " if at else "") + ", ".join(raw.entries[at : at + 256])
+            yield "]" + following
 
 
 def number(logprob: float) -> str:
