@@ -1,5 +1,6 @@
 """Checks values against type annotations, with messages that start with the value's name."""
 
+import reprlib
 from collections.abc import Mapping, Sized
 from dataclasses import fields
 from functools import cache
@@ -58,9 +59,8 @@ def validate(kind: Any, value: object, name: str = "") -> Any:
             problem = "is not supported"
         case cause:
             requirement = _REQUIREMENTS.get(cause, "").format(**context)
-            problem = (
-                f"must {requirement or first['msg'].partition(' should ')[2]}, not {first['input']!r:.40}"
-            )
+            requirement = requirement or first["msg"].partition(" should ")[2]
+            problem = f"must {requirement}, not {reprlib.repr(first['input']):.40}"
     error = FieldError(f"{path} {problem}")
     error.param = path
     raise error

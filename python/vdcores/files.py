@@ -43,7 +43,8 @@ def parse_object(
 ) -> dict[str, Any]:
     """A JSON object, less its null members: null means absent."""
     # The parser holds the GIL throughout, unless it has Python code to call.
-    hooks: Any = {"parse_int": lambda n: int(n), "object_hook": lambda o: o} if len(text) > LONG_JSON else {}
+    yielding = {"parse_int": lambda n: int(n), "parse_float": lambda n: float(n), "object_hook": lambda o: o}
+    hooks: Any = yielding if len(text) > LONG_JSON else {}
     try:
         value = json.loads(text, parse_constant=None if allow_nan else _refuse_constant, **hooks)
     except (ValueError, RecursionError) as error:

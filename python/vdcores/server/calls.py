@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Lanes:
     """Threads for work that grows with a request. What may be slow never keeps the rest waiting.
 
-    When a client leaves, its work is dropped or its sandboxed job ended. More threads would starve the event loop.
+    More threads would starve the event loop. Work is dropped or ended when its client leaves.
     """
 
     def __init__(self) -> None:
