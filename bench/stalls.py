@@ -180,7 +180,7 @@ def main() -> int:
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--tokens", type=int, default=500, help="of each of 128 choices (%(default)s)")
     flags, server_flags = parser.parse_known_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3500, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     waits = []
     with serve(server_flags, flags.tokens) as server:
         print(f"{'load':22} {'/health':>9} {'one token':>10}  the load itself")

@@ -137,7 +137,7 @@ def _listen(flags: Namespace) -> socket.socket:
     host, port = _HOST if flags.host is None else flags.host, _PORT if flags.port is None else flags.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=4096)
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on --host {host} --port {port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token leaves at once

@@ -10,10 +10,14 @@ MAX_WAITING = 4096
 _BYTES_A_SECOND = 1 << 14  # a request that comes at this rate has all the time it needs
 
 
-def connection_type(timeout: float) -> type[H11Protocol]:
-    # Some files must be left for connections that are being answered.
+def most_waiting() -> int:
+    """Of silent connections, and of slow ones. Files must be left for those that are being answered."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    most = MAX_WAITING if files == resource.RLIM_INFINITY else min(MAX_WAITING, files // 2)
+    return MAX_WAITING if files == resource.RLIM_INFINITY else min(MAX_WAITING, files // 3)
+
+
+def connection_type(timeout: float) -> type[H11Protocol]:
+    most = most_waiting()
     waiting: dict[Any, asyncio.TimerHandle] = {}  # for their clients; the longest wait is first
 
     class Connection(H11Protocol):
