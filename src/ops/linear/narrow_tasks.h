@@ -15,8 +15,9 @@ inline Range in_narrow_chunks(const Range& weights) {
   return weights.in_groups(kWeightGroup).in_chunks(kWeightGroup, gpu::kNarrowChunkCols);
 }
 
-/// Every core gets an equal run of tiles, and takes a few at a time along all of k. Calls
-/// `add(weight_rows, all_of_x)` for each task.
+/// Every core gets an equal run of tiles, and takes a few at a time along all of k. A task costs about 2 us
+/// however little it does, so there are as few as the tiles allow; starting on the early half of x in a task
+/// of its own gained nothing. Calls `add(weight_rows, all_of_x)` for each task.
 template <int Rows, class Add>
 void each_narrow_task(TaskList& tasks, int weight_rows, Value x, Add add) {
   constexpr int kMostPlainTiles = 32;  // in a task without tensor cores, which norms x anew

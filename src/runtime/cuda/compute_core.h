@@ -57,6 +57,8 @@ class Core {
   }
   /// The same by a shuffle of all lanes, which shows the compiler that they agree. Around a warp-wide
   /// instruction, branch on this: after a branch on `warp()` it guards what follows against divergence.
+  /// That costs 1 to 4%, and shows in `cuobjdump -sass` as about 100 `BRA.DIV` in a narrow kernel instead
+  /// of 10.
   VD_DEVICE static int uniform_warp() {
     constexpr uint32_t kBound = 16;  // which the compiler would forget
     static_assert(kThreads <= kBound * ptx::kWarpSize);
