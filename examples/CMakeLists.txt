@@ -11,3 +11,4 @@ add_executable(placed_by_hand placed_by_hand.cpp)
 target_link_libraries(placed_by_hand PRIVATE vdcores::experimental)
 
 add_subdirectory(own_operator)
+add_subdirectory(own_family)

@@ -59,6 +59,7 @@ def main() -> int:
     results += [
         report("llama in Python", whole("examples/llama.py"), 59),
         report("olmo2 in Python", whole("examples/olmo2.py"), 59),
+        report("granite in C++", whole("examples/own_family/granite.cpp"), 59),
         report("own operator", whole("examples/own_operator/my_norm.h") | plugin, 60),
         is_in_one_place("Softmax", "src/ops/softmax.h"),
         is_in_one_place("LayerNorm", "src/ops/layer_norm.h"),

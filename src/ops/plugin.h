@@ -11,6 +11,7 @@
 
 #include "ops/attention/attention.h"
 #include "runtime/handlers.h"
+#include "vdcores/family.h"
 #include "vdcores/plugin.h"
 
 namespace vdcores {
@@ -35,10 +36,16 @@ struct Plugin {
   decltype(&vdcores::linear) linear = &vdcores::linear;
   decltype(&vdcores::attention) attention = &vdcores::attention;
   bool changes_models = false;
+
+  std::vector<graph::Family> families;
 };
 
 /// One with nothing of its own while none is loaded.
 const Plugin& plugin();
+
+/// A plugin has its own copy of the library, with which its families build their graphs. This tells that
+/// copy.
+void adopt_plugin(const Plugin& itself);
 
 }  // namespace vdcores
 

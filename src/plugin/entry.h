@@ -30,9 +30,10 @@ void add_to(Plugin& plugin) {
 
 /// `headers` define the operators, and join the compilation of every GPU kernel that calls one.
 template <class... Operators>
-Plugin make_plugin(std::vector<SourceFile> headers) {
+Plugin make_plugin(std::vector<SourceFile> headers, std::vector<graph::Family> families) {
   Plugin plugin{instantiate(TypeList<Operators...>{}, std::move(headers))};
   (add_to<Operators>(plugin), ...);
+  plugin.families = std::move(families);
   return plugin;
 }
 

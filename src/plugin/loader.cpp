@@ -41,6 +41,8 @@ const Plugin* open(const std::string& path) {
 
 }  // namespace
 
+void adopt_plugin(const Plugin& itself) { loaded().plugin = &itself; }
+
 void load_plugin(const std::string& path) {
   const std::scoped_lock lock(loaded().mutex);
   const Plugin* found = open(path);

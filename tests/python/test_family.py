@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 import torch
@@ -92,30 +93,23 @@ assert programs() == built_in
     subprocess.run([sys.executable, "-c", script, EXAMPLES / "llama.py"], check=True)
 
 
-def test_granite_scales_its_scores_residuals_and_logits(device, tmp_path):
-    @family.register("granite")
-    def granite(root, c, tokens):
-        x = root["model.embed_tokens"].embed(tokens, c.vocab, c.hidden) * c.number("embedding_multiplier")
-        for m in (root["model.layers"][index] for index in range(c.layers)):
-            normed, attn = m["input_layernorm"].rms_norm(x, c.eps), m["self_attn"]
-            widths = {"q": c.heads, "k": c.kv_heads, "v": c.kv_heads}
-            q, k, v = (
-                attn[f"{name}_proj"].linear(normed, heads * c.head_dim) for name, heads in widths.items()
-            )
-            scale = c.number("attention_multiplier")
-            mixed = attn.attend(
-                family.rope(q, c), family.rope(k, c), v, head_dim=c.head_dim, score_scale=scale
-            )
-            x = x + attn["o_proj"].linear(mixed, c.hidden) * c.number("residual_multiplier")
-            inner = family.gated_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps))
-            x = x + inner * c.number("residual_multiplier")
-        return family.language_head(root, c, root["model.norm"].rms_norm(x, c.eps)) / c.number(
-            "logits_scaling"
-        )
-
-    scales = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+def test_a_family_in_a_plugin_matches_transformers(device, tmp_path):
+    scales = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
     write_checkpoint(tmp_path, "granite", logits_scaling=2.0, tie_word_embeddings=True, **scales)
-    check_every_step_shape(load(tmp_path, device), Reference(tmp_path, random_sequences(tmp_path), device))
+    reference = Reference(tmp_path, [random_tokens(length, length) for length in (40, 9)], device)
+    # A process keeps its plugin.
+    script = f"""
+import numpy, vdcores._core
+engine = vdcores._core.Engine({str(tmp_path)!r}, device={device!r}, kv_cache_tokens=256)
+for rows in (1, 17):
+    numpy.savez(f"{tmp_path}/{{rows}}.npz", *engine.logits({reference.sequences}, rows))
+"""
+    plugin = EXAMPLES.parent / "build" / "examples" / "own_family" / "granite.so"
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | {"VDCORES_PLUGIN": str(plugin)}
+    )
+    for rows in (1, 17):
+        reference.check(list(np.load(tmp_path / f"{rows}.npz").values()))
 
 
 def test_a_block_of_state_follows_its_sequence(device, tmp_path):

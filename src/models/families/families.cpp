@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/require.h"
+#include "ops/plugin.h"
 
 namespace vdcores::graph {
 namespace {
@@ -42,8 +43,11 @@ void register_family(Family family) {
 }
 
 std::shared_ptr<const Family> family_of(const JsonValue& model_type) {
-  const std::scoped_lock lock(registry().mutex);
-  const auto& families = registry().families;
+  const std::vector<Family>& plugged_in = plugin().families;
+  std::unique_lock lock(registry().mutex);
+  auto families = registry().families;
+  lock.unlock();
+  for (const Family& family : plugged_in) families[family.model_type] = std::make_shared<Family>(family);
   if (const auto found = families.find(model_type ? model_type.string() : ""); found != families.end())
     return found->second;
   model_type.reject(fmt::format("the supported types are {}", fmt::join(std::views::keys(families), ", ")));
