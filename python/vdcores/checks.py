@@ -47,8 +47,10 @@ def validate(kind: Any, value: object, name: str = "") -> Any:
         return _adapter(kind).validate_python(value)
     except ValidationError as errors:
         first = errors.errors(include_url=False)[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in first["loc"])
-    path = (name + "".join(steps)).removeprefix(".").replace(".[key]", "'s key")
+    is_key = first["loc"][-1:] == ("[key]",)
+    place = first["loc"][:-2] if is_key else first["loc"]
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in place)
+    path = (name + "".join(steps)).removeprefix(".")
     context = first.get("ctx", {})
     match first["type"]:
         case "value_error":
@@ -61,7 +63,7 @@ def validate(kind: Any, value: object, name: str = "") -> Any:
             requirement = _REQUIREMENTS.get(cause, "").format(**context)
             requirement = requirement or first["msg"].partition(" should ")[2]
             problem = f"must {requirement}, not {reprlib.repr(first['input']):.40}"
-    error = FieldError(f"{path} {problem}")
+    error = FieldError(f"{path} has a key that {problem}" if is_key else f"{path} {problem}")
     error.param = path
     raise error
 

@@ -22,12 +22,18 @@ def is_list_of(values: object, *kinds: type) -> bool:
     return isinstance(values, list | tuple) and any(isinstance(value, kinds) for value in values[:1])
 
 
+def _as_list(value: object) -> object:
+    if not isinstance(value, str | list | tuple):
+        raise ValueError(f"must be a string or a list of strings, not {type(value).__name__}")
+    return [value] if isinstance(value, str) else value
+
+
 def _phrases(limit: int) -> Any:
     """A string or a list of them. An empty one asks for nothing."""
     return checked_as(
         Annotated[
             list[Annotated[str, Field(strict=True, max_length=MAX_STOP_LENGTH)]],
-            BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+            BeforeValidator(_as_list),
             AfterValidator(lambda phrases: [phrase for phrase in phrases if phrase]),
             at_most(limit),
         ]

@@ -277,6 +277,15 @@ def test_control_characters_from_a_file_are_spelled_out(run, folder):
     assert (status, "title" in error, error.strip().isprintable()) == (2, True, True)
 
 
+def test_the_model_may_follow_the_flags(tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi"))
+    assert main(["chat", "--device", "cpu", *SHORT, str(tiny_model)]) == 0
+    for words, cause in [([], "give a model"), ([str(tiny_model), "--colour", "red"], "--colour")]:
+        with pytest.raises(SystemExit, match="2"):
+            main(["chat", *words])
+        assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_vllms_flags_are_taken_or_refused_by_name(tiny_model, tiny_adapter, capsys):
     line = f"""generate {tiny_model} a --device cpu --max_model_len 1k -tp 1 --dtype bfloat16 --enforce-eager
         --trust-remote-code --swap-space 0 --enable-lora --lora-modules a={tiny_adapter} b={tiny_adapter}

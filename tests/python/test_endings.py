@@ -8,6 +8,7 @@ import pytest
 
 from checkpoints import edit_json, make_tokenizer
 from vdcores import LLM, InputError, Reply, SamplingParams, ToolCall
+from vdcores.formats import format_of
 from vdcores.generation_config import GenerationConfig
 
 USER = [{"role": "user", "content": "Tell me a joke about the weather"}]
@@ -105,6 +106,26 @@ def test_a_tool_that_the_prompt_does_not_show_is_called_only_by_force(llm):
     params = SamplingParams(json_schema={"const": "ha"}, logit_bias=bias)
     assert llm.chat(USER, params, **chat)[0].outputs[0].reply == Reply('"ha"')
     assert llm.chat(USER, params, tools=TOOLS, parallel_tool_calls=False)[0].outputs[0].reply.tool_calls
+
+
+@pytest.mark.parametrize(
+    "sign", ["<parameter=", "<|tool_call>", "<|channel|>", "[TOOL_CALLS][ARGS]", "[TOOL_CALLS]"]
+)
+def test_a_format_whose_tags_are_special_tokens(sign, edited):
+    form, template = format_of(sign), f"{{{{ tools | tojson }}}}{sign}{NO_TOOLS}"
+    llm = edited(
+        tokenizer_config={"chat_template": template, "extra_special_tokens": [*form.tags, *form.ends]}
+    )
+    added = llm._model.tokenizer.added
+    thinking = added.get(form.think_open.removesuffix("thought"), START)
+    params = SamplingParams(logit_bias={thinking: -100, added[form.tags[-1]]: 50})
+    parameters = {"properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    (result,) = llm.chat(USER, params, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert result.outputs[0].reply.tool_calls == [ToolCall("weather", '{"city": "Oslo"}')]
+    assert (result.outputs[0].reply.content, result.outputs[0].finish_reason) == ("", "stop")
+    for end in form.ends:
+        assert says(llm, added[end], prompt=USER, max_tokens=3).token_ids == [added[end]]
 
 
 def test_a_reply_ends_at_the_tokenizers_end_token(edited):

@@ -290,6 +290,25 @@ def test_any_forced_call_fits_its_schema_with_no_other_or_repeated_key(form, tok
     assert keys == {*PLAN["properties"], "x"}
 
 
+X, Y = ({"properties": {key: {"const": 1}}, "required": [key]} for key in "xy")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({}, "{}", '{"x": 1}'),
+        (X | {"additionalProperties": True}, '{"x": 1}', '{"x": 1, "y": 1}'),
+        ({"allOf": [{"$ref": "#/$defs/x"}], "$defs": {"x": X}}, '{"x": 1}', '{"x": 1, "y": 1}'),
+        ({"allOf": [X, Y]}, '{"x": 1, "y": 1}', '{"x": 1, "y": 1, "x": 1}'),
+        ({"properties": {"map": {"type": "object"}}}, '{"map": {"y": 1}}', '{"y": 1}'),
+    ],
+)
+def test_closing_a_forced_call_bars_nothing_that_is_declared(schema, good, bad, tokenizer, compiler):
+    grammar = compiler.compile(None, ToolChoice({"now": {"parameters": schema}}, True, True), ReplyFormat())
+    texts = (TAGGED_NOW.replace("{}", arguments) for arguments in (good, bad))
+    assert [accepts(grammar, tokenizer.encode(text, False)) for text in texts] == [True, False]
+
+
 @pytest.mark.parametrize("form", [QWEN, XML, GEMMA])
 def test_a_schema_is_enforced_or_refused(form, compiler):
     rich = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}

@@ -15,7 +15,12 @@ def dispatch(arguments: Sequence[str]) -> int:
     arguments = _respelled(arguments)
     if arguments[:1] == ["bench"]:  # vdcores-bench has its flags
         return bench.run(arguments[1:])
-    flags = make_parser().parse_args(arguments)
+    parser = make_parser()
+    flags, others = parser.parse_known_args(arguments)
+    if flags.model is None and len(others) == 1 and not others[0].startswith("-"):
+        flags.model = others.pop()
+    if others or flags.model is None:
+        parser.error(f"unrecognized arguments: {' '.join(others)}" if others else "give a model, or --model")
     load_named_families()
     status: int = _COMMANDS[flags.command].run(flags)
     return status
@@ -31,7 +36,7 @@ def make_parser() -> ArgumentParser:
         summary = (module.__doc__ or "").partition("\n")[0]
         subparser = subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         subparser.add_argument(
-            "--model", required=True, help="a Hugging Face folder or hub id; it may also be the first word"
+            "--model", help="a Hugging Face folder or hub id; it needs no flag if it is first"
         )
         if hasattr(module, "add_flags"):
             module.add_flags(subparser)

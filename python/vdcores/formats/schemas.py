@@ -71,11 +71,11 @@ def closed(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     result = dict(schema)
-    is_part = "allOf" in schema or ("properties" in schema and any(key in schema for key in _COMBINERS))
+    is_part = _has_parts(schema)
     for key in ("properties", "$defs", "definitions"):
         if isinstance(schema.get(key), dict) and (key == "properties" or not _extends(schema)):
             result[key] = {name: closed(member) for name, member in schema[key].items()}
-    for key in ("anyOf", "oneOf", "prefixItems"):
+    for key in ("allOf", "anyOf", "oneOf", "prefixItems"):
         if isinstance(schema.get(key), list) and not is_part:
             result[key] = [closed(member) for member in schema[key]]
     result |= {key: closed(schema[key]) for key in ("items", "additionalProperties") if key in schema}
@@ -85,11 +85,15 @@ def closed(schema: Any) -> Any:
     return result
 
 
+def _has_parts(schema: Schema) -> bool:
+    count = len(parts) if isinstance(parts := schema.get("allOf"), list) else 0
+    return count + sum(key in schema for key in ("properties", "anyOf", "oneOf", "$ref")) > 1
+
+
 def _extends(value: object) -> bool:
     """Whether some part adds properties to another, which may be a definition."""
     if isinstance(value, dict):
-        extends = "allOf" in value or ("$ref" in value and "properties" in value)
-        return extends or any(map(_extends, value.values()))
+        return _has_parts(value) or any(map(_extends, value.values()))
     return isinstance(value, list) and any(map(_extends, value))
 
 
