@@ -100,7 +100,8 @@ def test_replicas_harm_nothing_else_on_a_cluster(tiny_model, tmp_path, monkeypat
     def neighbour():
         return {"alive": True}
 
-    flags = ["--replicas", "1", "--ray-address", ray.init("local", include_dashboard=False)["gcs_address"]]
+    cluster = ray.init("local", include_dashboard=False)
+    flags = ["--replicas", "1", "--ray-address", cluster.address_info["gcs_address"]]
     try:
         ray_serve.start(http_options={"host": "127.0.0.1", "port": port})
         ray_serve.run(neighbour.bind(), name="vdcores", route_prefix="/neighbour")

@@ -5,9 +5,9 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from starlette.datastructures import Headers
@@ -46,14 +46,13 @@ class Lanes:
 
 @dataclass
 class Call:
-    """A request, as its handler sees it. `cleanup` lets go of the body."""
+    """A request, as its handler sees it."""
 
     request: Request
     send: Send
     owner: str  # stands for the API key
     body: Object = field(default_factory=dict)
     is_large: bool = False
-    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
 
     def note(self, **facts: object) -> None:
         """Adds to the request's line in the log."""
@@ -79,32 +78,20 @@ class Endpoint:
         if call.owner:
             call.note(key=call.owner)
         try:
-            async with call.cleanup:
-                if request.method != "POST":
-                    return await self._answer(call)
-                data = await call.cleanup.enter_async_context(self.bodies.read(request))
+            if request.method != "POST":
+                return await self._answer(call)
+            async with self.bodies.read(request) as data, while_connected(receive):
                 call.is_large = len(data) > SMALL_BODY
-                async with while_connected(receive):
-                    if call.is_large:
-                        call.body = await self.lanes.run(True, lambda: self.bodies.parse(data))
-                    else:
-                        call.body = self.bodies.parse(data)
-                    data.clear()
-                    await self._answer(call)
+                parse = partial(self.bodies.parse, data)
+                call.body = await self.lanes.run(True, parse) if call.is_large else parse()
+                data.clear()
+                await self._answer(call)
         except ClientDisconnect:
             call.note(client="left")
 
     async def _answer(self, call: Call) -> None:
         if (reply := await self.handler(call)) is not None:
             await send_json(call.send, reply)
-
-
-async def refuse(metrics: Metrics, scope: Scope, send: Send, error: Exception) -> None:
-    if not isinstance(error, HTTPException | InputError | DeviceError):
-        traceback.print_exception(error)
-    metrics.refusals.labels(status := status_of(error)).inc()
-    body = (anthropic_error if speaks_anthropic(scope) else openai_error)(error)
-    await send_json(send, body, status, (getattr(error, "headers", None) or {}).items())
 
 
 @dataclass
@@ -131,4 +118,8 @@ class Refusing:
         except Exception as error:
             if started:
                 raise
-            await refuse(self.metrics, scope, send, error)
+            if not isinstance(error, HTTPException | InputError | DeviceError):
+                traceback.print_exception(error)
+            self.metrics.refusals.labels(status := status_of(error)).inc()
+            body = (anthropic_error if speaks_anthropic(scope) else openai_error)(error)
+            await send_json(send, body, status, (getattr(error, "headers", None) or {}).items())

@@ -155,7 +155,7 @@ class CountRequest(Generate):
     def translate(self, owner: str) -> Conversation:
         if not self.messages:
             raise InputError("messages must be a list of at least one message")
-        turns = Turns()
+        turns = Turns(joins_users=True)
         system = texts_of(self.system, _TEXTS, "system")
         if system := [text for text in system if text and not text.startswith(_BILLING_BLOCK)]:
             turns.say("system", system)

@@ -43,22 +43,18 @@ def cluster(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _running_serve() -> dict[str, Any] | None:
-    client = _get_global_client(raise_if_no_controller_running=False)
-    return client.get_serve_details() if client else None
-
-
 def running_address() -> tuple[str, int, str] | None:
     """The host, port and root path of the cluster's Serve. One that runs already ignores ours."""
-    if not (details := _running_serve()):
+    if not (client := _get_global_client(raise_if_no_controller_running=False)):
         return None
+    details = client.get_serve_details()
     for name, application in details["applications"].items():
-        if application["route_prefix"] == "/":
+        if application.get("route_prefix") == "/":
             raise InputError(f"the cluster's Serve has an application at / already: {name}")
     if details.get("proxy_location") == "Disabled":
         raise InputError("the cluster's Serve was started without HTTP proxies")
-    http = details["http_options"]
-    return http["host"], http["port"], http["root_path"]
+    http = client.http_config
+    return str(http.host), http.port, http.root_path
 
 
 @contextmanager

@@ -29,7 +29,8 @@ def named_function(name: str) -> Object:
 class Turns:
     """An assistant's thinking, text and calls become one message, if they come in that order."""
 
-    def __init__(self) -> None:
+    def __init__(self, joins_users: bool = False) -> None:
+        self._joins_users = joins_users
         self.messages: list[Object] = []
 
     def say(self, role: str, texts: list[str]) -> None:
@@ -38,6 +39,8 @@ class Turns:
             self._assistant("content")["content"] = parts
         elif role in ("system", "developer") and [m["role"] for m in self.messages[:2]] == ["system"]:
             self.messages[0]["content"] += parts  # most templates take one system message
+        elif role == "user" and self._joins_users and [m["role"] for m in self.messages[-1:]] == ["user"]:
+            self.messages[-1]["content"] += parts
         else:
             self.messages.append({"role": "system" if role == "developer" else role, "content": parts})
 
