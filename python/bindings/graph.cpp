@@ -14,10 +14,10 @@
 
 #include <algorithm>
 
+#include "api/builder.h"
 #include "api/device.h"
 #include "base/dtype.h"
 #include "base/require.h"
-#include "graph/ir.h"
 #include "graph_tensors.h"
 
 namespace nb = nanobind;
@@ -226,6 +226,14 @@ Value sliced(Value x, nb::handle key) {
   return x;
 }
 
+/// Or `if x > 0`, `0 < x < 1` and `max(x, 0)` would each build something else without a word.
+bool is_true(const Value& value) {
+  const auto* op = Builder::node_of(value).as<ir::Map>();
+  if (op != nullptr && op->function >= Function::kEqual)
+    throw nb::type_error("a comparison has no elements before a run; choose with `where`");
+  return true;
+}
+
 void bind_value(nb::module_& module) {
   nb::class_<Value> value(module, "Value");
   value.def_prop_ro("shape", [](const Value& self) { return std::pair(self.rows(), self.cols()); })
@@ -234,6 +242,7 @@ void bind_value(nb::module_& module) {
           "__matmul__", [](const Value& a, const Value& b) { return matmul(a, b); }, nb::is_operator())
       .def_prop_ro("T", [](const Value& self) { return transpose(self); })
       .def("__getitem__", sliced)
+      .def("__bool__", is_true)
       .def("__neg__", [](const Value& self) { return self * -1.0F; });
   // Or NumPy would answer `value * array` with an operator for each element.
   value.attr("__array_ufunc__") = nb::none();

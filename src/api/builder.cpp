@@ -90,8 +90,8 @@ Value Builder::apply(std::string name, ir::Op op, const std::vector<Value>& oper
   if (follows_sequences(node)) {
     const int rows = sequence_rows(graph);
     require(rows == 0 || rows == node.layout.rows,
-            "{}: '{}' has {} rows, but the graph's other attention has {}", node.name, operands[0].name(),
-            node.layout.rows, rows);
+            "{}: '{}' has {} rows, but the graph's other attention or rope has {}", node.name,
+            operands[0].name(), node.layout.rows, rows);
   }
   return append(std::move(node));
 }

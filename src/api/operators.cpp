@@ -39,8 +39,16 @@ Value add(const std::string& name, const Op& op, const std::vector<Value>& opera
   return Builder::of(shown, operands, required).apply(name, op, operands, result);
 }
 
-/// Returns the size of a head.
-int check_cache(const std::string& op, const Value& cache, const AttentionOptions& options) {
+/// A weight of one row is taken for a bias or a gain, until a product reads it.
+Value as_matrix(const Value& weight) {
+  const auto* stored = weight ? Builder::node_of(weight).as<ir::Weight>() : nullptr;
+  if (stored == nullptr || stored->spec.cols > 0) return weight;
+  const WeightSpec spec{{{stored->spec.parts.front().name, 1}}, weight.cols()};
+  Builder& builder = Builder::of("linear", {weight}, 1);
+  return builder.append({builder.free_name(weight.name() + ".matrix"), ir::Weight{spec}, {}, spec.layout()});
+}
+
+void check_cache(const std::string& op, const Value& cache, const AttentionOptions& options) {
   require(form_of(cache) == Form::kPaged, "{}: '{}' is not a KV cache", op, cache.name());
   constexpr int kMostHeads = 1 << 16;
   require(options.kv_heads > 0 && options.heads <= kMostHeads && options.window >= 0,
@@ -63,12 +71,13 @@ int check_cache(const std::string& op, const Value& cache, const AttentionOption
   } catch (const InputError& error) {
     refuse("{}: with the cache '{}', {}", op, cache.name(), error.what());
   }
-  return shape.dim;
 }
 
 }  // namespace
 
-Value linear(const Value& x, const Value& weight, const LinearOptions& options, const std::string& name) {
+Value linear(const Value& x, const Value& weight_or_row, const LinearOptions& options,
+             const std::string& name) {
+  const Value weight = as_matrix(weight_or_row);
   const Form form = form_of(weight);
   if (weight && form != Form::kPacked && form != Form::kGated)
     refuse("{}: the weight '{}' is not packed; pack it, or use matmul", or_else(name, "linear"),

@@ -181,6 +181,8 @@ def test_values_slice_compare_and_follow_each_runs_rows(device):
     assert "x: rows x 8 = input(f32)" in graph.listing()
     with pytest.raises(InputError, match="cannot have a step"):
         x[:, ::2]
+    with pytest.raises(TypeError, match="choose with `where`"):
+        max(x, 0)
 
     program, batches = graph.compile(target), [torch.randn(count, 8, device=device) for count in (3, 12)]
     for given in batches:
@@ -200,6 +202,14 @@ def test_a_consumer_on_another_stream_waits_for_the_run():
         program.run(x=x, y=y)
     with torch.cuda.stream(torch.cuda.Stream()):
         assert torch.equal(torch.from_dlpack(y), 2 * x)
+
+
+def test_a_weight_of_one_row_is_a_gain_or_a_matrix():
+    graph, x, row = vg.Graph(), torch.ones(2, 16), torch.arange(16.0)
+    weight = graph.weight("w", row)
+    graph.output("y", vg.linear(graph.input("x", (2, 16)) * weight, weight))
+    y = graph.compile(vg.Device("cpu", 1))(x=x)["y"]
+    assert torch.equal(torch.from_dlpack(y), (row @ row).expand(2, 1))
 
 
 def test_a_stream_is_checked():
