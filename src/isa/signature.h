@@ -35,12 +35,16 @@ template <class Handler, class Core = AbstractCore>
 using PortsOf = typename Signature<decltype(&Handler::template run<Core>)>::Ports;
 
 #if VD_HOST
-/// The name by which programs call a handler, such as "linear<8>".
+/// The name by which programs call a handler, such as "linear<8>" or "linear<8,fp8>".
 template <class Handler>
 std::string handler_name() {
   std::string name = Handler::kName;
-  if constexpr (requires { Handler::kVariant; })
-    name.append("<").append(std::to_string(Handler::kVariant)).append(">");
+  if constexpr (requires { Handler::kVariant; }) {
+    name.append("<").append(std::to_string(Handler::kVariant));
+    if constexpr (requires { Handler::kDetail; })
+      if (*Handler::kDetail != '\0') name.append(",").append(Handler::kDetail);
+    name.append(">");
+  }
   return name;
 }
 #endif

@@ -4,6 +4,8 @@
 #include "isa/signature.h"
 #include "ops/attention/handlers.h"
 #include "ops/copy.h"
+#include "ops/formats/formats.h"
+#include "ops/formats/gather.h"
 #include "ops/greedy.h"
 #include "ops/layer_norm.h"
 #include "ops/linear/finish.h"
@@ -20,10 +22,20 @@
 
 namespace vdcores {
 
-using BuiltInHandlers = TypeList<
-    // Products
-    NarrowLinear<1>, NarrowLinear<2>, NarrowLinear<4>, NarrowLinear<8>, WideProduct<16>, WideProduct<32>,
-    WideProduct<64>, WideProduct<128>, WideProduct<256>, FinishProduct<bf16>, FinishProduct<float>,
+template <class... Format>
+using ProductsOf =
+    TypeList<NarrowLinear<1, Format>..., NarrowLinear<2, Format>..., NarrowLinear<4, Format>...,
+             NarrowLinear<8, Format>..., WideProduct<16, Format>..., WideProduct<32, Format>...,
+             WideProduct<64, Format>..., WideProduct<128, Format>..., WideProduct<256, Format>...>;
+
+template <class... Format>
+ProductsOf<Format...> products_in(TypeList<Format...>);
+template <class... A, class... B>
+TypeList<A..., B...> concatenate(TypeList<A...>, TypeList<B...>);
+
+using OtherHandlers = TypeList<
+    // Around products
+    FinishProduct<bf16>, FinishProduct<float>, GatherWeights<formats::Packed12>, GatherWeights<formats::Fp8>,
     // Attention
     DecodeAttention<64>, DecodeAttention<128>, DecodeAttention<kAnyHeads>, RotateAndAppend,
     CausalAttention<64>, CausalAttention<128>, CausalAttention<kAnyHeads>, MergeAttention,
@@ -36,5 +48,7 @@ using BuiltInHandlers = TypeList<
     // General operators
     GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, LayerNorm, RotateHeads,
     ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;
+
+using BuiltInHandlers = decltype(concatenate(products_in(formats::All{}), OtherHandlers{}));
 
 }  // namespace vdcores

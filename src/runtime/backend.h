@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <typeinfo>
 #include <vector>
 
 #include "runtime/frame.h"
@@ -81,6 +82,15 @@ class Backend {
   virtual void download(void* to, const std::byte* from, int64_t bytes) = 0;
   virtual void fill(std::byte* to, uint8_t value, int64_t bytes) = 0;
 
+  /// Calls `job(index)` on the device for each index below `count`, in any order. It is complete when it
+  /// returns, and does not wait for runs. `header` defines the job's type.
+  template <class Job>
+  void for_each(const char* header, const Job& job, int count) {
+    run_job({header, typeid(Job), &job, count}, [&] {
+      for (int index = 0; index < count; ++index) job(index);
+    });
+  }
+
   /// Copies within the device, in order with the runs.
   virtual void copy_in_order(std::byte* to, const std::byte* from, int64_t bytes) = 0;
   /// Queues what follows on a `cudaStream_t` of the caller's. It still follows the runs before it.
@@ -113,6 +123,14 @@ class Backend {
   Backend(Machine machine, std::vector<std::string> handlers);
 
   bool is_observed() const { return static_cast<bool>(observer_); }
+
+  struct AnyJob {
+    const char* header;
+    const std::type_info& type;
+    const void* data;
+    int count;
+  };
+  virtual void run_job(const AnyJob& /*job*/, const std::function<void()>& on_host) { on_host(); }
 
   /// It lasts as long as the back end. Any thread may ask.
   virtual const Kernel& kernel_for(const KernelSpec& spec) = 0;

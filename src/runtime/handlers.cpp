@@ -25,8 +25,12 @@ void Handlers::add(const Handlers& more) {
 std::string Handlers::type_of(const std::string& name) const {
   const auto found = std::ranges::find(names, name);
   require(found != names.end(), "{} is not among the handlers", name);
+  return source_name_of(*types[found - names.begin()]);
+}
+
+std::string source_name_of(const std::type_info& info) {
   const std::unique_ptr<char, decltype(&std::free)> spelled(
-      abi::__cxa_demangle(types[found - names.begin()]->name(), nullptr, nullptr, nullptr), std::free);
+      abi::__cxa_demangle(info.name(), nullptr, nullptr, nullptr), std::free);
   std::string type = spelled.get();
   // Its members are found without it.
   constexpr std::string_view kUnnamed = "(anonymous namespace)::";

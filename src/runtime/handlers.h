@@ -19,6 +19,9 @@ struct SourceFile {
   std::string_view text;
 };
 
+/// How source code would name the type.
+std::string source_name_of(const std::type_info& info);
+
 /// The handlers that programs may call: as functions for the CPU, and as source for a GPU.
 struct Handlers {
   std::vector<std::string> names;

@@ -18,12 +18,13 @@ class WarpSoftmax {
  public:
   /// Rows past `rows` repeat the last.
   VD_DEVICE WarpSoftmax(const AttentionArgs& args, const bf16* queries, int rows)
-      : units_(args.dim / 8), scale_(args.score_scale * kLog2E) {
-    const bf16* row =
-        queries + lesser(lane_index() % 16, rows - 1) * args.head_pitch() + lane_index() / 16 * 8;
+      : units_(args.dim / 8),
+        scale_(args.score_scale * kLog2E),
+        query_row_(queries + lesser(lane_index() % 16, rows - 1) * args.head_pitch() +
+                   lane_index() / 16 * 8) {
     VD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 2)
-      if (has(unit)) queries_[unit / 2] = ptx::load_matrices(row + unit * 8);
+      if (kHoldsQueries && has(unit)) queries_[unit / 2] = ptx::load_matrices(query_row_ + unit * 8);
   }
 
   /// Takes in one block of two pages. Its rows after `last` may hold NaN, so that row stands in for them.
@@ -37,11 +38,12 @@ class WarpSoftmax {
     VD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 2) {
       if (!has(unit)) continue;
+      const ptx::Quad q = kHoldsQueries ? queries_[unit / 2] : ptx::load_matrices(query_row_ + unit * 8);
       VD_UNROLL
       for (int page = 0; page < 2; ++page) {
         const ptx::Quad k = ptx::load_matrices(keys[page] + unit * kUnitStride);
-        ptx::multiply_add(scores[2 * page], queries_[unit / 2], k.x, k.y);
-        ptx::multiply_add(scores[2 * page + 1], queries_[unit / 2], k.z, k.w);
+        ptx::multiply_add(scores[2 * page], q, k.x, k.y);
+        ptx::multiply_add(scores[2 * page + 1], q, k.z, k.w);
       }
     }
     uint32_t weights[4][2] = {};
@@ -126,6 +128,9 @@ class WarpSoftmax {
   }
 
  private:
+  /// Where registers are fewer, one token's queries are read again for each block, and must stay where they
+  /// are.
+  static constexpr bool kHoldsQueries = Eights == 2 || ptx::kWarpgroupsPassRegisters;
   static constexpr int kUnitStride = kPageRows * 8;
   static constexpr float kLog2E = 1.44269504F;
 
@@ -176,6 +181,7 @@ class WarpSoftmax {
 
   int units_;
   float scale_;  // to powers of two
+  const bf16* query_row_;
   ptx::Quad queries_[kUnits / 2] = {};
   float sums_[kSums][4] = {};
   float top_[2] = {kVeryNegative, kVeryNegative};

@@ -8,14 +8,22 @@ namespace vdcores::cpu {
 /// x times the transpose of some weight rows, with SIMD. The results last until this thread's next product.
 class Product {
  public:
+  struct Weights {
+    Tile<bf16> tiles;
+    WeightFormat format = WeightFormat::kBf16;
+    Tile<bf16> factors;  // the last units of each, if the format has any
+  };
+
   /// Multiplies x by `gain` first, unless that is empty.
-  Product(const Tile<bf16>& weights, const Tile<bf16>& x, const Tile<bf16>& gain,
+  Product(const Weights& weights, const Tile<bf16>& x, const Tile<bf16>& gain,
           const simd::Kernels& kernels = simd::fastest_kernels());
 
   template <class Core, class Chunks>
   Product(Core& /*core*/, Chunks& weights, Chunks& x, const Tile<bf16>& gain = {})
-      : Product(weights.whole(), x.whole(), gain) {}
+      : Product({weights.whole()}, x.whole(), gain) {}
 
+  /// The weight rows, to the end of their last tile.
+  int cols() const { return pitch_; }
   /// Row `row` of x times weight rows `col` and `col + 1`.
   Pair pair(int row, int col) const { return load_pair(sums_ + (row * pitch_ + col)); }
   /// The sum of the squares of a row of x, if there was a gain.

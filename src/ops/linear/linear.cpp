@@ -4,6 +4,26 @@
 
 namespace vdcores {
 
+Value weight_constant(Graph& graph, const std::string& name, int rows, int cols, WeightFormat format) {
+  return {graph.constant(name, FormatInfo::of(format).layout(rows, cols)).id, rows, cols};
+}
+
+Range LinearOperands::weights(Span rows, Span cols, int chunk_rows, int chunk_cols) const {
+  const FormatInfo format = FormatInfo::of(options.format);
+  const int begin = format.stored_cols(cols.begin);
+  return weight.at(format.stored(rows), {begin, format.padded_cols(cols.end()) - begin})
+      .in_groups(format.stored_rows)
+      .in_chunks(format.stored({0, chunk_rows}).size, format.stored_cols(chunk_cols));
+}
+
+Range LinearOperands::row_factors(Span rows) const {
+  const FormatInfo format = FormatInfo::of(options.format);
+  if (!format.has_row_factor) return {};
+  const int begin = format.padded_cols(weight.cols);
+  return weight.at(format.stored(rows), {begin, format.layout(weight.rows, weight.cols).cols - begin})
+      .in_groups(format.stored_rows);
+}
+
 Value linear(Graph& graph, const std::string& name, Value x, Value weight, const LinearOptions& options) {
   require(x.cols == weight.cols && x.cols % 16 == 0,
           "{}: '{}' has {} columns and '{}' has {}; they must be the same multiple of 16", name,

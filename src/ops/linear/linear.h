@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/formats/format.h"
 #include "ops/operator.h"
 
 #if VD_HOST
@@ -12,8 +13,6 @@
 
 namespace vdcores {
 
-/// Weights are bf16 in groups of this many rows, one tensor-core tile.
-constexpr int kWeightGroup = 16;
 /// A gated weight alternates this many gate rows with as many up rows, so that they share a tile.
 constexpr int kGateRun = kWeightGroup / 2;
 /// Up to this many rows, a product costs the arithmetic of one.
@@ -33,7 +32,12 @@ struct LinearOptions {
   Value add;          // of the result's shape
   /// Whether sums may be rounded to bf16 on their way to the bias, which is quicker for more than eight rows.
   bool rounds_parts = false;
+  WeightFormat format = WeightFormat::kBf16;
 };
+
+/// A constant of `rows` by `cols` weights. Unless they are bf16, only `linear` and `gather_weights` can read
+/// it.
+Value weight_constant(Graph& graph, const std::string& name, int rows, int cols, WeightFormat format);
 
 /// x times the transpose of `weight`. The columns of x are a multiple of 16.
 Value linear(Graph& graph, const std::string& name, Value x, Value weight, const LinearOptions& options = {});

@@ -1,8 +1,34 @@
 #include "ops/linear/narrow.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "ops/linear/narrow_tasks.h"
 
 namespace vdcores {
+namespace {
+
+/// As many steps as leave a chunk for each pair of warps.
+int chunk_cols_for(Span rows, int cols, int most_steps) {
+  const int steps = ceil_div(rows.size, kWeightGroup) * ceil_div(cols, gpu::kNarrowChunkCols);
+  const auto wanted = static_cast<unsigned>(std::clamp(steps / gpu::kNarrowTiles, 1, most_steps));
+  return static_cast<int>(std::bit_floor(wanted)) * gpu::kNarrowChunkCols;
+}
+
+template <int Rows, class Handler>
+void lower(Tasks<Handler>& tasks, const LinearOperands& operands, int most_steps) {
+  const auto& [x, weight, y, options] = operands;
+  const NarrowArgs args{options.norm.eps, 1.0F / static_cast<float>(x.cols), options.gate, options.format};
+  each_narrow_task<Rows>(tasks, weight.rows, x, [&](Span rows, const Range& all_of_x) {
+    const int k = operands.x.cols;
+    const Span cols = operands.y_cols(rows);
+    tasks.add(args, operands.weights(rows, {0, k}, kWeightGroup, chunk_cols_for(rows, k, most_steps)),
+              all_of_x, operands.options.norm.gain.all(), operands.options.bias.col_range(rows),
+              operands.options.add.col_range(cols), operands.row_factors(rows), operands.y.col_range(cols));
+  });
+}
+
+}  // namespace
 
 std::vector<Span> narrow_shares(int weight_rows, int cores) {
   const int tiles = ceil_div(weight_rows, kWeightGroup), count = lesser(tiles, cores);
@@ -12,16 +38,15 @@ std::vector<Span> narrow_shares(int weight_rows, int cores) {
 }
 
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands) {
-  with_narrow_variant(operands.x.rows, [&]<int Rows>() {
-    graph.add<NarrowLinear<Rows>>(name, [operands](Tasks<NarrowLinear<Rows>>& tasks) {
-      const LinearOptions& options = operands.options;
-      each_narrow_task<Rows>(tasks, operands.weight.rows, operands.x, [&](Span rows, const Range& all_of_x) {
-        const Span cols = operands.y_cols(rows);
-        tasks.add({options.norm.eps, 1.0F / static_cast<float>(operands.x.cols), options.gate},
-                  in_narrow_chunks(operands.weight.row_range(rows)), all_of_x, options.norm.gain.all(),
-                  options.bias.col_range(rows), options.add.col_range(cols), operands.y.col_range(cols));
-      });
+  const auto add = [&]<int Rows, class Format>() {
+    using Handler = NarrowLinear<Rows, Format>;
+    graph.add<Handler>(name, [operands](Tasks<Handler>& tasks) {
+      lower<Rows>(tasks, operands, gpu::NarrowProduct<Rows, Format>::kMostSteps);
     });
+  };
+  with_narrow_variant(operands.x.rows, [&]<int Rows>() {
+    formats::with_format(operands.options.format,
+                         [&]<class Format>() { add.template operator()<Rows, Format>(); });
   });
 }
 

@@ -7,15 +7,20 @@
 
 namespace vdcores {
 
-template <int Rows>
+struct NarrowArgs {
+  float eps;
+  float inverse_cols;
+  bool gate;
+  WeightFormat format;
+};
+
+template <int Rows, class Format = formats::Bf16>
 struct NarrowLinear {
   static constexpr auto kName = "linear";
   static constexpr int kVariant = Rows;
-  struct Args {
-    float eps;
-    float inverse_cols;
-    bool gate;
-  };
+  static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
+  using OnCpu = NarrowLinear<1>;
+  using Args = NarrowArgs;
 
   /// Turns products into one pair of results.
   class Finish {
@@ -50,23 +55,32 @@ struct NarrowLinear {
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
-                      Held<bf16> gain, Held<bf16> bias, Held<float> add, Sink y) {
+                      Held<bf16> gain, Held<bf16> bias, Held<float> add, Held<bf16> factors, Sink y) {
     if constexpr (Core::kIsGpu) {
-      // A thread has at most one pair, and prepares all that it can before it waits for x. Threads go in the
-      // order in which the next product's x lies, so that a warp stores whole lines.
-      const auto thread = static_cast<unsigned>(ptx::thread_index());
-      const int row = thread / 4 % Rows, col = thread / (4 * Rows) * 8 + thread % 4 * 2,
-                cols = row < y.rows() ? y.cols() : 0;
-      const Finish finish(args, gain, bias, add, row, col, col < cols);
-      const Target aim = y.aim(row, col);
-      const gpu::NarrowProduct<Rows> product(core, weights, x, gain);
-      if (col + 1 < cols) [[likely]] {
-        y.put_pair(aim, row, col, finish(product, row));
-      } else if (col < cols) [[unlikely]] {
-        y.write([&](const Writer& writer) { writer.put_one(row, col, finish(product, row).first); });
+      // A thread has at most one pair. Threads go in the order in which the next product's x lies, so that a
+      // warp stores whole lines.
+      const auto multiply = [&] { return gpu::NarrowProduct<Rows, Format>(core, weights, x, gain, factors); };
+      const auto finish_after = [&](auto await_product) {
+        const auto thread = static_cast<unsigned>(ptx::thread_index());
+        const int row = thread / 4 % Rows, col = thread / (4 * Rows) * 8 + thread % 4 * 2,
+                  cols = row < y.rows() ? y.cols() : 0;
+        const Finish finish(args, gain, bias, add, row, col, col < cols);
+        const Target aim = y.aim(row, col);
+        const auto product = await_product();
+        if (col + 1 < cols) [[likely]] {
+          y.put_pair(aim, row, col, finish(product, row));
+        } else if (col < cols) [[unlikely]] {
+          y.write([&](const Writer& writer) { writer.put_one(row, col, finish(product, row).first); });
+        }
+      };
+      // With registers to spare, it prepares all that it can before it waits for x.
+      if constexpr (ptx::kWarpgroupsPassRegisters) {
+        finish_after(multiply);
+      } else {
+        finish_after([product = multiply()] { return product; });
       }
     } else {
-      const cpu::Product product(core, weights, x, gain);
+      const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), gain);
       y.fill(core, [&](int row, int col) { return Finish(args, gain, bias, add, row, col)(product, row); });
     }
   }

@@ -1,6 +1,8 @@
 // What the narrow and the wide lowering of `linear` share.
 #pragma once
 
+#include "ops/formats/formats.h"
+#include "ops/formats/storage.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores {
@@ -13,6 +15,10 @@ struct LinearOperands {
   Span y_cols(Span weight_rows) const {
     return options.gate ? Span{weight_rows.begin / 2, weight_rows.size / 2} : weight_rows;
   }
+
+  /// These rows and columns of the weight, as its format stores them.
+  Range weights(Span rows, Span cols, int chunk_rows, int chunk_cols) const;
+  Range row_factors(Span rows) const;
 };
 
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands);

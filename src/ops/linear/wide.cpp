@@ -35,29 +35,38 @@ void lower_finish(Tasks<Handler>& tasks, const LinearOperands& operands, const W
     }
 }
 
+/// A chunk is a copy for each tile, and where memory bounds the product, issuing those must not.
+int chunk_cols_for(const FormatInfo& format, int rows) {
+  if (format.is_plain() || (format.words == 3 && rows > 64)) return gpu::kWideChunkCols;
+  return format.words == 1 ? 2 * formats::kBlockCols : formats::kBlockCols;
+}
+
 // Tasks that run at the same time share their weights, which so come from memory once.
-template <int Rows>
-void lower_product(Tasks<WideProduct<Rows>>& tasks, const LinearOperands& operands, Value squares,
+template <int Rows, class Handler>
+void lower_product(Tasks<Handler>& tasks, const LinearOperands& operands, Value squares,
                    const WideTiling& tiling) {
   const auto& [x, weight, y, options] = operands;
   const int group = x_group(tasks.machine(), Rows);
   const int x_chunk_cols = greater(gpu::kWideChunkCols, kChunkBytes / (Rows * 2));
-  const Span k_chunks{0, ceil_div(x.cols, gpu::kWideChunkCols)};
-  tasks.need_scratch(sizeof(typename WideProduct<Rows>::Scratch));
+  const int chunk_cols = chunk_cols_for(FormatInfo::of(options.format), Rows);
+  const int k_step = options.format == WeightFormat::kBf16 ? chunk_cols : formats::kBlockCols;
+  const Span k_steps{0, ceil_div(x.cols, k_step)};
+  tasks.need_scratch(sizeof(typename Handler::Scratch));
   int added = 0;
   for (int tile = 0; tile < tiling.tiles; ++tile)
     for (int part = 0; part < tiling.parts; ++part)
       for (int block = 0; block < tiling.row_blocks; ++block) {
-        const Span k = k_chunks.part(part, tiling.parts).scaled(gpu::kWideChunkCols).clipped(x.cols);
+        const Span k = k_steps.part(part, tiling.parts).scaled(k_step).clipped(x.cols);
         const Span rows = Span{block, 1}.scaled(Rows).clipped(x.rows);
         const Span cols = operands.y_cols(Span{tile * tiling.parts + part, 1}.scaled(tiling.height));
-        const Range weights = weight.at(Span{tile, 1}.scaled(tiling.height).clipped(weight.rows), k);
+        const Span weight_rows = Span{tile, 1}.scaled(tiling.height).clipped(weight.rows);
         tasks.begin_share(added++ % tasks.cores());
         // The tensor cores read a whole tile of the slot, however few rows it has.
-        tasks.add({options.gate, options.norm.eps, 1.0F / static_cast<float>(x.cols)},
-                  weights.in_groups(kWeightGroup).in_chunks(gpu::kWideTileRows, gpu::kWideChunkCols),
+        tasks.add({options.gate, options.format, options.norm.eps, 1.0F / static_cast<float>(x.cols)},
+                  operands.weights(weight_rows, k, gpu::kWideTileRows, chunk_cols),
                   x.at(rows, k).in_groups(group).in_chunks(Rows, x_chunk_cols),
-                  squares.row_range(rows).in_groups(group), y.at(rows, cols.clipped(y.cols)));
+                  squares.row_range(rows).in_groups(group), operands.row_factors(weight_rows),
+                  y.at(rows, cols.clipped(y.cols)));
       }
 }
 
@@ -101,11 +110,13 @@ WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value we
   LinearOperands product = operands;
   if (tiling.is_finished_apart) {
     product.y = graph.result(name + ".parts", x.rows, tiling.tiles * tiling.parts * tiling.height);
-    product.options = {.norm = options.norm};
+    product.options = {.norm = options.norm, .format = options.format};
   }
   with_variant<16, 32, 64, 128, kMostRows>(x.rows, [&]<int Rows>() {
-    graph.add<WideProduct<Rows>>(name,
-                                 [=](auto& tasks) { lower_product(tasks, product, norms.squares, tiling); });
+    formats::with_format(product.options.format, [&]<class Format>() {
+      graph.add<WideProduct<Rows, Format>>(
+          name, [=](auto& tasks) { lower_product<Rows>(tasks, product, norms.squares, tiling); });
+    });
   });
   if (!tiling.is_finished_apart) return results;
 

@@ -7,18 +7,23 @@
 
 namespace vdcores {
 
+struct WideArgs {
+  bool gate;
+  WeightFormat format;
+  float eps;
+  float inverse_cols;
+};
+
 /// Up to 128 weight rows times up to `Rows` rows of x. If there are `squares`, x has been multiplied by an
 /// RMS norm's gain, and the even columns of a row of them add up to the sum of its squares before that.
-template <int Rows>
+template <int Rows, class Format = formats::Bf16>
 struct WideProduct {
   static constexpr auto kName = "product";
   static constexpr int kVariant = Rows;
   static constexpr bool kHasLargeTiles = true;
-  struct Args {
-    bool gate;
-    float eps;
-    float inverse_cols;
-  };
+  static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
+  using OnCpu = WideProduct<256>;
+  using Args = WideArgs;
   struct Scratch {
     gpu::GateExchange exchange;
     float norms[Rows];
@@ -26,7 +31,7 @@ struct WideProduct {
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
-                      Held<float> squares, Sink y) {
+                      Held<float> squares, Held<bf16> factors, Sink y) {
     Scratch& scratch = *core.template scratch<Scratch>();
     core.each(squares.rows, [&](int row) {
       float sum = 0;
@@ -35,14 +40,15 @@ struct WideProduct {
     });
     const bool is_normed = squares.rows > 0;
     if constexpr (Core::kIsGpu) {
-      gpu::WideSums<Rows> sums(weights, x);
+      gpu::WideSums<Rows> sums(weights, x, Format{});
+      if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors);
       if (is_normed) core.sync(), sums.scale(scratch.norms);
       if (args.gate) sums.gate(scratch.exchange);
       sums.store(args.gate, y);
     } else {
-      const cpu::Product product(core, weights, x);
+      const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), {});
       y.fill(core, [&](int row, int col) {
-        if (col >= weights.rows()) return Pair{0, 0};  // the last tile's padding
+        if (col >= product.cols()) return Pair{0, 0};  // the last tile's padding
         const float norm = is_normed ? scratch.norms[row] : 1;
         return result_pair([&](int at) { return product.pair(row, at) * norm; }, args.gate, col);
       });

@@ -5,13 +5,11 @@
 // gate rows and the up rows.
 #pragma once
 
-#include "ops/linear/linear.h"
-#include "runtime/cuda/compute_core.h"
+#include "ops/linear/wide_unpack.h"
 
 namespace vdcores::gpu {
 
 constexpr int kWideTileRows = kComputeWarps * kWeightGroup;
-constexpr int kWideChunkCols = 64;
 
 /// What the warpgroups hand each other in a round of a gate, and in the round before.
 struct GateExchange {
@@ -27,7 +25,7 @@ template <int Rows>
 class WideSums {
  public:
   /// Does the whole product. One chunk's products are queued while those of the chunk before still run.
-  VD_DEVICE WideSums(Core::Stream<bf16>& weights, Core::Stream<bf16>& x) {
+  VD_DEVICE WideSums(Core::Stream<bf16>& weights, Core::Stream<bf16>& x, formats::Bf16 /*format*/) {
     const bool needs_fence = !weights.comes_in_bulk() || !x.comes_in_bulk();
     const int x_chunk_cols = x.chunk_cols(), eight = warpgroup_index() * 8 * kUnitBytes / int{sizeof(bf16)};
     int left = weights.cols(), x_col = 0;
@@ -76,6 +74,78 @@ class WideSums {
     end_loans();
     weights.close();
     x.close();
+  }
+
+  /// The same for packed weights, which the tensor cores take from registers. While they work on one set, the
+  /// warp fills another: ptxas waits for every product whose registers are touched before it has ended.
+  template <class Format>
+  VD_DEVICE WideSums(Core::Stream<bf16>& weights, Core::Stream<bf16>& x, Format /*format*/) {
+    constexpr int kSteps = kWideChunkCols / kStepCols;
+    const int x_chunk_cols = x.chunk_cols();
+    int left = x.cols(), x_col = 0;
+    WideUnpacker<Format> unpacker(weights);
+    Loan loan;
+    const auto await_x = [&] {
+      if (x.slots() == 1) [[unlikely]] {
+        ptx::warpgroup_wait<0>();
+        loan.end();
+      }
+      x.front();
+      if (!x.comes_in_bulk()) ptx::fence_async_shared();
+    };
+    const auto start_step = [&](ptx::Quad operand, int step) {
+      ptx::warpgroup_multiply_add<Rows, false>(
+          sums_, operand, {x.landed() + x_col * Rows, Rows * kUnitBytes, 8 * kUnitBytes}, step);
+    };
+    const auto multiply = [&](ptx::Quad(&operands)[kSteps]) {
+      unpacker.take(operands);
+      await_x();
+      ptx::warpgroup_begin();
+      VD_UNROLL
+      for (int step = 0; step < kSteps; ++step) start_step(operands[step], step);
+      ptx::warpgroup_commit();
+      x_col = x_col + kWideChunkCols == x_chunk_cols ? 0 : x_col + kWideChunkCols;
+      const Loan next_loan = x_col == 0 ? x.lend() : Loan();
+      ptx::warpgroup_wait<1>();
+      loan.end();
+      loan = next_loan;
+    };
+
+    ptx::Quad even[kSteps], odd[kSteps];
+    ptx::warpgroup_fence(sums_);
+    VD_NO_UNROLL
+    for (; left >= 2 * kWideChunkCols; left -= 2 * kWideChunkCols) multiply(even), multiply(odd);
+    ptx::warpgroup_wait<0>();
+    VD_NO_UNROLL
+    for (int step = 0; step * kStepCols < left; ++step) {
+      if (step == kSteps) {
+        if ((x_col += kWideChunkCols) == x_chunk_cols) loan.end(), loan = x.lend(), x_col = 0;
+      }
+      if (step % kSteps == 0) unpacker.take(even);
+      await_x();
+      ptx::warpgroup_begin();
+      start_step(even[0], step % kSteps);
+      ptx::warpgroup_commit();
+      ptx::warpgroup_wait<0>();
+      even[0] = even[1], even[1] = even[2], even[2] = even[3];
+    }
+    ptx::warpgroup_fence(sums_);
+    loan.end();
+    weights.close();
+    x.close();
+  }
+
+  /// `factors` has the last units of each tile.
+  VD_DEVICE void scale_weight_rows(const Tile<bf16>& factors) {
+    const int last = (factors.rows - 1) >> factors.group_shift;
+    VD_UNROLL
+    for (int g = 0; g < 2; ++g) {
+      const int tile = lesser(Core::warp() % 4 * 2 + g, last);
+      const float factor = formats::row_factor(factors.data + tile * formats::kTileUnitBytes,
+                                               8 * warpgroup_index() + lane_index() / 4);
+      VD_UNROLL
+      for (int i = 0; i < 2 * kBlocks; ++i) sums_[i / 2][2 * g + i % 2] *= factor;
+    }
   }
 
   /// Multiplies by a factor for each row of x.

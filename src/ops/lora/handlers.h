@@ -68,7 +68,7 @@ struct NarrowLoraDown {
       if (has_pair) reduced.put_pair(aim, 0, col, normed(product, row, col));
     } else {
       for (int factor = 0; factor < rows.size; ++factor) {
-        const cpu::Product product(factors.whole(factor), x.whole().row(rows[factor]), gain);
+        const cpu::Product product({factors.whole(factor)}, x.whole().row(rows[factor]), gain);
         for (int rank = 0; rank < lora::kRankTile; rank += 2)
           reduced.put_pair(0, factor * lora::kRankTile + rank, normed(product, 0, rank));
       }

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <span>
 
-#include "base/layout.h"
+#include "ops/formats/format.h"
 
 namespace vdcores::simd {
 
@@ -54,10 +54,17 @@ struct PageAttention {
 /// The most columns of a key.
 constexpr int kMostHeadCols = 128;
 
+constexpr int kMostUnpackingRows = 2;
+
 struct Kernels {
   const char* name;
   bool needs_widening;
   void (*multiply)(const Multiplication&);
+  /// For up to `kMostUnpackingRows` rows, which are always widened. Rows' factors are left out, here and
+  /// below.
+  void (*multiply_packed)(WeightFormat, const Multiplication&);
+  /// Rounds so many units of a tile's columns to bf16, and perhaps more to the end of their block.
+  void (*expand)(WeightFormat, const std::byte* tile, int units, std::byte* to);
   void (*attend)(const PageAttention&);
 };
 

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/math.h"
+#include "ops/formats/formats.h"
 #include "ops/simd/kernels.h"
 
 #ifdef __x86_64__

@@ -32,6 +32,9 @@ struct Vectors {
   /// 0, 1, 2 and so on.
   static Floats lane_numbers() { return lane_numbers(kEachLane); }
 
+  /// The first float four times, then the second, and so on.
+  static Floats four_of_each(const float* from) { return four_of_each(from, kEachLane); }
+
   /// The sums of neighbouring lanes: those of `a`, then those of `b`.
   static Floats pair_sums(Floats a, Floats b) { return pair_sums(a, b, kEachLane); }
 
@@ -61,6 +64,10 @@ struct Vectors {
   template <size_t... Lane>
   static Floats lane_numbers(std::index_sequence<Lane...> /*lanes*/) {
     return Floats{Lane...};
+  }
+  template <size_t... Lane>
+  static Floats four_of_each(const float* from, std::index_sequence<Lane...> /*lanes*/) {
+    return Floats{from[Lane / 4]...};
   }
   template <size_t... Lane>
   static Floats pair_sums(Floats a, Floats b, std::index_sequence<Lane...> /*lanes*/) {

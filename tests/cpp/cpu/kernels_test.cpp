@@ -62,7 +62,7 @@ class KernelsTest : public testing::TestWithParam<const simd::Kernels*> {
   void check_product(const Tile<bf16>& weights, const Tile<bf16>& x, const Tile<bf16>& gain = {}) {
     SCOPED_TRACE(testing::Message() << x.rows << " x " << x.cols << " in groups of " << (1 << x.group_shift)
                                     << " times " << weights.rows << " weight rows");
-    const Product product(weights, x, gain, *GetParam());
+    const Product product({weights}, x, gain, *GetParam());
     for (int row = 0; row < x.rows; ++row) {
       double squares = 0;
       for (int k = 0; k < x.cols; ++k) squares += x(row, k) * x(row, k);

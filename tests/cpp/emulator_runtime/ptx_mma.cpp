@@ -99,6 +99,10 @@ void multiply_add(float (&sums)[4], Quad a, uint32_t b_low, uint32_t b_high) {
   Gpu::current().meet(__func__, mine, multiply);
 }
 
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return bf16(low(a) * low(b) + low(c)).bits | uint32_t{bf16(high(a) * high(b) + high(c)).bits} << 16;
+}
+
 uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return bf16(low(a) * low(b)).bits | uint32_t{bf16(high(a) * high(b)).bits} << 16;
 }

@@ -18,6 +18,7 @@ class Rig {
   const Program& program() const { return *program_; }
 
   void write(const std::string& name, const std::vector<float>& values);
+  std::byte* address_of(const std::string& name) const { return externals_.at(name).memory.get(); }
   std::vector<float> read(const std::string& name) const;
 
   void launch(std::span<const int32_t> table = {}, Trace* trace = nullptr);

@@ -125,12 +125,27 @@ class CudaBackend final : public Backend {
 
   /// Waits for the source to be compiled, without keeping other threads from their own.
   Driver::Handle function_of(const std::string& source, const char* name) {
-    const std::shared_future<CompiledCode> code = compiler_.begin(source);
+    const std::shared_future<CompiledCode> code = compiler_.begin(source, true);
     code.wait();
     const std::scoped_lock lock(mutex_);
     Owned& module = modules_[source];
     if (!module) module = context_.load_module(code.get().image);
     return context_.function_of(module, name);
+  }
+
+  void run_job(const AnyJob& job, const std::function<void()>& /*on_host*/) override {
+    constexpr int kJobThreads = 64;
+    const std::string source = fmt::format(R"(#include "{}"
+extern "C" __global__ void for_each(const {} job, int count) {{
+  if (const int index = blockIdx.x * blockDim.x + threadIdx.x; index < count) job(index);
+}}
+)",
+                                           job.header, source_name_of(job.type));
+    const void* arguments[] = {job.data, &job.count};
+    context_.call("launch a kernel", &Driver::launch, function_of(source, "for_each"),
+                  ceil_div(job.count, kJobThreads), 1, 1, kJobThreads, 1, 1, 0, Driver::thread_stream(),
+                  const_cast<void**>(arguments), nullptr);
+    context_.call("finish a kernel", &Driver::await_stream, Driver::thread_stream());
   }
 
   const Kernel& kernel_for(const KernelSpec& spec) override {

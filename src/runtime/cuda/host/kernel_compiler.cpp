@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(vdcores::gpu::kThreads, 1)
                      includes, kEntry, types, spec.traced, spec.bulk_copies);
 }
 
-std::shared_future<CompiledCode> KernelCompiler::begin(const std::string& source) {
+std::shared_future<CompiledCode> KernelCompiler::begin(const std::string& source, bool is_urgent) {
   const std::scoped_lock lock(mutex_);
   if (const auto found = kernels_.find(source); found != kernels_.end()) return found->second;
   const std::string key = digest_of(setting_ + source);
@@ -106,13 +106,14 @@ std::shared_future<CompiledCode> KernelCompiler::begin(const std::string& source
     ready.set_value(std::move(*cached));
     return kernels_[source] = ready.get_future();
   }
-  compiling_.emplace_back(std::async(std::launch::async, [=, this] { return compile(source, key); }));
+  compiling_.emplace_back(
+      std::async(std::launch::async, [=, this] { return compile(source, key, is_urgent); }));
   return kernels_[source] = compiling_.back();
 }
 
-CompiledCode KernelCompiler::compile(const std::string& source, const std::string& key) {
+CompiledCode KernelCompiler::compile(const std::string& source, const std::string& key, bool is_urgent) {
   std::unique_lock waiting(mutex_);
-  has_processor_.wait(waiting, [this] { return idle_processors_ > 0; });
+  has_processor_.wait(waiting, [&] { return is_urgent || idle_processors_ > 0; });
   --idle_processors_;
   waiting.unlock();
   const std::unique_ptr<KernelCompiler, void (*)(KernelCompiler*)> turn(this, [](KernelCompiler* self) {

@@ -44,7 +44,8 @@ class KernelCompiler {
   std::string source_of(const KernelSpec& spec) const;
 
   /// Takes the code from the cache, or starts to compile it on a thread of its own. Any thread may call this.
-  std::shared_future<CompiledCode> begin(const std::string& source);
+  /// What is urgent does not wait for an idle processor.
+  std::shared_future<CompiledCode> begin(const std::string& source, bool is_urgent = false);
   /// Waits for all that has been begun, and throws the first error. Only those that the cache lacked count.
   void finish(const std::function<void(int done, int total)>& progress = {});
 
@@ -52,7 +53,7 @@ class KernelCompiler {
   std::string take_cache_problem();
 
  private:
-  CompiledCode compile(const std::string& source, const std::string& key);
+  CompiledCode compile(const std::string& source, const std::string& key, bool is_urgent);
 
   Nvrtc nvrtc_;
   Handlers handlers_;

@@ -28,13 +28,19 @@ VD_PTX void multiply_add(float (&sums)[4], Quad a, uint32_t b_low, uint32_t b_hi
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
 }
 
+VD_PTX uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 VD_PTX uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
 #if __CUDA_ARCH__ >= 900
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
 #else
   constexpr uint32_t kNegativeZeros = 0x80008000U;  // adding them changes no product, not even its sign
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(kNegativeZeros));
+  product = multiply_add_pairs(a, b, kNegativeZeros);
 #endif
   return product;
 }

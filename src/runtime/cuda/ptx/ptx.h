@@ -98,6 +98,8 @@ VD_PTX Quad load_matrices_transposed(const void* row);
 VD_PTX void multiply_add(float (&sums)[4], Quad a, uint32_t b_low, uint32_t b_high);
 /// Multiplies two pairs of bf16, element by element. Not warp-wide.
 VD_PTX uint32_t multiply_pairs(uint32_t a, uint32_t b);
+/// a * b + c likewise, rounded once.
+VD_PTX uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c);
 
 }  // namespace vdcores::ptx
 

@@ -48,6 +48,8 @@ VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b
 
 /// Whether operands are read through the asynchronous proxy, so that a bulk copy may follow unfenced.
 constexpr bool kWarpgroupsReadAsync = true;
+/// If not, every thread has 168.
+constexpr bool kWarpgroupsPassRegisters = true;
 
 /// Sets the registers of each of this warpgroup's threads. Taking waits for others to give.
 template <int Registers>
@@ -146,6 +148,7 @@ VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b
 #else  // Each product is complete when it returns, so there is nothing to order.
 
 constexpr bool kWarpgroupsReadAsync = false;
+constexpr bool kWarpgroupsPassRegisters = false;
 
 template <int Registers>
 VD_DEVICE void warpgroup_take_registers() {}

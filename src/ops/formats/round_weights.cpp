@@ -1,0 +1,51 @@
+#include "ops/formats/round_weights.h"
+
+#include <algorithm>
+
+#include "base/require.h"
+#include "ops/formats/formats.h"
+#include "ops/formats/rounding.h"
+
+namespace vdcores {
+namespace {
+
+constexpr auto kHeader = "ops/formats/rounding.h";
+/// An eighth of bf16's error, which so grows by under 1%.
+constexpr float kNegligibleLoss = 1.F / 64;
+
+int items_in(int rows, int cols) {
+  return round_up(rows, kWeightGroup) * ceil_div(cols, formats::kBlockCols);
+}
+
+}  // namespace
+
+int64_t rounding_scratch_bytes(int rows, int cols) {
+  return items_in(rows, cols) * int64_t{sizeof(uint32_t) + sizeof(float)};
+}
+
+bool round_weights(Backend& backend, WeightFormat format, const std::byte* plain, int rows, int cols,
+                   std::byte* packed, std::byte* scratch) {
+  const int items = items_in(rows, cols);
+  std::byte* losses_there = scratch + items * sizeof(uint32_t);
+  const formats::RoundingBuffers buffers{plain, packed, reinterpret_cast<uint32_t*>(scratch),
+                                         reinterpret_cast<float*>(losses_there), cols};
+  backend.for_each(kHeader, formats::FindPeaks{buffers}, items);
+  if (format == formats::kId<formats::Fp8>) {
+    backend.for_each(kHeader, formats::RoundBlocks<formats::Fp8>{buffers}, items);
+    return true;
+  }
+  require(format == formats::kId<formats::Packed12>, "weights cannot be rounded to {}",
+          FormatInfo::of(format).name);
+  backend.for_each(kHeader, formats::RoundBlocks<formats::Packed12>{buffers}, items);
+
+  std::vector<float> losses(items), by_row(round_up(rows, kWeightGroup));
+  backend.download(losses.data(), losses_there, items * int64_t{sizeof(float)});
+  for (int index = 0; index < items; ++index) {
+    const auto [tile, block, row] = buffers.item(index);
+    by_row[tile * kWeightGroup + row] += losses[index];
+  }
+  return std::ranges::all_of(
+      by_row, [&](float loss) { return loss <= kNegligibleLoss * static_cast<float>(buffers.blocks()); });
+}
+
+}  // namespace vdcores

@@ -1,0 +1,222 @@
+// One warp's part of a narrow product, in registers.
+//
+// Weight rows are the MMA's 16 rows, and the rows of x its 8 columns. With fewer than 8 rows, the
+// spare columns hold other ranges of k, so that x is read from shared memory only once: column n has
+// row n % Rows of "strand" n / Rows, and an MMA with one strand's weights is right in that strand's
+// columns.
+//
+// The MMAs take a format's patterns as they are. Zero points and factors are applied to the sums, in fp32.
+#pragma once
+
+#include "ops/linear/linear.h"
+#include "runtime/cuda/compute_core.h"
+
+namespace vdcores::gpu {
+
+/// A warp takes this many columns of a tile at once.
+constexpr int kWarpCols = 256;
+constexpr int kUnitCols = kUnitBytes / sizeof(bf16), kWarpUnits = kWarpCols / kUnitCols;
+
+/// Where the warps leave their sums. A tile's warps have neighbouring seats.
+template <int Rows>
+struct alignas(16) NarrowScratch {
+  Pair sums[Rows][kWeightGroup / 2][kComputeWarps + 2];  // padded against bank conflicts
+  float squares[Rows][kComputeWarps];
+};
+
+template <int Rows, class Format>
+class WarpWeights {
+  using Tiling = formats::Tiling<Format>;
+
+ public:
+  static constexpr int kStrands = 8 / Rows;
+
+  /// Which of the warp's units is a strand's next. Strands that take turns read x without bank conflicts, but
+  /// a sum can be scaled only if its columns are neighbours.
+  VD_DEVICE static constexpr int unit_of(int strand, int index) {
+    return Tiling::kHasGroups ? strand * (kWarpUnits / kStrands) + index : index * kStrands + strand;
+  }
+
+  /// From column `first_col` of a chunk on, which has `cols` or more.
+  VD_DEVICE WarpWeights(const bf16* chunk, int first_col, int cols)
+      : chunk_(reinterpret_cast<const std::byte*>(chunk)), first_col_(first_col), last_col_(cols - 1) {}
+
+  // Past the last column, x is masked to zero, and the weights only need to be finite. Any pattern of fewer
+  // than 16 bits is.
+  template <bool Whole>
+  VD_DEVICE void load(int lane) {
+    const std::byte* row = chunk_ + lane % kWeightGroup * kUnitBytes;
+    const int second = lane / kWeightGroup * kApart;
+    VD_UNROLL
+    for (int load = 0; load < kUnits / 2; ++load) {
+      const int unit = load / kApart * 2 * kApart + load % kApart;
+      int offset = (first_col_ / formats::kBlockCols + unit / Tiling::kBlockUnits) * Tiling::kBlockBytes +
+                   (unit % Tiling::kBlockUnits + second) * formats::kTileUnitBytes;
+      if (Tiling::kIsPlain && !Whole)
+        offset = lesser(offset, last_col_ / kUnitCols * formats::kTileUnitBytes);
+      const ptx::Quad four = ptx::load_matrices(row + offset);
+      words_[0][unit] = four.x, words_[1][unit] = four.y;
+      words_[0][unit + kApart] = four.z, words_[1][unit + kApart] = four.w;
+    }
+  }
+
+  VD_DEVICE void unpack() {
+    VD_UNROLL
+    for (int i = 0; i < 2 * kQuads; ++i)
+      Format::unpack(&words_[i % 2][i / 2 * Format::kWords], pairs_[i % 2][i / 2]);
+  }
+
+  /// For the MMA of a strand's units `index` and `index + 1`.
+  VD_DEVICE ptx::Quad operand(int strand, int index) const {
+    const int low = unit_of(strand, index), high = unit_of(strand, index + 1);
+    return {pairs_[0][low / 4][low % 4], pairs_[1][low / 4][low % 4], pairs_[0][high / 4][high % 4],
+            pairs_[1][high / 4][high % 4]};
+  }
+
+  template <bool Whole>
+  VD_DEVICE typename Format::Scale scale(int row, int unit) const {
+    const auto wanted = static_cast<unsigned>(unit * kUnitCols);
+    // Written so, the compiler knows that a warp's columns begin with a block.
+    const unsigned block = first_col_ / formats::kBlockCols + wanted / formats::kBlockCols;
+    const unsigned kept = Whole ? block : lesser<unsigned>(block, last_col_ / formats::kBlockCols);
+    return Tiling::scale(chunk_ + kept * Tiling::kBlockBytes,
+                         wanted % formats::kBlockCols / Format::kGroupCols, row);
+  }
+
+ private:
+  static constexpr int kQuads = kWarpCols / formats::kQuadCols, kUnits = kQuads * Format::kWords;
+  /// The two units of one load. In bf16 they are an operand as it is.
+  static constexpr int kApart = Tiling::kIsPlain ? kStrands : 1;
+
+  const std::byte* chunk_;
+  int first_col_, last_col_;
+  uint32_t words_[2][kUnits], pairs_[2][kQuads][4];  // of the upper eight rows, and of the lower
+};
+
+template <int Rows, class Format>
+class NarrowSums {
+  using Weights = WarpWeights<Rows, Format>;
+  static constexpr bool kHasGroups = formats::Tiling<Format>::kHasGroups;
+  static constexpr int kStrands = Weights::kStrands;
+  /// Independent sums, which hide the MMA's latency. Where there are groups, the next group does that.
+  static constexpr int kChains = kHasGroups ? kStrands : greater(kStrands, 4);
+  /// x makes up this much of a format's shift, so that no product underflows.
+  static constexpr int kBoost = Format::kShift > 0 ? 60 : 0;
+
+ public:
+  VD_DEVICE explicit NarrowSums(int lane) : lane_(lane) {}
+
+  /// Adds columns from `col` on. Unless they are `Whole`, x is zero from `cols` on.
+  template <bool Whole>
+  VD_DEVICE void add(const Weights& weights, const bf16* x, bool is_normed, const bf16* gains, int col,
+                     int cols) {
+    const int lane = lane_, units = (cols - col) / kUnitCols - Weights::unit_of(lane / 4 / Rows, 0);
+    const int my_unit = Weights::unit_of(lane % 8 / Rows, lane / 8);  // whose address this lane gives
+    VD_UNROLL
+    for (int load = 0; load < Rows; ++load) {
+      const int unit = my_unit + Weights::unit_of(0, 4 * load), gain_col = col + unit * kUnitCols;
+      const auto kept = [&](int matrix, uint32_t pair) {
+        return Whole || Weights::unit_of(0, 4 * load + matrix) < units ? pair : 0;
+      };
+      ptx::Quad b = ptx::load_matrices(x + (unit * Rows + lane % Rows) * kUnitCols);
+      b = {kept(0, b.x), kept(1, b.y), kept(2, b.z), kept(3, b.w)};
+      if (is_normed) {
+        const ptx::Quad g =
+            ptx::load_matrices(gains + (Whole ? gain_col : lesser(gain_col, cols - kUnitCols)));
+        // The diagonal of x times x holds the sums of squares. The lower rows of the MMA are not used.
+        ptx::multiply_add(squares_[0], {b.x, b.y, b.y, b.w}, b.x, b.y);
+        ptx::multiply_add(squares_[1], {b.z, b.y, b.w, b.w}, b.z, b.w);
+        b = times(b, g);
+      }
+      if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
+      multiply<Whole>(weights, 4 * load, b.x, b.y);
+      multiply<Whole>(weights, 4 * load + 2, b.z, b.w);
+    }
+  }
+
+  /// `factors` are the last units of the warp's tile.
+  VD_DEVICE void store(NarrowScratch<Rows>& scratch, int seat, bool counts_squares,
+                       const std::byte* factors) const {
+    const int lane = lane_, first_column = lane % 4 * 2, column = lane % 8;
+    const float diagonal =
+        lane / 4 % 2 == 0 ? squares_[0][0] + squares_[1][0] : squares_[0][1] + squares_[1][1];
+    const float squares = combine_lanes<Rows, 8>(shuffle(diagonal, column * 4 + column / 2), Plus{});
+    float values[4];
+    VD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      values[i] = kHasGroups ? totals_[i] : own_product(i);
+      if constexpr (kBoost > 0) values[i] *= kUnboost;
+      if constexpr (Format::kHasRowFactor) values[i] *= formats::row_factor(factors, lane / 4 + i / 2 * 8);
+    }
+    VD_UNROLL
+    for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1)
+      values[i] =
+          combine_lanes<greater(Rows / 2, 1), 4>(Rows == 1 ? values[i] + values[i + 1] : values[i], Plus{});
+    VD_UNROLL
+    for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1)
+      if (first_column < Rows)
+        reinterpret_cast<float*>(
+            &scratch.sums[first_column + i % 2][lane / 8 + i / 2 * 4][seat])[lane / 4 % 2] = values[i];
+    if (lane < Rows) scratch.squares[lane][seat] = counts_squares ? squares : 0;
+  }
+
+ private:
+  static constexpr float kUnboost = formats::power_of_two(Format::kShift - kBoost);
+
+  VD_DEVICE static ptx::Quad all(uint32_t pair) { return {pair, pair, pair, pair}; }
+  VD_DEVICE static ptx::Quad times(ptx::Quad a, ptx::Quad b) {
+    return {ptx::multiply_pairs(a.x, b.x), ptx::multiply_pairs(a.y, b.y), ptx::multiply_pairs(a.z, b.z),
+            ptx::multiply_pairs(a.w, b.w)};
+  }
+
+  /// Of the column that this lane's sum `i` is in.
+  VD_DEVICE int strand_of(int i) const { return (lane_ % 4 * 2 + (Rows == 1 ? i % 2 : 0)) / Rows; }
+
+  /// Sum `i` of the chains that are right in its column.
+  VD_DEVICE float own_product(int i) const {
+    float own = 0;
+    VD_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) {
+      if (Rows == 1 && chain % 2 != i % 2) continue;
+      // A choice of values, which newer compilers would turn into an index if it were a branch.
+      const float taken = kChains == kStrands ? products_[chain][i] : own + products_[chain][i];
+      own = kStrands == 1 || strand_of(i) == chain % kStrands ? taken : own;
+    }
+    return own;
+  }
+
+  /// Every strand's units `index` and `index + 1`.
+  template <bool Whole>
+  VD_DEVICE void multiply(const Weights& weights, int index, uint32_t x_low, uint32_t x_high) {
+    VD_UNROLL
+    for (int strand = 0; strand < kStrands; ++strand)
+      ptx::multiply_add(products_[(index / 2 * kStrands + strand) % kChains], weights.operand(strand, index),
+                        x_low, x_high);
+    // Taking the zero point off the sum is cheaper than taking it off each weight.
+    if constexpr (Format::kHasZero) ptx::multiply_add(sums_of_x_, all(both_halves(0)), x_low, x_high);
+    if constexpr (kHasGroups)
+      if ((index + 2) % lesser(Format::kGroupCols / kUnitCols, kWarpUnits / kStrands) == 0)
+        end_group<Whole>(weights, index);
+  }
+
+  template <bool Whole>
+  VD_DEVICE void end_group(const Weights& weights, int index) {
+    VD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto scale =
+          weights.template scale<Whole>(lane_ / 4 + i / 2 * 8, Weights::unit_of(strand_of(i), index));
+      float sum = own_product(i);
+      if constexpr (Format::kHasZero) sum -= scale.zero() * sums_of_x_[i];
+      totals_[i] += sum * scale.factor();
+    }
+    VD_UNROLL
+    for (int i = 0; i < 4 * kChains; ++i) products_[i / 4][i % 4] = sums_of_x_[i % 4] = 0;
+  }
+
+  int lane_;
+  float products_[kChains][4] = {};
+  float squares_[2][4] = {};
+  float sums_of_x_[4] = {}, totals_[4] = {};  // where there are groups
+};
+
+}  // namespace vdcores::gpu
