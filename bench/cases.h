@@ -19,6 +19,7 @@ struct Case {
 
 struct Plan {
   std::vector<std::string> models;
+  std::vector<std::string> quantizations = {"auto"};  ///< Each model is loaded with each.
   std::vector<Case> cases;
   std::vector<int> ranks = {16};  ///< Dealt over the adapters in turn.
   int steps = 64;
@@ -36,6 +37,7 @@ struct Plan {
 struct Result {
   std::string model;
   std::string device;
+  std::string weight_format;
   std::vector<int> contexts;  ///< As they really were.
   double ms_per_step = 0;
   int64_t bytes_per_step = 0;

@@ -6,6 +6,7 @@
 #include "base/require.h"
 #include "cases.h"
 #include "checkpoint/config.h"
+#include "models/quantization.h"
 #include "ops/backends/backends.h"
 #include "vdcores/engine.h"
 
@@ -81,6 +82,9 @@ void declare_flags(CLI::App& app, Plan& plan, Axes& axes) {
                  fmt::format("Hugging Face folders, or shapes with random weights: {}",
                              fmt::join(shape_names(), ", ")))
       ->required();
+  list("--quantization", plan.quantizations, "How the weights are held; none,fp8 compares two",
+       CLI::IsMember(Quantization::options()))
+      ->default_str("auto");
   list("--batch", axes.batches, "Batch sizes, such as 1,2,4,8", CLI::Range(1, kMaxNumSeqs))->default_str("1");
   list("--context", axes.even_contexts, "Tokens in each sequence at the start", length)->default_str("128");
   app.add_option("--contexts", axes.context_lists, "One uneven batch, such as 16384,128,128; repeatable");

@@ -32,11 +32,13 @@ class AbsentCard final : public HostBackend {
   }
   Buffer allocate_results(int64_t bytes) override { return HostBackend::allocate(bytes); }
   void upload(std::byte* /*to*/, const void* /*from*/, int64_t /*bytes*/) override {}
+  void download(void* /*to*/, const std::byte* /*from*/, int64_t /*bytes*/) override {}
   void fill(std::byte* /*to*/, uint8_t /*value*/, int64_t /*bytes*/) override {}
   void copy_in_order(std::byte* /*to*/, const std::byte* /*from*/, int64_t /*bytes*/) override {}
   double read_roof_ms(int64_t /*bytes*/) override { return 0; }
 
  private:
+  void run_job(const AnyJob& /*job*/, const std::function<void()>& /*on_host*/) override {}
   void execute(int /*cores*/, const Frame& /*frame*/) override {}
 
   alignas(128) std::byte unused_{};

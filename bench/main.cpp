@@ -62,13 +62,14 @@ double median_of(int repeats, const std::function<double()>& measure) {
 /// One model, loaded once for all its cases.
 class ModelBench {
  public:
-  ModelBench(const Plan& plan, const std::string& model, const Case& first)
-      : ModelBench(plan, model, first, open_model(model).config) {}
+  ModelBench(const Plan& plan, const std::string& model, const std::string& quantization, const Case& first)
+      : ModelBench(plan, model, quantization, first, open_model(model).config) {}
 
   Result measure(const Case& one) {
     if (std::exchange(schedule_, one.schedule) != one.schedule) runner_->set_schedule(one.schedule);
     Workload workload(engine_, one, plan_.steps, next_prompt_seed_);
-    Result result{.model = model_, .device = engine_.info().device};
+    Result result{
+        .model = model_, .device = engine_.info().device, .weight_format = engine_.info().weight_format};
     result.ms_per_step = median_of(plan_.repeats, [&] { return workload.ms_per_step(); });
     result.contexts = workload.contexts();
     result.host_bytes = workload.heap_while_running() - heap_when_loaded_;
@@ -83,8 +84,9 @@ class ModelBench {
   }
 
  private:
-  ModelBench(const Plan& plan, const std::string& model, const Case& first, const ModelConfig& config)
-      : plan_(plan), model_(model), schedule_(first.schedule), engine_(open(config)) {
+  ModelBench(const Plan& plan, const std::string& model, const std::string& quantization, const Case& first,
+             const ModelConfig& config)
+      : plan_(plan), model_(model), schedule_(first.schedule), engine_(open(config, quantization)) {
     for (int i = 0; i < std::ranges::max(plan.cases, {}, &Case::adapters).adapters; ++i) {
       const auto [folder, weight_bytes] = adapter_files_.write(config, i, plan.rank_of(i));
       engine_.load_adapter(adapter_name(i), folder.string());
@@ -93,9 +95,10 @@ class ModelBench {
     heap_when_loaded_ = heap_bytes();
   }
 
-  Engine open(const ModelConfig& config) {
+  Engine open(const ModelConfig& config, const std::string& quantization) {
     EngineOptions options = options_for(plan_, model_, config);
     options.schedule = schedule_;
+    options.quantization = quantization;
     std::unique_ptr<EngineCore> core = plan_.host_only.empty()
                                            ? open_engine(model_, options)
                                            : open_host_only(config, plan_.host_only, options);
@@ -126,14 +129,15 @@ class ModelBench {
 void run(const Plan& plan) {
   // Loading is slow, so a mistake about the last model is found before the first is loaded.
   for (const std::string& model : plan.models) options_for(plan, model, open_model(model).config);
-  for (const std::string& model : plan.models) {
-    std::optional<ModelBench> bench;
-    for (const Case& one : plan.cases) {
-      // A case's memory must not include what the one before left in the prefix cache.
-      if (!bench || !plan.host_only.empty()) bench.emplace(plan, model, one);
-      report(plan, one, bench->measure(one), &one == plan.cases.data());
+  for (const std::string& model : plan.models)
+    for (const std::string& quantization : plan.quantizations) {
+      std::optional<ModelBench> bench;
+      for (const Case& one : plan.cases) {
+        // A case's memory must not include what the one before left in the prefix cache.
+        if (!bench || !plan.host_only.empty()) bench.emplace(plan, model, quantization, one);
+        report(plan, one, bench->measure(one), &one == plan.cases.data());
+      }
     }
-  }
 }
 
 }  // namespace

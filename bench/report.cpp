@@ -33,6 +33,7 @@ void print_json(const Plan& plan, const Case& measured, const Result& result) {
                                  {"batch", result.contexts.size()},
                                  {"contexts", result.contexts},
                                  {"device", result.device},
+                                 {"format", result.weight_format},
                                  {"ms_per_step", result.ms_per_step},
                                  {"bytes_per_step", result.bytes_per_step},
                                  {"roof_ms", result.roof_ms},
@@ -62,8 +63,9 @@ std::vector<std::string> notes_on(const Plan& plan, const Case& measured, const 
 
 void print_row(const Plan& plan, const Case& measured, const Result& result, bool first) {
   if (first) {
-    fmt::print("{} on {}\n{:>5}  {:<18} {:>9} {:>9} {:>8} {:>9} {:>8}  case\n", result.model, result.device,
-               "batch", "contexts", "ms/step", "tokens/s", "GB/step", "roof ms", "of roof");
+    fmt::print("{} in {} on {}\n{:>5}  {:<18} {:>9} {:>9} {:>8} {:>9} {:>8}  case\n", result.model,
+               result.weight_format, result.device, "batch", "contexts", "ms/step", "tokens/s", "GB/step",
+               "roof ms", "of roof");
   }
   const auto batch = static_cast<double>(result.contexts.size());
   fmt::print("{:>5}  {:<18} {:>9.3f} {:>9.0f} {:>8.3f} {:>9.3f} {:>7.1f}%  {}\n", result.contexts.size(),

@@ -26,7 +26,9 @@ inline constexpr int kMaxBadWordTokens = 16384;  ///< In all of a request's bad 
 
 /// A number left at 0 takes a default that suits the model and the device.
 struct EngineOptions {
-  std::string device = "auto";     ///< "auto", "cpu", "cuda" or "cuda:N".
+  std::string device = "auto";  ///< "auto", "cpu", "cuda" or "cuda:N".
+  /// How weights are held: "auto", "none", "packed12" or "fp8"; for a shape also "int4", "mxfp4" or "nvfp4".
+  std::string quantization = "auto";
   int max_model_len = 0;           ///< Tokens in one sequence, prompt and reply together.
   int max_num_seqs = 0;            ///< Sequences that run at once.
   int max_num_batched_tokens = 0;  ///< Tokens in one step.
@@ -122,7 +124,8 @@ struct ModelInfo {
   int max_loras = 0;
   int max_lora_rank = 0;
   std::vector<Token> eos_token_ids;
-  std::string device;  ///< In words, such as "cuda:0 (NVIDIA H100)".
+  std::string device;         ///< In words, such as "cuda:0 (NVIDIA H100)".
+  std::string weight_format;  ///< That of most of the weights, such as "bf16" or "packed12".
 };
 
 struct EngineStats {

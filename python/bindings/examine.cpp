@@ -21,24 +21,29 @@ void bind_examine(nb::module_& module) {
   module.def(
       "inspect_model",
       [](const std::string& model, const Numbers& contexts, int prefill, const std::string& schedule,
-         const Notice& on_notice, const std::string& machine, const Numbers& cores, bool graph) {
-        return inspect_model(model, {contexts, prefill}, {.schedule = schedule, .on_notice = on_notice},
+         const std::string& quantization, const Notice& on_notice, const std::string& machine,
+         const Numbers& cores, bool graph) {
+        return inspect_model(model, {contexts, prefill},
+                             {.quantization = quantization, .schedule = schedule, .on_notice = on_notice},
                              {machine, cores, graph});
       },
-      "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "on_notice"_a, "machine"_a,
-      "cores"_a, "graph"_a, without_gil);
+      "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "quantization"_a, "on_notice"_a,
+      "machine"_a, "cores"_a, "graph"_a, without_gil);
   module.def(
       "trace_model",
       [](const std::string& model, const Numbers& contexts, int prefill, const std::string& schedule,
-         const Notice& on_notice, const std::string& device, int threads, const std::string& title,
-         double window_us) {
-        return trace_model(
-            model, {contexts, prefill},
-            {.device = device, .threads = threads, .schedule = schedule, .on_notice = on_notice},
-            {title, window_us});
+         const std::string& quantization, const Notice& on_notice, const std::string& device, int threads,
+         const std::string& title, double window_us) {
+        return trace_model(model, {contexts, prefill},
+                           {.device = device,
+                            .quantization = quantization,
+                            .threads = threads,
+                            .schedule = schedule,
+                            .on_notice = on_notice},
+                           {title, window_us});
       },
-      "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "on_notice"_a, "device"_a,
-      "threads"_a, "title"_a, "window_us"_a, without_gil);
+      "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "quantization"_a, "on_notice"_a,
+      "device"_a, "threads"_a, "title"_a, "window_us"_a, without_gil);
   module.def(
       "save_schedule",
       [](const std::string& schedule, const std::string& path) { Schedule::parse(schedule).save(path); },

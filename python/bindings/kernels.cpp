@@ -17,17 +17,18 @@ namespace vdcores {
 namespace {
 
 std::vector<KernelReport> fill_cache(const std::string& model, const std::optional<std::string>& machine,
-                                     std::string device, int max_num_seqs, int max_num_batched_tokens,
-                                     bool enable_lora, std::string schedule,
+                                     std::string device, std::string quantization, int max_num_seqs,
+                                     int max_num_batched_tokens, bool enable_lora, std::string schedule,
                                      decltype(EngineOptions::on_compile) on_compile) {
   const EngineOptions options{.device = std::move(device),
+                              .quantization = std::move(quantization),
                               .max_num_seqs = max_num_seqs,
                               .max_num_batched_tokens = max_num_batched_tokens,
                               .enable_lora = enable_lora,
                               .schedule = std::move(schedule),
                               .on_compile = std::move(on_compile)};
   const nb::gil_scoped_release no_gil;
-  return fill_kernel_cache(open_config(model), options,
+  return fill_kernel_cache(open_structure(model), options,
                            machine ? std::optional(Machine::named(*machine)) : std::nullopt);
 }
 
@@ -45,8 +46,9 @@ void bind_kernels(nb::module_& module) {
       .def_prop_ro("spill_bytes", [](const KernelReport& self) { return self.usage.spill_bytes; })
       .def_prop_ro("serializes_wgmma", [](const KernelReport& self) { return self.usage.serializes_wgmma; });
   module.def("fill_kernel_cache", fill_cache, "model"_a, "machine"_a.none(), nb::kw_only(),
-             "device"_a = "auto", "max_num_seqs"_a = 0, "max_num_batched_tokens"_a = 0,
-             "enable_lora"_a = false, "schedule"_a = "", "on_compile"_a = nb::none());
+             "device"_a = "auto", "quantization"_a = "auto", "max_num_seqs"_a = 0,
+             "max_num_batched_tokens"_a = 0, "enable_lora"_a = false, "schedule"_a = "",
+             "on_compile"_a = nb::none());
 }
 
 }  // namespace vdcores

@@ -62,6 +62,8 @@ class ModelInfo:
     def eos_token_ids(self) -> list[int]: ...
     @property
     def device(self) -> str: ...
+    @property
+    def weight_format(self) -> str: ...
 
 class EngineStats:
     @property
@@ -90,6 +92,7 @@ class Engine:
         model: str,
         *,
         device: str = "auto",
+        quantization: str = "auto",
         max_model_len: int = 0,
         max_num_seqs: int = 0,
         max_num_batched_tokens: int = 0,
@@ -311,6 +314,7 @@ def fill_kernel_cache(
     machine: str | None,
     *,
     device: str = "auto",
+    quantization: str = "auto",
     max_num_seqs: int = 0,
     max_num_batched_tokens: int = 0,
     enable_lora: bool = False,
@@ -376,6 +380,7 @@ def inspect_model(
     contexts: Sequence[int],
     prefill: int,
     schedule: str,
+    quantization: str,
     on_notice: Callable[[str], object],
     machine: str,
     cores: Sequence[int],
@@ -387,6 +392,7 @@ def trace_model(
     contexts: Sequence[int],
     prefill: int,
     schedule: str,
+    quantization: str,
     on_notice: Callable[[str], object],
     device: str,
     threads: int,

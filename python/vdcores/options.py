@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     """docs/python.md explains them."""
 
     device: Text
+    quantization: Text
     max_model_len: Integer
     max_num_seqs: Integer
     max_num_batched_tokens: Integer
@@ -56,7 +57,6 @@ _ON_DEVICE = "weights and KV stay on the device"
 AS_IN_VLLM: dict[str, tuple[tuple[object, ...] | None, str]] = {
     "dtype": (("auto", "bfloat16"), "the arithmetic is bfloat16"),
     "kv_cache_dtype": (("auto", "bfloat16"), "the KV is bfloat16"),
-    "quantization": (("auto", "none"), "weights are used as they are stored"),
     "tensor_parallel_size": ((1,), _ONE_DEVICE),
     "pipeline_parallel_size": ((1,), _ONE_DEVICE),
     "data_parallel_size": ((1,), _ONE_DEVICE),

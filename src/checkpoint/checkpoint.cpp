@@ -99,6 +99,11 @@ bool has_own_head(const WeightSource& weights, const ModelConfig& config) {
 
 }  // namespace
 
+void WeightSource::read_codes(std::string_view name, WeightFormat format, int64_t /*rows*/, int64_t /*cols*/,
+                              int64_t /*first_row*/, int64_t /*count*/, QuantizedRows& /*out*/) const {
+  refuse("tensor {} is not in {}", printable(name), FormatInfo::of(format).name);
+}
+
 Checkpoint::Checkpoint(const fs::path& folder, const std::string& stem) {
   const std::string single = stem + ".safetensors";
   if (path_ = folder / single; is_listed(path_)) {
@@ -215,10 +220,14 @@ ModelSource open_model(const std::string& folder_or_shape) {
   refuse("{}: is neither a folder nor one of the shapes {}", folder_or_shape, fmt::join(shape_names(), ", "));
 }
 
-ModelConfig open_config(const std::string& folder_or_shape) {
+ModelSource open_structure(const std::string& folder_or_shape) {
   std::error_code ignored;
-  return fs::is_directory(folder_or_shape, ignored) ? read_config(folder_or_shape)
-                                                    : open_model(folder_or_shape).config;
+  const auto has_weights = [&] {
+    return std::ranges::any_of(fs::directory_iterator(folder_or_shape, ignored),
+                               [](const fs::path& file) { return file.extension() == ".safetensors"; });
+  };
+  if (!fs::is_directory(folder_or_shape, ignored) || has_weights()) return open_model(folder_or_shape);
+  return {read_config(folder_or_shape), std::make_shared<RandomWeights>()};
 }
 
 }  // namespace vdcores

@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "base/dtype.h"
 #include "checkpoint/config.h"
+#include "ops/formats/storage.h"
 
 namespace vdcores {
 
@@ -29,6 +29,17 @@ class WeightSource {
   /// Checks the tensor, and writes `count * cols` values, row after row, from `first_row` on.
   virtual void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
                          bf16* out) const = 0;
+
+  /// The value of `--quantization` that names how these weights are stored, or empty if they are not
+  /// quantized.
+  virtual std::string quantization() const { return {}; }
+  /// The format that holds a tensor's stored values exactly. `read_rows` rounds them to bf16.
+  virtual WeightFormat format_of(std::string_view /*name*/) const { return WeightFormat::kBf16; }
+  /// As `read_rows`, for a tensor that is in `format`.
+  virtual void read_codes(std::string_view name, WeightFormat format, int64_t rows, int64_t cols,
+                          int64_t first_row, int64_t count, QuantizedRows& out) const;
+  /// Random weights are in any format of four bits that is asked for.
+  virtual bool is_random() const { return false; }
 
   /// Throws `InputError` if there is a tensor that matters and is not in `used`: the files were then made
   /// for another model than the one that was built from them.
@@ -75,8 +86,13 @@ class RandomWeights final : public WeightSource {
   void check(std::string_view /*name*/, int64_t /*rows*/, int64_t /*cols*/) const override {}
   void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
                  bf16* out) const override;
+  void read_codes(std::string_view name, WeightFormat format, int64_t rows, int64_t cols, int64_t first_row,
+                  int64_t count, QuantizedRows& out) const override;
+  bool is_random() const override { return true; }
 
  private:
+  uint64_t key_of(std::string_view name) const;
+
   uint64_t seed_;
 };
 
@@ -87,7 +103,7 @@ struct ModelSource {
 
 /// Opens a Hugging Face folder, or else one of `shape_names()` with random weights.
 ModelSource open_model(const std::string& folder_or_shape);
-/// The same for those who read no weights, and so need only a config.json.
-ModelConfig open_config(const std::string& folder_or_shape);
+/// The same for those who read no values. A folder with only a config.json gets random weights.
+ModelSource open_structure(const std::string& folder_or_shape);
 
 }  // namespace vdcores

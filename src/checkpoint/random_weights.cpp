@@ -51,10 +51,33 @@ void fill_row(uint64_t key, Spread spread, int64_t cols, bf16* out) {
 
 }  // namespace
 
-void RandomWeights::read_rows(std::string_view name, int64_t /*rows*/, int64_t cols, int64_t first_row,
-                              int64_t count, bf16* out) const {
+uint64_t RandomWeights::key_of(std::string_view name) const {
   uint64_t key = seed_;
   for (const char letter : name) key = random_word(key, static_cast<unsigned char>(letter));
+  return key;
+}
+
+void RandomWeights::read_codes(std::string_view name, WeightFormat format, int64_t /*rows*/, int64_t cols,
+                               int64_t first_row, int64_t count, QuantizedRows& out) const {
+  const FormatInfo info = FormatInfo::of(format);
+  const uint64_t key = key_of(name);
+  out.codes.resize(count * cols);
+  for (int64_t at = 0; at < count * cols; at += sizeof(uint64_t)) {
+    const uint64_t codes = random_word(key, first_row * cols + at) & 0x0F0F0F0F0F0F0F0FU;
+    std::memcpy(&out.codes[at], &codes, sizeof codes);
+  }
+  // A power of two is a factor in every format. Zero points of 7 and 8 in turn leave the weights no mean.
+  const float code_deviation = info.has_zero ? 4.6F : 2.9F;
+  const float factor = std::exp2(std::round(std::log2(spread_of(name, cols).deviation / code_deviation)));
+  out.row_factors.assign(count, factor);
+  out.factors.assign(count * info.groups_in(static_cast<int>(cols)), info.has_row_factor ? 1 : factor);
+  out.zeros.resize(out.factors.size());
+  for (size_t group = 0; group < out.zeros.size(); ++group) out.zeros[group] = 7 + group % 2;
+}
+
+void RandomWeights::read_rows(std::string_view name, int64_t /*rows*/, int64_t cols, int64_t first_row,
+                              int64_t count, bf16* out) const {
+  const uint64_t key = key_of(name);
   const Spread spread = spread_of(name, cols);
   for (int64_t i = 0; i < count; ++i) fill_row(random_word(key, first_row + i), spread, cols, out + i * cols);
 }

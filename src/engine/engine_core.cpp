@@ -24,7 +24,8 @@ ModelInfo describe(const RunnerLimits& limits, const StatePool& state, int vocab
           .max_loras = limits.adapter_slots,
           .max_lora_rank = limits.max_lora_rank,
           .eos_token_ids = std::move(eos_token_ids),
-          .device = limits.device};
+          .device = limits.device,
+          .weight_format = limits.weight_format};
 }
 
 }  // namespace

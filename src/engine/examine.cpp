@@ -80,13 +80,13 @@ std::string inspect_model(const std::string& model, const StepCase& step, const 
                           InspectOptions shown) {
   const Machine machine = Machine::named(shown.machine);
   const Schedule schedule = Schedule::parse(options.schedule);
-  const ModelConfig config = open_config(model);
-  if (shown.graph) return ir::listing(ServedModel(config, schedule.fusions).graph);
+  const ModelSource source = open_structure(model);
+  if (shown.graph) return ir::listing(served_model(source, options, true)->graph);
   if (shown.cores.empty()) {
     shown.cores.resize(schedule.narrowed(machine).cores);
     std::iota(shown.cores.begin(), shown.cores.end(), 0);
   }
-  return inspect_step(config, step, machine, options, shown.cores);
+  return inspect_step(source, step, machine, options, shown.cores);
 }
 
 graph::Profile trace_model(const std::string& model, const StepCase& step, const EngineOptions& options,
@@ -103,12 +103,13 @@ graph::Profile trace_model(const std::string& model, const StepCase& step, const
           picture(timeline, view)};
 }
 
-std::string inspect_step(const ModelConfig& config, const StepCase& step, const Machine& machine,
+std::string inspect_step(const ModelSource& source, const StepCase& step, const Machine& machine,
                          const EngineOptions& options, const std::vector<int>& cores) {
+  const ModelConfig& config = source.config;
   const MadeUpStep made_up(config, step);
   const bool is_gpu = machine.name != "cpu";
   const Schedule schedule = Schedule::parse(options.schedule);
-  const auto model = std::make_shared<const ServedModel>(config, schedule.fusions);
+  const auto model = served_model(source, options, is_gpu);
   const StepTensors tensors(*model, row_bucket(std::max(made_up.rows(), kNarrowRows + 1), is_gpu),
                             row_bucket(made_up.sequences(), is_gpu));
   const ProgramFacts facts{model, tensors, machine, schedule, {.pages = made_up.pages()}, config.vocab};

@@ -32,7 +32,7 @@ graph::Profile trace_model(const std::string& model, const StepCase& step, const
                            PictureOptions view);
 
 /// Compiles and verifies the step's programs for `machine`, and reads no weights. `cores` are listed.
-std::string inspect_step(const ModelConfig& config, const StepCase& step, const Machine& machine,
+std::string inspect_step(const ModelSource& source, const StepCase& step, const Machine& machine,
                          const EngineOptions& options, const std::vector<int>& cores);
 
 /// Runs the step until the device is warm, and returns the last run. Its KV cache holds zeros.

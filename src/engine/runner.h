@@ -42,6 +42,7 @@ struct RunnerLimits {
   int adapter_slots = 0;
   int max_lora_rank = 0;
   std::string device;
+  std::string weight_format;
   /// Tokens in a step that some sequence waits on for its next token. It bounds that wait.
   int max_rows_while_decoding = 512;
   /// For a pool whose memory is committed on first use: with this many idle pages in the prefix cache,

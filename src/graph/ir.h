@@ -209,6 +209,7 @@ struct Node {
   bool is_constant() const { return is<Constant, Weight, Literal>(); }
   bool follows_rows() const { return layout.rows < 0 || layout.cols < 0; }
   graph::Form form() const;
+  WeightFormat format() const { return is<Weight>() ? as<Weight>()->spec.format : WeightFormat::kBf16; }
 };
 
 struct Output {

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "graph/ir.h"
+#include "ops/formats/storage.h"
 
 namespace vdcores::ir {
 namespace {
@@ -55,7 +56,7 @@ class CallWriter {
   void write(const Weight& op) {
     for (const WeightPart& part : op.spec.parts) words_.push_back(part.name);
     attribute("runs", op.spec.runs, 1);
-    attribute("format", op.spec.format);
+    attribute<std::string_view>("format", FormatInfo::of(op.spec.format).name, "bf16");
   }
   void write(const Linear& op) {
     inputs({"", "", "gain=", "bias=", "add=", "next_gain=", "squares=", "lora_A=", "lora_B="});

@@ -1,6 +1,6 @@
 #include "graph/weight_spec.h"
 
-#include "ops/linear/linear.h"
+#include "ops/formats/storage.h"
 
 namespace vdcores {
 
@@ -12,6 +12,10 @@ int WeightSpec::rows() const {
 
 Layout WeightSpec::layout() const {
   return cols == 0 ? Layout{DType::kBf16, 1, rows()} : Layout{DType::kBf16, rows(), cols, kWeightGroup};
+}
+
+Layout WeightSpec::stored_layout() const {
+  return cols == 0 ? layout() : FormatInfo::of(format).layout(rows(), cols);
 }
 
 }  // namespace vdcores

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "base/layout.h"
+#include "ops/formats/format.h"
 
 namespace vdcores {
 
@@ -22,10 +22,12 @@ struct WeightSpec {
   std::vector<WeightPart> parts;
   int cols = 0;  // 0 for vectors, whose elements are then the "rows" that alternate
   int runs = 1;
-  std::string format;  // empty for bf16; only weights of one format can be merged
+  WeightFormat format = WeightFormat::kBf16;  // only weights of one format can be merged
 
   int rows() const;
+  /// As if it were bf16.
   Layout layout() const;
+  Layout stored_layout() const;
 
   bool operator==(const WeightSpec&) const = default;
 };

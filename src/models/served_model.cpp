@@ -64,6 +64,20 @@ SequenceStates states_of(const ir::Graph& graph) {
   return states;
 }
 
+std::map<WeightFormat, int64_t> streamed_by_format(const ir::Graph& graph) {
+  std::set<Id> streamed;
+  for (const ir::Node& node : graph.nodes)
+    for (const Id input : node.inputs)
+      if (input != ir::kAbsent && graph[input].is<ir::Weight>() && !node.is<ir::Gather>())
+        streamed.insert(input);
+  std::map<WeightFormat, int64_t> bytes{{WeightFormat::kBf16, 0}};
+  for (const Id id : streamed) {
+    const Layout layout = graph[id].as<ir::Weight>()->spec.stored_layout();
+    bytes[graph[id].format()] += int64_t{layout.rows} * layout.cols * size_of(layout.dtype);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 ir::Graph graph_of(const ModelConfig& config) {
@@ -82,10 +96,13 @@ ir::Graph graph_of(const ModelConfig& config) {
   return graph;
 }
 
-ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions) : graph(graph_of(config)) {
+ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions, const Quantization& quantization)
+    : graph(graph_of(config)) {
+  quantization.keep_stored(graph);
   passes::fuse(graph, fusions);
   const Id head = find_head(graph, config.family->model_type);
   hidden = graph[head].inputs[ir::Linear::kX];
+  quantization.round_the_rest(graph, graph[head].inputs[ir::Linear::kWeight]);
   weights = graph.weights();
   states = states_of(graph);
   for (Id id = 0; id < head; ++id) {
@@ -99,6 +116,12 @@ ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions) : gr
       if (widest_attention.heads == 0 || shape.window > widest_attention.window) widest_attention = shape;
     }
   }
+}
+
+void ServedModel::keep_in_bf16(const std::string& weight) {
+  for (ir::Node& node : graph.nodes)
+    if (node.is<ir::Weight>() && node.name == weight)
+      node.as<ir::Weight>()->spec.format = weights.at(weight).format = WeightFormat::kBf16;
 }
 
 ir::Graph ServedModel::layers() const {
@@ -119,17 +142,16 @@ ir::Graph ServedModel::head(const std::string& saved, const Layout& layout) cons
 }
 
 int64_t ServedModel::streamed_bytes() const {
-  std::set<Id> streamed;
-  for (const ir::Node& node : graph.nodes)
-    for (const Id input : node.inputs)
-      if (input != ir::kAbsent && graph[input].is<ir::Weight>() && !node.is<ir::Gather>())
-        streamed.insert(input);
-  int64_t bytes = 0;
-  for (const Id id : streamed) {
-    const Layout& layout = graph[id].layout;
-    bytes += int64_t{layout.rows} * layout.cols * size_of(layout.dtype);
-  }
-  return bytes;
+  int64_t total = 0;
+  for (const auto& [format, bytes] : streamed_by_format(graph)) total += bytes;
+  return total;
+}
+
+const char* ServedModel::main_format() const {
+  const auto bytes = streamed_by_format(graph);
+  return FormatInfo::of(
+             std::ranges::max_element(bytes, {}, [](const auto& one) { return one.second; })->first)
+      .name;
 }
 
 }  // namespace vdcores

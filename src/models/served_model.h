@@ -8,6 +8,7 @@
 #include "graph/ir.h"
 #include "graph/schedule.h"
 #include "graph/sequence_state.h"
+#include "models/quantization.h"
 #include "ops/attention/plan.h"
 
 namespace vdcores {
@@ -17,7 +18,10 @@ ir::Graph graph_of(const ModelConfig& config);
 
 struct ServedModel {
   /// Throws `InputError` for a graph in which one token could see another sequence's.
-  explicit ServedModel(const ModelConfig& config, const Fusions& fusions = {});
+  explicit ServedModel(const ModelConfig& config, const Fusions& fusions = {},
+                       const Quantization& quantization = {});
+
+  void keep_in_bf16(const std::string& weight);
 
   /// From the tokens to what the head reads.
   ir::Graph layers() const;
@@ -28,6 +32,8 @@ struct ServedModel {
 
   /// What a step reads of the weights. Of a table that is only looked up in, that is next to nothing.
   int64_t streamed_bytes() const;
+  /// The name of the format that most of those bytes are in.
+  const char* main_format() const;
 
   ir::Graph graph;  // fused
   ir::Id hidden;    // the input of the last product, which only sampled rows need go through

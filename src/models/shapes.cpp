@@ -23,6 +23,7 @@ constexpr std::array kShapes = {
     NamedShape{"smollm2-135m",      "llama",   576,   1536,  30,    9,    3,  64,   49152,  8192,    1e-5, 1e5, true},
     NamedShape{"llama-3.2-1b",      "llama",   2048,  8192,  16,    32,   8,  64,   128256, 131072,  1e-5, 5e5, true, 32},
     NamedShape{"llama-3.1-8b",      "llama",   4096,  14336, 32,    32,   8,  128,  128256, 131072,  1e-5, 5e5, false, 8},
+    NamedShape{"llama-3.3-70b",     "llama",   8192,  28672, 80,    64,   8,  128,  128256, 131072,  1e-5, 5e5, false, 8},
     NamedShape{"qwen3-0.6b",        "qwen3",   1024,  3072,  28,    16,   8,  128,  151936, 40960,   1e-6, 1e6, true},
     NamedShape{"qwen3-1.7b",        "qwen3",   2048,  6144,  28,    16,   8,  128,  151936, 40960,   1e-6, 1e6, true},
     NamedShape{"qwen3-8b",          "qwen3",   4096,  12288, 36,    32,   8,  128,  151936, 40960,   1e-6, 1e6, false},

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
+#include <thread>
+#include <utility>
 
 #include "base/parallel.h"
 #include "base/require.h"
-#include "ops/linear/linear.h"
+#include "ops/formats/round_weights.h"
 
 namespace vdcores {
 namespace {
@@ -57,52 +60,136 @@ void pack(const WeightSpec& spec, const WeightSource& source, Span span, std::by
   });
 }
 
+/// The same for a source that has the codes of the spec's format.
+void pack_codes(const WeightSpec& spec, const WeightSource& source, Span span, std::byte* out) {
+  QuantizedRows read;
+  each_stretch(spec, span, [&](const WeightPart& part, int first, Span to) {
+    for (int done = 0; done < to.size; done += kWeightGroup) {
+      const int count = std::min(kWeightGroup, to.size - done);
+      source.read_codes(part.name, spec.format, part.rows, spec.cols, first + done, count, read);
+      for (int row = 0; row < count; ++row)
+        pack_row(spec.format, read, row, spec.cols, out, to.begin - span.begin + done + row);
+    }
+  });
+}
+
+/// Whether a weight is bf16 in its source, and gets its format on the device.
+bool is_rounded(const WeightSpec& spec, const WeightSource& source) {
+  return can_round_to(spec.format) && source.format_of(spec.parts.front().name) != spec.format;
+}
+
+/// Whole tiles of one weight.
+struct Piece {
+  const std::string* name;
+  const WeightSpec* spec;
+  Span rows;
+  std::byte* to;
+  int64_t bytes;
+};
+
+/// Moves pieces to a device, on any number of threads.
+class Mover {
+ public:
+  Mover(const WeightSource& source, Backend& backend) : source_(source), backend_(backend) {}
+
+  /// Returns false if rounding changed the piece too much.
+  bool move(const Piece& piece) {
+    const WeightSpec& spec = *piece.spec;
+    const bool rounds = is_rounded(spec, source_);
+    thread_local std::vector<std::byte> packed;
+    packed.assign(rounds ? ceil_div(piece.rows.size, kWeightGroup) * spec.layout().pitch() : piece.bytes, {});
+    (rounds || spec.format == WeightFormat::kBf16 ? pack : pack_codes)(spec, source_, piece.rows,
+                                                                       packed.data());
+    if (!rounds) return backend_.upload(piece.to, packed.data(), piece.bytes), true;
+
+    Staging& staging = staging_for(std::ssize(packed) + rounding_scratch_bytes(piece.rows.size, spec.cols));
+    std::byte* plain = staging.memory.get();
+    backend_.upload(plain, packed.data(), std::ssize(packed));
+    return round_weights(backend_, spec.format, plain, piece.rows.size, spec.cols, piece.to,
+                         plain + packed.size());
+  }
+
+ private:
+  struct Staging {
+    Buffer memory;
+    int64_t bytes = 0;
+  };
+
+  /// The calling thread's own.
+  Staging& staging_for(int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    Staging& staging = staging_[std::this_thread::get_id()];
+    if (bytes > staging.bytes) staging = {backend_.allocate(2 * bytes), 2 * bytes};
+    return staging;
+  }
+
+  const WeightSource& source_;
+  Backend& backend_;
+  std::mutex mutex_;
+  std::map<std::thread::id, Staging> staging_;
+};
+
 }  // namespace
 
 DeviceWeights::DeviceWeights(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
                              const Progress& progress) {
-  constexpr int64_t kAlignment = 1024, kPieceBytes = 4 << 20;
-  struct Piece {
-    const WeightSpec* spec;
-    Span rows;
-    int64_t offset, bytes;
-  };
-  std::vector<Piece> pieces;
   std::set<std::string> used;
-  int64_t total = 0;
   for (const auto& [name, spec] : specs) {
     check(spec, source);
     for (const WeightPart& part : spec.parts) used.insert(part.name);
-    const Layout layout = spec.layout();
-    const int step = static_cast<int>(ceil_div(kPieceBytes, layout.pitch())) * layout.group;
-    for (int row = 0; row < layout.rows; row += step) {
-      const Span rows = Span{row, step}.clipped(layout.rows);
-      pieces.push_back(
-          {&spec, rows, total + layout.offset(row, 0), ceil_div(rows.size, layout.group) * layout.pitch()});
-    }
-    offsets_[name] = total;
-    total += round_up(layout.bytes(), kAlignment);
   }
   source.refuse_leftovers(used);
+  load(specs, source, backend, progress);
+
+  WeightSpecs again;
+  for (const std::string& name : kept_in_bf16_) {
+    (again[name] = specs.at(name)).format = WeightFormat::kBf16;
+    memory_.erase(name);
+  }
+  if (!again.empty()) load(again, source, backend, nullptr);
+}
+
+void DeviceWeights::load(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
+                         const Progress& progress) {
+  constexpr int64_t kAlignment = 1024, kPieceBytes = 4 << 20;
+  int64_t total = 0, together = 0;
+  for (const auto& [name, spec] : specs) {
+    total += round_up(spec.stored_layout().bytes(), kAlignment);
+    together += is_rounded(spec, source) ? 0 : round_up(spec.stored_layout().bytes(), kAlignment);
+  }
   require(total <= backend.free_bytes(), "too little memory: the weights take {} MiB, and {} has {} MiB",
           total >> 20, backend.description(), backend.free_bytes() >> 20);
-  memory_ = backend.allocate(total);
+  std::byte* next = shared_memory_.emplace_back(backend.allocate(together)).get();
 
-  const auto move = [&](size_t index) {
-    const Piece& piece = pieces[index];
-    thread_local std::vector<std::byte> packed;
-    packed.assign(piece.bytes, std::byte{0});
-    pack(*piece.spec, source, piece.rows, packed.data());
-    backend.upload(memory_.get() + piece.offset, packed.data(), piece.bytes);
-  };
-  parallel_for(pieces.size(), move, [&](size_t index) {
-    if (progress) progress(index + 1 < pieces.size() ? pieces[index + 1].offset : total, total);
-  });
+  std::vector<Piece> pieces;
+  for (const auto& [name, spec] : specs) {
+    const Layout plain = spec.layout(), stored = spec.stored_layout();
+    std::byte* address = addresses_[name] =
+        is_rounded(spec, source) ? (memory_[name] = backend.allocate(stored.bytes())).get()
+                                 : std::exchange(next, next + round_up(stored.bytes(), kAlignment));
+    const int step = static_cast<int>(ceil_div(kPieceBytes, plain.pitch())) * plain.group;
+    for (int row = 0; row < plain.rows; row += step) {
+      const Span rows = Span{row, step}.clipped(plain.rows);
+      pieces.push_back({&name, &spec, rows, address + row / plain.group * stored.pitch(),
+                        ceil_div(rows.size, plain.group) * stored.pitch()});
+    }
+  }
+
+  Mover mover(source, backend);
+  std::vector<uint8_t> is_accepted(pieces.size());
+  int64_t done = 0;
+  parallel_for(
+      pieces.size(), [&](size_t index) { is_accepted[index] = mover.move(pieces[index]) ? 1 : 0; },
+      [&](size_t index) {
+        if (is_accepted[index] == 0) kept_in_bf16_.insert(*pieces[index].name);
+        done += pieces[index].bytes;
+        if (progress) progress(index + 1 < pieces.size() ? done : total, total);
+      });
 }
 
 std::byte* DeviceWeights::find(const std::string& name) const {
-  const auto entry = offsets_.find(name);
-  return entry == offsets_.end() ? nullptr : memory_.get() + entry->second;
+  const auto entry = addresses_.find(name);
+  return entry == addresses_.end() ? nullptr : entry->second;
 }
 
 }  // namespace vdcores

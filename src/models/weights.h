@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,10 +24,16 @@ class DeviceWeights {
 
   /// Null for an unknown name.
   std::byte* find(const std::string& name) const;
+  /// Those that packed12 would have changed too much. They are in bf16, whatever their specs say.
+  const std::set<std::string>& kept_in_bf16() const { return kept_in_bf16_; }
 
  private:
-  Buffer memory_;
-  std::map<std::string, int64_t> offsets_;
+  void load(const WeightSpecs& specs, const WeightSource& source, Backend& backend, const Progress& progress);
+
+  std::vector<Buffer> shared_memory_;
+  std::map<std::string, Buffer> memory_;  // of those that are rounded, and so may have to be replaced
+  std::map<std::string, std::byte*> addresses_;
+  std::set<std::string> kept_in_bf16_;
 };
 
 }  // namespace vdcores

@@ -8,7 +8,7 @@ from vdcores.hub import resolve_model
 from vdcores.kernels import compile_progress
 
 # The engine's other options change no kernel.
-_DECIDING = ("device", "max_num_seqs", "max_num_batched_tokens", "enable_lora", "schedule")
+_DECIDING = ("device", "quantization", "max_num_seqs", "max_num_batched_tokens", "enable_lora", "schedule")
 
 
 def add_flags(parser: ArgumentParser) -> None:

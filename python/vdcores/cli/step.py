@@ -33,6 +33,7 @@ def add_step_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--contexts", **list_of(length), help="an uneven batch, such as 16384,128,128")
     parser.add_argument("--prefill", type=length, metavar="N", help="a prompt of this length instead")
     parser.add_argument("--schedule", default="", metavar="S", help="schedule options, or a schedule file")
+    parser.add_argument("--quantization", default="auto", metavar="Q", help="how weights are held (auto)")
 
 
 def step_options(flags: Namespace) -> dict[str, Any]:
@@ -44,5 +45,6 @@ def step_options(flags: Namespace) -> dict[str, Any]:
         "contexts": contexts,
         "prefill": flags.prefill or 0,
         "schedule": flags.schedule,
+        "quantization": flags.quantization,
         "on_notice": notice,
     }

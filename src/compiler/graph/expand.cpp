@@ -25,6 +25,8 @@ void each_read(const Graph& tasks, Visit visit) {
 /// A leaf, or what stands for a computed value in a trial.
 Value declare(Graph& tasks, const ir::Node& node, const Layout& layout) {
   if (node.is<ir::State>()) return tasks.state(node.name, layout);
+  if (node.format() != WeightFormat::kBf16)
+    return weight_constant(tasks, node.name, layout.rows, layout.cols, node.format());
   return node.is_external() ? tasks.constant(node.name, layout)
                             : tasks.result(node.name, layout.rows, layout.cols);
 }
@@ -167,7 +169,8 @@ Trial::Trial(const ir::Graph& graph, const ir::Node& node, const Machine& machin
             "{}: cannot read '{}', which is {}, as {}", node.name, input.name, name_of(layout.dtype),
             name_of(port.dtype));
     const bool picks_rows = range.gather && !range.gather->whole_groups && range.group == 1;
-    if (!input.is_external() || (layout.dtype == port.dtype && (layout.group == range.group || picks_rows)))
+    if (!input.is_external() || input.format() != WeightFormat::kBf16 ||
+        (layout.dtype == port.dtype && (layout.group == range.group || picks_rows)))
       return;
     require(input.form() == graph::Form::kPlain, "{}: '{}' is packed or paged, and a plain tensor is needed",
             node.name, input.name);

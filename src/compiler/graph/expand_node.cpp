@@ -5,6 +5,7 @@
 #include "compiler/graph/expand.h"
 #include "compiler/graph/passes.h"
 #include "ops/copy.h"
+#include "ops/formats/gather.h"
 #include "ops/greedy.h"
 #include "ops/layer_norm.h"
 #include "ops/lora/lora.h"
@@ -29,7 +30,8 @@ class NodeExpander {
 
   Results operator()(const ir::Linear& op) const {
     using enum ir::Linear::Place;
-    const LinearOptions options{{in_[kGain], op.eps}, in_[kBias], op.gate, in_[kAdd], graph_.is_model};
+    const LinearOptions options{{in_[kGain], op.eps},   in_[kBias], op.gate, in_[kAdd], graph_.is_model,
+                                input(kWeight).format()};
     if (in_[kDownPool]) return {with_adapters(options)};
     if (!op.wide)
       return {(graph_.is_model ? plugin().linear : linear)(tasks_, name_, in_[kX], in_[kWeight], options)};
@@ -64,8 +66,9 @@ class NodeExpander {
                               {to_.carried, place.carried, place.words.begin})};
     }
     const int first = to_.first_index[node_.inputs[1]];
-    return {dtype == DType::kBf16 ? gather_rows(tasks_, name_, in_[0], first, in_[1].cols)
-                                  : copy(tasks_, name_, in_[0], dtype, in_[1].cols, first)};
+    return {dtype == DType::kBf16
+                ? gather_weights(tasks_, name_, in_[0], input(0).format(), first, in_[1].cols)
+                : copy(tasks_, name_, in_[0], dtype, in_[1].cols, first)};
   }
 
   Results operator()(const ir::Call& op) const {

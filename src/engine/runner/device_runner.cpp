@@ -59,6 +59,7 @@ class DeviceRunner final : public Runner {
   };
 
   const ProgramFacts& facts() const { return programs_->facts(); }
+  DeviceWeights load_weights(const ModelSource& model, const EngineOptions& options);
   std::byte* add_state(const std::string& name, const Layout& layout, bool poison);
   std::byte* address_of(const Tensor& tensor) const;
   void launch(const ProgramKey& key, const LoadedProgram& program);
@@ -68,7 +69,7 @@ class DeviceRunner final : public Runner {
 
   std::unique_ptr<Backend> backend_;
   RunnerLimits limits_;
-  std::shared_ptr<const ServedModel> model_;
+  std::shared_ptr<ServedModel> model_;
   DeviceWeights weights_;
   AdapterSlots adapters_;
   std::optional<StateMemory> sequence_memory_;
@@ -86,8 +87,8 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
                            std::unique_ptr<Backend> backend)
     : backend_(std::move(backend)),
       limits_(choose_step_limits(model.config, options, backend_->is_gpu())),
-      model_(std::make_shared<ServedModel>(model.config, Schedule::parse(options.schedule).fusions)),
-      weights_(model_->weights, *model.weights, *backend_, options.on_progress),
+      model_(served_model(model, options, backend_->is_gpu())),
+      weights_(load_weights(model, options)),
       adapters_(model_->projections, options, *backend_) {
   const ModelConfig& config = model.config;
   const bool is_gpu = backend_->is_gpu(), poison = options.poison_buffers;
@@ -98,6 +99,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   backend_->set_options(run_options);
 
   limits_.device = backend_->description();
+  limits_.weight_format = model_->main_format();
   limits_.adapter_slots = adapters_.slots();
   limits_.max_lora_rank = adapters_.max_rank();
   choose_pool_sizes(config, model_->states, options, *backend_, limits_);
@@ -129,6 +131,25 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
     programs_->load_all(limits_.max_rows, limits_.max_sequences);
     sampler_->load_all();
   }
+}
+
+// Kernels compile meanwhile.
+DeviceWeights DeviceRunner::load_weights(const ModelSource& model, const EngineOptions& options) {
+  const auto begin_compiling = [&] {
+    if (backend_->is_gpu())
+      backend_->begin_compiling(kernels_of(model.config, model_, options, backend_->machine()));
+  };
+  begin_compiling();
+  DeviceWeights weights(model_->weights, *model.weights, *backend_, options.on_progress);
+  const std::set<std::string>& kept = weights.kept_in_bf16();
+  if (kept.empty()) return weights;
+  for (const std::string& name : kept) model_->keep_in_bf16(name);
+  if (options.on_notice)
+    options.on_notice(fmt::format("Keeping {}{} in bf16, because packed12 would change the answers.",
+                                  *kept.begin(),
+                                  kept.size() > 1 ? fmt::format(" and {} more", kept.size() - 1) : ""));
+  begin_compiling();
+  return weights;
 }
 
 std::byte* DeviceRunner::add_state(const std::string& name, const Layout& layout, bool poison) {
@@ -248,7 +269,6 @@ std::unique_ptr<Runner> make_runner(const ModelSource& model, const EngineOption
                                     std::unique_ptr<Backend> backend) {
   Schedule::parse(options.schedule)
       .narrowed(backend->machine());  // refuses a bad one before the weights load
-  if (backend->is_gpu()) backend->begin_compiling(kernels_of(model.config, options, backend->machine()));
   return std::make_unique<DeviceRunner>(model, options, std::move(backend));
 }
 

@@ -13,11 +13,10 @@
 
 namespace vdcores {
 
-std::vector<KernelSpec> kernels_of(const ModelConfig& config, const EngineOptions& options,
-                                   const Machine& machine) {
+std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_ptr<const ServedModel>& model,
+                                   const EngineOptions& options, const Machine& machine) {
   const RunnerLimits limits = choose_step_limits(config, options, true);
   const Schedule schedule = Schedule::parse(options.schedule);
-  const auto model = std::make_shared<const ServedModel>(config, schedule.fusions);
   const StepTensors tensors(*model, row_bucket(std::max(limits.max_rows, kNarrowRows + 1), true),
                             row_bucket(limits.max_sequences, true));
   // The sizes of the pools, and an adapter's rank, change no handler.
@@ -36,7 +35,7 @@ std::vector<KernelSpec> kernels_of(const ModelConfig& config, const EngineOption
   return distinct;
 }
 
-std::vector<KernelReport> fill_kernel_cache(const ModelConfig& config, const EngineOptions& options,
+std::vector<KernelReport> fill_kernel_cache(const ModelSource& model, const EngineOptions& options,
                                             const std::optional<Machine>& machine) {
   check_options(options);
   const std::string device = options.device == "auto" ? "cuda" : options.device;
@@ -45,7 +44,8 @@ std::vector<KernelReport> fill_kernel_cache(const ModelConfig& config, const Eng
 
   gpu::KernelCompiler compiler(gpu::Nvrtc::find(machine ? 0 : gpu::driver_version()), {target.architecture},
                                all_handlers());
-  const std::vector<KernelSpec> specs = kernels_of(config, options, target);
+  const std::vector<KernelSpec> specs =
+      kernels_of(model.config, served_model(model, options, true), options, target);
   for (const KernelSpec& spec : specs) compiler.begin(compiler.source_of(spec));
   compiler.finish(options.on_compile);
   if (const std::string problem = compiler.take_cache_problem(); !problem.empty()) refuse("{}", problem);

@@ -11,8 +11,8 @@
 namespace vdcores {
 
 /// For every step that these options allow, the slowest to compile first.
-std::vector<KernelSpec> kernels_of(const ModelConfig& config, const EngineOptions& options,
-                                   const Machine& machine);
+std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_ptr<const ServedModel>& model,
+                                   const EngineOptions& options, const Machine& machine);
 
 struct KernelReport {
   KernelSpec spec;
@@ -20,7 +20,7 @@ struct KernelReport {
 };
 
 /// Puts them into the cache on disk, for `machine` or else for the card that `options.device` names.
-std::vector<KernelReport> fill_kernel_cache(const ModelConfig& config, const EngineOptions& options,
+std::vector<KernelReport> fill_kernel_cache(const ModelSource& model, const EngineOptions& options,
                                             const std::optional<Machine>& machine);
 
 }  // namespace vdcores

@@ -39,6 +39,12 @@ Expansion expand_step(const ProgramFacts& facts, const ProgramKey& key) {
 
 }  // namespace
 
+std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options,
+                                          bool is_gpu) {
+  return std::make_shared<ServedModel>(model.config, Schedule::parse(options.schedule).fusions,
+                                       Quantization(options.quantization, *model.weights, is_gpu));
+}
+
 StepTensors::StepTensors(const ServedModel& model, int max_rows, int max_samples)
     : hidden{DType::kBf16, max_rows, model.hidden_cols()},
       logits{DType::kF32, max_samples, model.vocab()},

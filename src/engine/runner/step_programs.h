@@ -7,6 +7,7 @@
 #include "isa/program.h"
 #include "models/served_model.h"
 #include "runtime/kernel_spec.h"
+#include "vdcores/engine.h"
 
 namespace vdcores {
 
@@ -22,6 +23,10 @@ struct ProgramKey {
 
   auto operator<=>(const ProgramKey&) const = default;
 };
+
+/// The model as an engine with these options runs it.
+std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options,
+                                          bool is_gpu);
 
 /// The tensors through which programs hand results to each other and to the host.
 struct StepTensors {

@@ -19,12 +19,17 @@ int items_in(int rows, int cols) {
 
 }  // namespace
 
+bool can_round_to(WeightFormat format) {
+  return format == formats::kId<formats::Packed12> || format == formats::kId<formats::Fp8>;
+}
+
 int64_t rounding_scratch_bytes(int rows, int cols) {
   return items_in(rows, cols) * int64_t{sizeof(uint32_t) + sizeof(float)};
 }
 
 bool round_weights(Backend& backend, WeightFormat format, const std::byte* plain, int rows, int cols,
                    std::byte* packed, std::byte* scratch) {
+  require(can_round_to(format), "weights cannot be rounded to {}", FormatInfo::of(format).name);
   const int items = items_in(rows, cols);
   std::byte* losses_there = scratch + items * sizeof(uint32_t);
   const formats::RoundingBuffers buffers{plain, packed, reinterpret_cast<uint32_t*>(scratch),
@@ -34,8 +39,6 @@ bool round_weights(Backend& backend, WeightFormat format, const std::byte* plain
     backend.for_each(kHeader, formats::RoundBlocks<formats::Fp8>{buffers}, items);
     return true;
   }
-  require(format == formats::kId<formats::Packed12>, "weights cannot be rounded to {}",
-          FormatInfo::of(format).name);
   backend.for_each(kHeader, formats::RoundBlocks<formats::Packed12>{buffers}, items);
 
   std::vector<float> losses(items), by_row(round_up(rows, kWeightGroup));

@@ -5,6 +5,8 @@
 
 namespace vdcores {
 
+bool can_round_to(WeightFormat format);
+
 /// Of device memory, for `round_weights`.
 int64_t rounding_scratch_bytes(int rows, int cols);
 

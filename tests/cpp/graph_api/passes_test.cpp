@@ -8,6 +8,7 @@
 #include "api/builder.h"
 #include "checkpoint/config.h"
 #include "models/served_model.h"
+#include "ops/formats/formats.h"
 
 namespace vdcores::graph {
 namespace {
@@ -122,7 +123,8 @@ TEST_F(Passes, MergeSiblings) {
   EXPECT_THAT(graph_.listing(true), HasSubstr("weight(q.w, k.w, v.w, runs=2)"));
 
   ir::Graph mixed = finished(y);
-  std::ranges::find(mixed.nodes, "k.w", &ir::Node::name)->as<ir::Weight>()->spec.format = "fp8";
+  std::ranges::find(mixed.nodes, "k.w", &ir::Node::name)->as<ir::Weight>()->spec.format =
+      formats::kId<formats::Fp8>;
   passes::fuse(mixed, {});
   EXPECT_THAT(operators_of(mixed), Contains("y.qkv = concat(q, k, v, runs=2)"));
 }

@@ -92,14 +92,14 @@ TEST(Inspect, CountsBytesAndBalance) {
 TEST(Inspect, ReadsAModelsKvBytesOffItsStepTable) {
   // 1,600 positions of 8 KV heads of 64, keys and values, in 16 layers.
   const std::string text =
-      inspect_step(open_model("llama-3.2-1b").config, {.contexts = {1599}}, Machine::named("rtx-pro-6000"),
+      inspect_step(open_model("llama-3.2-1b"), {.contexts = {1599}}, Machine::named("rtx-pro-6000"),
                    {.schedule = "balance_attention=0"}, {});
   EXPECT_THAT(text, HasSubstr("rtx-pro-6000: 188 cores"));
   EXPECT_THAT(text, ContainsRegex("128 +8 +52.4 MB [^\n]*model.layers...self_attn.attention"));
 }
 
 TEST(Inspect, TellsATiedHeadFromTheEmbeddings) {
-  const std::string text = inspect_step(open_model("llama-3.2-1b").config, {}, small_gpu(), {}, {});
+  const std::string text = inspect_step(open_model("llama-3.2-1b"), {}, small_gpu(), {}, {});
   EXPECT_THAT(text, HasSubstr(" lm_head linear<1>"));
   EXPECT_THAT(text, Not(HasSubstr("embed_tokens linear")));
 }

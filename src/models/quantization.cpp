@@ -1,0 +1,107 @@
+#include "models/quantization.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/require.h"
+#include "ops/formats/formats.h"
+#include "ops/plugin.h"
+
+namespace vdcores {
+namespace {
+
+using formats::kId;
+
+constexpr bool kPacksByDefault = false;
+
+struct Choice {
+  const char* option;
+  WeightFormat format;
+  bool can_be_rounded_to;
+};
+constexpr Choice kChoices[] = {
+    {"none", WeightFormat::kBf16, true},   {"packed12", kId<formats::Packed12>, true},
+    {"fp8", kId<formats::Fp8>, true},      {"int4", kId<formats::Int4<128>>, false},
+    {"mxfp4", kId<formats::MxFp4>, false}, {"nvfp4", kId<formats::NvFp4>, false}};
+
+/// How a graph reads each of its nodes.
+struct Uses {
+  bool multiplied = false, looked_up = false, otherwise = false;
+
+  bool allow(WeightFormat format) const {
+    return multiplied && !otherwise && !(looked_up && FormatInfo::of(format).group_cols > 0);
+  }
+};
+
+std::vector<Uses> uses_in(const ir::Graph& graph) {
+  std::vector<Uses> uses(graph.nodes.size());
+  for (const ir::Node& node : graph.nodes)
+    for (size_t place = 0; place < node.inputs.size(); ++place) {
+      if (node.inputs[place] == ir::kAbsent) continue;
+      Uses& use = uses[node.inputs[place]];
+      const bool is_table = node.is<ir::Gather>() && graph[node.inputs[1]].is<ir::Indices>();
+      (node.is<ir::Linear>() && place == ir::Linear::kWeight ? use.multiplied
+       : is_table                                            ? use.looked_up
+                                                             : use.otherwise) = true;
+    }
+  return uses;
+}
+
+}  // namespace
+
+std::vector<std::string> Quantization::options() {
+  std::vector<std::string> all = {"auto"};
+  for (const Choice& choice : kChoices) all.emplace_back(choice.option);
+  return all;
+}
+
+Quantization::Quantization(const std::string& option, const WeightSource& weights, bool is_gpu)
+    : weights_(&weights) {
+  // Fewer bytes gain a CPU less than unpacking them costs, and a plugin's product may know only bf16.
+  const WeightFormat unchanged =
+      kPacksByDefault && is_gpu && !plugin().changes_models ? kId<formats::Packed12> : WeightFormat::kBf16;
+  layers_ = head_ = unchanged;
+  if (option == "auto") return;
+  const auto* choice = std::ranges::find(kChoices, option, &Choice::option);
+  require(choice != std::end(kChoices), "quantization must be one of {}, not '{}'",
+          fmt::join(options(), ", "), option);
+
+  const int words = FormatInfo::of(choice->format).words;
+  if (words > formats::Fp8::kWords) {
+    layers_ = head_ = choice->format;
+  } else if (const std::string stored = weights.quantization(); !stored.empty()) {
+    require(stored == option,
+            "quantization is '{}', but the checkpoint is in {} already; leave the option out", option,
+            stored);
+  } else {
+    require(
+        choice->can_be_rounded_to || weights.is_random(),
+        "quantization '{}' needs a checkpoint that has been quantized so; bf16 weights can be rounded only "
+        "to packed12 or fp8",
+        option);
+    layers_ = choice->format;
+  }
+}
+
+void Quantization::keep_stored(ir::Graph& graph) const {
+  if (weights_ == nullptr) return;
+  const std::vector<Uses> uses = uses_in(graph);
+  for (ir::Id id = 0; id < graph.size(); ++id)
+    if (auto* weight = graph[id].as<ir::Weight>()) {
+      const WeightFormat stored = weights_->format_of(weight->spec.parts.front().name);
+      if (uses[id].allow(stored)) weight->spec.format = stored;
+    }
+}
+
+void Quantization::round_the_rest(ir::Graph& graph, ir::Id head) const {
+  const std::vector<Uses> uses = uses_in(graph);
+  for (ir::Id id = 0; id < graph.size(); ++id) {
+    auto* weight = graph[id].as<ir::Weight>();
+    const WeightFormat wanted = id == head ? head_ : layers_;
+    if (weight != nullptr && weight->spec.format == WeightFormat::kBf16 && uses[id].allow(wanted))
+      weight->spec.format = wanted;
+  }
+}
+
+}  // namespace vdcores
