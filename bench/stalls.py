@@ -7,6 +7,7 @@ took longer than 0.2 s. It needs only the standard library, and a model with a t
 import argparse
 import http.client
 import json
+import random
 import re
 import resource
 import socket
@@ -71,6 +72,11 @@ OPTIONAL = with_schema({"type": "object", "properties": {f"p{i}": {} for i in ra
 COSTLY = with_schema({"type": "integer", "multipleOf": 999_983})
 
 
+def nothing(_: Server) -> str:
+    time.sleep(1)
+    return ""
+
+
 def unfinished_characters(server: Server) -> str:
     tokenized = json.loads(server.call("/tokenize", {"prompt": "龘", "add_special_tokens": False})[1])
     length = min(30_000, tokenized["max_model_len"] - 8)
@@ -115,6 +121,11 @@ def leave_in_mid_stream(server: Server) -> str:
     return f"{len(lines)} lines of log for 50 clients"
 
 
+def long_prompt(server: Server, **options: Any) -> dict[str, Any]:
+    length = min(16_000, json.loads(server.call("/v1/models")[1])["data"][0]["max_model_len"] - 8)
+    return {"prompt": random.choices(range(32, 256), k=length), "max_tokens": 1} | options
+
+
 def large_bodies(server: Server) -> str:
     fillings = (b"[],", b'"",', b"1.5,", b"7,", b'{"role":"user","content":"a"},')
     bodies = [b'{"messages":[' + filling * (8_000_000 // len(filling)) + b"0]}" for filling in fillings]
@@ -123,13 +134,15 @@ def large_bodies(server: Server) -> str:
 
 
 LOADS: dict[str, Callable[[Server], str]] = {
-    "nothing": lambda _: time.sleep(1) or "",  # type: ignore[func-returns-value]
+    "nothing": nothing,
     "unfinished-characters": unfinished_characters,
     "optional-properties": lambda server: server.timed(CHAT, OPTIONAL),
     "costly-schema": lambda server: server.timed(CHAT, COSTLY),
     "schemas-that-leave": schemas_of_clients_that_leave,
     "wide-stream": lambda server: server.timed(CHAT, server.wide()),
     "wide-whole": lambda server: server.timed(CHAT, server.wide(stream=False)),
+    "wide-long-prompt": lambda server: server.timed(COMPLETIONS, long_prompt(server, n=128)),
+    "scoring": lambda server: server.timed(COMPLETIONS, long_prompt(server, echo=True, logprobs=20)),
     "never-read": never_read,
     "idle-connections": idle_connections,
     "leave-in-mid-stream": leave_in_mid_stream,

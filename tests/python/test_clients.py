@@ -278,6 +278,16 @@ def test_messages_with_the_keys_that_claude_code_sends(claude, server):
     assert reply.usage.input_tokens == prompt_length(server, messages=shown)
 
 
+def test_messages_joins_turns_and_lets_the_context_end_a_reply(claude, server):
+    joined = prompt_length(server, messages=[{"role": "user", "content": f"{QUESTION}\n{QUESTION}"}])
+    assert claude.messages.count_tokens(model="base", messages=USER * 2).input_tokens == joined
+    room = 4000 - prompt_length(server, messages=[{"role": "user", "content": ""}])
+    nearly_full = [{"role": "user", "content": "x" * (room - 1)}]
+    assert message_both_ways(claude, messages=nearly_full).stop_reason == "model_context_window_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):  # Claude Code then compacts
+        message_both_ways(claude, messages=nearly_full * 2)
+
+
 def test_anthropics_errors_and_models(claude):
     def refusal(kind, client=claude, **options):
         with pytest.raises(kind) as caught:

@@ -136,7 +136,7 @@ def test_lm_evaluation_harness_scores_as_with_transformers(real_model, tmp_path,
     task |= {"doc_to_target": 0, "metric_list": [{"metric": "acc"}]}
 
     def scores(backend, **options):
-        manager = lm_eval.tasks.TaskManager(include_defaults=False)
+        manager = pytest.importorskip("lm_eval.tasks").TaskManager(include_defaults=False)
         results = lm_eval.simple_evaluate(backend, options, [dict(task)], device="cpu", task_manager=manager)
         samples = sorted(results["samples"]["local"], key=lambda sample: sample["doc_id"])
         return np.array([score for sample in samples for score, _ in sample["filtered_resps"]])

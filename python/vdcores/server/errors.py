@@ -59,7 +59,7 @@ def _code_of(error: Exception) -> str | None:
     status, message = status_of(error), _message_of(error)
     if status != 400:
         return getattr(error, "code", None) or _CODES.get(status, "server_error" if status >= 500 else None)
-    if "max_model_len" in message:  # agents shorten their history on this code
+    if re.match(r"(the )?(prompt|request) is too long", message):  # agents shorten their history on this code
         return "context_length_exceeded"
     return "unsupported_parameter" if "is not supported" in message else "invalid_value"
 

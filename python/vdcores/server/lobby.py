@@ -22,14 +22,14 @@ class Lobby:
         self._deadlines: dict[socket.socket, float] = {}  # the earliest first
         self._handovers: set[asyncio.Task[None]] = set()
         listener.setblocking(False)
-        self._loop.add_reader(self._selector.fileno(), self._hear)  # type: ignore[attr-defined]
+        self._loop.add_reader(self._selector.fileno(), self._hear)
         self._tick()
 
     def close(self) -> None:
         """Those who have spoken are still served."""
         self._timer.cancel()
         self._loop.remove_reader(self._listener)
-        self._loop.remove_reader(self._selector.fileno())  # type: ignore[attr-defined]
+        self._loop.remove_reader(self._selector.fileno())
         self._listener.close()
         for client in list(self._deadlines):
             self._release(client)

@@ -126,10 +126,14 @@ class _Conversation(Conversation):
     def prepare(self, model: Model, adapter: str | None) -> list[Request]:
         """In this API, `max_tokens` may go beyond the context, which then ends the reply."""
         (request,) = super().prepare(model, adapter)
-        if len(request.prompt_token_ids) + (request.params.max_tokens or 0) > model.info.max_model_len:
-            options = {**request.engine_options, "max_tokens": None}
-            return [replace(request, params=replace(request.params, max_tokens=None), engine_options=options)]
-        return [request]
+        length, info = len(request.prompt_token_ids), model.info
+        room = min(info.max_model_len, info.kv_cache_tokens) - length
+        if room <= 0:  # with sliding windows, a sequence may be longer than the pool
+            room = max(1, info.max_model_len - length)
+        if (request.params.max_tokens or 0) <= room:
+            return [request]
+        options = {**request.engine_options, "max_tokens": room}
+        return [replace(request, params=replace(request.params, max_tokens=None), engine_options=options)]
 
 
 class CountRequest(Generate):
