@@ -14,7 +14,6 @@ SOURCES = {
     for path in sorted((ROOT / folder).rglob("*"))
     if path.suffix in (".h", ".cpp", ".cu", ".py", ".txt")
 }
-REGISTRIES = ("src/ops/registry.h", "src/ops/general_registry.h")
 FAMILIES = ("llama", "qwen3", "qwen2", "mistral")
 
 
@@ -44,13 +43,13 @@ def report(what: str, counts: dict[str, int], limit: int) -> bool:
 
 
 def is_in_one_place(handler: str, file: str) -> bool:
-    """Whether the library names the handler only in its own file and on one line of a registry."""
+    """Whether the library names the handler only in its own file and on one line of the registry."""
     others = tuple(
         name for name in SOURCES if name.startswith("src/") and name not in (file, "src/graph/ir.h")
     )
     elsewhere = mentions(rf"^(?!\s*//).*(?<!ir::)\b{handler}\b", others)
     print(f"{handler}: {file} {len(SOURCES[file])}, and elsewhere {elsewhere}")
-    return any(elsewhere == {registry: 1} for registry in REGISTRIES)
+    return elsewhere == {"src/ops/registry.h": 1}
 
 
 def main() -> int:

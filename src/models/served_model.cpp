@@ -6,6 +6,7 @@
 #include "api/builder.h"
 #include "base/require.h"
 #include "compiler/graph/passes.h"
+#include "ops/linear/linear.h"
 
 namespace vdcores {
 namespace {
@@ -15,6 +16,8 @@ using ir::Id;
 /// A step's rows are tokens of many sequences, so only the operators that know sequences may mix rows.
 void check_rows_stay_apart(const ir::Graph& graph, const std::string& family) {
   for (const ir::Node& node : graph.nodes) {
+    require(!node.is<ir::Attention, ir::Rope>() || node.layout.rows == graph::kAnyRows,
+            "the family '{}' must give '{}' a row for each token", family, node.name);
     const auto follows_rows = [&](Id id) { return id != ir::kAbsent && graph[id].follows_rows(); };
     if (std::ranges::none_of(node.inputs, follows_rows)) continue;
     const bool is_row_wise = node.is<ir::Argmax>() || (node.layout.rows < 0 && node.layout.cols > 0);
@@ -46,6 +49,16 @@ Id find_head(const ir::Graph& graph, const std::string& family) {
       if (input != ir::kAbsent) is_needed[input] = true;
   }
   return head;
+}
+
+/// PEFT adapts a module's `weight`, and the adapters' handlers take whole tiles. An adapter that has tensors
+/// for any other product is refused.
+bool can_take_adapters(const ir::Graph& graph, const ir::Node& product) {
+  const WeightSpec& spec = graph[product.inputs[ir::Linear::kWeight]].as<ir::Weight>()->spec;
+  return product.layout.rows == graph::kAnyRows && spec.rows() % kWeightGroup == 0 &&
+         std::ranges::all_of(spec.parts, [&](const WeightPart& part) {
+           return part.name.ends_with(".weight") && part.rows / spec.runs % kGateRun == 0;
+         });
 }
 
 SequenceStates states_of(const ir::Graph& graph) {
@@ -107,7 +120,7 @@ ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions, cons
   states = states_of(graph);
   for (Id id = 0; id < head; ++id) {
     ir::Node& node = graph[id];
-    if (auto* linear = node.as<ir::Linear>(); linear != nullptr && node.layout.rows == graph::kAnyRows) {
+    if (auto* linear = node.as<ir::Linear>(); linear != nullptr && can_take_adapters(graph, node)) {
       linear->takes_adapters = true;
       projections.insert(passes::projection_of(graph, node));
     }

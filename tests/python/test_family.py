@@ -11,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from checkpoints import (
     TAGGED_TEMPLATE,
@@ -122,6 +123,42 @@ def test_a_block_of_state_follows_its_sequence(device, tmp_path):
         reference = Reference(tmp_path, random_sequences(tmp_path), device)
     llama_with("shifted", tmp_path, before_layer=lambda m, x: x + m.previous(x))
     check_every_step_shape(load(tmp_path, device), reference)
+
+
+def test_each_layer_has_a_cache_of_its_own_shape(device, tmp_path):
+    @family.register("uneven")
+    def logits(root, c, tokens):
+        def layer(m, index, x):
+            normed, attn = m["input_layernorm"].rms_norm(x, c.eps), m["self_attn"]
+            q, k, v = (
+                attn[f"{n}_proj"].linear(normed, 32 * count) for n, count in (("q", 4), ("k", 1), ("v", 1))
+            )
+            # Copies of the one KV head change the cache, and not the answer.
+            k, v = (vg.concat([heads] * (1 + index)) for heads in (family.rope(k, c), v))
+            mixed = attn.attend(family.rope(q, c), k, v, head_dim=32, window=100 * index)
+            x = x + attn["o_proj"].linear(mixed, c.hidden)
+            return x + family.gated_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps))
+
+        return family.decoder(root, c, tokens, layer)
+
+    write_checkpoint(tmp_path, "llama", num_key_value_heads=1)
+    reference = Reference(tmp_path, [random_tokens(length, length) for length in (40, 9)], device)
+    edit_json(tmp_path / "config.json", model_type="uneven")
+    engine = load(tmp_path, device)
+    for rows in (1, 20):
+        reference.check(engine.logits(reference.sequences, rows))
+
+
+def test_a_product_too_small_for_adapters_does_not_bar_the_others(tmp_path):
+    base = write_checkpoint(tmp_path / "base", "llama", num_hidden_layers=1)
+    adapter = write_adapter(tmp_path / "adapter", base, r=8, target_modules=["q_proj", "down_proj"])
+    reference = Reference(base, [random_tokens(12, 1)], adapter=adapter)
+    weights = load_file(base / "model.safetensors")
+    save_file(weights | {"model.layers.0.router.weight": torch.zeros(1, 128)}, base / "model.safetensors")
+    llama_with("routed", base, before_layer=lambda m, x: x + m["router"].linear(x, 1))
+    engine = load(base, "cpu")
+    engine.load_adapter("tuned", str(adapter))
+    reference.check(engine.logits(reference.sequences, 1, ["tuned"]))
 
 
 def test_a_family_may_gather_by_indices_that_it_computes(device, tmp_path):

@@ -15,7 +15,8 @@ TEST_P(Schedules, LeaveTheLogitsRight) {
   const double tolerance = 2 * relative_error(plain_logits(model, tokens, Precision::kBf16), exact);
   for (const char* schedule :
        {"link=local sms=1", "link=local run_ahead=0 [*.attention] sms=0 [*.mlp] tile=16",
-        "[*.down_proj] split=k link=polled [model.layers.1] link=counter split=rows"}) {
+        "[*.down_proj] split=k link=polled [model.layers.1] link=counter split=rows",
+        "fold_biases=0 fold_rope=0 fold_gates=0 merge_siblings=0 fold_norms=0 fold_residuals=0"}) {
     SetUp();
     Engine engine = engine_on(std::move(backend_), model, {.max_num_seqs = 1, .schedule = schedule});
     for (const int rows_per_step : {1, 10})
