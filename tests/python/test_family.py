@@ -79,13 +79,14 @@ def test_the_guides_family_answers_the_openai_client(olmo2):
 
 def test_a_llama_in_python_compiles_to_the_same_programs():
     script = """
-import runpy, sys
-from vdcores import _core
+import contextlib, io, runpy, sys
+from vdcores.cli import main
 
 def programs():
-    steps = [([128] * batch, 0) for batch in (1, 8)] + [([1], 64)]
-    options = dict(schedule="", on_notice=print, machine="h100", cores=[0, 131], graph=False)
-    return [_core.inspect_model("smollm2-135m", contexts=c, prefill=p, **options) for c, p in steps]
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        for step in ("--batch=1", "--batch=8", "--prefill=64"):
+            assert main(["inspect", "--model=smollm2-135m", "--core=0,131", step]) == 0
+    return text.getvalue()
 
 built_in = programs()
 runpy.run_path(sys.argv[1])
