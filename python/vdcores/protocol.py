@@ -171,9 +171,8 @@ class StreamOptions(Schema):
 
 
 class OpenAIRequest(Generate):
-    ignored = frozenset(
-        {"metadata", "store", "service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options"}
-    )
+    ignored = frozenset({"metadata", "store", "service_tier", "prediction", "request_id"})
+    ignored |= {"prompt_cache_retention", "prompt_cache_options"}
     user: Text = ""
     safety_identifier: Text = ""
     prompt_cache_key: Text = ""
@@ -224,6 +223,7 @@ class ChoicesRequest(OpenAIRequest):
         "verbosity": "medium",
         "use_beam_search": False,
         "length_penalty": 1,
+        "return_tokens_as_token_ids": False,
         "spaces_between_special_tokens": True,
         "add_generation_prompt": True,
         "continue_final_message": False,

@@ -1,14 +1,23 @@
 """One client cannot hold up the others, or hold much of the server. bench/stalls.py has the times."""
 
+import asyncio
 import json
 import socket
+import threading
 import time
+from contextlib import AsyncExitStack, ExitStack
 
 import pytest
+from starlette.requests import Request
 
 from servers import completion, events, serve, wait_until
+from vdcores import sandbox
+from vdcores.server.calls import Lanes
+from vdcores.server.encoding import Raw, RawList, fragments
 from vdcores.server.errors import Refusal
+from vdcores.server.lobby import Lobby
 from vdcores.server.store import Store, Stored
+from vdcores.server.transport import Bodies
 from vdcores.streams import fair_share
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -137,6 +146,71 @@ def test_an_object_of_many_optional_properties_is_enforced(server):
     body = {"prompt": "a", "max_tokens": 30, "n": 4, "seed": 0, "structured_outputs": {"json": schema}}
     status, reply = server.call(COMPLETIONS, body)
     assert status == 200 and all(choice["text"].startswith(('{"p', "{}")) for choice in reply["choices"])
+
+
+def test_a_job_is_ended_when_its_client_leaves():
+    started, ended, causes = threading.Event(), threading.Event(), []
+
+    def endless():
+        started.set()
+        try:
+            sandbox.run("render", 100, "{{ 9 ** 9 ** 8 }}", {})
+        except sandbox.LimitError as error:
+            causes.append(str(error))
+        ended.set()
+
+    async def leave():
+        task = asyncio.create_task(Lanes().run(True, endless))
+        await asyncio.to_thread(started.wait)
+        await asyncio.sleep(0.1)
+        task.cancel()
+
+    asyncio.run(leave())
+    assert ended.wait(60) and "ran for more" not in causes[0]
+
+
+def test_the_longest_silent_connection_makes_room():
+    async def crowd():
+        with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+            lobby = Lobby(listener, asyncio.Protocol, timeout=100, room=2)
+            clients = [
+                stack.enter_context(socket.create_connection(listener.getsockname(), 60)) for _ in range(3)
+            ]
+            assert await asyncio.to_thread(clients[0].recv, 1) == b""
+            for client in clients[1:]:
+                client.setblocking(False)
+                with pytest.raises(BlockingIOError):
+                    client.recv(1)
+            lobby.close()
+
+    asyncio.run(crowd())
+
+
+def test_large_bodies_are_bounded_together_and_small_ones_pass():
+    bodies = Bodies(100_000)
+
+    def read(size):
+        async def receive():
+            return {"type": "http.request", "body": b" " * size}
+
+        return bodies.read(Request({"type": "http", "headers": []}, receive))
+
+    async def fill():
+        for _ in range(2):  # the room comes back
+            async with AsyncExitStack() as stack:
+                for size in [100_000] * 32 + [1000]:
+                    await stack.enter_async_context(read(size))
+                with pytest.raises(Refusal, match="too many large requests"):
+                    await stack.enter_async_context(read(100_000))
+
+    asyncio.run(fill())
+
+
+def test_json_in_fragments_keeps_raw_digits():
+    value = {"a": [Raw('{"sum": 1.000000000000000001}'), "\ud800"], "b": RawList(["1"] * 600), "c": RawList()}
+    text = "".join(fragments(value))
+    assert "1.000000000000000001" in text
+    assert json.loads(text) == {"a": [{"sum": 1.0}, "\ud800"], "b": [1] * 600, "c": []}
 
 
 def test_the_store_is_bounded_for_each_key():
