@@ -77,7 +77,7 @@ TEST_P(GraphApi, TopKIsAStableSort) {
     x.values[0] = -INFINITY;
     for (int row = 0; row < rows; ++row) {
       std::iota(order.begin(), order.end(), 0);
-      std::ranges::stable_sort(order, std::greater{}, [&](int col) { return x(row, col); });
+      std::ranges::sort(order, {}, [&](int col) { return std::pair(-x(row, col), col); });
       for (int rank = 0; rank < k; ++rank) {
         EXPECT_EQ(columns[row * k + rank], order[rank]);
         EXPECT_EQ(values(row, rank), x(row, order[rank]));
