@@ -129,8 +129,9 @@ def long_prompt(server: Server, **options: Any) -> dict[str, Any]:
 def large_bodies(server: Server) -> str:
     fillings = (b"[],", b'"",', b"1.5,", b"7,", b'{"role":"user","content":"a"},')
     bodies = [b'{"messages":[' + filling * (8_000_000 // len(filling)) + b"0]}" for filling in fillings]
+    bodies.append(b'{"prompt":[' + b"12345," * 1_390_000 + b"0]}")
     bodies.append(b'{"messages":[{"role":"user","content":"' + b"word " * 1_600_000 + b'"}]}')
-    return ", ".join(server.timed(CHAT, body) for body in bodies)
+    return ", ".join(server.timed(COMPLETIONS if b"prompt" in body[:9] else CHAT, body) for body in bodies)
 
 
 LOADS: dict[str, Callable[[Server], str]] = {

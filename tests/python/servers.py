@@ -52,8 +52,8 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, env=None, python=sys.executable):
-    command = [python, "-m", "vdcores", "serve", "--model", model, "--port", "0"]
+def serve(model, *flags, env=None, python=sys.executable, positional=False):
+    command = [python, "-m", "vdcores", "serve", *([] if positional else ["--model"]), model, "--port", "0"]
     command += ["--device", "cpu", "--served-model-name", "base", *flags]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stderr=log, env=env)

@@ -30,7 +30,8 @@ def server(tmp_path_factory):
     flags = "--api-key secret --max-model-len 4k --dtype bfloat16 --tensor-parallel-size 1"
     flags += " --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
     flags += " --served-model-name base alias --disable-log-requests"
-    with serve(write_forecaster(tmp_path_factory.mktemp("forecaster")), *flags.split()) as server:
+    model = write_forecaster(tmp_path_factory.mktemp("forecaster"))
+    with serve(model, *flags.split(), positional=True) as server:
         yield server
 
 
@@ -85,6 +86,21 @@ def test_chat_with_effort_allowed_tools_and_a_started_reply(client):
         assert ask(tools=tools, tool_choice=choice).tool_calls[0].function.name == tool["function"]["name"]
     started = [*USER, {"role": "assistant", "content": "It is"}]
     assert ask(started, extra_body={"continue_final_message": True}).content == " sunny"
+
+
+def test_vllms_keys_reach_the_engine(client):
+    def ask(**extra):
+        return client.chat.completions.create(model="base", messages=USER, max_tokens=9, extra_body=extra)
+
+    def text(**extra):
+        return ask(**extra).choices[0].message.content
+
+    assert text(priority=-3, min_tokens=0, bad_words=[]) == ANSWER
+    assert ask(min_tokens=6).usage.completion_tokens > 6
+    assert "It is" not in text(bad_words=["It is"])
+    assert text(stop="sun", include_stop_str_in_output=True) == "It is sun"
+    assert text(skip_special_tokens=False, include_stop_str_in_output=True) == ANSWER + "<|end|>"
+    assert ask(truncate_prompt_tokens=2).usage.prompt_tokens == 2
 
 
 def respond_both_ways(client, **options):

@@ -274,6 +274,7 @@ def test_tokenize_and_detokenize(server):
         (CHAT, {"response_format": {"type": "json_schema"}}, 400, "response_format.json_schema is missing"),
         (CHAT, {"messages": [{}] * 20_001}, 400, "messages has 20001 entries"),
         (CHAT, {"metadata": [[]] * 140_000}, 413, "brackets"),
+        ("/v1/completions", {"prompt": [1] * 200_000}, 413, "commas"),
         (CHAT, {"verbosity": "low"}, 400, "verbosity is not supported"),
         (CHAT, {"user": 5}, 400, "user must be a string"),
         (CHAT, {"structured_outputs": {"regex": "("}}, 400, "structured_outputs cannot be enforced"),

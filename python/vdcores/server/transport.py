@@ -18,7 +18,8 @@ from vdcores.streams import AsyncStream
 
 SMALL_BODY = 1 << 16
 _LARGEST_BODIES_AT_ONCE = 32
-_BYTES_A_BRACKET = 32
+# Millions of tiny values would take the parser seconds. Each kind needs this many bytes of the limit.
+_COSTLY_MARKS = {"opening brackets": (b"[{", 32), "commas": (b",", 6)}
 _PACKET = 1 << 16
 _TURN_SECONDS = 0.005  # how long one reply may keep the event loop
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -57,10 +58,9 @@ class Bodies:
             self._held -= counted
 
     def parse(self, data: bytearray) -> Object:
-        # Millions of empty lists would take the parser seconds, and it lets no other thread run.
-        most = max(self._limit // _BYTES_A_BRACKET, SMALL_BODY * 2)
-        if data.count(b"[") + data.count(b"{") > most:
-            raise Refusal(413, f"the request has more opening brackets than the limit of {most}")
+        for name, (marks, cost) in _COSTLY_MARKS.items():
+            if sum(map(data.count, marks)) > (most := max(self._limit // cost, 2 * SMALL_BODY)):
+                raise Refusal(413, f"the request is too long: it has more than {most} {name}")
         return parse_object(bytes(data), "the request")
 
 
