@@ -33,6 +33,16 @@ def _json_of(stage: Any) -> str:
     return "" if stage is None else str(stage.__getstate__().decode())
 
 
+def _split_as_llama(tokenizer: Any, scheme: str) -> None:
+    steps = tokenizers.decoders
+    unprefixed = [] if scheme == "never" else [steps.Strip(" ", 1)]
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), *unprefixed]
+    )
+
+
 class Tokenizer:
     """A checkpoint's tokenizer.json, with the settings beside it. It never truncates or pads."""
 
@@ -43,6 +53,8 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing more specific
             raise InputError(f"{path} is not a tokenizer: {error}") from None
         self.config.refuse_other_behaviour(type(tokenizer.model).__name__, _json_of(tokenizer.pre_tokenizer))
+        if (scheme := self.config.llama_prefix_scheme()) and '"ByteFallback"' in _json_of(tokenizer.decoder):
+            _split_as_llama(tokenizer, scheme)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.add_tokens(self.config.missing_tokens(tokenizer.get_added_tokens_decoder()))

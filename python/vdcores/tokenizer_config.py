@@ -34,6 +34,8 @@ class TokenizerConfig:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "tokenizer_config.json"
         self.settings = read_config(self.path)
+        self._model_config = read_config(folder / "config.json")
+        self._family = str(self._model_config.get("model_type"))
         self.is_legacy = "added_tokens_decoder" not in self.settings
         legacy_map = read_config(folder / "special_tokens_map.json") if self.is_legacy else {}
         legacy_ids = read_config(folder / "added_tokens.json") if self.is_legacy else {}
@@ -70,10 +72,19 @@ class TokenizerConfig:
                 known.add(token.content)
         return tokens
 
+    def llama_prefix_scheme(self) -> str | None:
+        """Where a space goes before text, if transformers follows these settings and not tokenizer.json."""
+        name = str((self._model_config | self.settings).get("tokenizer_class")).removesuffix("Fast")
+        if name != "LlamaTokenizer" or self._family in (*_MISTRALS, "mixtral"):
+            return None
+        if not self.settings.get("add_prefix_space", True):
+            return "never"
+        return "always" if self.settings.get("legacy") else "first"
+
     def refuse_other_behaviour(self, model: str, pre_tokenizer: str) -> None:
         """Refuses settings under which transformers would not behave as tokenizer.json does."""
         get = self.settings.get
-        family = str(read_config(self.path.with_name("config.json")).get("model_type"))
+        family = self._family
         has_code = isinstance(get("auto_map"), list) or "AutoTokenizer" in str(get("auto_map"))
         causes = {
             "auto_map": has_code,

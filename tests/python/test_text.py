@@ -119,6 +119,27 @@ def test_a_tokenizer_that_would_behave_otherwise_is_refused(family, settings, ca
         saved(make_tokenizer(), tmp_path)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": False}, {"legacy": True}, {"add_prefix_space": False}])
+def test_a_llama_tokenizer_puts_spaces_where_transformers_does(family, settings, tmp_path):
+    words = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "<0x0A>"]
+    model = tokenizers.models.BPE({word: i for i, word in enumerate(words)}, [("▁", "a")], byte_fallback=True)
+    source, before, after = tokenizers.Tokenizer(model), tokenizers.normalizers, tokenizers.decoders
+    source.add_special_tokens(words[:3])
+    source.normalizer = before.Sequence([before.Prepend("▁"), before.Replace(" ", "▁")])
+    source.decoder = after.Sequence(
+        [after.Replace("▁", " "), after.ByteFallback(), after.Fuse(), after.Strip(" ", 1)]
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer", **settings})
+    )
+    tokenizer, reference = saved(source, tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a</s>\na", " a<s>a a"):
+        assert (tokens := tokenizer.encode(text)) == reference.encode(text)
+        assert "".join(pieces(tokenizer, tokens)) == reference.decode(tokens, skip_special_tokens=True)
+
+
 def test_truncation_and_padding_are_ignored(tmp_path):
     tokenizer = make_tokenizer()
     expected = tokenizer.encode(TEXT).ids
