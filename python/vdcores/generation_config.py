@@ -102,12 +102,7 @@ class GenerationConfig:
         most = params.max_tokens
         if most is None and self.max_new_tokens:
             most = min(self.max_new_tokens, room)
-        elif most is None and self.max_length and self.max_length != _LIBRARY_MAX_LENGTH:
-            if self.max_length <= prompt < prompt + room:
-                raise InputError(
-                    f"the prompt has {prompt} tokens, and the checkpoint's max_length is "
-                    f"{self.max_length}; give max_tokens to go beyond it"
-                )
+        elif most is None and self.max_length and prompt < self.max_length != _LIBRARY_MAX_LENGTH:
             most = min(self.max_length - prompt, room)
         if params.min_tokens:
             raised = most if params.max_tokens is not None or most is None else max(most, params.min_tokens)

@@ -187,6 +187,7 @@ def test_sampling_defaults(name, config, asked, temperature, top_k, tmp_path):
     [
         ({"max_new_tokens": 3}, [A], "aaa"),
         ({"max_length": 4}, [A], "aa"),
+        ({"max_length": 2, "min_new_tokens": 3}, [END, A], "aaa"),
         ({"max_length": 20, "num_beams": 1, "stop_strings": "a" * 30}, [A], ""),
         ({"suppress_tokens": [A, 10**6], "max_new_tokens": 3}, [A, B], "bbb"),
         ({"begin_suppress_tokens": [A], "max_new_tokens": 3}, [A, B], "baa"),
