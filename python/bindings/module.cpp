@@ -270,6 +270,7 @@ void bind_engine(nb::module_& module) {
 
 void bind_graph(nb::module_& module);
 void bind_kernels(nb::module_& module);
+void bind_reply(nb::module_& module);
 
 }  // namespace vdcores
 
@@ -283,4 +284,5 @@ NB_MODULE(_core, module) {
   vdcores::bind_engine(module);
   vdcores::bind_graph(module);
   vdcores::bind_kernels(module);
+  vdcores::bind_reply(module);
 }

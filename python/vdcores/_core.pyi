@@ -400,3 +400,54 @@ def trace_model(
     window_us: float,
 ) -> Profile: ...
 def save_schedule(schedule: str, path: str) -> None: ...
+
+# The text of a reply. The headers in src/reply document each name.
+
+class StopList:
+    def __init__(self, stops: Sequence[str], hidden: Sequence[str], inclusive: bool = False) -> None: ...
+
+class StopStrings:
+    hit: str
+    def __init__(self, stops: StopList) -> None: ...
+    def push(self, text: str, final: bool = False, may_stop: bool = True, hidden: str = "") -> str: ...
+
+class ToolFormat:
+    think_open: str
+    think_close: str
+    tags: list[str]
+    ends: list[str]
+    needs_descriptions: bool
+
+class ExpectedReply:
+    def __init__(
+        self,
+        tool_format: ToolFormat,
+        functions: dict[str, Mapping[str, Any]],
+        must_call: bool,
+        may_think: bool,
+        starts_thinking: bool,
+        constrained: bool,
+        continues: bool,
+    ) -> None: ...
+    def grammar(
+        self,
+        answer: str,
+        must_call: bool,
+        parallel: bool,
+        tags: dict[str, str],
+        compiles: Callable[[str], bool],
+    ) -> str: ...
+
+_PieceKind: TypeAlias = Literal["reasoning", "content", "call", "arguments"]
+
+class ReplyReader:
+    hit: str
+    unread: int
+    def __init__(self, expected: ExpectedReply, stops: Sequence[str], inclusive: bool) -> None: ...
+    def push(
+        self, text: str, final: bool, may_stop: bool
+    ) -> tuple[str, str, str, list[tuple[str, str]], list[tuple[_PieceKind, str]]]:
+        """The text as written, the content, the thinking, the whole calls, and the pieces."""
+
+def format_of(template: str) -> ToolFormat: ...
+def json_rule(schema: dict[str, Any]) -> str: ...

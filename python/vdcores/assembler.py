@@ -8,7 +8,6 @@ from vdcores.formats import ReplyFormat, ReplyParser
 from vdcores.outputs import CompletionOutput, Delta
 from vdcores.params import SamplingParams
 from vdcores.reply import Reply
-from vdcores.stops import StopList, StopStrings
 from vdcores.tokenizer import Detokenizer, Tokenizer
 
 
@@ -24,12 +23,14 @@ class TextPlan:
         self.tokenizer, self.params = tokenizer, params
         self.expected = expected or ReplyFormat(continues=True)
         special, tags = tokenizer.special if tokenizer else {}, self.expected.tool_format.tags
-        hidden = {text: i for text, i in special.items() if text not in tags and params.skip_special_tokens}
-        self.hidden = frozenset(hidden.values())
+        self.hidden = {
+            i: text for text, i in special.items() if text not in tags and params.skip_special_tokens
+        }
         stops = params.stop or ()
         self.answer_stops = [s for s in stops if expected and not any(t in s for t in (*tags, *special))]
         others = [stop for stop in stops if stop not in self.answer_stops]
-        self.stops = StopList(others, hidden, params.include_stop_str_in_output)
+        self.stops = _core.StopList(others, list(self.hidden.values()), params.include_stop_str_in_output)
+        _ = self.expected.native  # here, since choices start on the event loop
 
 
 class Assembler:
@@ -38,8 +39,8 @@ class Assembler:
     def __init__(self, output: CompletionOutput, plan: TextPlan, prompt: Sequence[int]) -> None:
         self.output, self._plan = output, plan
         context = prompt if plan.expected.continues else ()
-        self._detokenizer = plan.tokenizer and Detokenizer(plan.tokenizer, plan.hidden, context)
-        self._stops = StopStrings(plan.stops)
+        self._detokenizer = plan.tokenizer and Detokenizer(plan.tokenizer, plan.hidden.keys(), context)
+        self._stops = _core.StopStrings(plan.stops)
         self._parser = ReplyParser(plan.expected, plan.answer_stops, plan.params.include_stop_str_in_output)
         self._started = time.perf_counter()
         self._unpublished: tuple[list[str], ...] = ([], [], [])  # text, content and reasoning
@@ -49,9 +50,10 @@ class Assembler:
         reason: str | None = step.finish_reason
         may_stop = len(self.output.token_ids) >= (params.min_tokens or 0)
         is_shown = reason != "stop" or params.include_stop_str_in_output
-        text = self._stops.push(self._text(token, is_shown, bool(reason)), bool(reason), may_stop)
+        hidden = "" if token is None else self._plan.hidden.get(token, "")
+        text = self._stops.push(self._text(token, is_shown, bool(reason)), bool(reason), may_stop, hidden)
         text, reply, pieces = self._parser.push(text, bool(reason or self._stops.hit), may_stop)
-        cause: str | int | None = self._parser.hit or self._stops.hit
+        cause: str | int | None = self._parser.reader.hit or self._stops.hit or None
         if cause:
             reason = "stop"
         elif reason == "stop" and token in (params.stop_token_ids or ()):
@@ -72,9 +74,7 @@ class Assembler:
     def _text(self, token: int | None, is_shown: bool, is_last: bool) -> str:
         if not self._detokenizer or token is None:
             return ""
-        text = self._plan.stops.stand_ins.get(token, "") or (
-            self._detokenizer.push(token) if is_shown else ""
-        )
+        text = self._detokenizer.push(token) if is_shown else ""
         return text + self._detokenizer.flush() if is_last else text
 
     def _record(self, delta: Delta) -> None:

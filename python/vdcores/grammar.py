@@ -13,9 +13,8 @@ from llguidance.numpy import fill_next_token_bitmask
 from numpy.typing import NDArray
 
 from vdcores import sandbox
-from vdcores._core import InputError
+from vdcores._core import InputError, json_rule
 from vdcores.formats import ReplyFormat
-from vdcores.formats.rules import json_rule
 from vdcores.params import StructuredOutputsParams
 from vdcores.tokenizer import Tokenizer
 from vdcores.tools import ToolChoice

@@ -234,7 +234,9 @@ class Preparer:
             params.stop = [*(params.stop or ()), *self.generation.stop_strings]
         if params.stop and not self.has_tokenizer:
             raise InputError(f"stop needs a tokenizer, and {self.text_folder} has no tokenizer.json")
-        expected = expected and replace(expected, constrained=constraint is not None)
+        expected = expected and replace(
+            expected, constrained=constraint is not None, must_call=tools.required
+        )
         ends = self._end_tokens(template)
         if constraint or tools.offered:
             if params.ignore_eos:

@@ -1,6 +1,7 @@
 """Thinking and tool calls: parsed from any split of the text, and enforced by token masks."""
 
 import json
+import random
 
 import jsonschema
 import numpy as np
@@ -178,7 +179,47 @@ def test_arguments_stream_as_they_are_written_and_nothing_piles_up(form, text):
     parser = ReplyParser(ReplyFormat(tool_format=form, functions=FUNCTIONS))
     assert parser.push(text[: text.index("lo")])[2] == [("call", "weather"), ("arguments", '{"city": "Os')]
     assert parser.push("lo")[2] == [("arguments", "lo")]
-    assert parser._reader.text == ""
+    assert parser.reader.unread == 0
+
+
+REPEATING = '{"a": {"k": 1, "k": {"k": [2, 3], "k": "}"}, "j": 4, "\\u006b": 5}, "k": [{"k": 6}], "a": 7}'
+ONCE_EACH = '{"a": {"k": 1, "j": 4}, "k": [{"k": 6}]}'
+XML_TWICE = XML_OSLO.replace("</function>", "<parameter=city>\nRome\n</parameter>\n</function>")
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "call"),
+    [
+        (QWEN, TAGGED_NOW.replace("{}", REPEATING), ToolCall("now", ONCE_EACH)),
+        (MISTRAL, MISTRAL_NOW.replace("{}", REPEATING), ToolCall("now", ONCE_EACH)),
+        (XML, XML_TWICE, OSLO),
+        (GEMMA, GEMMA_OSLO.replace("}", ",city:1}"), OSLO),
+    ],
+)
+def test_a_forced_call_keeps_the_first_of_a_repeated_key(form, text, call):
+    expected = ReplyFormat(tool_format=form, functions=FUNCTIONS, must_call=True)
+    for parts in [list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]:
+        assert parse(parts, expected) == Reply("", "", [call])
+    (free,) = parse([text], ReplyFormat(tool_format=form, functions=FUNCTIONS)).tool_calls
+    assert len(free.arguments) > len(call.arguments)
+
+
+def test_arguments_are_a_call_just_when_they_are_json():
+    generator, expected = random.Random(0), ReplyFormat(tool_format=MISTRAL, functions=FUNCTIONS)
+    whole, verdicts = (
+        '{"a": [-0.5e+10, 0, true, null, {}], "b": {"c": "é\\n\\u00e9", "d": [[]]}, "e": 12}',
+        set(),
+    )
+    for _ in range(3000):
+        at = generator.randrange(1, len(whole))
+        text = whole[:at] + generator.choice(["", *'{}[],:"\\0-.eu é']) + whole[at + generator.randrange(2) :]
+        try:
+            calls = [ToolCall("now", text[: json.JSONDecoder().raw_decode(text)[1]])]
+        except ValueError:
+            calls = []
+        assert parse(["[TOOL_CALLS]now[ARGS]" + text], expected).tool_calls == calls
+        verdicts.add(bool(calls))
+    assert verdicts == {True, False}
 
 
 def test_an_answer_under_a_schema_is_never_taken_for_a_call():
@@ -300,6 +341,13 @@ X, Y = ({"properties": {key: {"const": 1}}, "required": [key]} for key in "xy")
         (X | {"additionalProperties": True}, '{"x": 1}', '{"x": 1, "y": 1}'),
         ({"allOf": [{"$ref": "#/$defs/x"}], "$defs": {"x": X}}, '{"x": 1}', '{"x": 1, "y": 1}'),
         ({"allOf": [X, Y]}, '{"x": 1, "y": 1}', '{"x": 1, "y": 1, "x": 1}'),
+        (
+            {"allOf": [X, {"$ref": "#/$defs/y"}], "$defs": {"y": Y}},
+            '{"x": 1, "y": 1}',
+            '{"x": 1, "y": 1, "z": 1}',
+        ),
+        ({"properties": {"x": {}}, "anyOf": [{"required": ["x"]}, Y]}, '{"y": 1}', '{"x": 1, "z": 1}'),
+        ({"allOf": [X, {"additionalProperties": {"const": 1}}]}, '{"x": 1, "z": 1}', '{"x": 1, "z": 2}'),
         ({"properties": {"map": {"type": "object"}}}, '{"map": {"y": 1}}', '{"y": 1}'),
     ],
 )
@@ -329,3 +377,15 @@ def test_references_cannot_multiply_the_work_without_bound(form, compiler):
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     with pytest.raises(InputError, match="seconds"):
         compiler.compile(None, choose_tools(tools, "required", True), ReplyFormat(tool_format=form))
+
+
+@pytest.mark.parametrize("form", [XML, GEMMA])
+def test_references_that_never_end_are_refused(form, compiler):
+    definitions = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(2000)}
+    for last in ("0", "loop") if form is GEMMA else ("loop",):
+        schema = {"properties": {"a": {"$ref": f"#/$defs/{last}"}}}
+        schema["$defs"] = definitions | {"loop": {"$ref": "#/$defs/loop"}}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        compiler.compile(None, choose_tools(tools, "auto", True), ReplyFormat(tool_format=form))
+        with pytest.raises(InputError, match="so many"):
+            compiler.compile(None, choose_tools(tools, "required", True), ReplyFormat(tool_format=form))

@@ -10,9 +10,9 @@ import transformers
 
 from checkpoints import make_tokenizer
 from vdcores import InputError
+from vdcores._core import StopList, StopStrings
 from vdcores.cli.bench import resolve_models
 from vdcores.files import read_config, read_text
-from vdcores.stops import StopList, StopStrings
 from vdcores.template import ChatTemplate
 from vdcores.tokenizer import Detokenizer, Tokenizer
 
@@ -203,7 +203,7 @@ def test_the_end_of_a_long_text_is_tokenized_as_within_it(tmp_path):
 )
 @pytest.mark.parametrize("size", [1, 2, 3, 20])
 def test_no_part_of_a_stop_string_is_sent(text, expected, size):
-    stops, sent = StopStrings(StopList(["STOP", "aab"], {})), ""
+    stops, sent = StopStrings(StopList(["STOP", "aab"], [])), ""
     for at in range(0, len(text), size):
         sent += stops.push(text[at : at + size], final=at + size >= len(text))
         if stops.hit:

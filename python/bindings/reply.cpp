@@ -1,0 +1,107 @@
+// Stop strings, and the readers and grammars of thinking and tool calls.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "reply/format.h"
+#include "vdcores/error.h"
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+namespace vdcores {
+namespace {
+
+using namespace reply;
+
+std::string to_text(nb::handle value) {
+  std::string text;
+  if (!nb::try_cast(nb::str(value), text)) throw InputError("a schema is not valid Unicode");
+  return text;
+}
+
+Json to_json(nb::handle value, int depth = 0) {
+  constexpr int kDeepest = 1000;
+  if (depth > kDeepest) throw InputError("a schema has too many levels");
+  PyObject* object = value.ptr();
+  if (value.is_none()) return Json::scalar(Json::kNull, "null");
+  if (PyBool_Check(object)) return Json::boolean(object == Py_True);
+  if (PyUnicode_Check(object)) return Json::string(to_text(nb::steal(PyUnicode_FromObject(object))));
+  if (PyLong_Check(object) || PyFloat_Check(object)) {  // not as a subclass, such as an enum, prints itself
+    const nb::object digits = nb::steal((PyLong_Check(object) ? PyLong_Type : PyFloat_Type).tp_repr(object));
+    if (!digits.is_valid()) throw nb::python_error();
+    return Json::scalar(Json::kNumber, to_text(digits));
+  }
+  if (PyDict_Check(object)) {
+    Json::Members members;
+    for (const auto [key, member] : nb::borrow<nb::dict>(value))
+      members.emplace_back(to_json(key, depth + 1).text(), to_json(member, depth + 1));
+    return Json::object(std::move(members));
+  }
+  if (!PyList_Check(object) && !PyTuple_Check(object)) throw InputError("a schema is not JSON");
+  Json::Items items;
+  for (const nb::handle item : value) items.push_back(to_json(item, depth + 1));
+  return Json::array(std::move(items));
+}
+
+void construct(Expected* self, const Format& format, const nb::dict& functions, bool must_call,
+               bool may_think, bool starts_thinking, bool constrained, bool continues) {
+  Expected expected{&format, {}, may_think, starts_thinking, constrained, continues};
+  for (const auto [name, function] : functions) {
+    const Json parameters = to_json(function.attr("get")("parameters"));
+    const bool is_strict = must_call || static_cast<bool>(nb::bool_(function.attr("get")("strict")));
+    expected.functions.push_back({to_text(name), parameters, is_strict});
+  }
+  new (self) Expected(std::move(expected));
+}
+
+std::string grammar(const Expected& expected, std::string answer, bool must_call, bool parallel,
+                    Rules::Tags tags, std::function<bool(const std::string&)> compiles) {
+  const GrammarOptions options{std::move(answer), must_call, parallel, std::move(tags), std::move(compiles)};
+  const nb::gil_scoped_release no_gil;
+  return reply_grammar(expected, options);
+}
+
+nb::tuple push(Reader& reader, std::string_view text, bool is_final, bool may_stop) {
+  constexpr const char* kKinds[] = {"reasoning", "content", "call", "arguments"};
+  const Settled settled = reader.push(text, is_final, may_stop);
+  nb::list pieces;
+  for (const Piece& piece : settled.pieces) pieces.append(nb::make_tuple(kKinds[piece.kind], piece.text));
+  return nb::make_tuple(settled.text, settled.content, settled.reasoning, settled.calls, pieces);
+}
+
+}  // namespace
+
+void bind_reply(nb::module_& module) {
+  nb::class_<StopList>(module, "StopList")
+      .def(nb::init<const Strings&, Strings, bool>(), "stops"_a, "hidden"_a, "inclusive"_a = false);
+  nb::class_<StopStrings>(module, "StopStrings")
+      .def(nb::init<std::shared_ptr<const StopList>>(), "stops"_a)
+      .def("push", &StopStrings::push, "text"_a, "final"_a = false, "may_stop"_a = true, "hidden"_a = "")
+      .def_prop_ro("hit", &StopStrings::hit);
+  nb::class_<Format>(module, "ToolFormat")
+      .def_ro("think_open", &Format::think_open)
+      .def_ro("think_close", &Format::think_close)
+      .def_ro("tags", &Format::tags)
+      .def_ro("ends", &Format::ends)
+      .def_ro("needs_descriptions", &Format::needs_descriptions);
+  nb::class_<Expected>(module, "ExpectedReply")
+      .def("__init__", construct, "tool_format"_a, "functions"_a, "must_call"_a, "may_think"_a,
+           "starts_thinking"_a, "constrained"_a, "continues"_a)
+      .def("grammar", grammar, "answer"_a, "must_call"_a, "parallel"_a, "tags"_a, "compiles"_a);
+  nb::class_<Reader>(module, "ReplyReader")
+      .def(nb::init<std::shared_ptr<const Expected>, Strings, bool>(), "expected"_a, "stops"_a, "inclusive"_a)
+      .def("push", push, "text"_a, "final"_a, "may_stop"_a)
+      .def_prop_ro("hit", &Reader::hit)
+      .def_prop_ro("unread", &Reader::unread);
+  module.def("format_of", format_of, "template"_a, nb::rv_policy::reference);
+  module.def("json_rule", [](const nb::dict& schema) { return json_rule(to_json(schema)); }, "schema"_a);
+}
+
+}  // namespace vdcores
