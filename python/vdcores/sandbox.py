@@ -1,7 +1,7 @@
 """Renders untrusted Jinja templates, and tries out clients' grammars, in processes that run this file.
 
 Jinja's sandbox keeps a template from files and Python objects. Only a process can bound time and memory:
-one expression, such as 9 ** 9 ** 9, or one keyword, such as a large `multipleOf`, can take any amount.
+one expression, such as 9 ** (9 ** 9), or one keyword, such as a large `multipleOf`, can take any amount.
 """
 
 import json
