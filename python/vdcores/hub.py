@@ -12,6 +12,7 @@ _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -47,7 +48,7 @@ def resolve_model(model: str | Path, revision: str | None = None, cache: str | N
 
 def resolve_config(model: str | Path) -> Path:
     """As `resolve_model`, for those who read no weights."""
-    return _local(model) or _download(str(model), ["config.json"], None)
+    return _local(model) or _download(str(model), ["config.json", "hf_quant_config.json"], None)
 
 
 def resolve_tokenizer(model: str | Path, cache: str | None = None) -> Path:

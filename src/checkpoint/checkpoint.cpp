@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstring>
 #include <set>
 
 #include "base/require.h"
@@ -14,8 +13,6 @@ namespace vdcores {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view kHead = "lm_head.weight";
 
 [[noreturn]] void refuse_folder_without_weights(const fs::path& folder, const std::string& expected) {
   std::set<fs::path> files;
@@ -38,11 +35,8 @@ constexpr std::string_view kHead = "lm_head.weight";
   refuse("{}: has no weights; {} is missing", folder.string(), expected);
 }
 
-bool is_plain_file_name(const std::string& name) {
-  return !name.empty() && fs::path(name).filename() == name && printable(name) == name;
-}
+}  // namespace
 
-/// Whether a tensor has no part in what a text model computes from bf16 activations.
 bool is_ignorable(std::string_view name) {
   // Buffers that older versions of transformers stored, and scales for quantized activations and KV.
   constexpr std::string_view kLastParts[] = {"inv_freq",
@@ -67,37 +61,6 @@ bool is_ignorable(std::string_view name) {
   return std::ranges::count(kLastParts, name.substr(name.rfind('.') + 1)) > 0 ||
          std::ranges::count(kModules, name.substr(0, name.find('.'))) > 0;
 }
-
-/// `transformers_weights` puts another file in the place of model.safetensors.
-std::string weights_stem(const fs::path& folder) {
-  const JsonValue stated = JsonValue::read(folder / "config.json")["transformers_weights"];
-  if (!stated) return "model";
-  const std::string name = stated.string();
-  for (const std::string_view ending : {".safetensors", ".safetensors.index.json"})
-    if (is_plain_file_name(name) && name.ends_with(ending))
-      return name.substr(0, name.size() - ending.size());
-  stated.reject("it must be a safetensors file, or the index of some, beside config.json");
-}
-
-/// As in transformers, a stored head that differs from the embeddings wins over a claim that they are tied.
-bool has_own_head(const WeightSource& weights, const ModelConfig& config) {
-  constexpr int kRowsAtOnce = 256;
-  if (!weights.contains(kHead)) return false;
-  weights.check(kHead, config.vocab, config.hidden);
-  const int most_rows = std::min(kRowsAtOnce, config.vocab);
-  std::vector<bf16> head(int64_t{most_rows} * config.hidden);
-  std::vector<bf16> embeddings(head.size());
-  for (int row = 0; row < config.vocab; row += most_rows) {
-    const int count = std::min(most_rows, config.vocab - row);
-    weights.read_rows(kHead, config.vocab, config.hidden, row, count, head.data());
-    weights.read_rows("model.embed_tokens.weight", config.vocab, config.hidden, row, count,
-                      embeddings.data());
-    if (std::memcmp(head.data(), embeddings.data(), head.size() * sizeof(bf16)) != 0) return true;
-  }
-  return false;
-}
-
-}  // namespace
 
 void WeightSource::read_codes(std::string_view name, WeightFormat format, int64_t /*rows*/, int64_t /*cols*/,
                               int64_t /*first_row*/, int64_t /*count*/, QuantizedRows& /*out*/) const {
@@ -180,54 +143,24 @@ void Checkpoint::read_rows(std::string_view name, int64_t rows, int64_t cols, in
 void Checkpoint::refuse_leftovers(const std::set<std::string>& used) const {
   std::vector<std::string> left = names();
   // A head that is not used has been found equal to the embeddings.
-  std::erase_if(left,
-                [&](const auto& name) { return used.contains(name) || name == kHead || is_ignorable(name); });
+  std::erase_if(left, [&](const auto& name) {
+    return used.contains(name) || name == kHeadWeight || is_ignorable(name);
+  });
   if (left.empty()) return;
   refuse("{}: has tensor {}{}, which the model that config.json describes does not use", path_.string(),
          printable(left.front()), left.size() > 1 ? fmt::format(" and {} more", left.size() - 1) : "");
 }
 
-std::vector<std::string> Checkpoint::notices() const {
+std::vector<std::string> Checkpoint::conversion_notices(const std::set<std::string>& exact) const {
   std::set<std::string_view> converted;
   for (const auto& [name, file] : file_by_tensor_) {
     const StoredTensor& tensor = file->tensors().at(name);
-    if (!is_ignorable(name) && tensor.converts_to_bf16() && tensor.dtype != "BF16")
+    if (!is_ignorable(name) && !exact.contains(name) && tensor.converts_to_bf16() && tensor.dtype != "BF16")
       converted.insert(tensor.dtype);
   }
   if (converted.empty()) return {};
   return {fmt::format("{}: converting {} weights to BF16", path_.parent_path().string(),
                       fmt::join(converted, " and "))};
-}
-
-ModelSource open_model(const std::string& folder_or_shape) {
-  std::error_code ignored;
-  if (fs::is_directory(folder_or_shape, ignored)) {
-    ModelSource model{.config = read_config(folder_or_shape)};
-    require(
-        !is_listed(fs::path(folder_or_shape) / "adapter_config.json"),
-        "{}: holds adapter_config.json beside a model, and transformers would apply that adapter; move it to "
-        "a folder of its own and load it as an adapter, or delete it if it has been merged",
-        folder_or_shape);
-    model.weights = std::make_shared<Checkpoint>(folder_or_shape, weights_stem(folder_or_shape));
-    if (model.config.tied_embeddings)
-      model.config.tied_embeddings = !has_own_head(*model.weights, model.config);
-    return model;
-  }
-  if (auto shape = named_shape(folder_or_shape))
-    return {std::move(*shape), std::make_shared<RandomWeights>()};
-  require(!fs::exists(folder_or_shape, ignored),
-          "{}: is a file, but a model is a folder with config.json and safetensors weights", folder_or_shape);
-  refuse("{}: is neither a folder nor one of the shapes {}", folder_or_shape, fmt::join(shape_names(), ", "));
-}
-
-ModelSource open_structure(const std::string& folder_or_shape) {
-  std::error_code ignored;
-  const auto has_weights = [&] {
-    return std::ranges::any_of(fs::directory_iterator(folder_or_shape, ignored),
-                               [](const fs::path& file) { return file.extension() == ".safetensors"; });
-  };
-  if (!fs::is_directory(folder_or_shape, ignored) || has_weights()) return open_model(folder_or_shape);
-  return {read_config(folder_or_shape), std::make_shared<RandomWeights>()};
 }
 
 }  // namespace vdcores

@@ -16,6 +16,11 @@ namespace vdcores {
 
 class SafetensorsFile;
 
+inline constexpr std::string_view kHeadWeight = "lm_head.weight";
+
+/// Whether a tensor has no part in what a text model computes from bf16 activations.
+bool is_ignorable(std::string_view name);
+
 /// A model's tensors by their Hugging Face names. A vector is one row. Any thread may call any member.
 class WeightSource {
  public:
@@ -30,9 +35,8 @@ class WeightSource {
   virtual void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
                          bf16* out) const = 0;
 
-  /// The value of `--quantization` that names how these weights are stored, or empty if they are not
-  /// quantized.
-  virtual std::string quantization() const { return {}; }
+  /// The values of `--quantization` that name how these weights are stored; none if they are not quantized.
+  virtual std::vector<std::string> quantization() const { return {}; }
   /// The format that holds a tensor's stored values exactly. `read_rows` rounds them to bf16.
   virtual WeightFormat format_of(std::string_view /*name*/) const { return WeightFormat::kBf16; }
   /// As `read_rows`, for a tensor that is in `format`.
@@ -62,14 +66,17 @@ class Checkpoint final : public WeightSource {
   void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
                  bf16* out) const override;
   void refuse_leftovers(const std::set<std::string>& used) const override;
-  std::vector<std::string> notices() const override;
+  std::vector<std::string> notices() const override { return conversion_notices({}); }
 
   /// The names of all tensors, sorted.
   std::vector<std::string> names() const;
+  /// Throws `InputError` if there is no such tensor.
+  const SafetensorsFile& file_of(std::string_view name) const;
+  /// Says which types are rounded to bf16, if all tensors but the `exact` ones are.
+  std::vector<std::string> conversion_notices(const std::set<std::string>& exact) const;
 
  private:
   void open_shards();
-  const SafetensorsFile& file_of(std::string_view name) const;
 
   std::filesystem::path path_;  // the one file, or the index
   std::map<std::string, std::unique_ptr<SafetensorsFile>> files_;
@@ -103,7 +110,7 @@ struct ModelSource {
 
 /// Opens a Hugging Face folder, or else one of `shape_names()` with random weights.
 ModelSource open_model(const std::string& folder_or_shape);
-/// The same for those who read no values. A folder with only a config.json gets random weights.
+/// The same for those who read no values. A folder's weights may be absent, or partly downloaded.
 ModelSource open_structure(const std::string& folder_or_shape);
 
 }  // namespace vdcores

@@ -23,14 +23,6 @@ int count(const JsonValue& value, int most) { return static_cast<int>(value.inte
 
 int count_or(const JsonValue& value, int most, int fallback) { return value ? count(value, most) : fallback; }
 
-void refuse_quantization(const JsonValue& json) {
-  if (const JsonValue quantization = json["quantization_config"]) {
-    const JsonValue method = quantization["quant_method"];
-    (method ? method : quantization).reject("quantized checkpoints are not supported");
-  }
-  if (json["quantization"]) json["quantization"].reject("quantized checkpoints are not supported");
-}
-
 void read_heads(const JsonValue& json, ModelConfig& config) {
   config.heads = count(json["num_attention_heads"], kMostCount);
   const JsonValue kv_heads = json["num_key_value_heads"];
@@ -91,7 +83,6 @@ ModelConfig parse_config(const JsonValue& stated) {
   config.json = std::make_shared<const JsonValue>(stated.with_defaults(config.family->defaults));
   const JsonValue& json = *config.json;
   refuse_unless_plain_causal_model(json);
-  refuse_quantization(json);
 
   config.vocab = count(json["vocab_size"], kMostWidth);
   config.hidden = count(json["hidden_size"], kMostWidth);

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/require.h"
+#include "checkpoint/json_value.h"
 
 namespace vdcores {
 namespace {
@@ -49,13 +50,17 @@ InputFile::InputFile(std::filesystem::path path)
   written_ns_ = written_ns(status);
 }
 
-void InputFile::read(int64_t offset, std::span<std::byte> out) const {
-  while (!out.empty()) {
-    const ssize_t count = pread(descriptor_.number, out.data(), out.size(), offset);
+void InputFile::read(int64_t offset, std::span<std::byte> out, Runs runs) const {
+  if (runs.length == runs.step) runs.length = runs.step = std::ssize(out);
+  for (int64_t done = 0; !out.empty();) {
+    const int64_t in_run = done % runs.length;
+    const ssize_t count =
+        pread(descriptor_.number, out.data(), std::min<int64_t>(runs.length - in_run, std::ssize(out)),
+              offset + done / runs.length * runs.step + in_run);
     if (count == 0) break;
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) refuse_with_errno(path_);
-    offset += count;
+    done += count;
     out = out.subspan(count);
   }
   // Afterwards, so that a write during the read shows too.
@@ -73,6 +78,10 @@ std::string InputFile::text(int64_t offset, int64_t most) const {
 void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view content) {
   require(!content.starts_with("version https://git-lfs"),
           "{}: is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path.string());
+}
+
+bool is_plain_file_name(const std::string& name) {
+  return !name.empty() && std::filesystem::path(name).filename() == name && printable(name) == name;
 }
 
 bool is_listed(const std::filesystem::path& path) {

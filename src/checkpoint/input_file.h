@@ -8,6 +8,11 @@
 
 namespace vdcores {
 
+/// Runs of `length` bytes that begin `step` apart. By default there is one, of any length.
+struct Runs {
+  int64_t length = 0, step = 0;
+};
+
 /// A file as it was when it was opened, even if it is moved or deleted later. It is read and not mapped,
 /// because touching a mapped file that someone has cut short ends the process. Any thread may read.
 class InputFile {
@@ -21,7 +26,7 @@ class InputFile {
   int64_t size() const { return size_; }
 
   /// Fills `out` from `offset` on. Throws `InputError` if the file has been written to.
-  void read(int64_t offset, std::span<std::byte> out) const;
+  void read(int64_t offset, std::span<std::byte> out, Runs runs = {}) const;
   /// Up to `most` bytes from `offset` on.
   std::string text(int64_t offset, int64_t most) const;
 
@@ -39,6 +44,9 @@ class InputFile {
 
 /// Throws `InputError` if `content` is the stub that a clone without Git LFS leaves in place of `path`.
 void refuse_lfs_pointer(const std::filesystem::path& path, std::string_view content);
+
+/// Whether a name from a file means one in the same folder, and can be shown.
+bool is_plain_file_name(const std::string& name);
 
 /// Whether anything has this name, be it only a link whose target is gone.
 bool is_listed(const std::filesystem::path& path);

@@ -19,11 +19,6 @@ constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kLongestHeader = 100'000'000;  // the format's own limit
 constexpr int64_t kMostBytes = std::numeric_limits<int64_t>::max();
 
-/// 0 for a type that cannot be read. Such a tensor is an error only if the model needs it.
-int element_bytes(std::string_view dtype) {
-  return dtype == "F32" ? 4 : dtype == "BF16" || dtype == "F16" ? 2 : 0;
-}
-
 /// In pieces that stay in the cache.
 template <class Stored>
 void read_converted(const InputFile& file, int64_t offset, std::span<bf16> out, auto to_float) {
@@ -37,17 +32,9 @@ void read_converted(const InputFile& file, int64_t offset, std::span<bf16> out, 
   }
 }
 
-float half_to_float(uint16_t half) {
-  const uint32_t magnitude = half & 0x7FFFU;
-  const uint32_t rebias = magnitude >= 0x7C00U ? 255U - 31U : 127U - 15U;  // infinities and NaNs stay so
-  const float value = magnitude < 0x0400U ? static_cast<float>(magnitude) * 0x1p-24F
-                                          : bit_cast<float>((magnitude << 13) + (rebias << 23));
-  return bit_cast<float>(bit_cast<uint32_t>(value) | (half & 0x8000U) << 16);
-}
-
 StoredTensor parse_tensor(const JsonValue& entry, int64_t data_bytes) {
   StoredTensor tensor{.dtype = entry["dtype"].string()};
-  int64_t bytes = element_bytes(tensor.dtype);
+  int64_t bytes = tensor.element_bytes();
   for (const JsonValue& extent : entry["shape"].items()) {
     tensor.shape.push_back(extent.integer(0, kMostBytes));
     if (__builtin_mul_overflow(bytes, tensor.shape.back(), &bytes)) extent.reject("no tensor is that large");
@@ -58,7 +45,7 @@ StoredTensor parse_tensor(const JsonValue& entry, int64_t data_bytes) {
   if (offsets.size() != 2) range.reject("it must have two entries");
   const int64_t begin = offsets[0].integer(0, kMostBytes);
   const int64_t end = offsets[1].integer(begin, kMostBytes);
-  if (tensor.converts_to_bf16() && end - begin != bytes) {
+  if (tensor.element_bytes() != 0 && end - begin != bytes) {
     range.reject(fmt::format("it spans {} bytes where the type and shape need {}", end - begin, bytes));
   }
   if (end > data_bytes) {
@@ -72,7 +59,21 @@ StoredTensor parse_tensor(const JsonValue& entry, int64_t data_bytes) {
 
 }  // namespace
 
-bool StoredTensor::converts_to_bf16() const { return element_bytes(dtype) != 0; }
+float half_to_float(uint16_t half) {
+  const uint32_t magnitude = half & 0x7FFFU;
+  const uint32_t rebias = magnitude >= 0x7C00U ? 255U - 31U : 127U - 15U;  // infinities and NaNs stay so
+  const float value = magnitude < 0x0400U ? static_cast<float>(magnitude) * 0x1p-24F
+                                          : bit_cast<float>((magnitude << 13) + (rebias << 23));
+  return bit_cast<float>(bit_cast<uint32_t>(value) | (half & 0x8000U) << 16);
+}
+
+int StoredTensor::element_bytes() const {
+  if (dtype == "F32" || dtype == "I32") return 4;
+  if (dtype == "BF16" || dtype == "F16") return 2;
+  return dtype == "U8" || dtype == "I8" || dtype == "F8_E4M3" || dtype == "F8_E8M0" ? 1 : 0;
+}
+
+bool StoredTensor::converts_to_bf16() const { return dtype == "BF16" || dtype == "F16" || dtype == "F32"; }
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path) {
   const std::string header = header_text();
@@ -114,8 +115,9 @@ void SafetensorsFile::refuse_overlaps() const {
 }
 
 void SafetensorsFile::read(const StoredTensor& tensor, int64_t first, int64_t count, bf16* out) const {
-  const int size = element_bytes(tensor.dtype);
-  require(size != 0 && first >= 0 && count >= 0 && count <= (tensor.end - tensor.begin) / size - first,
+  const int size = tensor.element_bytes();
+  require(tensor.converts_to_bf16() && first >= 0 && count >= 0 &&
+              count <= (tensor.end - tensor.begin) / size - first,
           "{}: cannot read {} elements from element {} of a tensor", path().string(), count, first);
   const int64_t offset = data_offset_ + tensor.begin + first * size;
   const std::span values(out, count);
@@ -126,6 +128,14 @@ void SafetensorsFile::read(const StoredTensor& tensor, int64_t first, int64_t co
   } else {
     read_converted<float>(file_, offset, values, std::identity{});
   }
+}
+
+void SafetensorsFile::read(const StoredTensor& tensor, int64_t first, Runs runs,
+                           std::span<std::byte> out) const {
+  const int64_t gaps = runs.length > 0 ? (std::ssize(out) - 1) / runs.length * (runs.step - runs.length) : 0;
+  require(first >= 0 && first + std::ssize(out) + gaps <= tensor.end - tensor.begin,
+          "{}: cannot read {} bytes from byte {} of a tensor", path().string(), out.size(), first);
+  file_.read(data_offset_ + tensor.begin + first, out, runs);
 }
 
 }  // namespace vdcores

@@ -11,11 +11,15 @@
 
 namespace vdcores {
 
+float half_to_float(uint16_t half);
+
 struct StoredTensor {
   std::string dtype;  // as the file spells it: "BF16", "F16", "F32", "I64", ...
   std::vector<int64_t> shape;
   int64_t begin = 0, end = 0;  // of its bytes, after the header
 
+  /// 0 for a type that cannot be read. Such a tensor is an error only if the model needs it.
+  int element_bytes() const;
   bool converts_to_bf16() const;
 };
 
@@ -29,6 +33,8 @@ class SafetensorsFile {
 
   /// Converts `count` elements from `first` on.
   void read(const StoredTensor& tensor, int64_t first, int64_t count, bf16* out) const;
+  /// Fills `out` with the tensor's bytes from `first` on.
+  void read(const StoredTensor& tensor, int64_t first, Runs runs, std::span<std::byte> out) const;
 
  private:
   std::string header_text() const;

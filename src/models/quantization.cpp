@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/require.h"
+#include "checkpoint/quantized/scheme.h"
 #include "ops/formats/formats.h"
 #include "ops/plugin.h"
 
@@ -53,6 +54,8 @@ std::vector<Uses> uses_in(const ir::Graph& graph) {
 std::vector<std::string> Quantization::options() {
   std::vector<std::string> all = {"auto"};
   for (const Choice& choice : kChoices) all.emplace_back(choice.option);
+  for (const std::string& name : scheme_names())
+    if (std::ranges::count(all, name) == 0) all.push_back(name);
   return all;
 }
 
@@ -63,20 +66,21 @@ Quantization::Quantization(const std::string& option, const WeightSource& weight
       kPacksByDefault && is_gpu && !plugin().changes_models ? kId<formats::Packed12> : WeightFormat::kBf16;
   layers_ = head_ = unchanged;
   if (option == "auto") return;
-  const auto* choice = std::ranges::find(kChoices, option, &Choice::option);
-  require(choice != std::end(kChoices), "quantization must be one of {}, not '{}'",
-          fmt::join(options(), ", "), option);
+  const std::vector<std::string> known = options(), stored = weights.quantization();
+  require(std::ranges::count(known, option) > 0, "quantization must be one of {}, not '{}'",
+          fmt::join(known, ", "), option);
 
-  const int words = FormatInfo::of(choice->format).words;
-  if (words > formats::Fp8::kWords) {
+  const auto* choice = std::ranges::find(kChoices, option, &Choice::option);
+  const bool is_format = choice != std::end(kChoices);
+  if (is_format && FormatInfo::of(choice->format).words > formats::Fp8::kWords) {
     layers_ = head_ = choice->format;
-  } else if (const std::string stored = weights.quantization(); !stored.empty()) {
-    require(stored == option,
+  } else if (!stored.empty()) {
+    require(std::ranges::count(stored, option) > 0,
             "quantization is '{}', but the checkpoint is in {} already; leave the option out", option,
-            stored);
+            stored.front());
   } else {
     require(
-        choice->can_be_rounded_to || weights.is_random(),
+        is_format && (choice->can_be_rounded_to || weights.is_random()),
         "quantization '{}' needs a checkpoint that has been quantized so; bf16 weights can be rounded only "
         "to packed12 or fp8",
         option);

@@ -63,14 +63,20 @@ void pack(const WeightSpec& spec, const WeightSource& source, Span span, std::by
 /// The same for a source that has the codes of the spec's format.
 void pack_codes(const WeightSpec& spec, const WeightSource& source, Span span, std::byte* out) {
   QuantizedRows read;
-  each_stretch(spec, span, [&](const WeightPart& part, int first, Span to) {
-    for (int done = 0; done < to.size; done += kWeightGroup) {
-      const int count = std::min(kWeightGroup, to.size - done);
-      source.read_codes(part.name, spec.format, part.rows, spec.cols, first + done, count, read);
-      for (int row = 0; row < count; ++row)
-        pack_row(spec.format, read, row, spec.cols, out, to.begin - span.begin + done + row);
-    }
-  });
+  // A part's rows come at once, because a file that has a column for each takes as many calls for a few.
+  for (const WeightPart& wanted : spec.parts) {
+    int first_row = 0;
+    std::vector<int> places;
+    each_stretch(spec, span, [&](const WeightPart& part, int first, Span to) {
+      if (&part != &wanted) return;
+      if (places.empty()) first_row = first;
+      for (int row = to.begin; row < to.end(); ++row) places.push_back(row - span.begin);
+    });
+    if (places.empty()) continue;
+    source.read_codes(wanted.name, spec.format, wanted.rows, spec.cols, first_row, std::ssize(places), read);
+    for (int row = 0; row < std::ssize(places); ++row)
+      pack_row(spec.format, read, row, spec.cols, out, places[row]);
+  }
 }
 
 /// Whether a weight is bf16 in its source, and gets its format on the device.

@@ -1,6 +1,8 @@
 """Ways to run the engine and compare it with transformers."""
 
 import json
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -40,6 +42,14 @@ def check_every_step_shape(engine, reference, decoded=70):
         logits = engine.logits(sequences, rows)
         assert [len(rows) for rows in logits] == [len(tokens) for tokens in sequences]
         reference.check(logits)
+
+
+def emulated_logits(folder, sequences, rows):
+    """As `Engine.logits`, from the GPU's kernel in the emulator. The sequences have one length."""
+    program = Path(__file__).parents[2] / "build" / "tests" / "emulated_logits"
+    ids = [" ".join(map(str, tokens)) for tokens in sequences]
+    raw = subprocess.run([program, folder, str(rows), *ids], stdout=subprocess.PIPE, check=True).stdout
+    return np.split(np.frombuffer(raw, np.float32).reshape(sum(map(len, sequences)), -1), len(sequences))
 
 
 def greedy(max_tokens, **options):

@@ -1,9 +1,5 @@
 """Teacher-forced logits are no further from transformers' fp32 than twice its own bf16 error."""
 
-import subprocess
-from pathlib import Path
-
-import numpy as np
 import pytest
 import torch
 
@@ -17,7 +13,7 @@ from checkpoints import (
     write_adapter,
     write_checkpoint,
 )
-from comparisons import LENGTHS, check_every_step_shape, load, random_sequences
+from comparisons import LENGTHS, check_every_step_shape, emulated_logits, load, random_sequences
 from vdcores.tokenizer import Tokenizer
 
 PASSAGE = (
@@ -109,14 +105,10 @@ def test_real_model(real_model, device):
 
 def check_in_the_emulator(folder, sequences, decoded):
     """The GPU's kernel, on one row a step, on eight sequences' rows, and on eight rows of one."""
-    program = Path(__file__).parents[2] / "build" / "tests" / "emulated_logits"
     reference = Reference(folder, sequences)
     first = sequences[0]
     for fed, rows in ([first[:decoded]], 1), ([tokens[:2] for tokens in sequences], 1), ([first], 8):
-        ids = [" ".join(map(str, tokens)) for tokens in fed]
-        raw = subprocess.run([program, folder, str(rows), *ids], stdout=subprocess.PIPE, check=True).stdout
-        logits = np.frombuffer(raw, np.float32).reshape(sum(map(len, fed)), -1)
-        reference.check(np.split(logits, len(fed)))
+        reference.check(emulated_logits(folder, fed, rows))
 
 
 @pytest.mark.parametrize("case", ["llama-hidden576-tied", "qwen3-head128-tied", "qwen3-head96-group5-biases"])

@@ -134,8 +134,6 @@ TEST_F(Config, RefusalsNameTheFileKeyAndValue) {
       {R"("model_type": "qwen3_moe")", R"(model_type is "qwen3_moe", but the supported types are llama,)"},
       {R"("model_type": "\u001b[2J")", R"(model_type is "\x1b[2J")"},
       {R"("num_local_experts": 8)", "num_local_experts is 8, but mixtures of experts"},
-      {R"("quantization_config": {"quant_method": "awq"})", R"(quantization_config.quant_method is "awq")"},
-      {R"("quantization": {"bits": 4})", "quantization is an object, but quantized"},
       {R"("architectures": ["LlamaForTokenClassification"])", R"(architectures[0] is "LlamaForToken)"},
       {R"("is_causal": false)", "is_causal is false, but only causal"},
       {R"("is_encoder_decoder": true)", "is_encoder_decoder is true"},
