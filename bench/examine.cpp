@@ -7,6 +7,7 @@
 #include "base/require.h"
 #include "engine/examine.h"
 #include "graph/schedule.h"
+#include "models/quantization.h"
 #include "ops/backends/backends.h"
 
 namespace vdcores::bench {
@@ -32,6 +33,9 @@ class Command {
         ->check(length)
         ->excludes("--batch", "--context", "--contexts");
     app.add_option("--schedule", options.schedule, "Schedule options, or a schedule file");
+    app.add_option("--quantization", options.quantization, "How the weights are held")
+        ->check(CLI::IsMember(Quantization::options()))
+        ->capture_default_str();
     options.on_notice = [](const std::string& text) { fmt::print(stderr, "vdcores-bench: {}\n", text); };
   }
 

@@ -345,6 +345,16 @@ def test_inspect_needs_only_a_config(tiny_model, tmp_path, capfd):
     assert "give only one of" in capfd.readouterr().err
 
 
+def test_the_benchmark_program_inspects_as_the_command_does(tiny_model, capfd):
+    listings = set()
+    for quantization in ("none", "fp8"):
+        words = ["inspect", "--model", str(tiny_model), "--quantization", quantization]
+        assert main(words) == 0
+        listings.add(listing := capfd.readouterr().out)
+        assert subprocess.check_output([*COMMAND, "bench", *words], text=True) == listing
+    assert len(listings) == 2
+
+
 def test_a_trace_names_a_model_of_the_hub(tiny_model, tmp_path, capfd):
     snapshot = shutil.copytree(tiny_model, tmp_path / "models--owner--Tiny" / "snapshots" / "0a1b")
     assert main(["trace", "--model", str(snapshot), "--device", "cpu"]) == 0
