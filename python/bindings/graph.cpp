@@ -234,7 +234,15 @@ bool is_true(const Value& value) {
   return true;
 }
 
+/// What `==` and `!=` give. It serves `in` and `if`. A bool would also be a number, and `x * (x == 0)` zero.
+struct SameObjectTest {
+  bool holds;
+};
+
 void bind_value(nb::module_& module) {
+  nb::class_<SameObjectTest>(module, "SameObjectTest").def("__bool__", [](SameObjectTest self) {
+    return self.holds;
+  });
   nb::class_<Value> value(module, "Value");
   value.def_prop_ro("shape", [](const Value& self) { return std::pair(self.rows(), self.cols()); })
       .def_prop_ro("name", &Value::name)
@@ -243,6 +251,12 @@ void bind_value(nb::module_& module) {
       .def_prop_ro("T", [](const Value& self) { return transpose(self); })
       .def("__getitem__", sliced)
       .def("__bool__", is_true)
+      .def(
+          "__eq__", [](nb::handle self, nb::handle other) { return SameObjectTest{self.is(other)}; },
+          "other"_a.none())
+      .def(
+          "__ne__", [](nb::handle self, nb::handle other) { return SameObjectTest{!self.is(other)}; },
+          "other"_a.none())
       .def("__neg__", [](const Value& self) { return self * -1.0F; });
   // Or NumPy would answer `value * array` with an operator for each element.
   value.attr("__array_ufunc__") = nb::none();

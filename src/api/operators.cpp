@@ -48,6 +48,19 @@ Value as_matrix(const Value& weight) {
   return builder.append({builder.free_name(weight.name() + ".matrix"), ir::Weight{spec}, {}, spec.layout()});
 }
 
+/// Computed indices cannot be checked in a run, but it is known which columns they choose from.
+void check_choices(const std::string& op, const Value& table, const Value& indices) {
+  const ir::Graph& graph = Builder::of(op, {indices}, 1).graph;
+  const ir::Node* chooser = &Builder::node_of(indices);
+  if (chooser->is<ir::Result>()) chooser = &graph[chooser->inputs[0]];
+  if (!chooser->is<ir::Argmax, ir::TopK>()) return;
+  const int choices = graph[chooser->inputs[0]].layout.cols;
+  const bool are_comparable = (choices < 0) == (table.rows() < 0);
+  require(!are_comparable || std::abs(choices) <= std::abs(table.rows()),
+          "{}: '{}' chooses among {} columns, but '{}' has only {} rows", op, chooser->name, choices,
+          table.name(), table.rows());
+}
+
 void check_cache(const std::string& op, const Value& cache, const AttentionOptions& options) {
   require(form_of(cache) == Form::kPaged, "{}: '{}' is not a KV cache", op, cache.name());
   constexpr int kMostHeads = 1 << 16;
@@ -156,6 +169,7 @@ Value gather(const Value& table, const Value& indices, const std::string& name) 
   check_ordinary(op, table);
   require(Builder::node_of(indices).layout.dtype == DType::kI32, "{}: '{}' does not hold indices", op,
           indices.name());
+  check_choices(op, table, indices);
   return add(name, ir::Gather{}, {table, indices}, 2);
 }
 

@@ -162,6 +162,18 @@ def test_a_product_too_small_for_adapters_does_not_bar_the_others(tmp_path):
     reference.check(engine.logits(reference.sequences, 1, ["tuned"]))
 
 
+def test_a_family_may_take_a_matrix_apart(device, tmp_path):
+    write_checkpoint(tmp_path, "llama", num_hidden_layers=1)
+    reference = Reference(tmp_path, [random_tokens(20, 1)], device)
+    taps = torch.stack([torch.randn(128), torch.ones(128), torch.randn(128)], 1)
+    weights = load_file(tmp_path / "model.safetensors") | {"model.layers.0.taps": taps}
+    save_file(weights, tmp_path / "model.safetensors")
+    llama_with("tapped", tmp_path, before_layer=lambda m, x: x * m.matrix("taps", 128, 3).T[1:2])
+    engine = load(tmp_path, device)
+    for rows in (1, 20):
+        reference.check(engine.logits(reference.sequences, rows))
+
+
 def test_a_family_may_gather_by_indices_that_it_computes(device, tmp_path):
     @family.register("looked_up_twice")
     def logits(root, c, tokens):

@@ -212,6 +212,47 @@ def test_a_weight_of_one_row_is_a_gain_or_a_matrix():
     assert torch.equal(torch.from_dlpack(y), (row @ row).expand(2, 1))
 
 
+@pytest.mark.parametrize("shape", [(5, 16), (70, 400)])
+def test_any_operator_reads_a_weight(shape, device):
+    graph, weight = vg.Graph(), torch.randn(shape).bfloat16().float()
+    value = graph.weight("w", weight)
+    graph.output("y", value.T * 2)
+    graph.output("z", vg.linear(value, value))
+    results = graph.compile(vg.Device(device))()
+    assert torch.equal(torch.from_dlpack(results["y"]).cpu(), weight.T * 2)
+    torch.testing.assert_close(torch.from_dlpack(results["z"]).cpu(), weight @ weight.T, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("widths", [(8, 1), (1, 8)])
+def test_a_gate_may_broadcast(widths):
+    graph, x = vg.Graph(), torch.randn(3, 16).bfloat16().float()
+    weights = [torch.randn(width, 16).bfloat16().float() for width in widths]
+    given = graph.input("x", x.shape)
+    gate, up = (vg.linear(given, graph.weight(f"w{len(weight)}", weight)) for weight in weights)
+    graph.output("y", vg.map("silu", gate) * up)
+    y = torch.from_dlpack(graph.compile(vg.Device("cpu", 1))(x=x)["y"])
+    expected = torch.nn.functional.silu(x @ weights[0].T) * (x @ weights[1].T)
+    torch.testing.assert_close(y, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_equality_finds_a_value_and_is_no_number():
+    x = vg.Graph().input("x", (2, 4))
+    top = vg.reduce("max", x)
+    assert ([None, top, x].index(x), {x: 1, top: 2}[top]) == (2, 2)
+    assert x != top
+    for mask in (x == top, x != 0):
+        with pytest.raises(TypeError):
+            x * mask
+
+
+def test_computed_indices_must_fit_their_table():
+    graph = vg.Graph()
+    scores, table = graph.input("scores", (None, 9)), graph.input("table", (8, 4))
+    for indices in (vg.argmax(scores), vg.top_k(scores, 2)[1]):
+        with pytest.raises(InputError, match="chooses among 9 columns, but 'table' has only 8 rows"):
+            vg.gather(table, indices)
+
+
 def test_a_stream_is_checked():
     tensor = vg.Device("cpu", 1).allocate((1, 4))
     for stream in (None, -1):

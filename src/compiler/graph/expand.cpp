@@ -6,6 +6,7 @@
 #include "compiler/graph/passes.h"
 #include "ops/copy.h"
 #include "ops/plugin.h"
+#include "ops/shape/shape.h"
 
 namespace vdcores {
 namespace {
@@ -37,6 +38,8 @@ bool surely_reads_in_place(const ir::Graph& graph, const ir::Node& node, size_t 
   if (id == ir::kAbsent || !graph[id].is_external()) return true;
   const ir::Node& input = graph[id];
   if (!graph.is_model || (plugin().changes_models && !node.is<ir::Gather>())) return false;
+  if (input.form() == graph::Form::kPacked)
+    return node.is<ir::Gather>() || (node.is<ir::Linear>() && place == ir::Linear::kWeight);
   if (node.is<ir::Linear>())
     return place != ir::Linear::kX && place != ir::Linear::kAdd && input.layout.dtype == DType::kBf16;
   if (node.is<ir::Attention>())
@@ -90,10 +93,11 @@ class Expander {
   Value computed(Id id) {
     const ir::Node& node = graph_[id];
     if (!node.is_external()) return results_[id][0];
-    if (!copies_[id])
-      copies_[id] =
-          copy(to_.tasks, node.name + ".copy", results_[id][0], node.layout.dtype, node.layout.rows);
-    return copies_[id];
+    if (copies_[id]) return copies_[id];
+    const std::string name = node.name + ".copy";
+    return copies_[id] = node.form() == graph::Form::kPacked
+                             ? unpack(to_.tasks, name, results_[id][0])
+                             : copy(to_.tasks, name, results_[id][0], node.layout.dtype, node.layout.rows);
   }
 
   const ir::Graph& graph_;
@@ -172,8 +176,8 @@ Trial::Trial(const ir::Graph& graph, const ir::Node& node, const Machine& machin
     if (!input.is_external() || input.format() != WeightFormat::kBf16 ||
         (layout.dtype == port.dtype && (layout.group == range.group || picks_rows)))
       return;
-    require(input.form() == graph::Form::kPlain, "{}: '{}' is packed or paged, and a plain tensor is needed",
-            node.name, input.name);
+    require(input.form() == graph::Form::kPlain || input.is<ir::Weight>(),
+            "{}: '{}' is packed or paged, and a plain tensor is needed", node.name, input.name);
     needs_copy[place] = true;
   });
 }

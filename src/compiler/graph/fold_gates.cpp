@@ -18,6 +18,7 @@ void fold_gates(Rewriter& graph, ir::Id id) {
     const auto* activation = graph.read_once<ir::Map>(activated);
     if (activation == nullptr || activation->function != Function::kSilu) continue;
     const std::array siblings = {graph[activated].inputs[0], up};
+    if (graph[activated].layout.cols != graph[up].layout.cols) continue;  // one of them broadcasts
     std::optional<ir::Node> fused =
         merged_product(graph, siblings, shape.cols / kGateRun, std::array{activated, id});
     if (!fused) continue;

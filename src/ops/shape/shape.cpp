@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ops/gather_rows.h"
 #include "ops/shape/handlers.h"
 #include "ops/tiles.h"
 
@@ -140,6 +141,20 @@ Value transpose(Graph& graph, const std::string& name, Value x) {
         const Span rows = Span{row, kHeight}.clipped(x.rows), cols = Span{col, kWidth}.clipped(x.cols);
         tasks.add({}, x.at(rows, cols), y.at(cols, rows));
       }
+  });
+  return y;
+}
+
+Value unpack(Graph& graph, const std::string& name, Value weight) {
+  const Value y = graph.result(name, weight.rows, weight.cols);
+  graph.add<GatherRows>(name, [=](Tasks<GatherRows>& tasks) {
+    const int groups = ceil_div(y.rows, kWeightGroup), shares = lesser(groups, tasks.cores());
+    const int chunk_cols = lesser(y.cols, kTileElements / kWeightGroup);
+    for (int share = 0; share < shares; ++share) {
+      const Span rows = Span{0, groups}.part(share, shares).scaled(kWeightGroup).clipped(y.rows);
+      tasks.add({}, weight.row_range(rows).in_groups(kWeightGroup).in_chunks(kWeightGroup, chunk_cols),
+                y.row_range(rows));
+    }
   });
   return y;
 }

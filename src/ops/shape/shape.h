@@ -15,6 +15,8 @@ Value concat_cols(Graph& graph, const std::string& name, std::span<const Value> 
 /// The same elements, row after row, in rows of `cols`.
 Value reshape(Graph& graph, const std::string& name, Value x, int cols);
 Value transpose(Graph& graph, const std::string& name, Value x);
+/// A bf16 weight that lies in groups of rows, as a computed value, which any operator can read.
+Value unpack(Graph& graph, const std::string& name, Value weight);
 
 /// Stores `value` in `state`. No part is written before the same part of `copy` has been, so all who want the
 /// old state must read that.
