@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from vdcores._core import InputError
@@ -147,6 +147,17 @@ def _no_system_message(messages: Conversation) -> Iterator[Message]:
     return _joined(messages, lambda _, m: "user" if m["role"] == "system" else m["role"])
 
 
+def _taking_turns(messages: Conversation) -> Iterator[Message]:
+    """Joins neighbouring messages of the user, or of the assistant up to its calls."""
+    texts: list[str] = []
+    for message, following in pairwise([*messages, {}]):
+        texts.append(message["content"])
+        may_go_on = message["role"] in ("user", "assistant") and "tool_calls" not in message
+        if not may_go_on or following.get("role") != message["role"]:
+            yield message | {"content": "\n\n".join(filter(None, texts))}
+            texts = []
+
+
 def _calls_as_text(messages: Conversation) -> Iterator[Message]:
     for message in messages:
         bodies = (json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls", ()))
@@ -175,6 +186,7 @@ REWORDINGS: tuple[Rewording, ...] = (
     _content_or_thinking,
     _one_call_a_turn,
     _one_system_message,
+    _taking_turns,
     _no_system_message,
     _calls_as_text,
     _results_as_text,

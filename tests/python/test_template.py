@@ -154,6 +154,12 @@ TWO_CALLS += [said("tool", "1", tool_call_id="call_f"), said("tool", "2", tool_c
             SYSTEMS,
             "[user A\n\nB\n\nc\n\nD]",
         ),
+        (
+            "{{ raise_exception('alternate') if not loop.first and loop.previtem.role == m.role else '' }}"
+            + PLAIN,
+            [said("system", "A"), *(said(role, text) for role in ("user", "assistant") for text in "bc")],
+            "[system A][user b\n\nc][assistant b\n\nc]",
+        ),
         (PLAIN + CALLS, TWO_CALLS, "[user a][assistant ](f)(g)[tool 1][tool 2]"),
         (
             PLAIN + "{% if m.tool_calls %}({{ m.tool_calls[0].function.name }}){% endif %}",
