@@ -316,3 +316,10 @@ def test_anthropics_errors_and_models(claude):
     assert "messages[0].content[0].type" in refusal(anthropic.BadRequestError, messages=picture).message
     assert "container" in refusal(anthropic.BadRequestError, container="a").message
     assert [model.id for model in claude.models.list()] == ["base", "alias"]
+
+
+def test_an_effort_of_high_is_anthropics_default(claude):
+    def length(**options):
+        return claude.messages.count_tokens(model="base", messages=USER, **options).input_tokens
+
+    assert length(output_config={"effort": "high"}) == length() < length(output_config={"effort": "low"})

@@ -318,6 +318,7 @@ def test_options_at_their_neutral_values_change_nothing(server):
     neutral = {"top_p": 1, "n": 1, "best_of": 1, "echo": False, "min_tokens": 0, "stop": [], "tools": []}
     neutral |= {"verbosity": "medium", "logit_bias": {}, "seed": None, "store": True, "metadata": {"a": "b"}}
     neutral |= {"response_format": {"type": "text"}, "logprobs": False, "top_logprobs": 0, "top_k": -1}
+    neutral |= {"functions": [], "function_call": "none", "documents": [], "early_stopping": False}
     replies = [server.call(CHAT, body | options)[1]["choices"] for options in ({}, neutral, {"top_p": 0})]
     assert replies[0] == replies[1] == replies[2]
 

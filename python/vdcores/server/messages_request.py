@@ -170,7 +170,7 @@ class CountRequest(Generate):
             schema = read_typed({"json_schema": SchemaFormat}, form, "output_config.format").definition
         params = self.sampling_params(owner, stop=self.stop_sequences, json_schema=schema)
         variables: Object = {"enable_thinking": self.thinking.type != "disabled"}
-        if self.output_config.effort:
+        if self.output_config.effort not in (None, "high"):  # the API's default, which not all templates take
             variables["reasoning_effort"] = self.output_config.effort
         options: Object = {"chat_template_kwargs": variables | self.chat_template_kwargs}
         if turns.messages and turns.messages[-1]["role"] == "assistant":  # the start of the reply
