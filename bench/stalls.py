@@ -122,7 +122,7 @@ def leave_in_mid_stream(server: Server) -> str:
 
 
 def long_prompt(server: Server, **options: Any) -> dict[str, Any]:
-    length = min(16_000, json.loads(server.call("/v1/models")[1])["data"][0]["max_model_len"] - 8)
+    length = min(128_000, json.loads(server.call("/v1/models")[1])["data"][0]["max_model_len"] - 8)
     return {"prompt": random.choices(range(32, 256), k=length), "max_tokens": 1} | options
 
 

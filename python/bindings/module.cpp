@@ -15,6 +15,8 @@
 #include "base/require.h"
 #include "vdcores/engine.h"
 
+NB_MAKE_OPAQUE(std::vector<vdcores::PromptLogprob>)
+
 namespace nb = nanobind;
 using nb::literals::operator""_a;
 
@@ -36,7 +38,13 @@ T to_integer(nb::handle value, const char* field) {
   return result;
 }
 
+/// Token ids that are converted once, for many requests.
+struct TokenList {
+  std::vector<Token> tokens;
+};
+
 std::vector<Token> to_tokens(nb::handle values, const char* field) {
+  if (nb::isinstance<TokenList>(values)) return nb::cast<const TokenList&>(values).tokens;
   std::vector<Token> tokens;
   for (const nb::handle value : values) {
     Token& token = tokens.emplace_back();
@@ -184,28 +192,22 @@ Pairs to_pairs(const std::vector<TokenLogprob>& logprobs) {
   return pairs;
 }
 
-std::vector<std::pair<float, Pairs>> prompt_logprobs_of(const Output& output) {
-  std::vector<std::pair<float, Pairs>> scores;
-  scores.reserve(output.prompt_logprobs.size());
-  for (const PromptLogprob& score : output.prompt_logprobs)
-    scores.emplace_back(score.logprob, to_pairs(score.top_logprobs));
-  return scores;
-}
+using PromptScores = std::vector<PromptLogprob>;
 
-std::vector<int> prompt_ranks_of(const Output& output) {
-  std::vector<int> ranks(output.prompt_logprobs.size());
-  std::ranges::transform(output.prompt_logprobs, ranks.begin(), &PromptLogprob::rank);
-  return ranks;
+// One at a time, since a long prompt's millions of objects would hold the GIL for seconds.
+nb::tuple prompt_score(const PromptScores& scores, size_t index) {
+  if (index >= scores.size()) throw nb::index_error();
+  return nb::make_tuple(scores[index].logprob, scores[index].rank, to_pairs(scores[index].top_logprobs));
 }
 
 void bind_results(nb::module_& module) {
+  nb::class_<PromptScores>(module, "PromptScores").def("__getitem__", prompt_score);
   nb::class_<Output>(module, "Output")
       .def_ro("request_id", &Output::request_id)
       .def_ro("token", &Output::token)
       .def_ro("logprob", &Output::logprob)
       .def_prop_ro("top_logprobs", [](const Output& output) { return to_pairs(output.top_logprobs); })
-      .def_prop_ro("prompt_logprobs", prompt_logprobs_of)
-      .def_prop_ro("prompt_ranks", prompt_ranks_of)
+      .def_ro("prompt_logprobs", &Output::prompt_logprobs)
       .def_prop_ro("finish_reason", finish_reason_of)
       .def_ro("error", &Output::error)
       .def_ro("device_fault", &Output::device_fault)
@@ -235,6 +237,9 @@ void bind_results(nb::module_& module) {
 void bind_engine(nb::module_& module) {
   const EngineOptions options;
   const SamplingParams sampling;
+  nb::class_<TokenList>(module, "TokenList").def("__init__", [](TokenList* self, nb::handle token_ids) {
+    new (self) TokenList{to_tokens(token_ids, "the prompt's token ids")};
+  });
   nb::class_<Engine>(module, "Engine")
       .def("__init__", construct, "model"_a, nb::kw_only(), "device"_a = options.device,
            "quantization"_a = options.quantization, "max_model_len"_a = 0, "max_num_seqs"_a = 0,

@@ -1,7 +1,7 @@
 """The C++ engine. include/vdcores/engine.h documents each name."""
 
 import builtins
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -16,6 +16,11 @@ class InputError(ValueError):
 class DeviceError(RuntimeError):
     """A run failed on the device. The next run starts clean."""
 
+class TokenList:
+    """Token ids that are converted once, for many requests."""
+
+    def __init__(self, token_ids: Iterable[int]) -> None: ...
+
 class Output:
     """One token of a request, or its end, or both."""
 
@@ -29,11 +34,8 @@ class Output:
     @property
     def top_logprobs(self) -> list[tuple[int, float]]: ...
     @property
-    def prompt_logprobs(self) -> list[tuple[float, list[tuple[int, float]]]]:
-        """In a first output: for each prompt token but the first, its logprob and the likeliest tokens."""
-    @property
-    def prompt_ranks(self) -> list[int]:
-        """Of the same tokens: 1 if no token was likelier."""
+    def prompt_logprobs(self) -> Iterable[tuple[float, int, list[tuple[int, float]]]]:
+        """In a first output: for each prompt token but the first, its logprob, rank and likeliest tokens."""
     @property
     def finish_reason(self) -> Literal["stop", "length", "cancelled", "error"] | None: ...
     @property
@@ -114,7 +116,7 @@ class Engine:
         """Load a local folder or a shape name. A number left at 0 takes the device's default."""
     def add(
         self,
-        prompt_token_ids: Sequence[int],
+        prompt_token_ids: Sequence[int] | TokenList,
         *,
         max_tokens: int | None = None,
         temperature: float = 1.0,
@@ -134,7 +136,7 @@ class Engine:
         cache_salt: str = "",
         priority: int = 0,
         min_tokens: int = 0,
-        allowed_token_ids: Sequence[int] | None = None,
+        allowed_token_ids: Sequence[int] | TokenList | None = None,
         bad_words: Sequence[Sequence[int]] = ...,
         bad_words_ids: Sequence[Sequence[int]] = ...,
         begin_suppress_tokens: Sequence[int] = ...,

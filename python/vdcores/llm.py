@@ -82,6 +82,7 @@ class BaseLLM:
         result.lora_request = adapter if isinstance(adapter, LoRARequest) else None
         if request.params.prompt_logprobs is not None and not result.error and not result.prompt_logprobs:
             result.prompt_logprobs = prompt_logprobs(result, tokenizer)
+        result.prompt_scores = ()  # they cannot be pickled
         for output in result.outputs if request.params.logprobs is not None else ():
             for at in reversed(range(len(output.logprobs))):
                 if type(logprob := output.logprobs[at]) is not float:

@@ -48,5 +48,5 @@ def token_logprobs(token: int, logprob: float, top: Top, tokenizer: Tokenizer | 
 
 def prompt_logprobs(result: RequestOutput, tokenizer: Tokenizer | None) -> list[dict[int, Logprob] | None]:
     """Nothing predicts the first token, so it has None."""
-    scored = zip(result.prompt_token_ids[1:], result.prompt_scores, result.prompt_ranks, strict=True)
-    return [None, *(_entries(token, value, rank, top, tokenizer) for token, (value, top), rank in scored)]
+    scored = zip(result.prompt_token_ids[1:], result.prompt_scores, strict=True)
+    return [None, *(_entries(token, value, rank, top, tokenizer) for token, (value, rank, top) in scored)]

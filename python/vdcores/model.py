@@ -96,7 +96,7 @@ class Model(Preparer):
         try:
             for index in range(request.params.n):
                 assembler = Assembler(CompletionOutput(index), request.plan, request.prompt_token_ids)
-                engine_id = self.engine.add(request.prompt_token_ids, **request.options_of(index))
+                engine_id = self.engine.add(**request.options_of(index))
                 job.result.outputs.append(assembler.output)
                 job.choices[engine_id] = assembler
                 self._jobs[engine_id] = job
@@ -122,10 +122,7 @@ class Model(Preparer):
             elif job.choices[output.request_id].output.index:
                 job.early.append(output)
             else:
-                job.result.prompt_scores, job.result.prompt_ranks = (
-                    output.prompt_logprobs,
-                    output.prompt_ranks,
-                )
+                job.result.prompt_scores = output.prompt_logprobs
                 early, job.early = job.early, None
                 self.deliver([output, *early])
 

@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -64,6 +64,5 @@ class RequestOutput:
     prompt_logprobs: "list[dict[int, Logprob] | None] | None" = None
     lora_request: "LoRARequest | None" = None
     finished: bool = False
-    # As the engine gives them, for each token of the prompt but the first.
-    prompt_scores: list[tuple[float, Top]] = field(default_factory=list, repr=False)
-    prompt_ranks: list[int] = field(default_factory=list, repr=False)
+    # As the engine gives them, for each token of the prompt but the first: logprob, rank and alternatives.
+    prompt_scores: Iterable[tuple[float, int, Top]] = field(default=(), repr=False)

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict, Unpack
 
-from vdcores._core import InputError, ModelInfo
+from vdcores._core import InputError, ModelInfo, TokenList
 from vdcores.assembler import TextPlan
 from vdcores.checks import Flag, Text, check_token_ids, checked_as
 from vdcores.files import without_nulls
@@ -33,7 +33,6 @@ _AS_GIVEN = (
     "presence_penalty",
     "frequency_penalty",
     "logit_bias",
-    "allowed_token_ids",
     "ignore_eos",
     "cache_salt",
     "priority",
@@ -225,11 +224,6 @@ class Preparer:
         ids = self._tokens(prompt, add_special_tokens, params)
         constraint, grammar = params.constraint, None
         is_forced = tools.required or constraint is not None
-        must_finish = tools.required or (
-            constraint and (constraint.json is not None or constraint.json_object)
-        )
-        if must_finish and (params.stop or params.stop_token_ids):
-            raise InputError("stop and stop_token_ids would cut short a schema's JSON or a required call")
         if self.generation.stop_strings and not params.ignore_eos and not is_forced and self.has_tokenizer:
             params.stop = [*(params.stop or ()), *self.generation.stop_strings]
         if params.stop and not self.has_tokenizer:
@@ -243,8 +237,13 @@ class Preparer:
                 raise InputError("ignore_eos cannot be combined with a schema or tools")
             grammar = self.grammars.compile(constraint, tools, expected or ReplyFormat())
             ends += grammar.end_tokens
-        options = self._engine_options(params, len(ids), ends, is_forced) | {"adapter": adapter or ""}
+        options = self._engine_options(params, len(ids), ends, is_forced)
+        options |= {"prompt_token_ids": TokenList(ids), "adapter": adapter or ""}
         plan = TextPlan(self.optional_tokenizer, params, expected)
+        is_json = constraint and (constraint.json is not None or constraint.json_object)
+        harmless = plan.answer_stops if tools.required else ()
+        if (tools.required or is_json) and (params.stop_token_ids or {*(params.stop or ())} - {*harmless}):
+            raise InputError("stop and stop_token_ids would cut short a schema's JSON or a required call")
         return Request(
             ids, params, adapter, plan, options, grammar, prompt if isinstance(prompt, str) else None
         )
@@ -266,6 +265,8 @@ class Preparer:
                 t for t in generation.begin_suppress_tokens if 0 <= t < info.vocab_size
             ],
         }
+        if params.allowed_token_ids is not None:
+            options["allowed_token_ids"] = TokenList({*params.allowed_token_ids})
         return without_nulls(options)
 
     def _spellings(self, words: Sequence[str]) -> Iterator[list[int]]:

@@ -98,6 +98,13 @@ def test_a_continued_message_goes_on_where_it_was(start, reply, llm):
     assert scripted(llm, " <think>a</think> b", messages, chat).reply == reply
 
 
+def test_a_required_call_takes_the_stop_strings_that_cannot_cut_it(llm):
+    chat = {"tools": TOOLS, "tool_choice": "required"}
+    assert scripted(llm, CALL, chat=chat, stop=["\n", "}"]).reply.tool_calls == [ToolCall("weather", "{}")]
+    with pytest.raises(InputError, match="cut short"):
+        scripted(llm, CALL, chat=chat, stop="</tool_call>")
+
+
 def test_a_tool_that_the_prompt_does_not_show_is_called_only_by_force(llm):
     chat = {"tools": TOOLS, "chat_template": NO_TOOLS}
     assert scripted(llm, CALL, chat=chat).reply == Reply(CALL)

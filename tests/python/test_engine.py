@@ -41,10 +41,10 @@ def test_scores_match_transformers_whatever_is_cached(tiny_model, device):
         engine.add(prompt, max_tokens=max_tokens, prompt_logprobs=3, top_p=0.9, presence_penalty=1)
         [output] = first_outputs(engine)
         assert (output.token is None) == (max_tokens == 0)
-        assert [score for score, _ in output.prompt_logprobs] == pytest.approx(expected, abs=tolerance)
-        tops = [[score for _, score in top] for _, top in output.prompt_logprobs]
+        assert [score for score, _, _ in output.prompt_logprobs] == pytest.approx(expected, abs=tolerance)
+        tops = [[score for _, score in top] for _, _, top in output.prompt_logprobs]
         assert np.abs(tops + np.sort(-exact)[:, :3]).max() < tolerance
-        ranks = np.array(output.prompt_ranks)
+        ranks = np.array([rank for _, rank, _ in output.prompt_logprobs])
         assert (ranks > (exact > expected[:, None] + tolerance).sum(axis=1)).all()
         assert (ranks <= (exact > expected[:, None] - tolerance).sum(axis=1)).all()
 

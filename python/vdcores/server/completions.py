@@ -57,8 +57,8 @@ class ChoicesAnswer(Answer):
     def _show_prompt(self, position: int, choice: _Choice) -> None:
         if (count := self._body.sampling.get("prompt_logprobs")) is not None:
             result, ranked = self._exchange.results[position], self._exchange.spellings.ranked
-            rows = zip(result.prompt_token_ids[1:], result.prompt_scores, result.prompt_ranks, strict=True)
-            entries = [ranked(token, score, rank, top[: int(count)]) for token, (score, top), rank in rows]
+            rows = zip(result.prompt_token_ids[1:], result.prompt_scores, strict=True)
+            entries = [ranked(token, score, rank, top[: int(count)]) for token, (score, rank, top) in rows]
             choice.prompt_logprobs = RawList(["null", *entries])
 
     def push(self, position: int, delta: Delta) -> Iterable[Object]:
@@ -143,7 +143,7 @@ class TextAnswer(ChoicesAnswer):
         is_added = model.has_tokenizer and tokens[0] in model.tokenizer.special.values()
         if not is_added or text.startswith(model.tokenizer.decode(tokens[:1])):
             choice.characters = first.characters
-        for token, (logprob, top) in zip(tokens[1:], result.prompt_scores, strict=True):
+        for token, (logprob, _, top) in zip(tokens[1:], result.prompt_scores, strict=True):
             self._score(choice, token, logprob, top[:count])
         choice.characters = len(text)
 
