@@ -118,7 +118,8 @@ ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions, cons
   quantization.round_the_rest(graph, graph[head].inputs[ir::Linear::kWeight]);
   weights = graph.weights();
   states = states_of(graph);
-  for (Id id = 0; id < head; ++id) {
+  // What follows may run apart, on the sampled rows alone and without adapters.
+  for (Id id = 0; id <= hidden; ++id) {
     ir::Node& node = graph[id];
     if (auto* linear = node.as<ir::Linear>(); linear != nullptr && can_take_adapters(graph, node)) {
       linear->takes_adapters = true;

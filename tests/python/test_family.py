@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -160,6 +161,23 @@ def test_a_product_too_small_for_adapters_does_not_bar_the_others(tmp_path):
     engine = load(base, "cpu")
     engine.load_adapter("tuned", str(adapter))
     reference.check(engine.logits(reference.sequences, 1, ["tuned"]))
+
+
+def test_a_product_beside_the_head_takes_no_adapter(tmp_path):
+    @family.register("two_heads")
+    def logits(root, c, tokens):
+        x = root["model.embed_tokens"].embed(tokens, c.vocab, c.hidden)
+        beside = root["model.layers.0.self_attn.q_proj"].linear(x, c.hidden)
+        return family.language_head(root, c, x) * vg.reduce("sum", beside)
+
+    base = write_checkpoint(tmp_path / "base", "llama", num_hidden_layers=1)
+    adapter = write_adapter(tmp_path / "adapter", base, r=8, target_modules=["q_proj"])
+    weights = load_file(base / "model.safetensors")
+    used = {name: weights[name] for name in weights if re.search("embed|lm_head|q_proj", name)}
+    save_file(used, base / "model.safetensors")
+    edit_json(base / "config.json", model_type="two_heads")
+    with pytest.raises(InputError, match="q_proj"):
+        load(base, "cpu").load_adapter("tuned", str(adapter))
 
 
 def test_a_family_may_take_a_matrix_apart(device, tmp_path):
