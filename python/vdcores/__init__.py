@@ -1,10 +1,10 @@
 """Language models on virtual decoupled cores. See docs/python.md."""
 
+import os
 from importlib import import_module
-from typing import TYPE_CHECKING
+from importlib.machinery import PathFinder
 
-from vdcores.kernels import offer_nvrtc
-
+TYPE_CHECKING = False  # `typing` is slow to import, and the command cannot catch Ctrl-C yet
 if TYPE_CHECKING:
     from vdcores._core import DeviceError, InputError
     from vdcores.inputs import LoRARequest, TextPrompt, TokensPrompt
@@ -49,4 +49,12 @@ __all__ = [
     "ToolCall",
 ]
 
-offer_nvrtc()
+
+def _offer_nvrtc() -> None:
+    """Names the folders of NVIDIA's wheel in the environment, so that vdcores-bench finds it too."""
+    if (nvidia := PathFinder.find_spec("nvidia")) and (roots := nvidia.submodule_search_locations):
+        folders = [f"{root}/{wheel}/lib" for root in roots for wheel in ("cu13", "cuda_nvrtc")]
+        os.environ.setdefault("VDCORES_NVRTC_PATH", os.pathsep.join(folders))
+
+
+_offer_nvrtc()

@@ -245,12 +245,13 @@ def test_chat_survives_ctrl_c(real_model):
 
 
 @pytest.mark.usefixtures("interruptible_children")
-def test_ctrl_c_during_the_imports_gives_a_line():
-    program = """
-import os, signal, sys
-sys.addaudithook(lambda event, of: event == "import" and of[0] == "vdcores._core" and os.kill(os.getpid(), 2))
-from vdcores.cli import main
-main(["--version"])
+@pytest.mark.parametrize("modules", [["typing", "vdcores.terminal"], ["vdcores._core"]])
+def test_ctrl_c_during_the_imports_gives_a_line(modules):
+    program = f"""
+import os, sys
+sys.addaudithook(lambda event, of: event == "import" and of[0] in {modules} and os.kill(os.getpid(), 2))
+from vdcores.__main__ import main
+sys.exit(main())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (130, "vdcores: interrupted\n")
