@@ -290,6 +290,7 @@ def test_the_model_may_follow_the_flags(tiny_model, monkeypatch, capsys):
 def test_vllms_flags_are_taken_or_refused_by_name(tiny_model, tiny_adapter, capsys):
     line = f"""generate {tiny_model} a --device cpu --max_model_len 1k -tp 1 --dtype bfloat16 --enforce-eager
         --trust-remote-code --swap-space 0 --enable-lora --lora-modules a={tiny_adapter} b={tiny_adapter}
+        --task generate --config-format hf --distributed-executor-backend mp --disable-custom-all-reduce
         --adapter b --enable-chunked-prefill --generation-config vllm --max-tokens"""
     assert main([*line.split(), "2"]) == 0
     for more, cause in [("2000", "holds 1000"), ("2 -tp 2", "tensor_parallel_size"), ("2 -q awq", "awq")]:

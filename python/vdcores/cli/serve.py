@@ -25,7 +25,7 @@ _LIMITS = {
 }
 # vLLM's names for the formats that are read here. The chat template says which of them a model writes.
 _TOOL_PARSERS = ["hermes", "llama3_json", "mistral", "openai", "qwen3_coder", "qwen3_xml", "gemma4"]
-_REASONING_PARSERS = ["qwen3", "deepseek_r1", "openai_gptoss", "gemma4"]
+_REASONING_PARSERS = ["qwen3", "deepseek_r1", "openai_gptoss", "gemma4", "mistral"]
 
 
 def _entries(text: str) -> list[str]:
