@@ -10,7 +10,7 @@ include(Dependencies)
 include(EmbedHeaders)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(vdcores STATIC ${sources} ${embedded_headers} ${VDCORES_FMT_SOURCES})
+add_library(vdcores STATIC ${sources} ${embedded_headers} "${fmt_source}")
 add_library(vdcores::vdcores ALIAS vdcores)
 target_compile_features(vdcores PUBLIC cxx_std_20)
 target_include_directories(vdcores PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>")

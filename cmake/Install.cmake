@@ -13,15 +13,11 @@ set(experimental_folder "${CMAKE_INSTALL_INCLUDEDIR}/vdcores/experimental")
 add_library(experimental INTERFACE)
 target_link_libraries(experimental INTERFACE vdcores)
 target_include_directories(experimental INTERFACE "$<INSTALL_INTERFACE:${experimental_folder}>")
-target_compile_definitions(experimental INTERFACE $<$<VERSION_GREATER_EQUAL:${fmt_VERSION},10>:FMT_HEADER_ONLY>)
 install(TARGETS experimental EXPORT vdcores-targets)
 install(DIRECTORY src/ DESTINATION "${experimental_folder}" FILES_MATCHING PATTERN *.h PATTERN *.cuh)
 install(FILES "${generated_folder}/headers_digest.h" DESTINATION "${experimental_folder}")
 # They include fmt, which must be the version that the library was built with.
-get_target_property(fmt_folders fmt::fmt-header-only INTERFACE_INCLUDE_DIRECTORIES)
-find_path(VDCORES_FMT_HEADERS fmt/core.h HINTS "${fmt_SOURCE_DIR}/include" ${fmt_folders}
-          NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH REQUIRED)
-install(DIRECTORY "${VDCORES_FMT_HEADERS}/fmt" DESTINATION "${experimental_folder}")
+install(DIRECTORY "${fmt_headers}/fmt" DESTINATION "${experimental_folder}")
 
 install(FILES cmake/Plugin.cmake DESTINATION "${package_folder}")
 install(EXPORT vdcores-targets NAMESPACE vdcores:: DESTINATION "${package_folder}")

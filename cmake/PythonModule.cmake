@@ -12,11 +12,11 @@ target_link_libraries(_core PRIVATE vdcores)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION vdcores COMPONENT python)
   install(TARGETS vdcores-bench RUNTIME DESTINATION vdcores COMPONENT python)
-  install(DIRECTORY include/ src/ "${VDCORES_FMT_HEADERS}/fmt" "${generated_folder}/" DESTINATION vdcores/include
+  install(DIRECTORY include/ src/ "${fmt_headers}/fmt" "${generated_folder}/" DESTINATION vdcores/include
           COMPONENT python FILES_MATCHING PATTERN *.h)
   set(include_folders include)
 else()
-  set(include_folders "${PROJECT_SOURCE_DIR}/include:${PROJECT_SOURCE_DIR}/src:${generated_folder}:${VDCORES_FMT_HEADERS}")
+  set(include_folders "${PROJECT_SOURCE_DIR}/include:${PROJECT_SOURCE_DIR}/src:${generated_folder}:${fmt_headers}")
   # Beside the Python source, so that a checkout is importable and shares one build with the C++ tests.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/vdcores")
 endif()

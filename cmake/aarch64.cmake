@@ -6,8 +6,6 @@ set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
 set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
-# The host's packages serve where they are headers or source: libfmt-dev and googletest.
-file(GLOB host_fmt /usr/lib/*/cmake/fmt)
-list(GET host_fmt 0 fmt_DIR)
+# The host's GoogleTest is for another processor, but its source serves.
 set(FETCHCONTENT_SOURCE_DIR_GTEST /usr/src/googletest CACHE PATH "")
 set(VDCORES_UNPACKED_GTest ON)

@@ -1,6 +1,6 @@
 #include "engine/scheduler.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "isa/listing.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace vdcores {
 namespace {

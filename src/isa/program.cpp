@@ -1,6 +1,6 @@
 #include "isa/program.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace vdcores {
 

@@ -1,6 +1,6 @@
 #include "runtime/fault_report.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace vdcores {
 namespace {

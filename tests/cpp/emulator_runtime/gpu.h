@@ -1,7 +1,7 @@
 // The state of one launch, and the scheduler that the instructions call into.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <cstddef>

@@ -1,6 +1,6 @@
 // Every row of a batch against plain loops over weights into which its adapter is merged. The tolerance
 // is twice the error that those loops make themselves in bf16.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
