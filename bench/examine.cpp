@@ -13,13 +13,13 @@
 namespace vdcores::bench {
 namespace {
 
-constexpr int kMaxTokens = 1 << 24;
+constexpr int kLongest = 1 << 24;
 
 /// The flags that both commands take.
 class Command {
  public:
   Command(const std::string& name, const std::string& purpose) : app(purpose, "vdcores " + name) {
-    const CLI::Range length(1, kMaxTokens);
+    const CLI::Range length(1, kLongest);
     app.add_option("--model", model, "A Hugging Face folder, or a shape such as llama-3.2-1b")->required();
     app.add_option("--batch", batch_, "Sequences that decode")
         ->check(CLI::Range(1, kMaxNumSeqs))

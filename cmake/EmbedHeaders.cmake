@@ -9,6 +9,7 @@ if(NOT CMAKE_SCRIPT_MODE_FILE)
   add_custom_command(OUTPUT ${embedded_headers} DEPENDS ${headers} "${CMAKE_CURRENT_LIST_FILE}"
                      COMMAND "${CMAKE_COMMAND}" "-Dfolder=${generated_folder}" -P "${CMAKE_CURRENT_LIST_FILE}"
                      VERBATIM)
+  add_custom_target(vdcores_headers DEPENDS ${embedded_headers})  # or the rule would wait for every batch
   return()
 endif()
 

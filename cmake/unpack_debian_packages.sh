@@ -13,6 +13,7 @@ rm -f ./*.deb
 cat >../apt.conf <<EOF
 Dir::State::Lists "$folder/apt/lists";
 Dir::Cache "$folder/apt";
+Dir::Cache::pkgcache "pkgcache.bin";
 Acquire::Languages "none";
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;
@@ -20,9 +21,5 @@ Acquire::Languages "none";
 EOF
 [ -n "$(find ../lists -name '*Packages*' -cmin -60)" ] || apt-get -c ../apt.conf -qq update
 
-for package; do
-  # The CMake files of libNAME-dev insist on the shared library in libNAME<version>.
-  shared=$(apt-cache -c ../apt.conf depends "$package" | sed -n "s/^ *Depends: \(${package%-dev}[0-9].*\)/\1/p")
-  apt-get -c ../apt.conf -qq download "$package" ${shared:+"$shared"}
-done
+apt-get -c ../apt.conf -qq download "$@"
 for archive in ./*.deb; do dpkg -x "$archive" "$folder"; done

@@ -50,8 +50,8 @@ Json to_json(nb::handle value, int depth = 0) {
   return Json::array(std::move(items));
 }
 
-void construct(Expected* self, const Format& format, const nb::dict& functions, bool must_call,
-               bool may_think, bool starts_thinking, bool constrained, bool continues) {
+void construct_expected(Expected* self, const Format& format, const nb::dict& functions, bool must_call,
+                        bool may_think, bool starts_thinking, bool constrained, bool continues) {
   Expected expected{&format, {}, may_think, starts_thinking, constrained, continues};
   for (const auto [name, function] : functions) {
     const Json parameters = to_json(function.attr("get")("parameters"));
@@ -92,7 +92,7 @@ void bind_reply(nb::module_& module) {
       .def_ro("ends", &Format::ends)
       .def_ro("needs_descriptions", &Format::needs_descriptions);
   nb::class_<Expected>(module, "ExpectedReply")
-      .def("__init__", construct, "tool_format"_a, "functions"_a, "must_call"_a, "may_think"_a,
+      .def("__init__", construct_expected, "tool_format"_a, "functions"_a, "must_call"_a, "may_think"_a,
            "starts_thinking"_a, "constrained"_a, "continues"_a)
       .def("grammar", grammar, "answer"_a, "must_call"_a, "parallel"_a, "tags"_a, "compiles"_a);
   nb::class_<Reader>(module, "ReplyReader")

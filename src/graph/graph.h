@@ -66,14 +66,15 @@ class Graph {
   void mark_as_tuned() { is_tuned_ = true; }
 
   /// Adds an operator after those that it reads from. `lower(Tasks<Handler>&)` cuts it into tasks.
+  /// `variant` names a handler with the same arguments and ports to run instead.
   template <class Handler, class Lower>
-  void add(std::string name, Lower lower) {
+  void add(std::string name, Lower lower, std::string variant = handler_name<Handler>()) {
     const auto make_tasks = [lower](const Machine& machine, const Schedule& schedule) -> TaskList {
       Tasks<Handler> tasks(machine, schedule);
       lower(tasks);
       return tasks;
     };
-    nodes_.push_back({std::move(name), handler_name<Handler>(), describe(PortsOf<Handler>{}), make_tasks,
+    nodes_.push_back({std::move(name), std::move(variant), describe(PortsOf<Handler>{}), make_tasks,
                       static_cast<int>(nodes_.size())});
   }
 

@@ -85,7 +85,7 @@ bool is_rounded(const WeightSpec& spec, const WeightSource& source) {
 }
 
 /// Whole tiles of one weight.
-struct Piece {
+struct WeightPiece {
   const std::string* name;
   const WeightSpec* spec;
   Span rows;
@@ -99,7 +99,7 @@ class Mover {
   Mover(const WeightSource& source, Backend& backend) : source_(source), backend_(backend) {}
 
   /// Returns false if rounding changed the piece too much.
-  bool move(const Piece& piece) {
+  bool move(const WeightPiece& piece) {
     const WeightSpec& spec = *piece.spec;
     const bool rounds = is_rounded(spec, source_);
     thread_local std::vector<std::byte> packed;
@@ -167,7 +167,7 @@ void DeviceWeights::load(const WeightSpecs& specs, const WeightSource& source, B
           total >> 20, backend.description(), backend.free_bytes() >> 20);
   std::byte* next = shared_memory_.emplace_back(backend.allocate(together)).get();
 
-  std::vector<Piece> pieces;
+  std::vector<WeightPiece> pieces;
   for (const auto& [name, spec] : specs) {
     const Layout plain = spec.layout(), stored = spec.stored_layout();
     std::byte* address = addresses_[name] =

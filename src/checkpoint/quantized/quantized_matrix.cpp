@@ -1,6 +1,6 @@
 #include "checkpoint/quantized/quantized_matrix.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

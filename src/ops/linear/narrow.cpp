@@ -9,7 +9,7 @@ namespace vdcores {
 namespace {
 
 /// As many steps as leave a chunk for each pair of warps.
-int chunk_cols_for(Span rows, int cols, int most_steps) {
+int narrow_chunk_cols(Span rows, int cols, int most_steps) {
   const int steps = ceil_div(rows.size, kWeightGroup) * ceil_div(cols, gpu::kNarrowChunkCols);
   const auto wanted = static_cast<unsigned>(std::clamp(steps / gpu::kNarrowTiles, 1, most_steps));
   return static_cast<int>(std::bit_floor(wanted)) * gpu::kNarrowChunkCols;
@@ -22,7 +22,7 @@ void lower(Tasks<Handler>& tasks, const LinearOperands& operands, int most_steps
   each_narrow_task<Rows>(tasks, weight.rows, x, [&](Span rows, const Range& all_of_x) {
     const int k = operands.x.cols;
     const Span cols = operands.y_cols(rows);
-    tasks.add(args, operands.weights(rows, {0, k}, kWeightGroup, chunk_cols_for(rows, k, most_steps)),
+    tasks.add(args, operands.weights(rows, {0, k}, kWeightGroup, narrow_chunk_cols(rows, k, most_steps)),
               all_of_x, operands.options.norm.gain.all(), operands.options.bias.col_range(rows),
               operands.options.add.col_range(cols), operands.row_factors(rows), operands.y.col_range(cols));
   });
@@ -38,15 +38,15 @@ std::vector<Span> narrow_shares(int weight_rows, int cores) {
 }
 
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands) {
-  const auto add = [&]<int Rows, class Format>() {
-    using Handler = NarrowLinear<Rows, Format>;
-    graph.add<Handler>(name, [operands](Tasks<Handler>& tasks) {
-      lower<Rows>(tasks, operands, gpu::NarrowProduct<Rows, Format>::kMostSteps);
-    });
-  };
   with_narrow_variant(operands.x.rows, [&]<int Rows>() {
-    formats::with_format(operands.options.format,
-                         [&]<class Format>() { add.template operator()<Rows, Format>(); });
+    std::string variant;
+    int most_steps = 0;
+    formats::with_format(operands.options.format, [&]<class Format>() {
+      variant = handler_name<NarrowLinear<Rows, Format>>();
+      most_steps = gpu::NarrowProduct<Rows, Format>::kMostSteps;
+    });
+    graph.add<NarrowLinear<Rows>>(
+        name, [operands, most_steps](auto& tasks) { lower<Rows>(tasks, operands, most_steps); }, variant);
   });
 }
 

@@ -113,10 +113,11 @@ WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value we
     product.options = {.norm = options.norm, .format = options.format};
   }
   with_variant<16, 32, 64, 128, kMostRows>(x.rows, [&]<int Rows>() {
-    formats::with_format(product.options.format, [&]<class Format>() {
-      graph.add<WideProduct<Rows, Format>>(
-          name, [=](auto& tasks) { lower_product<Rows>(tasks, product, norms.squares, tiling); });
-    });
+    std::string variant;
+    formats::with_format(product.options.format,
+                         [&]<class Format>() { variant = handler_name<WideProduct<Rows, Format>>(); });
+    graph.add<WideProduct<Rows>>(
+        name, [=](auto& tasks) { lower_product<Rows>(tasks, product, norms.squares, tiling); }, variant);
   });
   if (!tiling.is_finished_apart) return results;
 

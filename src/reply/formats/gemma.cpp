@@ -31,13 +31,13 @@ std::string constant_rule(Rules& rules, const Json& value) {
   return rules.literal(value.kind() == Json::kString ? kQuote + value.text() + kQuote : value.text());
 }
 
-std::string value_rule(Rules& rules, const Json& schema, const Json& root);
+std::string gemma_value_rule(Rules& rules, const Json& schema, const Json& root);
 
 std::string items_rule(Rules& rules, const Json& schema, const Json& root) {
   refuse_keywords(schema, {"prefixItems", "uniqueItems", "contains"});
   const long fewest = count_of(schema, "minItems", 0), most = count_of(schema, "maxItems", -1);
   if (most == 0) return "";
-  const std::string item = value_rule(rules, schema["items"], root);
+  const std::string item = gemma_value_rule(rules, schema["items"], root);
   const std::string times =
       std::to_string(std::max(fewest - 1, 0L)) + "," + (most < 0 ? "" : std::to_string(most - 1));
   const std::string more = most == 1 ? "" : R"( ("," )" + item + "){" + times + "}";
@@ -48,14 +48,14 @@ std::string members_rule(Rules& rules, const Json& schema, const Json& root) {
   refuse_keywords(schema, {"patternProperties", "minProperties", "maxProperties", "dependentRequired"});
   std::vector<Property> members = properties(schema);
   if (const Json others = schema["additionalProperties"]; members.empty() && !others.is_false()) {
-    const std::string member = rules.rule(R"(/[\w.-]+/ ":" )" + value_rule(rules, others, root));
+    const std::string member = rules.rule(R"(/[\w.-]+/ ":" )" + gemma_value_rule(rules, others, root));
     return "(" + member + R"( ("," )" + member + ")*)?";
   }
   std::ranges::sort(members, comes_before, &Property::name);
   std::string written;  // a rule for the members so far, if there is at least one
   bool may_be_empty = true;
   for (const auto& [key, value, is_required] : members) {
-    const std::string member = rules.rule(in_quotes(key + ":") + " " + value_rule(rules, value, root));
+    const std::string member = rules.rule(in_quotes(key + ":") + " " + gemma_value_rule(rules, value, root));
     Strings options;
     if (!written.empty()) options.push_back(written + R"( ("," )" + member + (is_required ? ")" : ")?"));
     if (may_be_empty) options.push_back(member);
@@ -76,7 +76,7 @@ std::string branch_rule(Rules& rules, const Json& branch, const Json& root) {
   }
 }
 
-std::string value_rule(Rules& rules, const Json& schema, const Json& root) {
+std::string gemma_value_rule(Rules& rules, const Json& schema, const Json& root) {
   return rules.recursive("value " + schema.dump(), [&] {
     Strings options;
     for (const Json& branch : branches(schema, root)) options.push_back(branch_rule(rules, branch, root));
@@ -85,7 +85,7 @@ std::string value_rule(Rules& rules, const Json& schema, const Json& root) {
   });
 }
 
-std::string spelled(const std::string& name) { return "call:" + name + "{"; }
+std::string gemma_opening(const std::string& name) { return "call:" + name + "{"; }
 
 struct Gemma : Format {
   Gemma() {
@@ -99,7 +99,7 @@ struct Gemma : Format {
 
   Step<> read_calls(Reader& reader) const override {
     co_await reader.expect("<|tool_call>");
-    const Function* function = co_await reader.expect_function(spelled);
+    const Function* function = co_await reader.expect_function(gemma_opening);
     reader.begin_call(*function);
     reader.add_arguments("{");
     for (int depth = 1; depth != 0;) {
@@ -124,7 +124,7 @@ struct Gemma : Format {
   }
 
   std::string arguments_rule(Rules& rules, const Json& schema) const override {
-    return value_rule(rules, schema, schema);
+    return gemma_value_rule(rules, schema, schema);
   }
 };
 

@@ -15,7 +15,7 @@ Step<> read_list(Reader& reader) {
   co_await reader.close("]");
 }
 
-std::string spelled(const std::string& name) { return name + "["; }
+std::string mistral_opening(const std::string& name) { return name + "["; }
 
 class Mistral : public Format {
  public:
@@ -34,7 +34,7 @@ class Mistral : public Format {
       co_await read_list(reader);
       co_return;
     }
-    const Function* function = co_await reader.expect_function(spelled);
+    const Function* function = co_await reader.expect_function(mistral_opening);
     const std::string tag = co_await reader.expect("ARGS]", "CALL_ID]");
     std::string id;
     if (tag == "CALL_ID]") co_await reader.through(Strings(1, "[ARGS]"), appending_to(id));
