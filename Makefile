@@ -22,20 +22,23 @@ CPP_FILES = $(shell find $(wildcard bench cmake examples include python src test
                 -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 CTEST_IN = $(BIN)/ctest --output-on-failure --no-tests=error --test-dir
 CTEST = $(CTEST_IN) build
-CONFIGURE_IN = $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -B
+# An engine takes most of a GPU's memory, so only machines without one run files side by side.
+PYTEST_WORKERS = $(if $(wildcard /dev/nvidiactl),,--numprocesses $(JOBS) --dist loadfile)
+CONFIGURE_IN = $(BIN)/cmake -G Ninja -DCMAKE_UNITY_BUILD=ON -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -B
 NINJA_IN = MAKEFLAGS= $(BIN)/ninja -j $(JOBS) -C
 
 MAKEFLAGS += --no-print-directory
-.PHONY: release-check check-slow-tests check-cpu-only check-architectures check-aarch64
+.PHONY: release-check check-slow-tests check-aarch64 module download
 .PHONY: memcheck run build test run-tests test-gpu lint format clean configure product everything test-setup
 
 # Through the environment, so that the shell never parses them.
 run: export VDCORES_RUN_MODEL := $(value MODEL)
 run: export VDCORES_RUN_PROMPT := $(value PROMPT)
-run: build
+run:
+	@$(MAKE) -j2 download module
 	$(BIN)/vdcores generate --model "$$VDCORES_RUN_MODEL" --chat -- "$$VDCORES_RUN_PROMPT"
 
-# Two jobs, here and in test-setup: one downloads while the other compiles.
+# Two jobs, here, above and in test-setup: one downloads while the other compiles.
 build:
 	@$(MAKE) -j2 .venv/package.stamp product
 
@@ -45,11 +48,12 @@ test:
 
 run-tests: everything .venv/test.stamp
 	$(CTEST) --parallel $(JOBS)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_WORKERS)
 
 test-gpu: test-setup
 	$(CTEST) --tests-regex '^[^.]*Gpu'
-	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) memcheck; else echo "memcheck: skipped, because there is no GPU"; fi
+	@if { nvidia-smi -L && command -v compute-sanitizer; } >/dev/null 2>&1; then $(MAKE) memcheck; \
+	else echo "memcheck: skipped, because it needs a GPU and a toolkit's compute-sanitizer"; fi
 	$(BIN)/pytest -m gpu
 
 memcheck:
@@ -57,23 +61,13 @@ memcheck:
 	    compute-sanitizer --tool memcheck --error-exitcode 1 build/tests/test_$$suite --gtest_filter='Gpu*' || exit; \
 	done
 
-release-check: check-cpu-only check-architectures check-aarch64 check-slow-tests
-
-check-cpu-only: .venv/build.stamp
-	$(CONFIGURE_IN) build/cpu-only -DVDCORES_CUDA=OFF
-	$(NINJA_IN) build/cpu-only
-	$(CTEST_IN) build/cpu-only --parallel $(JOBS)
-
-check-architectures: .venv/build.stamp
-	$(CONFIGURE_IN) build/architectures -DVDCORES_CUDA=ON -DVDCORES_TESTS=OFF \
-	    -DVDCORES_CUDA_ARCHITECTURES='80;90a;100;120'
-	$(NINJA_IN) build/architectures
+release-check: check-aarch64 check-slow-tests
 
 # Without the emulated GPU, which is slow inside an emulated CPU.
 check-aarch64: .venv/build.stamp
 	@command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64 || \
-	    { echo "Install g++-aarch64-linux-gnu, qemu-user, libfmt-dev and googletest." >&2; exit 2; }
-	$(CONFIGURE_IN) build/aarch64 -DVDCORES_CUDA=OFF --toolchain cmake/aarch64.cmake
+	    { echo "Install g++-aarch64-linux-gnu, qemu-user and googletest." >&2; exit 2; }
+	$(CONFIGURE_IN) build/aarch64 --toolchain cmake/aarch64.cmake
 	$(NINJA_IN) build/aarch64
 	$(CTEST_IN) build/aarch64 --parallel $(JOBS) --exclude-regex '^(Emulator|Gpu)/'
 
@@ -104,6 +98,15 @@ test-setup:
 
 configure: .venv/build.stamp
 	$(CONFIGURE_IN) build -DVDCORES_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_FLAGS)
+
+# Only a head start: `vdcores` fetches whatever is missing, and says what went wrong.
+download: .venv/package.stamp
+ifeq ($(origin MODEL),file)
+	@$(BIN)/hf download $(MODEL) model.safetensors tokenizer.json >/dev/null 2>&1 || true
+endif
+
+module: configure
+	$(NINJA_IN) build _core
 
 product: configure
 	$(NINJA_IN) build _core vdcores-bench

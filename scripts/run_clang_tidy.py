@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,12 +25,36 @@ def clang_flags(command: str) -> list[str]:
     return flags
 
 
-def check(source: Path, command: str) -> bool:
-    arguments = [str(CLANG_TIDY), "--quiet", str(source), "--", *clang_flags(command)]
-    result = subprocess.run(arguments, capture_output=True, text=True)
-    if result.returncode != 0:
+def members(source: Path) -> list[Path]:
+    """The files that one command compiles, which in a unity build are several."""
+    if source.parent.name != "Unity":
+        return [source.resolve()]
+    return [Path(name).resolve() for name in re.findall(r'^#include "(.*)"', source.read_text(), re.M)]
+
+
+def tidy(source: Path, flags: list[str]) -> subprocess.CompletedProcess[str]:
+    arguments = [CLANG_TIDY, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", source, "--", *flags]
+    return subprocess.run(arguments, capture_output=True, text=True)
+
+
+def are_clean_together(sources: list[Path], flags: list[str]) -> bool:
+    """Parses their headers once. The files are pasted, since some checks pass over what is included."""
+    with tempfile.NamedTemporaryFile(suffix=".cpp") as pasted:
+        for source in sources:
+            # A macro starts the search for repeated includes anew.
+            pasted.write(b"#define VDCORES_NEXT_FILE\n" + source.read_bytes())
+        pasted.flush()
+        folders = sorted({f"-iquote{source.parent}" for source in sources})
+        return tidy(Path(pasted.name), flags + folders).returncode == 0
+
+
+def count_clean(sources: list[Path], flags: list[str]) -> int:
+    if len(sources) > 1 and are_clean_together(sources, flags):
+        return len(sources)
+    faults = [result for source in sources if (result := tidy(source, flags)).returncode != 0]
+    for result in faults:
         print(result.stdout or result.stderr, flush=True)
-    return result.returncode == 0
+    return len(sources) - len(faults)
 
 
 def main() -> int:
@@ -38,16 +64,16 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
 
-    commands = {
-        source: entry["command"]
-        for entry in json.loads((args.build / "compile_commands.json").read_text())
-        for source in [Path(entry["file"]).resolve()]
-        if any(source.is_relative_to(path.resolve()) for path in args.paths)
-    }
+    def is_wanted(source: Path) -> bool:
+        return any(source.is_relative_to(path.resolve()) for path in args.paths)
+
+    commands = json.loads((args.build / "compile_commands.json").read_text())
+    batches = [list(filter(is_wanted, members(Path(entry["file"])))) for entry in commands]
     with ThreadPoolExecutor(args.jobs) as pool:
-        clean = sum(pool.map(check, commands.keys(), commands.values()))
-    print(f"clang-tidy: {clean} of {len(commands)} files are clean")
-    return 0 if commands and clean == len(commands) else 1
+        clean = sum(pool.map(count_clean, batches, (clang_flags(entry["command"]) for entry in commands)))
+    total = sum(map(len, batches))
+    print(f"clang-tidy: {clean} of {total} files are clean")
+    return 0 if 0 < clean == total else 1
 
 
 if __name__ == "__main__":
