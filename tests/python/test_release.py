@@ -3,6 +3,8 @@
 import http.client
 import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -150,24 +152,54 @@ def test_lm_evaluation_harness_scores_as_with_transformers(real_model, tmp_path,
     assert len(ours) == 12 and error <= tolerance
 
 
+def without_toolkit(folder):
+    """The environment of a machine that has no nvcc, and an empty cache of kernels."""
+    hidden = ("PYTHONPATH", "LD_LIBRARY_PATH", "CUDA", "VDCORES_")
+    env = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
+    (folder / "bin").mkdir()
+    for place in env["PATH"].split(os.pathsep):
+        for program in Path(place).absolute().glob("*"):
+            link = folder / "bin" / program.name
+            if program.name not in ("nvcc", "ptxas") and not link.is_symlink():
+                link.symlink_to(program)
+    nowhere = str(folder / "nowhere")
+    env |= {"PATH": str(folder / "bin"), "CUDA_HOME": nowhere, "CUDA_PATH": nowhere}
+    return env | {"VDCORES_CACHE_DIR": str(folder / "kernels")}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_clean_install_answers(source, real_model, tmp_path):
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    env = without_toolkit(tmp_path)
 
-    def run(*command):
-        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    def run(*command, **variables):
+        return subprocess.check_output(command, cwd=tmp_path, env=env | variables, text=True)
 
-    run(sys.executable, "-m", "venv", "venv")
-    programs = tmp_path / "venv" / "bin"
-    package = f"git+{REPOSITORY.as_uri()}"
-    if source == "wheel":
-        run(programs / "pip", "wheel", "--no-deps", REPOSITORY)
+    run(os.environ.get("VDCORES_TEST_PYTHON", sys.executable), "-m", "venv", "venv")
+    pip, python, vdcores = (tmp_path / "venv" / "bin" / name for name in ("pip", "python", "vdcores"))
+    package = f"git+{REPOSITORY.as_uri()}" if source == "git" else os.environ.get("VDCORES_TEST_WHEEL")
+    if not package:
+        run(pip, "wheel", "--no-deps", REPOSITORY)
         (package,) = tmp_path.glob("vdcores-*.whl")
-    run(programs / "pip", "install", package)
-    assert "torch" not in run(programs / "pip", "list")
-    question = ["--chat", QUESTION, "--max-tokens", "30"]
-    assert "Paris" in run(programs / "vdcores", "generate", "--model", real_model, *question)
-    bench = ["--model", real_model, "--batch", "1", "--steps", "2", "--json"]
-    assert "ms_per_step" in run(programs / "vdcores", "bench", *bench)
-    with serve(real_model, env=env, python=programs / "python") as server:
+    run(pip, "install", package)
+    assert "torch" not in run(pip, "list")
+    model = ["--model", real_model]
+    question = ["--chat", QUESTION, "--max-tokens", "30", "--device", "cpu"]
+    assert "Paris" in run(vdcores, "generate", *model, *question)
+    assert "ms_per_step" in run(vdcores, "bench", *model, "--batch", "1", "--steps", "2", "--json")
+    with serve(real_model, env=env, python=python) as server:
         check_chat(server)
+
+    # The loader may know a toolkit too, so it is asked which libraries it opened.
+    sizes = ["--max-num-seqs", "1", "--max-num-batched-tokens", "16"]
+    tracing = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(tmp_path / "loader")}
+    assert "linear<1>" in run(vdcores, "compile", *model, "--machine", "rtx-4090", *sizes, **tracing)
+    assert any((tmp_path / "kernels").rglob("*"))
+    opened = re.findall("calling init: (.*)", "".join(log.read_text() for log in tmp_path.glob("loader.*")))
+    compilers = [Path(library) for library in opened if "libnvrtc" in library]
+    assert compilers and all(library.is_relative_to(tmp_path / "venv") for library in compilers)
+    assert not any("libfmt" in library for library in opened)
+
+    example = shutil.copytree(REPOSITORY / "examples" / "own_operator", tmp_path / "example")
+    build = "from vdcores import graph; graph.build_plugin('ops.so', ['example/my_norm.h'], ['MyNorm'])"
+    run(python, "-c", build)
+    assert "is right" in run(python, example / "check.py", tmp_path / "ops.so", "cpu")
