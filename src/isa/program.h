@@ -40,6 +40,9 @@ struct Gather {
   int run_word = 0;           // where the `Run` lies in a record
   bool indexed = false;       // a negative index i stands for element ~i of `Program::carried`
   bool whole_groups = false;  // rows are counted in row groups, as pages are
+  /// If this run computes the indices: the element of `Program::carried` that holds the first. The others
+  /// follow it, and the step table must point at them.
+  int computed_at = -1;
 };
 
 /// A memory micro-op: brings a region of a tensor into ring slots or held memory. With a local link,

@@ -24,15 +24,17 @@ struct CopyFloats {
 /// All of `source`, which is read as `dtype`; or, if `indices` is a place in the step table, the `rows` rows
 /// that it names. Where those words point at indices that this run writes, `computed` holds these.
 inline Value copy(Graph& graph, const std::string& name, Value source, DType dtype, int rows,
-                  int indices = -1, Value computed = {}) {
+                  int indices = -1, const Range& computed = {}) {
   const Value y = graph.result(name, rows, source.cols);
   const auto lower = [=](auto& tasks) {
     const auto add = [&](Span to_rows, Span cols) {
       const int chunk_rows = lesser(to_rows.size, kNarrowRows);
       const int chunk_cols = lesser(cols.size, kTileElements / chunk_rows / kWeightGroup * kWeightGroup);
-      const Range from = indices < 0 ? source.at(to_rows, cols)
-                                     : source.at({indices + to_rows.begin, to_rows.size}, cols)
-                                           .gathered({.indexed = true}, computed.id);
+      const int computed_at = computed.value < 0 ? -1 : computed.region.cols.begin + to_rows.begin;
+      const Range from = indices < 0
+                             ? source.at(to_rows, cols)
+                             : source.at({indices + to_rows.begin, to_rows.size}, cols)
+                                   .gathered({.indexed = true, .computed_at = computed_at}, computed.value);
       tasks.add({}, from.in_chunks(chunk_rows, chunk_cols), y.at(to_rows, cols));
     };
     if (rows <= kNarrowRows) return each_tile(tasks, y, add);

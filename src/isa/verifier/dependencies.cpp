@@ -80,6 +80,7 @@ class DependencyCheck {
 
   void check_load(const Load& load, const TaskCheck& check) {
     if (load.link == Link::kLocal) return check_local(load.tensor, load.region, load.after, check);
+    if (load.gather && load.gather->computed_at >= 0) check_computed_indices(load, check);
     const Tensor& tensor = program_.tensors[load.tensor];
     const Region region = load.gather ? whole(tensor) : load.region;
     if (!checked_.emplace(load.tensor, region, load.link, load.counter).second) return;
@@ -93,6 +94,19 @@ class DependencyCheck {
     for (const Write& write : writes)
       if (write.region.overlap(region) > 0 && !waits_for(load, write.task))
         check(false, "reads '{}' without waiting for its writer, {}", tensor.name,
+              program_.describe(write.task.core, write.task.index));
+  }
+
+  // A flow looks indices up with plain reads. Only the acquire of the load's own counter makes another SM's
+  // writes visible to them: that an earlier task or load has waited for the writer is not enough.
+  void check_computed_indices(const Load& load, const TaskCheck& check) const {
+    const std::string& name = program_.tensors[load.tensor].name;
+    const Region indices{{0, 1}, {load.gather->computed_at, load.region.rows.size}};
+    check(program_.carried >= 0 && !load.is_listed() && covers(writes_[program_.carried], indices),
+          "gathers '{}' through indices that have no writer", name);
+    for (const Write& write : writes_[program_.carried])
+      if (write.region.overlap(indices) > 0 && !waits_for(load, write.task))
+        check(false, "gathers '{}' without waiting for the writer of its indices, {}", name,
               program_.describe(write.task.core, write.task.index));
   }
 

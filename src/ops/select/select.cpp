@@ -72,7 +72,8 @@ Value gather_computed(Graph& graph, const std::string& name, Value table, DType 
             published.col_range({place.first + row * indices.cols + col, static_cast<int>(part.area())}));
       }
   });
-  return copy(graph, name, table, dtype, indices.rows * indices.cols, place.first_word, published);
+  const int count = indices.rows * indices.cols;
+  return copy(graph, name, table, dtype, count, place.first_word, published.col_range({place.first, count}));
 }
 
 }  // namespace vdcores

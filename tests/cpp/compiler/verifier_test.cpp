@@ -4,6 +4,7 @@
 
 #include "compiler/listings.h"
 #include "ops/linear/linear.h"
+#include "ops/select/select.h"
 #include "support/random_graph.h"
 
 namespace vdcores::testing {
@@ -91,6 +92,58 @@ TEST_F(ByHand, AChunkLargerThanItsSlots) {
   EXPECT_THAT(
       [&] { VerifiedProgram{program}; },
       refuses("(gather_rows 'greedy') streams 'x' in chunks of 128 bytes, larger than its slots of 64"));
+}
+
+/// Two gathers of one constant table, each through indices of its own.
+class ComputedIndices : public ::testing::Test {
+ protected:
+  ComputedIndices() {
+    constexpr int kRows = 6, kChosen = 2, kCount = kRows * kChosen;
+    Graph graph = graph_on(3, "link=counter");
+    const Value carried = graph.state("carried", {DType::kI32, 1, 2 * kCount});
+    graph.carry_indices_in(carried);
+    const Value table = bf16_input(graph, "table", 8, 32);
+    for (const int first : {0, kCount}) {
+      const std::string name = std::to_string(first);
+      const Value scores = graph.constant("scores" + name, {DType::kF32, kRows, 8});
+      const Value columns = top_k(graph, "top" + name, scores, kChosen).columns;
+      output(graph, "y" + name,
+             gather_computed(graph, "rows" + name, table, DType::kBf16, columns, {carried, first, first}));
+    }
+    program_ = verified(graph);
+  }
+
+  void expect_each_gather_refused(const std::string& refusal, const std::function<void(Load&)>& mutate) {
+    int gathers = 0;
+    for (size_t core = 0; core < program_.cores.size(); ++core)
+      for (size_t load = 0; load < program_.cores[core].flow(Flow::kBulk).size(); ++load) {
+        Program mutant = program_;
+        Load& changed = mutant.cores[core].flow(Flow::kBulk)[load];
+        if (!changed.gather) continue;
+        ++gathers;
+        mutate(changed);
+        EXPECT_THAT([&] { VerifiedProgram{mutant}; }, refuses(refusal));
+      }
+    EXPECT_EQ(gathers, 6);
+  }
+
+ private:
+  Program program_;
+};
+
+TEST_F(ComputedIndices, AGatherThatDoesNotWait) {
+  expect_each_gather_refused("gathers 'table' without waiting for the writer of its indices",
+                             [](Load& load) { load.link = Link::kNone; });
+}
+
+TEST_F(ComputedIndices, AGatherThatWaitsForAnotherCounter) {
+  expect_each_gather_refused("gathers 'table' without waiting for the writer of its indices",
+                             [](Load& load) { load.counter = 0; });
+}
+
+TEST_F(ComputedIndices, IndicesThatNobodyWrites) {
+  expect_each_gather_refused("through indices that have no writer",
+                             [](Load& load) { load.gather->computed_at = 22; });
 }
 
 /// Breaks random programs in one place at a time.

@@ -48,6 +48,13 @@ TEST_P(GraphApi, ReshapeAndTranspose) {
   }
 }
 
+TEST_P(GraphApi, AnyOperatorReadsAWeight) {
+  for (const auto& [rows, cols] : {std::pair{5, 16}, {70, 400}}) {
+    const Matrix weight = random(rows, cols);
+    check(graph_.weight("w", weight.view()) * 1, weight, 0);
+  }
+}
+
 TEST_P(GraphApi, ComparisonsChooseWithWhere) {
   const Matrix x(9, 35, [](int i, int j) { return (i + j) % 3; }),
       row(1, 35, [](int, int j) { return j % 4; });
