@@ -57,7 +57,7 @@ StoredTable::StoredTable(const Checkpoint& files, const std::string& name, DType
       arrangement_(arrangement) {
   if (std::ranges::count(dtypes, tensor_->dtype) == 0)
     reject(fmt::format("has type {}, but only {} can be read", printable(tensor_->dtype),
-                       fmt::join(dtypes, " or ")));
+                       fmt::join(dtypes.begin(), dtypes.end(), " or ")));
   if (tensor_->begin == tensor_->end) reject_shape("it must not be empty");
   const auto rank = std::ssize(tensor_->shape);
   for (int axis = 0; axis < rank; ++axis)
