@@ -19,9 +19,10 @@ PieceSoftmax::PieceSoftmax(const AttentionArgs& args, const Piece& piece, const 
   for (int query = 0; query < count; ++query)
     std::copy_n(tokens.at(query / args.group, query % args.group * args.head_pitch()), dim,
                 heads + query * dim);
-  queries_ = simd::stage_rows(
-      kernels, {reinterpret_cast<const std::byte*>(heads), count, dim, dim * int{sizeof(bf16)}},
-      {0, dim / simd::kUnitCols}, staged);
+  queries_ =
+      simd::stage_rows(kernels.needs_widening,
+                       {reinterpret_cast<const std::byte*>(heads), count, dim, dim * int{sizeof(bf16)}},
+                       {0, dim / simd::kUnitCols}, staged);
 
   visible_ = spans.get<Span>(count);
   sums_ = running.get<float>(count * (dim + kPageRows + 1));

@@ -30,7 +30,7 @@ Product::Product(const Weights& weights, const Tile<bf16>& x, const Tile<bf16>& 
   for (int slice = 0; slice < slices; ++slice) {
     const Span units = Span{0, ceil_div(all_units, step)}.part(slice, slices).scaled(step).clipped(all_units);
     const simd::Multiplication job{
-        .x = simd::stage_rows(in_registers ? simd::kPortable : kernels, x, units, staged,
+        .x = simd::stage_rows(kernels.needs_widening && !in_registers, x, units, staged,
                               gain.rows > 0 ? gain.at(0, 0) : nullptr, squares),
         .weights = weights.tiles.data + units.begin * format.block_bytes / kBlockUnits,
         .groups = pitch_ / kWeightGroup,
@@ -41,7 +41,8 @@ Product::Product(const Weights& weights, const Tile<bf16>& x, const Tile<bf16>& 
     if (format.is_plain()) {
       kernels.multiply(job);
     } else if (in_registers) {
-      kernels.multiply_packed(weights.format, job);
+      const size_t floats = size_t{1} * x.rows * round_up(x.cols, formats::kBlockCols);
+      kernels.multiply_packed(weights.format, job, expanded.get<std::byte>(floats * sizeof(float)));
     } else {
       auto* tile = expanded.get<std::byte>(size_t{1} * round_up(units.size, step) * simd::kGroupUnitBytes);
       for (int group = 0; group < job.groups; ++group) {

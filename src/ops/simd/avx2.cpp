@@ -2,7 +2,7 @@
 
 #include "ops/simd/target.h"
 
-VD_BEGIN_TARGET("avx2,fma")
+VD_BEGIN_TARGET("avx2,fma,f16c")
 #include "ops/simd/loops.h"
 #include "ops/simd/x86.h"
 

@@ -2,7 +2,7 @@
 
 #include "ops/simd/target.h"
 
-VD_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+VD_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 #include "ops/simd/loops.h"
 #include "ops/simd/x86.h"
 

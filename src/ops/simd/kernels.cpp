@@ -13,6 +13,7 @@ std::vector<const Kernels*> detect() {
     if (__builtin_cpu_supports("avx512bf16")) found.push_back(&kAvx512Bf16);
     found.push_back(&kAvx512);
   }
+  // Every processor that has these has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
 #endif
   found.push_back(&kPortable);

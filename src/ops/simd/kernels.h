@@ -54,15 +54,15 @@ struct PageAttention {
 /// The most columns of a key.
 constexpr int kMostHeadCols = 128;
 
-constexpr int kMostUnpackingRows = 2;
+constexpr int kMostUnpackingRows = 8;
 
 struct Kernels {
   const char* name;
   bool needs_widening;
   void (*multiply)(const Multiplication&);
-  /// For up to `kMostUnpackingRows` rows, which are always widened. Rows' factors are left out, here and
-  /// below.
-  void (*multiply_packed)(WeightFormat, const Multiplication&);
+  /// For up to `kMostUnpackingRows` rows, which are never widened. `scratch` has room for a float for each of
+  /// their columns, to the end of a block. Rows' factors are left out, here and below.
+  void (*multiply_packed)(WeightFormat, const Multiplication&, std::byte* scratch);
   /// Rounds so many units of a tile's columns to bf16, and perhaps more to the end of their block.
   void (*expand)(WeightFormat, const std::byte* tile, int units, std::byte* to);
   void (*attend)(const PageAttention&);

@@ -1,19 +1,20 @@
-// Products with packed weights. A vector of a tile's unit has the words of a few rows, and unpacks into
-// vectors of pairs that lie as bf16 weights would.
+// Products with packed weights.
 #pragma once
 
-#include "ops/simd/vectors.h"
+#include "ops/simd/packed_sums.h"
 
 namespace vdcores::simd {
 
 template <class Set>
 class PackedLoops {
  public:
-  static void multiply(WeightFormat format, const Multiplication& job) {
+  static void multiply(WeightFormat format, const Multiplication& job, std::byte* scratch) {
     formats::with_format(format, [&]<class Format>() {
-      static_assert(kMostUnpackingRows == 2);
-      if constexpr (!formats::Tiling<Format>::kIsPlain)
-        job.x.count == 1 ? multiply_tiles<Format, 1>(job) : multiply_tiles<Format, 2>(job);
+      if constexpr (Format::kHasZero || std::is_base_of_v<formats::Fp4, Format>) {
+        multiply_with<IntegerSums<Set, Format>, Format>(job, scratch);
+      } else if constexpr (!formats::Tiling<Format>::kIsPlain) {
+        multiply_with<FloatSums<Set, Format>, Format>(job, scratch);
+      }
     });
   }
 
@@ -28,152 +29,97 @@ class PackedLoops {
   using Floats = typename Set::Floats;
   using Words = typename Set::Words;
 
-  static constexpr int kVectorBytes = sizeof(Words), kGroupVectors = kGroupUnitBytes / kVectorBytes;
-  static constexpr int kRowsInVector = kVectorBytes / kUnitBytes;
-  static constexpr int kBlockUnits = formats::kBlockCols / kUnitCols;
+  static constexpr int kGroupVectors = kGroupUnitBytes / sizeof(Words);
 
-  /// One block of a tile.
-  template <class Format>
-  class Block {
-    using Tiling = formats::Tiling<Format>;
-
-   public:
-    /// The units of columns that share a factor.
-    static constexpr int kRunUnits = Tiling::kHasGroups ? Format::kGroupCols / kUnitCols : kBlockUnits;
-
-    [[gnu::always_inline]] Block(const std::byte* tile, int first_unit)
-        : data_(tile + first_unit / kBlockUnits * Tiling::kBlockBytes) {
-      if constexpr (Tiling::kHasGroups)
-        for (int i = 0; i < Tiling::kGroups * kGroupRows; ++i) {
-          factors_[i] = Tiling::scale(data_, 0, i).factor();
-          if constexpr (Format::kHasZero) zeros_[i] = Tiling::scale(data_, 0, i).zero();
+  template <class Sums, class Format>
+  [[gnu::noinline]] static void multiply_with(const Multiplication& job, std::byte* scratch) {
+    using Quad = typename Sums::Quad;
+    static_assert(sizeof(Quad) <= formats::kQuadCols * sizeof(float));
+    auto* x = reinterpret_cast<Quad*>(scratch);  // [quad][row]
+    for (int unit = 0; unit < job.x.units; unit += kQuadUnits)
+      for (int row = 0; row < job.x.count; ++row) {
+        const std::byte* from = job.x.data + ptrdiff_t{row} * job.x.pitch + unit * kUnitBytes;
+        std::byte last[kQuadUnits * kUnitBytes];
+        if (const int left = job.x.units - unit; left < kQuadUnits) {
+          std::memset(last, 0, sizeof last);
+          from = static_cast<std::byte*>(std::memcpy(last, from, left * kUnitBytes));
         }
-    }
-
-    void prefetch_later_one() const {
-      constexpr int kLead = 4096, kLineBytes = 64;
-      for (int byte = 0; byte < Tiling::kBlockBytes; byte += kLineBytes)
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data_) + kLead + byte),
-                           0, 3);
-    }
-
-    /// Of the four units from `unit` on.
-    [[gnu::always_inline]] void unpack(int vector, int unit, Words (&pairs)[4]) const {
-      Words words[Format::kWords];
-      VD_IN_REGISTERS
-      for (int word = 0; word < Format::kWords; ++word)
-        words[word] = V::template load<Words>(data_ + (unit / 4 * Format::kWords + word) * kGroupUnitBytes +
-                                              vector * kVectorBytes);
-      Format::unpack(words, pairs);
-    }
-
-    /// The patterns in the upper halves of `bits`, without their factors; see `formats::value_of`.
-    [[gnu::always_inline]] Floats values(int vector, int unit, Words bits) const {
-      if constexpr (Format::kShift > 0) {
-        constexpr float kLeastNormal = formats::power_of_two(Format::kShift - 126);
-        const Floats raised = V::as_floats((bits & 0x7FFF0000U) + (uint32_t{Format::kShift} << 23));
-        const Floats lowered = 2 * raised - kLeastNormal;
-        return V::as_floats(reinterpret_cast<Words>(raised < lowered ? raised : lowered) |
-                            (bits & 0x80000000U));
+        Sums::stage(from, x[unit / kQuadUnits * job.x.count + row]);
       }
-      const Floats plain = V::as_floats(bits & 0xFFFF0000U);
-      return Format::kHasZero ? plain - by_row(zeros_, vector, unit) : plain;
-    }
+    for (int group = 0; group < job.groups; ++group)
+      job.x.count == 1 ? multiply_tile<Sums, Format, 1>(job, group, x)
+                       : multiply_tile<Sums, Format, kMostUnpackingRows>(job, group, x);
+  }
 
-    [[gnu::always_inline]] Floats factors(int vector, int unit) const {
-      return Tiling::kHasGroups ? by_row(factors_, vector, unit) : V::all(1);
-    }
-
-   private:
-    [[gnu::always_inline]] static Floats by_row(const float* all, int vector, int unit) {
-      return V::four_of_each(all + unit / kRunUnits * kGroupRows + vector * kRowsInVector);
-    }
-
-    const std::byte* data_;
-    float factors_[greater(Tiling::kGroups, 1) * kGroupRows],
-        zeros_[greater(Tiling::kGroups, 1) * kGroupRows];
-  };
-
-  template <class Format, int Height>
-  [[gnu::noinline]] static void multiply_tiles(const Multiplication& job) {
-    // x may end within a block.
-    const int whole_units = job.x.units / kBlockUnits * kBlockUnits;
-    WidenedUnit last_x[Height][kBlockUnits] = {};
-    for (int row = 0; row < Height; ++row)
-      std::memcpy(last_x[row], job.x.data + row * job.x.pitch + whole_units * sizeof(WidenedUnit),
-                  (job.x.units - whole_units) * sizeof(WidenedUnit));
-
-    for (int group = 0; group < job.groups; ++group) {
-      Floats totals[kGroupVectors][Height] = {};
-      for (int first = 0; first < job.x.units; first += kBlockUnits) {
-        const Block<Format> block(job.weights + ptrdiff_t{group} * job.group_pitch, first);
-        block.prefetch_later_one();
-        const WidenedUnit* x[Height];
-        for (int row = 0; row < Height; ++row)
-          x[row] = first < whole_units
-                       ? reinterpret_cast<const WidenedUnit*>(job.x.data + row * job.x.pitch) + first
-                       : last_x[row];
-        for (int vector = 0; vector < kGroupVectors; ++vector) add_block(block, vector, x, totals[vector]);
-      }
-      for (int row = 0; row < Height; ++row)
-        for (int i = 0; i < kGroupRows; ++i) {
-          const Floats& lanes = totals[i / kRowsInVector][row];
-          const int lane = i % kRowsInVector * 4;
-          job.sums[row * job.sums_pitch + group * kGroupRows + i] =
-              (lanes[lane] + lanes[lane + 1]) + (lanes[lane + 2] + lanes[lane + 3]);
+  template <class Sums, class Format, int MostRows>
+  [[gnu::noinline]] static void multiply_tile(const Multiplication& job, int group,
+                                              const typename Sums::Quad* x) {
+    constexpr int kSumVectors = kGroupRows / V::kLanes, kTotals = kSumVectors * Sums::kRowLanes;
+    const int rows = MostRows == 1 ? 1 : job.x.count, quads = ceil_div(job.x.units, kQuadUnits);
+    Floats totals[MostRows][kTotals] = {}, of_zeros[MostRows][kSumVectors] = {};
+    for (int first = 0; first < quads; first += kBlockQuads) {
+      const PackedBlock<Set, Format> block(job.weights + ptrdiff_t{group} * job.group_pitch,
+                                           first / kBlockQuads);
+      const int count = lesser(kBlockQuads, quads - first);
+      VD_NOT_UNROLLED
+      for (int quad = 0; quad < count; ++quad, x += rows) {
+        block.prefetch(quad);
+        if constexpr (MostRows == 1) {
+          VD_IN_REGISTERS
+          for (int vector = 0; vector < kGroupVectors; ++vector) Sums::add(block, quad, vector, x, 1, totals);
+        } else {
+          VD_NOT_UNROLLED
+          for (int vector = 0; vector < kGroupVectors; ++vector)
+            Sums::add(block, quad, vector, x, rows, totals);
         }
-    }
-  }
-
-  template <class Format, int Height>
-  [[gnu::always_inline]] static void add_block(const Block<Format>& block, int vector,
-                                               const WidenedUnit* (&x)[Height], Floats (&totals)[Height]) {
-    Words pairs[4];
-    Floats evens[Height] = {}, odds[Height] = {};
-    VD_IN_REGISTERS
-    for (int unit = 0; unit < kBlockUnits; ++unit) {
-      if (unit % 4 == 0) block.unpack(vector, unit, pairs);
-      const Floats even = block.values(vector, unit, pairs[unit % 4] << 16),
-                   odd = block.values(vector, unit, pairs[unit % 4]);
-      VD_IN_REGISTERS
-      for (int row = 0; row < Height; ++row) {
-        evens[row] += even * repeated(x[row][unit].even);
-        odds[row] += odd * repeated(x[row][unit].odd);
-        if ((unit + 1) % Block<Format>::kRunUnits != 0) continue;
-        totals[row] += (evens[row] + odds[row]) * block.factors(vector, unit);
-        evens[row] = odds[row] = Floats{};
+        if constexpr (Format::kHasZero)
+          for (int row = 0; row < rows; ++row)
+            for (int i = 0; i < kSumVectors; ++i)
+              of_zeros[row][i] += V::load(block.offsets(quad, 0) + i * V::kLanes) * x[row].sum;
       }
     }
-  }
-
-  static Floats repeated(const float* four) {
-    return V::as_floats(Set::repeat(reinterpret_cast<const std::byte*>(four)));
-  }
-
-  static Words rounded_to_bf16(Floats values) {
-    const auto words = reinterpret_cast<Words>(values);
-    return (words + 0x7FFFU + (words >> 16 & 1U)) & 0xFFFF0000U;
+    for (int row = 0; row < rows; ++row) {
+      Floats* lanes = totals[row];
+      for (int count = kTotals / 2; count >= kSumVectors; count /= 2)
+        for (int i = 0; i < count; ++i) lanes[i] = V::pair_sums(lanes[2 * i], lanes[2 * i + 1]);
+      for (int i = 0; i < kSumVectors; ++i)
+        V::store(job.sums + (row * job.sums_pitch + group * kGroupRows + i * V::kLanes),
+                 lanes[i] * Sums::kLastFactor + of_zeros[row][i]);
+    }
   }
 
   template <class Format>
   [[gnu::noinline]] static void expand_tile(const std::byte* tile, int units, std::byte* to) {
-    for (int first = 0; first < units; first += kBlockUnits) {
-      const Block<Format> block(tile, first);
-      block.prefetch_later_one();
-      for (int vector = 0; vector < kGroupVectors; ++vector)
-        for (int quad = 0; quad < kBlockUnits; quad += 4) {
-          Words pairs[4];
-          block.unpack(vector, quad, pairs);
+    using Block = PackedBlock<Set, Format>;
+    for (int index = 0; index * kBlockQuads * kQuadUnits < units; ++index) {
+      const Block block(tile, index);
+      VD_NOT_UNROLLED
+      for (int quad = 0; quad < kBlockQuads; ++quad, to += kQuadUnits * kGroupUnitBytes) {
+        block.prefetch(quad);
+        VD_NOT_UNROLLED
+        for (ptrdiff_t vector = 0; vector < kGroupVectors; ++vector) {
+          Words pairs[kQuadUnits];
+          block.unpack(quad, vector, pairs);
           VD_IN_REGISTERS
-          for (int i = 0; i < 4; ++i) {
-            const Floats factors = block.factors(vector, quad + i);
-            const Words plain =
-                rounded_to_bf16(block.values(vector, quad + i, pairs[i] << 16) * factors) >> 16 |
-                rounded_to_bf16(block.values(vector, quad + i, pairs[i]) * factors);
-            std::memcpy(to + (first + quad + i) * kGroupUnitBytes + vector * kVectorBytes, &plain,
-                        sizeof plain);
+          for (int unit = 0; unit < kQuadUnits; ++unit) {
+            Floats weights[2];
+            Block::widen(pairs[unit], weights);
+            VD_IN_REGISTERS
+            for (int half = 0; half < 2; ++half) {
+              Floats factors = V::all(Block::kF16Unit);
+              if constexpr (Format::kGroupCols > 0)
+                factors *= V::template spread<kUnitCols>(block.factors(quad, unit), 2 * vector + half);
+              weights[half] *= factors;
+              if constexpr (Format::kHasZero)
+                weights[half] += V::template spread<kUnitCols>(block.offsets(quad, unit), 2 * vector + half);
+            }
+            pairs[unit] = V::rounded_pairs(weights[0], weights[1]);
           }
+          VD_IN_REGISTERS
+          for (int unit = 0; unit < kQuadUnits; ++unit)
+            std::memcpy(to + unit * kGroupUnitBytes + vector * sizeof(Words), &pairs[unit], sizeof(Words));
         }
+      }
     }
   }
 };

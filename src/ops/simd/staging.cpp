@@ -51,16 +51,15 @@ float stage_row(const std::byte* from, int from_step, const bf16* gain, int unit
 
 }  // namespace
 
-Rows stage_rows(const Kernels& kernels, const Tile<bf16>& x, Span units, Workspace& workspace,
-                const bf16* gain, float* squares) {
+Rows stage_rows(bool widens, const Tile<bf16>& x, Span units, Workspace& workspace, const bf16* gain,
+                float* squares) {
   const int first_col = units.begin * kUnitCols;
   const auto start_of = [&](int row) { return reinterpret_cast<const std::byte*>(x.at(row, first_col)); };
-  if (!kernels.needs_widening && x.group_shift == 0 && gain == nullptr)
-    return {start_of(0), x.rows, x.pitch, units.size};
+  if (!widens && x.group_shift == 0 && gain == nullptr) return {start_of(0), x.rows, x.pitch, units.size};
 
-  const int pitch = units.size * (kernels.needs_widening ? int{sizeof(WidenedUnit)} : kUnitBytes);
+  const int pitch = units.size * (widens ? int{sizeof(WidenedUnit)} : kUnitBytes);
   auto* staged = workspace.get<std::byte>(size_t{1} * x.rows * pitch);
-  const auto stage = kernels.needs_widening ? stage_row<true> : stage_row<false>;
+  const auto stage = widens ? stage_row<true> : stage_row<false>;
   for (int row = 0; row < x.rows; ++row) {
     const float row_squares =
         stage(start_of(row), kUnitBytes << x.group_shift, gain != nullptr ? gain + first_col : nullptr,

@@ -25,10 +25,10 @@ class Workspace {
   std::vector<Line> lines_;
 };
 
-/// Some units of every row of x in the form that `kernels` take: in place if they have it, else in
+/// Some units of every row of x as plain rows, widened or not: in place if they are so, else in
 /// `workspace`. With a `gain`, which is one row, they are multiplied by it and rounded to bf16, and the
 /// squares of each row as it was are added to `squares`.
-Rows stage_rows(const Kernels& kernels, const Tile<bf16>& x, Span units, Workspace& workspace,
+Rows stage_rows(bool widens, const Tile<bf16>& x, Span units, Workspace& workspace,
                 const bf16* gain = nullptr, float* squares = nullptr);
 
 }  // namespace vdcores::simd

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -16,6 +17,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define VD_PRAGMA(text) _Pragma(#text)
@@ -30,3 +33,4 @@
 
 /// An array stays in registers only if every loop over it is unrolled.
 #define VD_IN_REGISTERS VD_PRAGMA(GCC unroll 16)
+#define VD_NOT_UNROLLED VD_PRAGMA(GCC unroll 1)

@@ -6,6 +6,10 @@
 //   kMultipliesBf16   whether it has `dot(sums, a, b)`, which adds the products of pairs of bf16
 //   repeat(unit)      16 bytes, as often as they fit in `Words`
 //   widen(unit, to)   eight bf16 to floats
+//   widen_f16(w, to)  the finite f16 in `Words`, to two `Floats`
+//   halves_of(a, b)   the first half of one and the second of the other, if `Floats` has over four lanes
+//   dot_i16(a, b)     the products of pairs of int16, added
+//   doubled_e2m1(w)   pairs of `formats::Fp4` patterns, to twice their values as int16
 #pragma once
 
 #include "ops/simd/target.h"
@@ -16,6 +20,7 @@ template <class Set>
 struct Vectors {
   using Floats = typename Set::Floats;
   using Words = typename Set::Words;
+  using Ints = decltype(Words{} < Words{});
   static constexpr int kLanes = sizeof(Floats) / sizeof(float);
 
   template <class Vector = Floats>
@@ -32,8 +37,23 @@ struct Vectors {
   /// 0, 1, 2 and so on.
   static Floats lane_numbers() { return lane_numbers(kEachLane); }
 
-  /// The first float four times, then the second, and so on.
-  static Floats four_of_each(const float* from) { return four_of_each(from, kEachLane); }
+  static Floats from_signed(Words words) {
+    return __builtin_convertvector(reinterpret_cast<Ints>(words), Floats);
+  }
+
+  /// One vector of a series in which each of `values` fills `Times` lanes.
+  template <int Times>
+  static Floats spread(const float* values, size_t vector) {
+    return spread<Times>(values + vector * kLanes / Times, kEachLane);
+  }
+
+  /// One of two vectors in which the eight floats of `unit` repeat.
+  static Floats unit_in_each_row(const float* unit, int vector) {
+    return repeat_eight(unit + vector * kLanes % kUnitCols, kEachLane);
+  }
+
+  /// The lanes of `a`, then those of `b`, as bf16.
+  static Words rounded_pairs(Floats a, Floats b) { return rounded_pairs(a, b, kEachLane); }
 
   /// The sums of neighbouring lanes: those of `a`, then those of `b`.
   static Floats pair_sums(Floats a, Floats b) { return pair_sums(a, b, kEachLane); }
@@ -65,9 +85,38 @@ struct Vectors {
   static Floats lane_numbers(std::index_sequence<Lane...> /*lanes*/) {
     return Floats{Lane...};
   }
+  template <int Times, size_t... Lane>
+  static Floats spread(const float* from, std::index_sequence<Lane...> /*lanes*/) {
+    if constexpr (kLanes == 2 * Times) {
+      return Set::halves_of(all(from[0]), all(from[1]));
+    } else {
+      return Floats{from[Lane / Times]...};
+    }
+  }
   template <size_t... Lane>
-  static Floats four_of_each(const float* from, std::index_sequence<Lane...> /*lanes*/) {
-    return Floats{from[Lane / 4]...};
+  static Floats repeat_eight(const float* from, std::index_sequence<Lane...> /*lanes*/) {
+    if constexpr (kLanes <= kUnitCols) {
+      return load(from);
+    } else {
+      using Eight = float __attribute__((vector_size(kUnitCols * sizeof(float))));
+      const auto eight = load<Eight>(from);
+      return __builtin_shufflevector(eight, eight, Lane % kUnitCols...);
+    }
+  }
+  static Words rounded(Floats values) {
+    const auto words = reinterpret_cast<Words>(values);
+    return words + 0x7FFFU + (words >> 16 & 1U);
+  }
+  template <size_t... Lane>
+  static Words rounded_pairs(Floats a, Floats b, std::index_sequence<Lane...> /*lanes*/) {
+    // Shuffles within 16 bytes are the cheap ones, so all that crosses them is left to the end.
+    const Floats even =
+                     __builtin_shufflevector(a, b, (Lane / 4 * 4 + Lane % 2 * 2 + Lane / 2 % 2 * kLanes)...),
+                 odd = __builtin_shufflevector(a, b,
+                                               (Lane / 4 * 4 + Lane % 2 * 2 + Lane / 2 % 2 * kLanes + 1)...);
+    const Words pairs = rounded(even) >> 16 | (rounded(odd) & 0xFFFF0000U);
+    return __builtin_shufflevector(pairs, pairs,
+                                   (Lane % (kLanes / 2) / 2 * 4 + Lane / (kLanes / 2) * 2 + Lane % 2)...);
   }
   template <size_t... Lane>
   static Floats pair_sums(Floats a, Floats b, std::index_sequence<Lane...> /*lanes*/) {

@@ -131,7 +131,7 @@ class Formats : public DeviceTest {
       }
     }
     // Decoding rounds no weight. Otherwise each of a gate's two products may round weights and x to bf16.
-    const bool is_exact = !is_fused && rows <= (backend_->is_gpu() ? kNarrowRows : 2);
+    const bool is_exact = !is_fused && rows <= kNarrowRows;
     EXPECT_LT(std::sqrt(error / size), is_exact ? 1e-4 : is_fused ? 6e-3 : 2.5e-3);
   }
 
