@@ -28,6 +28,7 @@ inline constexpr int kMaxBadWordTokens = 16384;  ///< In all of a request's bad 
 struct EngineOptions {
   std::string device = "auto";  ///< "auto", "cpu", "cuda" or "cuda:N".
   /// How weights are held: "auto", "none", "packed12" or "fp8"; for a shape also "int4", "mxfp4" or "nvfp4".
+  /// A quantized checkpoint keeps its own format, which may be named as in vLLM.
   std::string quantization = "auto";
   int max_model_len = 0;           ///< Tokens in one sequence, prompt and reply together.
   int max_num_seqs = 0;            ///< Sequences that run at once.

@@ -142,8 +142,9 @@ class Graph {
   /// A tensor that is the same in every run. It is not copied.
   Value constant(const std::string& name, const Tensor& tensor);
   /// A matrix for `linear` or `gather`, or a row such as a bias or a gain. `compile` makes a copy in bf16, so
-  /// it can merge the weights of products that share their input.
-  Value weight(const std::string& name, const Tensor& tensor);
+  /// it can merge the weights of products that share their input. With a `quantization` of "packed12" or
+  /// "fp8", the copy of a matrix is in that format instead.
+  Value weight(const std::string& name, const Tensor& tensor, const std::string& quantization = "none");
   /// A tensor that runs may change. The value is what it holds when a run begins.
   Value state(const std::string& name, const Tensor& tensor);
   /// Makes each run leave `value` in the tensor of `state`.

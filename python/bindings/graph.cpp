@@ -178,8 +178,9 @@ void bind_program(nb::module_& module) {
       return (self.*method)(name, to_tensor(name, array));
     };
   };
-  const auto weight = [](Graph& self, const std::string& name, nb::handle array) {
-    return self.weight(name, to_source(name, array));
+  const auto weight = [](Graph& self, const std::string& name, nb::handle array,
+                         const std::string& quantization) {
+    return self.weight(name, to_source(name, array), quantization);
   };
   const auto output = [](Graph& self, const std::string& name, const Value& value,
                          const std::optional<std::string>& dtype) {
@@ -201,7 +202,7 @@ void bind_program(nb::module_& module) {
       .def(nb::init<>())
       .def("input", input, "name"_a, "shape"_a, "dtype"_a = "f32")
       .def("constant", of_array(&Graph::constant), "name"_a, "array"_a)
-      .def("weight", weight, "name"_a, "array"_a)
+      .def("weight", weight, "name"_a, "array"_a, nb::kw_only(), "quantization"_a = "none")
       .def("state", of_array(&Graph::state), "name"_a, "array"_a)
       .def("update", &Graph::update, "state"_a, "value"_a)
       .def("listing", listing, "fused"_a = false, "schedule"_a = "")

@@ -7,6 +7,7 @@
 #include "api/tensors.h"
 #include "base/require.h"
 #include "isa/terms.h"
+#include "models/quantization.h"
 
 namespace vdcores::graph {
 namespace {
@@ -47,13 +48,14 @@ Value Graph::constant(const std::string& name, const Tensor& tensor) {
   return builder_->append({name, op, {}, layout_of(name, tensor)});
 }
 
-Value Graph::weight(const std::string& name, const Tensor& tensor) {
+Value Graph::weight(const std::string& name, const Tensor& tensor, const std::string& quantization) {
   check_view(name, tensor);
   require(tensor.dtype != DType::kI32 && tensor.form == Form::kPlain, "'{}' must be plain bf16 or f32", name);
   const bool is_vector = tensor.rows == 1;
   require(is_vector || tensor.cols % 16 == 0, "'{}' has {} columns, and a weight needs a multiple of 16",
           name, tensor.cols);
-  const WeightSpec spec{{{name, is_vector ? tensor.cols : tensor.rows}}, is_vector ? 0 : tensor.cols};
+  WeightSpec spec{{{name, is_vector ? tensor.cols : tensor.rows}}, is_vector ? 0 : tensor.cols};
+  if (const WeightFormat format = format_to_round_to(quantization); !is_vector) spec.format = format;
   Value value = builder_->append({name, ir::Weight{spec}, {}, spec.layout()});
   builder_->weights[name] = tensor;
   return value;

@@ -11,6 +11,7 @@
 #include "compiler/compiler.h"
 #include "compiler/graph/expand.h"
 #include "compiler/graph/passes.h"
+#include "models/quantization.h"
 #include "ops/linear/linear.h"
 #include "trace/inspect.h"
 #include "trace/timeline.h"
@@ -29,6 +30,7 @@ struct Variant {
 };
 
 ir::Graph fused_graph(ir::Graph graph, const Schedule& schedule) {
+  check_readers_of_formats(graph);
   passes::fuse(graph, schedule.fusions, schedule.rules);
   return graph;
 }
@@ -121,6 +123,8 @@ ProgramState::ProgramState(Device device, DeviceState& device_state, const Build
   if (!builder.weights.empty())
     resident_->weights = device_state.pack(resident_->graph.weights(), builder.weights);
   for (ir::Node& node : resident_->graph.nodes) {
+    if (node.is<ir::Weight>() && resident_->weights->kept_in_bf16().contains(node.name))
+      node.as<ir::Weight>()->spec.format = WeightFormat::kBf16;
     if (const auto* constant = node.as<ir::Constant>()) resident_->bound[node.name] = constant->tensor;
     if (const auto* state = node.as<ir::State>()) resident_->bound[node.name] = state->tensor;
     if (auto* literal = node.as<ir::Literal>())

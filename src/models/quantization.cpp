@@ -108,4 +108,21 @@ void Quantization::round_the_rest(ir::Graph& graph, ir::Id head) const {
   }
 }
 
+WeightFormat format_to_round_to(const std::string& option) {
+  const auto* choice = std::ranges::find(kChoices, option, &Choice::option);
+  require(choice != std::end(kChoices) && choice->can_be_rounded_to,
+          "a weight's quantization must be none, packed12 or fp8, not '{}'", option);
+  return choice->format;
+}
+
+void check_readers_of_formats(const ir::Graph& graph) {
+  std::vector<Uses> uses = uses_in(graph);
+  for (const ir::Output& output : graph.outputs) uses[output.value].otherwise = true;
+  for (ir::Id id = 0; id < graph.size(); ++id)
+    require(graph[id].format() == WeightFormat::kBf16 || !uses[id].otherwise,
+            "'{}' is in {}, so it can only be the weight of linear, or gather's table for indices that are "
+            "an input",
+            graph[id].name, FormatInfo::of(graph[id].format()).name);
+}
+
 }  // namespace vdcores

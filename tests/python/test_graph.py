@@ -296,3 +296,40 @@ def test_attention_narrows_only_the_product_that_feeds_it():
     turns = graph.constant("turns", cpu.upload(np.ones((1, 32), "f")))
     graph.output("mixed", vg.attention(qkv, cache, turns, heads=8, kv_heads=8))
     assert " unrelated\n" in graph.inspect("h100", "", [131])
+
+
+def product_with(weight, x, quantization, device):
+    graph = vg.Graph()
+    stored = graph.weight("w", weight, quantization=quantization)
+    graph.output("y", vg.linear(graph.input("x", x.shape), stored))
+    opened = vg.Device(device)
+    return torch.from_dlpack(graph.compile(opened)(x=opened.upload(x))["y"]).cpu()
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_weight_is_held_in_the_format_that_it_asks_for(rows, device):
+    torch.manual_seed(0)
+    weight, x = torch.randn(40, 208).bfloat16().float(), torch.eye(208)[:rows].contiguous()
+    weight[3, 0] = 1.5 * 2.0**-30
+    assert torch.equal(product_with(weight, x, "none", device), weight.T[:rows])
+
+    packed = product_with(weight, x, "packed12", device)
+    assert packed[0, 3] == 0 and torch.allclose(packed, weight.T[:rows], rtol=0, atol=2.0**-20)
+
+    scales = weight.abs().amax(1, keepdim=True) / 448
+    rounded = (weight / scales).to(torch.float8_e4m3fn).float() * scales
+    assert torch.allclose(product_with(weight, x, "fp8", device), rounded.T[:rows], rtol=2.0**-8)
+
+    weight[3, 100] = 2.0**24  # packed12 would lose the rest of this row
+    assert torch.equal(product_with(weight, x, "packed12", device), weight.T[:rows])
+
+
+def test_a_format_is_refused_where_it_cannot_be_had():
+    graph, ones = vg.Graph(), np.ones((16, 32), np.float32)
+    with pytest.raises(InputError, match="must be none, packed12 or fp8, not 'int4'"):
+        graph.weight("w", ones, quantization="int4")
+    graph.output(
+        "y", vg.gather(graph.weight("w", ones, quantization="fp8"), vg.argmax(graph.input("x", (2, 16))))
+    )
+    with pytest.raises(InputError, match="'w' is in fp8, so it can only be"):
+        graph.compile(vg.Device("cpu"))
