@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from checkpoints import (
     Reference,
@@ -14,6 +15,7 @@ from checkpoints import (
     write_checkpoint,
 )
 from comparisons import LENGTHS, check_every_step_shape, emulated_logits, load, random_sequences
+from quantization_error import distance, log_probabilities, pack_in_place
 from vdcores.tokenizer import Tokenizer
 
 PASSAGE = (
@@ -101,6 +103,14 @@ def test_real_model(real_model, device):
     sequences = [tokens] + [tokens[9 * i :][:length] for i, length in enumerate(LENGTHS[1:], 1)]
     reference = Reference(real_model, sequences, device)
     check_every_step_shape(load(real_model, device), reference, decoded=40)
+
+
+def test_packed12_hardly_moves_a_real_model(real_model, device):
+    tokens = Tokenizer(real_model / "tokenizer.json").encode(PASSAGE)
+    model = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+    stored = log_probabilities(model, tokens)
+    assert pack_in_place(model, device) > 0
+    assert distance([stored], [log_probabilities(model, tokens)])["logprob_rms"] < 1e-4
 
 
 def check_in_the_emulator(folder, sequences, decoded):
