@@ -10,8 +10,8 @@
 namespace vdcores::reply {
 namespace {
 
-const std::string kQuote = R"(<|"|>)", kEnd = "<tool_call|>";
-const Strings kMarks = {kQuote, kEnd, "{", "}", "[", "]", ",", ":"};
+const std::string kQuote = R"(<|"|>)", kCallEnd = "<tool_call|>";
+const Strings kMarks = {kQuote, kCallEnd, "{", "}", "[", "]", ",", ":"};
 
 /// Keys come in the alphabet's order, as the template shows them.
 bool comes_before(const std::string& one, const std::string& other) {
@@ -92,7 +92,7 @@ struct Gemma : Format {
     think_open = "<|channel>thought";
     think_close = "<channel|>";
     openers = {"<|tool_call>"};
-    tags = {"<|channel>", "<channel|>", "<|tool_call>", kEnd, kQuote};
+    tags = {"<|channel>", "<channel|>", "<|tool_call>", kCallEnd, kQuote};
     ends = {"<turn|>", "<|tool_response>"};
     separator = "";
   }
@@ -105,7 +105,7 @@ struct Gemma : Format {
     for (int depth = 1; depth != 0;) {
       std::string letters;
       const std::string mark = co_await reader.through(kMarks, appending_to(letters));
-      if (mark == kEnd) throw MalformedCall();
+      if (mark == kCallEnd) throw MalformedCall();
       const std::string word(trimmed(letters));
       reader.add_arguments(mark == ":" && !word.empty() ? in_quotes(word) : word == "None" ? "null" : word);
       if (mark == kQuote) {
@@ -116,11 +116,11 @@ struct Gemma : Format {
       }
     }
     reader.end_call();
-    co_await reader.close(kEnd);
+    co_await reader.close(kCallEnd);
   }
 
   std::string call_rule(Rules& rules, const std::string& name, const std::string& arguments) const override {
-    return rules.literal("<|tool_call>call:" + name) + " " + arguments + " " + rules.literal(kEnd);
+    return rules.literal("<|tool_call>call:" + name) + " " + arguments + " " + rules.literal(kCallEnd);
   }
 
   std::string arguments_rule(Rules& rules, const Json& schema) const override {
