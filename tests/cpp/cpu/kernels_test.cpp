@@ -146,9 +146,9 @@ TEST_P(KernelsTest, MultipliesPartOfALongK) {
 
 TEST_P(KernelsTest, ARowsProductDoesNotDependOnTheOtherRows) {
   Matrix weights(16, 256, 16, random_), x(8, 256, 1, random_);
-  const Pair alone = Product(weights.all(), x.tile({0, 1}, {0, 256}), {}, *GetParam()).pair(0, 6);
+  const Pair alone = Product({weights.all()}, x.tile({0, 1}, {0, 256}), {}, *GetParam()).pair(0, 6);
   for (int rows = 2; rows <= 8; ++rows) {
-    const Pair among = Product(weights.all(), x.tile({0, rows}, {0, 256}), {}, *GetParam()).pair(0, 6);
+    const Pair among = Product({weights.all()}, x.tile({0, rows}, {0, 256}), {}, *GetParam()).pair(0, 6);
     EXPECT_EQ(among.first, alone.first);
     EXPECT_EQ(among.second, alone.second);
   }
