@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 import transformers
+from torch.utils.dlpack import from_dlpack
 
 from vdcores import graph as vg
 from vdcores._core import Engine
@@ -33,7 +34,7 @@ def pack_in_place(model: torch.nn.Module, device: str) -> float:
             table = graph.weight("table", weight.data, quantization="packed12")
             graph.output("values", vg.gather(table, graph.input("rows", (1, len(weight)), "i32")))
             rows = np.arange(len(weight), dtype=np.int32)[None]
-            values = torch.from_dlpack(graph.compile(opened)(rows=rows)["values"]).cpu()
+            values = from_dlpack(graph.compile(opened)(rows=rows)["values"]).cpu()
             changed, total = changed + int((values != weight).sum()), total + weight.numel()
             weight.data.copy_(values)
     return changed / total
