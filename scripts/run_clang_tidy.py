@@ -33,7 +33,8 @@ def members(source: Path) -> list[Path]:
 
 
 def tidy(source: Path, flags: list[str]) -> subprocess.CompletedProcess[str]:
-    arguments = [CLANG_TIDY, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", source, "--", *flags]
+    rules = ROOT / ".clang-tidy"
+    arguments = [str(CLANG_TIDY), "--quiet", f"--config-file={rules}", str(source), "--", *flags]
     return subprocess.run(arguments, capture_output=True, text=True)
 
 
