@@ -204,10 +204,10 @@ TEST_F(Config, NamesAnUnreadableFile) {
 }
 
 TEST(NamedShape, HasThePublishedParameterCount) {
-  const std::map<std::string, double> billions = {{"smollm2-135m", 0.1345}, {"llama-3.2-1b", 1.236},
-                                                  {"llama-3.1-8b", 8.03},   {"qwen3-0.6b", 0.596},
-                                                  {"qwen3-1.7b", 1.72},     {"qwen3-8b", 8.19},
-                                                  {"qwen2.5-7b", 7.616},    {"mistral-small-24b", 23.57}};
+  const std::map<std::string, double> billions = {
+      {"smollm2-135m", 0.1345}, {"llama-3.2-1b", 1.236},      {"llama-3.1-8b", 8.03},
+      {"qwen3-0.6b", 0.596},    {"qwen3-1.7b", 1.72},         {"qwen3-8b", 8.19},
+      {"qwen2.5-7b", 7.616},    {"mistral-small-24b", 23.57}, {"llama-3.3-70b", 70.55}};
   for (const std::string& name : shape_names()) {
     const ModelConfig c = named_shape(name).value_or(ModelConfig{});
     const double layer = 2.0 * (c.heads + c.kv_heads) * c.head_dim + 3.0 * c.inner;
