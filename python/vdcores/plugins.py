@@ -21,7 +21,8 @@ def build_plugin(output: str | Path, headers: Sequence[str | Path], operators: S
         sources += f'{{{name}, R"vdcores(#line 1 {path}\n{read_text(Path(header))})vdcores"}},\n'
     source = f"""{includes}#include "plugin/entry.h"
         extern "C" const vdcores::Plugin* vdcores_plugin() {{
-          static const vdcores::Plugin plugin = vdcores::make_plugin<{", ".join(operators)}>({{{sources}}});
+          static const vdcores::Plugin plugin =
+              vdcores::make_plugin<{", ".join(operators)}>({{{sources}}}, {{}});
           return &plugin;
         }}"""
 
