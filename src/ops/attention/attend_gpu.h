@@ -16,6 +16,7 @@ class Attend {
   // A warp takes eight of a token's query heads, so more need two warps for each block.
   static constexpr int kBlockWarps = Dim == kAnyHeads ? 2 : 1, kPartials = kComputeWarps / kBlockWarps;
   static constexpr int kHeadPairs = (Dim == kAnyHeads ? 128 : Dim) / 2;
+  static constexpr bool kAimsEarly = ptx::kWarpgroupsPassRegisters;  // or it would spill
 
  public:
   /// What `token` needs at `spare`.
@@ -31,7 +32,7 @@ class Attend {
         begin_(piece.begin),
         end_(piece.end),
         position_(piece.position),
-        aim_(aim(ptx::thread_index())) {}
+        aim_(kAimsEarly ? aim(ptx::thread_index()) : Target{}) {}
 
   /// The warps take the blocks in turn, and their results are joined. `fresh` is the token's own key and
   /// value if the pages do not have them yet.
@@ -59,7 +60,7 @@ class Attend {
     });
     Core::sync();
     Core::each(args_.group * kHeadPairs,
-               [&](int item) { join(spare, item, item < kComputeThreads ? aim_ : aim(item)); });
+               [&](int item) { join(spare, item, kAimsEarly && item < kComputeThreads ? aim_ : aim(item)); });
   }
 
   /// Several tokens. Each warp takes one chunk of queries, and goes through all the blocks.

@@ -15,6 +15,7 @@ constexpr int kNarrowTiles = 4;
 template <int Rows, class Format = formats::Bf16>
 class NarrowProduct {
   using Tiling = formats::Tiling<Format>;
+  using Weights = WarpWeights<Rows, Format>;
   static constexpr int kWarpsPerTeam = kNarrowChunkCols / kWarpCols;
   static constexpr int kTeams = kComputeWarps / kWarpsPerTeam;
 
@@ -58,12 +59,13 @@ class NarrowProduct {
         const int in_chunk = step_col + half * kWarpCols, col = chunk_col + in_chunk;
         const bool is_last =
             kMostSteps == 1 || step_col + kNarrowChunkCols >= lesser(chunk_cols, cols - chunk_col);
-        // The weights wait in registers for x, and their slot is refilled meanwhile. Scales stay in it.
         const bool is_whole = col + kWarpCols <= cols;
-        WarpWeights<Rows, Format> mine(chunk, in_chunk, cols - chunk_col);
-        is_whole ? mine.template load<true>(lane) : mine.template load<false>(lane);
-        if (!Tiling::kHasGroups && is_last) release();
-        mine.unpack();
+        Weights mine(chunk, in_chunk, cols - chunk_col);
+        if constexpr (Weights::kAreHeld) {
+          is_whole ? mine.template load<true>(lane) : mine.template load<false>(lane);
+          if (is_last) release();
+          mine.unpack();
+        }
         const bf16* my_x = x_at(col);
         if (!is_whole) [[unlikely]] {
           sums.template add<false>(mine, my_x, is_normed, gains, col, cols);
@@ -74,7 +76,7 @@ class NarrowProduct {
         }
         if (is_last) break;
       }
-      if (Tiling::kHasGroups) release();
+      if constexpr (!Weights::kAreHeld) release();
       chunk_col += sharing * chunk_cols;
     });
     sums.store(scratch_, seat, tile == 0, factors.data + lesser(tile, tiles - 1) * formats::kTileUnitBytes);

@@ -30,6 +30,9 @@ class WarpWeights {
 
  public:
   static constexpr int kStrands = 8 / Rows;
+  /// Whether they wait in registers for x, while their slot is refilled. Not if scales are still to be read
+  /// from it, nor where that would spill.
+  static constexpr bool kAreHeld = !Tiling::kHasGroups && ptx::kWarpgroupsPassRegisters;
 
   /// Which of the warp's units is a strand's next. Strands that take turns read x without bank conflicts, but
   /// a sum can be scaled only if its columns are neighbours.
@@ -44,11 +47,13 @@ class WarpWeights {
   // Past the last column, x is masked to zero, and the weights only need to be finite. Any pattern of fewer
   // than 16 bits is.
   template <bool Whole>
-  VD_DEVICE void load(int lane) {
+  VD_DEVICE void load(int lane, Span blocks = {0, kBlocks}) {
+    if (!Whole) lane = lane_index();  // or all that follows from it is hoisted out of the loop, and spilled
     const std::byte* row = chunk_ + lane % kWeightGroup * kUnitBytes;
     const int second = lane / kWeightGroup * kApart;
     VD_UNROLL
-    for (int load = 0; load < kUnits / 2; ++load) {
+    for (int load = blocks.begin * Tiling::kBlockUnits / 2; load < blocks.end() * Tiling::kBlockUnits / 2;
+         ++load) {
       const int unit = load / kApart * 2 * kApart + load % kApart;
       int offset = (first_col_ / formats::kBlockCols + unit / Tiling::kBlockUnits) * Tiling::kBlockBytes +
                    (unit % Tiling::kBlockUnits + second) * formats::kTileUnitBytes;
@@ -60,10 +65,20 @@ class WarpWeights {
     }
   }
 
-  VD_DEVICE void unpack() {
+  VD_DEVICE void unpack(Span blocks = {0, kBlocks}) {
     VD_UNROLL
-    for (int i = 0; i < 2 * kQuads; ++i)
+    for (int i = blocks.begin * 2 * kQuads / kBlocks; i < blocks.end() * 2 * kQuads / kBlocks; ++i)
       Format::unpack(&words_[i % 2][i / 2 * Format::kWords], pairs_[i % 2][i / 2]);
+  }
+
+  /// Those that are not held come as late as they can, before the MMAs of a strand's unit `index`.
+  template <bool Whole>
+  VD_DEVICE void fetch_for(int lane, int index) {
+    constexpr int kAtOnce = Tiling::kHasGroups && kStrands > 1 ? kBlocks : 1;
+    constexpr int kEvery = kWarpUnits / kStrands / kBlocks * kAtOnce;
+    if (kAreHeld || index % kEvery != 0) return;
+    load<Whole>(lane, {index / kEvery, kAtOnce});
+    unpack({index / kEvery, kAtOnce});
   }
 
   /// For the MMA of a strand's units `index` and `index + 1`.
@@ -84,6 +99,7 @@ class WarpWeights {
   }
 
  private:
+  static constexpr int kBlocks = kWarpCols / formats::kBlockCols;
   static constexpr int kQuads = kWarpCols / formats::kQuadCols, kUnits = kQuads * Format::kWords;
   /// The two units of one load. In bf16 they are an operand as it is.
   static constexpr int kApart = Tiling::kIsPlain ? kStrands : 1;
@@ -98,8 +114,12 @@ class NarrowSums {
   using Weights = WarpWeights<Rows, Format>;
   static constexpr bool kHasGroups = formats::Tiling<Format>::kHasGroups;
   static constexpr int kStrands = Weights::kStrands;
+  /// Where sums for each strand would spill, they share theirs, and an MMA sees only its own strand of x.
+  static constexpr bool kHidesStrands = kStrands > 2 && !kHasGroups && !ptx::kWarpgroupsPassRegisters;
   /// Independent sums, which hide the MMA's latency. Where there are groups, the next group does that.
-  static constexpr int kChains = kHasGroups ? kStrands : greater(kStrands, 4);
+  static constexpr int kChains = kHasGroups                      ? kStrands
+                                 : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4)
+                                                                 : 2;
   /// x makes up this much of a format's shift, so that no product underflows.
   static constexpr int kBoost = Format::kShift > 0 ? 60 : 0;
 
@@ -108,9 +128,9 @@ class NarrowSums {
 
   /// Adds columns from `col` on. Unless they are `Whole`, x is zero from `cols` on.
   template <bool Whole>
-  VD_DEVICE void add(const Weights& weights, const bf16* x, bool is_normed, const bf16* gains, int col,
-                     int cols) {
-    const int lane = lane_, units = (cols - col) / kUnitCols - Weights::unit_of(lane / 4 / Rows, 0);
+  VD_DEVICE void add(Weights& weights, const bf16* x, bool is_normed, const bf16* gains, int col, int cols) {
+    const int lane = Whole ? lane_ : lane_index(),
+              units = (cols - col) / kUnitCols - Weights::unit_of(lane / 4 / Rows, 0);
     const int my_unit = Weights::unit_of(lane % 8 / Rows, lane / 8);  // whose address this lane gives
     VD_UNROLL
     for (int load = 0; load < Rows; ++load) {
@@ -174,6 +194,7 @@ class NarrowSums {
 
   /// Sum `i` of the chains that are right in its column.
   VD_DEVICE float own_product(int i) const {
+    if constexpr (kHidesStrands) return products_[0][i] + products_[1][i];
     float own = 0;
     VD_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
@@ -187,11 +208,14 @@ class NarrowSums {
 
   /// Every strand's units `index` and `index + 1`.
   template <bool Whole>
-  VD_DEVICE void multiply(const Weights& weights, int index, uint32_t x_low, uint32_t x_high) {
+  VD_DEVICE void multiply(Weights& weights, int index, uint32_t x_low, uint32_t x_high) {
+    weights.template fetch_for<Whole>(lane_, index);
     VD_UNROLL
-    for (int strand = 0; strand < kStrands; ++strand)
+    for (int strand = 0; strand < kStrands; ++strand) {
+      const bool is_seen = !kHidesStrands || lane_ / 4 / Rows == strand;
       ptx::multiply_add(products_[(index / 2 * kStrands + strand) % kChains], weights.operand(strand, index),
-                        x_low, x_high);
+                        is_seen ? x_low : 0, is_seen ? x_high : 0);
+    }
     // Taking the zero point off the sum is cheaper than taking it off each weight.
     if constexpr (Format::kHasZero) ptx::multiply_add(sums_of_x_, all(both_halves(0)), x_low, x_high);
     if constexpr (kHasGroups)

@@ -146,6 +146,7 @@ class WideSums {
       VD_UNROLL
       for (int i = 0; i < 2 * kBlocks; ++i) sums_[i / 2][2 * g + i % 2] *= factor;
     }
+    ptx::warpgroup_fence(sums_);  // or the products are put off, and both forms of the sums kept
   }
 
   /// Multiplies by a factor for each row of x.
