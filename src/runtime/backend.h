@@ -6,7 +6,6 @@
 #include <memory>
 #include <span>
 #include <string>
-#include <typeinfo>
 #include <vector>
 
 #include "runtime/frame.h"
@@ -83,10 +82,10 @@ class Backend {
   virtual void fill(std::byte* to, uint8_t value, int64_t bytes) = 0;
 
   /// Calls `job(index)` on the device for each index below `count`, in any order. It is complete when it
-  /// returns, and does not wait for runs. `header` defines the job's type.
+  /// returns, and does not wait for runs.
   template <class Job>
-  void for_each(const char* header, const Job& job, int count) {
-    run_job({header, typeid(Job), &job, count}, [&] {
+  void for_each(const Job& job, int count) {
+    run_job({JobSpec::of<Job>(), &job, count}, [&] {
       for (int index = 0; index < count; ++index) job(index);
     });
   }
@@ -125,8 +124,7 @@ class Backend {
   bool is_observed() const { return static_cast<bool>(observer_); }
 
   struct AnyJob {
-    const char* header;
-    const std::type_info& type;
+    JobSpec spec;
     const void* data;
     int count;
   };

@@ -2,6 +2,7 @@
 
 #include <set>
 #include <string>
+#include <typeinfo>
 
 #include "isa/machine.h"
 
@@ -22,6 +23,17 @@ struct KernelSpec {
   }
 
   auto operator<=>(const KernelSpec&) const = default;
+};
+
+/// A plain kernel, which calls an object once for each index; see `Backend::for_each`.
+struct JobSpec {
+  const char* header;  // that defines the type
+  const std::type_info* type;
+
+  template <class Job>
+  static JobSpec of() {
+    return {Job::kHeader, &typeid(Job)};
+  }
 };
 
 }  // namespace vdcores

@@ -76,7 +76,6 @@ def test_a_plugin_that_cannot_be_used_is_named(tiny_model, tmp_path):
     assert "absent.so' cannot be loaded" in run(*bench, plugin=tmp_path / "absent.so", status=2)
     load = "from vdcores import _core; _core.load_plugin(_core.__file__)"
     assert "is not a plugin" in run(sys.executable, "-c", load, status=1)
-    # This error is thrown inside the plugin, which has another copy of the C++ runtime.
     assert "'cuda:99' cannot be used" in run(*bench, "--device", "cuda:99", plugin=PLUGIN, status=2)
 
 

@@ -8,6 +8,7 @@
 #include "engine/runner/sizing.h"
 #include "engine/validation.h"
 #include "ops/backends/backends.h"
+#include "ops/formats/round_weights.h"
 #include "ops/plugin.h"
 #include "runtime/cuda/host/driver.h"
 
@@ -47,6 +48,7 @@ std::vector<KernelReport> fill_kernel_cache(const ModelSource& model, const Engi
   const std::vector<KernelSpec> specs =
       kernels_of(model.config, served_model(model, options, true), options, target);
   for (const KernelSpec& spec : specs) compiler.begin(compiler.source_of(spec));
+  for (const JobSpec& job : rounding_jobs()) compiler.begin(gpu::KernelCompiler::source_of(job));
   compiler.finish(options.on_compile);
   if (const std::string problem = compiler.take_cache_problem(); !problem.empty()) refuse("{}", problem);
 

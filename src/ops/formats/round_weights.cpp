@@ -9,7 +9,6 @@
 namespace vdcores {
 namespace {
 
-constexpr auto kHeader = "ops/formats/rounding.h";
 /// An eighth of bf16's error, which so grows by under 1%.
 constexpr float kNegligibleLoss = 1.F / 64;
 
@@ -23,6 +22,12 @@ bool can_round_to(WeightFormat format) {
   return format == formats::kId<formats::Packed12> || format == formats::kId<formats::Fp8>;
 }
 
+std::vector<JobSpec> rounding_jobs() {
+  using formats::RoundBlocks;
+  return {JobSpec::of<formats::FindPeaks>(), JobSpec::of<RoundBlocks<formats::Packed12>>(),
+          JobSpec::of<RoundBlocks<formats::Fp8>>()};
+}
+
 int64_t rounding_scratch_bytes(int rows, int cols) {
   return items_in(rows, cols) * int64_t{sizeof(uint32_t) + sizeof(float)};
 }
@@ -34,12 +39,12 @@ bool round_weights(Backend& backend, WeightFormat format, const std::byte* plain
   std::byte* losses_there = scratch + items * sizeof(uint32_t);
   const formats::RoundingBuffers buffers{plain, packed, reinterpret_cast<uint32_t*>(scratch),
                                          reinterpret_cast<float*>(losses_there), cols};
-  backend.for_each(kHeader, formats::FindPeaks{buffers}, items);
+  backend.for_each(formats::FindPeaks{buffers}, items);
   if (format == formats::kId<formats::Fp8>) {
-    backend.for_each(kHeader, formats::RoundBlocks<formats::Fp8>{buffers}, items);
+    backend.for_each(formats::RoundBlocks<formats::Fp8>{buffers}, items);
     return true;
   }
-  backend.for_each(kHeader, formats::RoundBlocks<formats::Packed12>{buffers}, items);
+  backend.for_each(formats::RoundBlocks<formats::Packed12>{buffers}, items);
 
   std::vector<float> losses(items), by_row(round_up(rows, kWeightGroup));
   backend.download(losses.data(), losses_there, items * int64_t{sizeof(float)});

@@ -7,6 +7,9 @@ namespace vdcores {
 
 bool can_round_to(WeightFormat format);
 
+/// The kernels that `round_weights` may run on a GPU.
+std::vector<JobSpec> rounding_jobs();
+
 /// Of device memory, for `round_weights`.
 int64_t rounding_scratch_bytes(int rows, int cols);
 

@@ -9,6 +9,8 @@ namespace vdcores::formats {
 
 /// Some whole tiles on their way.
 struct RoundingBuffers {
+  static constexpr auto kHeader = "ops/formats/rounding.h";
+
   const std::byte* plain;  // as bf16
   std::byte* packed;
   uint32_t* peaks;  // for each item, the bits of its largest magnitude

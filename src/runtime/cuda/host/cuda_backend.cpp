@@ -135,14 +135,9 @@ class CudaBackend final : public Backend {
 
   void run_job(const AnyJob& job, const std::function<void()>& /*on_host*/) override {
     constexpr int kJobThreads = 64;
-    const std::string source = fmt::format(R"(#include "{}"
-extern "C" __global__ void for_each(const {} job, int count) {{
-  if (const int index = blockIdx.x * blockDim.x + threadIdx.x; index < count) job(index);
-}}
-)",
-                                           job.header, source_name_of(job.type));
     const void* arguments[] = {job.data, &job.count};
-    context_.call("launch a kernel", &Driver::launch, function_of(source, "for_each"),
+    context_.call("launch a kernel", &Driver::launch,
+                  function_of(KernelCompiler::source_of(job.spec), KernelCompiler::kJobEntry),
                   ceil_div(job.count, kJobThreads), 1, 1, kJobThreads, 1, 1, 0, Driver::thread_stream(),
                   const_cast<void**>(arguments), nullptr);
     context_.call("finish a kernel", &Driver::await_stream, Driver::thread_stream());

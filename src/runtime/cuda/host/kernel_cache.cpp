@@ -80,8 +80,9 @@ void KernelCache::store(const std::string& key, const CompiledCode& code) const 
     std::remove(draft.c_str());
     throw Error(fmt::format("the kernel cache in {} cannot be written: {}", folder_.string(), cause));
   };
-  std::error_code ignored;  // the next line fails for the same cause
-  fs::create_directories(folder_.parent_path(), ignored);
+  std::error_code ignored;  // the last folder fails for the same cause
+  fs::create_directories(folder_.parent_path().parent_path(), ignored);
+  mkdir(folder_.parent_path().c_str(), kFolderMode);
   check(mkdir(folder_.c_str(), kFolderMode) == 0 || errno == EEXIST);
 
   // Written whole under another name, so that no reader sees a part of it.

@@ -97,6 +97,16 @@ extern "C" __global__ void __launch_bounds__(vdcores::gpu::kThreads, 1)
                      includes, kEntry, types, spec.traced, spec.bulk_copies);
 }
 
+std::string KernelCompiler::source_of(const JobSpec& spec) {
+  return fmt::format(R"(#include "{}"
+
+extern "C" __global__ void {}(const {} job, int count) {{
+  if (const int index = blockIdx.x * blockDim.x + threadIdx.x; index < count) job(index);
+}}
+)",
+                     spec.header, kJobEntry, source_name_of(*spec.type));
+}
+
 std::shared_future<CompiledCode> KernelCompiler::begin(const std::string& source, bool is_urgent) {
   const std::scoped_lock lock(mutex_);
   if (const auto found = kernels_.find(source); found != kernels_.end()) return found->second;

@@ -28,7 +28,7 @@ struct KernelUsage {
 
 class KernelCompiler {
  public:
-  static constexpr auto kEntry = "virtual_cores";
+  static constexpr auto kEntry = "virtual_cores", kJobEntry = "for_each";
   struct Target {
     int architecture = 0;
     bool as_ptx = false;  // for a card that is newer than the architecture
@@ -42,6 +42,8 @@ class KernelCompiler {
 
   /// Of the persistent kernel, whose function is `kEntry`. It numbers the handlers in the order of `spec`.
   std::string source_of(const KernelSpec& spec) const;
+  /// Its function is `kJobEntry`, and takes the job and a count.
+  static std::string source_of(const JobSpec& spec);
 
   /// Takes the code from the cache, or starts to compile it on a thread of its own. Any thread may call this.
   /// What is urgent does not wait for an idle processor.

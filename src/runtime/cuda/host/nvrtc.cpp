@@ -119,7 +119,10 @@ CompiledCode Nvrtc::compile(const std::string& source, std::span<const SourceFil
     return bytes;
   };
   CompiledCode code{.log = result("ProgramLog").c_str()};  // NOLINT(readability-redundant-string-cstr)
-  require(status == 0, "a GPU kernel does not compile ({}):\n{}", explain(status), code.log);
+  require(status == 0,
+          "a GPU kernel does not compile ({}). In an operator's header, what only the host runs belongs "
+          "inside `#if VD_HOST`.\n{}",
+          explain(status), code.log);
   code.image = result("CUBIN");
   if (code.image.empty()) code.image = result("PTX");
   return code;

@@ -1,0 +1,81 @@
+// Compiles the real kernels. It needs NVRTC, and no GPU.
+#include <gmock/gmock.h>
+
+#include "engine/runner/kernels.h"
+#include "ops/backends/backends.h"
+#include "ops/formats/round_weights.h"
+
+namespace vdcores::gpu {
+namespace {
+
+class Kernels : public ::testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    try {
+      compiler_.emplace(Nvrtc::find(), KernelCompiler::Target{machine_.architecture}, all_handlers());
+    } catch (const InputError& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  KernelUsage compile(const ProgramKey& key, const char* quantization) {
+    ModelSource source = open_model("llama-3.1-8b");
+    source.config.layers = 2;
+    const auto model = served_model(source, {.quantization = quantization}, true);
+    const ProgramFacts facts{model, {*model, 256, 8}, machine_, {}, {.pages = 2}, source.config.vocab};
+    const CompiledCode code = compiler_->begin(compiler_->source_of(kernel_of_step(facts, key))).get();
+    EXPECT_THAT(code.image, ::testing::StartsWith("\177ELF"));
+    return KernelUsage::of(code);
+  }
+
+  const Machine machine_ = Machine::named(GetParam());
+  std::optional<KernelCompiler> compiler_;
+};
+
+TEST_P(Kernels, DecodingDoesNotSpill) {
+  for (const auto& [rows, quantization] : {std::pair{1, "none"}, std::pair{8, "packed12"}}) {
+    const KernelUsage usage = compile({Stage::kWhole, {rows, AttentionMode::kDecode, true}}, quantization);
+    EXPECT_GT(usage.registers, 100);
+    EXPECT_EQ(usage.spill_bytes, 0) << rows;
+    EXPECT_EQ(usage.stack_bytes, 0) << rows;
+  }
+}
+
+TEST_P(Kernels, PrefillCompilesAndDoesNotWaitForEachProduct) {
+  EXPECT_FALSE(compile({Stage::kLayers, {256, AttentionMode::kCausal}}, "packed12").serializes_wgmma);
+}
+
+INSTANTIATE_TEST_SUITE_P(For, Kernels, ::testing::Values("a100", "rtx-4090", "h100", "b200", "rtx-5090"));
+
+class AnyKernel : public Kernels {};
+
+TEST_P(AnyKernel, EveryHandlerIsDeviceCode) {
+  const Handlers handlers = all_handlers();
+  std::string source =
+      compiler_->source_of(KernelSpec{{handlers.names.begin(), handlers.names.end()}, true, true});
+  // The templates are instantiated, and no code is made of them.
+  source.insert(source.find("vdcores::gpu::run_block"), "if (false) ");
+  EXPECT_NO_THROW(compiler_->begin(source).get());
+  for (const JobSpec& job : rounding_jobs())
+    EXPECT_NO_THROW(compiler_->begin(KernelCompiler::source_of(job)).get());
+}
+
+TEST_P(AnyKernel, ACardNewerThanTheCompilerGetsPtx) {
+  KernelCompiler newer(Nvrtc::find(), {990}, {});
+  EXPECT_THAT(newer.begin("#include \"runtime/cuda/roof.cuh\"").get().image,
+              ::testing::HasSubstr(".entry plain_read"));
+}
+
+INSTANTIATE_TEST_SUITE_P(For, AnyKernel, ::testing::Values("h100"));
+
+TEST(KernelUsage, IsReadOffTheAssemblersReport) {
+  const KernelUsage usage = KernelUsage::of(
+      {.log = "(C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized due to ...\n"
+              "ptxas . 88 bytes stack frame, 172 bytes spill stores, 146 bytes spill loads\n"
+              "ptxas info : Used 168 registers, used 2 barriers"});
+  EXPECT_EQ(std::tuple(usage.registers, usage.stack_bytes, usage.spill_bytes, usage.serializes_wgmma),
+            std::tuple(168, 88, 172, true));
+}
+
+}  // namespace
+}  // namespace vdcores::gpu

@@ -1,0 +1,122 @@
+"""Kernels are compiled where they run. A mock driver stands in for the card."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vdcores import InputError
+from vdcores.graph import build_plugin
+
+HERE = Path(__file__).parent
+OWN_OPERATOR = HERE.parents[1] / "examples" / "own_operator"
+SMALL = ("--max-num-seqs", "1", "--max-num-batched-tokens", "16")
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs Python beside a mock RTX 4090, with a kernel cache of its own."""
+    folder = tmp_path_factory.mktemp("driver")
+    compiler = ["c++", "-shared", "-fPIC", HERE / "mock_driver.cpp", "-o", folder / "libcuda.so.1"]
+    subprocess.run(compiler, check=True)
+    usual = {
+        "LD_LIBRARY_PATH": folder,
+        "VDCORES_CACHE_DIR": folder,
+        "MOCK_CUDA": 13000,
+        "MOCK_ARCHITECTURE": 89,
+    }
+
+    def run(*words, status=0, **variables):
+        env = os.environ | {name: str(value) for name, value in (usual | variables).items()}
+        done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, env=env)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
+def test_a_cache_that_was_filled_without_the_card_serves_every_request(python, tiny_model, tiny_adapter):
+    flags = ["--model", tiny_model, *SMALL, "--enable-lora"]
+    filled = python("-m", "vdcores", "compile", *flags, "--machine", "rtx-4090")
+    assert "Compiling" in filled.stderr
+    registers, _, _, handlers = filled.stdout.splitlines()[-1].split(maxsplit=3)
+    assert int(registers) > 0 and "draw_in_slice" in handlers
+
+    script = f"""
+import sys
+from vdcores import LLM, SamplingParams
+llm = LLM("{tiny_model}", device="cuda", max_num_seqs=1, max_num_batched_tokens=16, enable_lora=True)
+print("ready", file=sys.stderr, flush=True)
+llm.load_adapter("a", "{tiny_adapter}")
+for options in ({{"temperature": 0}}, {{"temperature": 1}}, {{"top_p": 0.5, "logprobs": 2}}):
+    for adapter in (None, "a"):
+        llm.generate([[5] * 200, [6]], SamplingParams(max_tokens=3, **options), adapter=adapter)
+"""
+    before, after = python("-c", script).stderr.split("ready")
+    assert "loaded machine code" in before and "loaded machine code" in after  # the adapter's, from the cache
+    cache = Path(python("-c", "import os; print(os.environ['VDCORES_CACHE_DIR'])").stdout.strip())
+    rounding_kernels = 3
+    assert len(list(cache.glob("kernels/*"))) == len(filled.stdout.splitlines()[1:]) + rounding_kernels
+    assert "Compiling" not in before + after
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"MOCK_CUDA": 11080}, "supports CUDA 11.8, and NVRTC 13 needs driver 580 or newer"),
+        ({"MOCK_ARCHITECTURE": 75}, "Mock card is sm_75, and VDCores needs sm_80 or newer"),
+        ({"VDCORES_ARCHITECTURE": "sm_90"}, "must be from sm_80 to sm_89 on Mock card"),
+        ({"VDCORES_CACHE_DIR": "/dev/null/cache", "VDCORES_NVRTC_OPTIONS": "--none"}, "unrecognized option"),
+    ],
+)
+def test_a_card_that_cannot_be_used_is_explained(python, tiny_model, variables, message):
+    command = ["-m", "vdcores", "generate", "--model", tiny_model, "--device", "cuda", *SMALL, "Hello"]
+    assert message in python(*command, status=2, **variables).stderr
+
+
+def test_an_operator_is_built_from_python_and_joins_the_kernels(python, tmp_path):
+    # With a line that only the host's compiler takes.
+    lines = (OWN_OPERATOR / "my_norm.h").read_text().splitlines()
+    lines += ["#ifdef HOST_CODE_SHOWS", "inline std::string name;", "#endif"]
+    header = tmp_path / "my norm.h"
+    header.write_text("\r\n".join(lines), encoding="utf-8-sig")
+    plugin = build_plugin(tmp_path / "ops.so", [header], ["MyNorm"])
+    assert "is right" in python(OWN_OPERATOR / "check.py", plugin, "cpu").stdout
+
+    # The mock computes nothing, so the check itself then fails.
+    on_gpu = python(OWN_OPERATOR / "check.py", plugin, "cuda", status=1, VDCORES_ARCHITECTURE="sm_80").stderr
+    assert "loaded PTX" in on_gpu and "Mismatched elements" in on_gpu
+    broken = python(
+        OWN_OPERATOR / "check.py", plugin, "cuda", status=1, VDCORES_NVRTC_OPTIONS="-DHOST_CODE_SHOWS"
+    )
+    assert f"{header}({len(lines) - 1}): error" in broken.stderr and "#if VD_HOST" in broken.stderr
+
+    built = Path(plugin).read_bytes()
+    digest = subprocess.check_output([sys.executable, "-c", READ_DIGEST.format(plugin)], text=True).strip()
+    Path(plugin).write_bytes(built.replace(digest.encode(), digest[::-1].encode()))
+    assert "other headers" in python(OWN_OPERATOR / "check.py", plugin, "cpu", status=1).stderr
+
+
+READ_DIGEST = """
+import ctypes, vdcores
+print((ctypes.c_char * 64).in_dll(ctypes.CDLL("{}"), "vdcores_plugin_headers").value.decode())
+"""
+
+
+def test_an_operator_that_the_host_cannot_compile_is_refused_at_its_line(tmp_path):
+    (tmp_path / "bad.h").write_text("\n#include <absent>\n")
+    with pytest.raises(InputError, match=r"bad\.h:2:"):
+        build_plugin(tmp_path / "bad.so", [tmp_path / "bad.h"], ["Bad"])
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("machine", ["a100", "rtx-3090", "rtx-4090", "h100", "b200", "rtx-5090"])
+@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3-8b"])
+def test_every_kernel_compiles_and_none_that_decodes_spills(python, model, machine):
+    flags = ["--model", model, "--machine", machine, "--enable-lora"]
+    kernels = python("-m", "vdcores", "compile", *flags).stdout.splitlines()[1:]
+    assert not [line for line in kernels if "serialized" in line]
+    decoding = [line for line in kernels if "decode_attention" in line]
+    assert decoding and not [line for line in decoding if line.split()[1:3] != ["0", "0"]]
