@@ -20,6 +20,7 @@ struct Case {
 struct Plan {
   std::vector<std::string> models;
   std::vector<std::string> quantizations = {"auto"};  ///< Each model is loaded with each.
+  std::string kv_cache_dtype = "auto";
   std::vector<Case> cases;
   std::vector<int> ranks = {16};  ///< Dealt over the adapters in turn.
   int steps = 64;

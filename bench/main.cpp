@@ -24,6 +24,7 @@ void notify(const std::string& text) { fmt::print(stderr, "vdcores-bench: {}\n",
 /// An engine just large enough for every case. Throws if one does not fit the model.
 EngineOptions options_for(const Plan& plan, const std::string& model, const ModelConfig& config) {
   EngineOptions options{.device = plan.device,
+                        .kv_cache_dtype = plan.kv_cache_dtype,
                         .max_num_batched_tokens = plan.max_num_batched_tokens,
                         .threads = plan.threads,
                         .on_notice = notify};

@@ -35,6 +35,7 @@ void print_json(const Plan& plan, const Case& measured, const Result& result) {
                                  {"contexts", result.contexts},
                                  {"device", result.device},
                                  {"format", result.weight_format},
+                                 {"kv_cache_dtype", plan.kv_cache_dtype},
                                  {"ms_per_step", result.ms_per_step},
                                  {"bytes_per_step", result.bytes_per_step},
                                  {"roof_ms", result.roof_ms},
@@ -54,6 +55,7 @@ std::vector<std::string> notes_on(const Plan& plan, const Case& measured, const 
   std::vector<std::string> notes = {measured.sampling};
   if (!measured.schedule.empty()) notes.push_back("schedule " + measured.schedule);
   if (measured.adapters > 0) notes.push_back("adapter ranks " + run_lengths(ranks_of(plan, measured)));
+  if (plan.kv_cache_dtype != "auto") notes.push_back("KV in " + plan.kv_cache_dtype);
   if (measured.churn) notes.emplace_back("churn");
   if (result.ttft_ms)
     notes.push_back(fmt::format("first token of {} in {:.2f} ms", measured.prefill, *result.ttft_ms));

@@ -30,10 +30,11 @@ struct EngineOptions {
   /// How weights are held: "auto", "none", "packed12" or "fp8"; for a shape also "int4", "mxfp4" or "nvfp4".
   /// A quantized checkpoint keeps its own format, which may be named as in vLLM.
   std::string quantization = "auto";
-  int max_model_len = 0;           ///< Tokens in one sequence, prompt and reply together.
-  int max_num_seqs = 0;            ///< Sequences that run at once.
-  int max_num_batched_tokens = 0;  ///< Tokens in one step.
-  int64_t kv_cache_tokens = 0;     ///< The size of the KV pool.
+  std::string kv_cache_dtype = "auto";  ///< "auto", which is "bfloat16", or "fp8".
+  int max_model_len = 0;                ///< Tokens in one sequence, prompt and reply together.
+  int max_num_seqs = 0;                 ///< Sequences that run at once.
+  int max_num_batched_tokens = 0;       ///< Tokens in one step.
+  int64_t kv_cache_tokens = 0;          ///< The size of the KV pool.
   double gpu_memory_utilization = 0.9;
   bool enable_prefix_caching = true;
   int threads = 0;    ///< Of the CPU back end.

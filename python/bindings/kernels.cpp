@@ -17,11 +17,12 @@ namespace vdcores {
 namespace {
 
 std::vector<KernelReport> fill_cache(const std::string& model, const std::optional<std::string>& machine,
-                                     std::string device, std::string quantization, int max_num_seqs,
-                                     int max_num_batched_tokens, bool enable_lora, std::string schedule,
-                                     decltype(EngineOptions::on_compile) on_compile) {
+                                     std::string device, std::string quantization, std::string kv_cache_dtype,
+                                     int max_num_seqs, int max_num_batched_tokens, bool enable_lora,
+                                     std::string schedule, decltype(EngineOptions::on_compile) on_compile) {
   const EngineOptions options{.device = std::move(device),
                               .quantization = std::move(quantization),
+                              .kv_cache_dtype = std::move(kv_cache_dtype),
                               .max_num_seqs = max_num_seqs,
                               .max_num_batched_tokens = max_num_batched_tokens,
                               .enable_lora = enable_lora,
@@ -46,8 +47,8 @@ void bind_kernels(nb::module_& module) {
       .def_prop_ro("spill_bytes", [](const KernelReport& self) { return self.usage.spill_bytes; })
       .def_prop_ro("serializes_wgmma", [](const KernelReport& self) { return self.usage.serializes_wgmma; });
   module.def("fill_kernel_cache", fill_cache, "model"_a, "machine"_a.none(), nb::kw_only(),
-             "device"_a = "auto", "quantization"_a = "auto", "max_num_seqs"_a = 0,
-             "max_num_batched_tokens"_a = 0, "enable_lora"_a = false, "schedule"_a = "",
+             "device"_a = "auto", "quantization"_a = "auto", "kv_cache_dtype"_a = "auto",
+             "max_num_seqs"_a = 0, "max_num_batched_tokens"_a = 0, "enable_lora"_a = false, "schedule"_a = "",
              "on_compile"_a = nb::none());
 }
 

@@ -87,15 +87,16 @@ TokenMask to_token_mask(PythonMask callback) {
 }
 
 void construct(Engine* self, const std::string& model, std::string device, std::string quantization,
-               nb::handle max_model_len, nb::handle max_num_seqs, nb::handle max_num_batched_tokens,
-               nb::handle kv_cache_tokens, double gpu_memory_utilization, bool enable_prefix_caching,
-               nb::handle threads, nb::handle max_loras, nb::handle max_lora_rank, bool enable_lora,
-               nb::handle tokenizer_size, std::string schedule, double device_timeout_s, bool poison_buffers,
-               decltype(EngineOptions::on_progress) on_progress, decltype(EngineOptions::on_notice) on_notice,
-               decltype(EngineOptions::on_compile) on_compile) {
+               std::string kv_cache_dtype, nb::handle max_model_len, nb::handle max_num_seqs,
+               nb::handle max_num_batched_tokens, nb::handle kv_cache_tokens, double gpu_memory_utilization,
+               bool enable_prefix_caching, nb::handle threads, nb::handle max_loras, nb::handle max_lora_rank,
+               bool enable_lora, nb::handle tokenizer_size, std::string schedule, double device_timeout_s,
+               bool poison_buffers, decltype(EngineOptions::on_progress) on_progress,
+               decltype(EngineOptions::on_notice) on_notice, decltype(EngineOptions::on_compile) on_compile) {
   const EngineOptions options{
       .device = std::move(device),
       .quantization = std::move(quantization),
+      .kv_cache_dtype = std::move(kv_cache_dtype),
       .max_model_len = to_integer(max_model_len, "max_model_len"),
       .max_num_seqs = to_integer(max_num_seqs, "max_num_seqs"),
       .max_num_batched_tokens = to_integer(max_num_batched_tokens, "max_num_batched_tokens"),
@@ -242,8 +243,8 @@ void bind_engine(nb::module_& module) {
   });
   nb::class_<Engine>(module, "Engine")
       .def("__init__", construct, "model"_a, nb::kw_only(), "device"_a = options.device,
-           "quantization"_a = options.quantization, "max_model_len"_a = 0, "max_num_seqs"_a = 0,
-           "max_num_batched_tokens"_a = 0, "kv_cache_tokens"_a = 0,
+           "quantization"_a = options.quantization, "kv_cache_dtype"_a = "auto", "max_model_len"_a = 0,
+           "max_num_seqs"_a = 0, "max_num_batched_tokens"_a = 0, "kv_cache_tokens"_a = 0,
            "gpu_memory_utilization"_a = options.gpu_memory_utilization,
            "enable_prefix_caching"_a = options.enable_prefix_caching, "threads"_a = 0, "max_loras"_a = 0,
            "max_lora_rank"_a = 0, "enable_lora"_a = false, "tokenizer_size"_a = 0, "schedule"_a = "",

@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
 
     device: Text
     quantization: Text
+    kv_cache_dtype: Text
     max_model_len: Integer
     max_num_seqs: Integer
     max_num_batched_tokens: Integer
@@ -56,7 +57,6 @@ _ON_DEVICE = "weights and KV stay on the device"
 # vLLM's other options: the values at which we do what they ask (None for any), and why only those.
 AS_IN_VLLM: dict[str, tuple[tuple[object, ...] | None, str]] = {
     "dtype": (("auto", "bfloat16"), "the arithmetic is bfloat16"),
-    "kv_cache_dtype": (("auto", "bfloat16"), "the KV is bfloat16"),
     "tensor_parallel_size": ((1,), _ONE_DEVICE),
     "pipeline_parallel_size": ((1,), _ONE_DEVICE),
     "data_parallel_size": ((1,), _ONE_DEVICE),

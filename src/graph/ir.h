@@ -82,7 +82,8 @@ struct Attention {
   int window = 0;  // 0 for all positions
   float rope_scale = 1;
   float eps = 0;
-  float score_scale = 0;  // 0 for the inverse root of a head's size
+  float score_scale = 0;   // 0 for the inverse root of a head's size
+  bool fp8_cache = false;  // which is then half as wide
 };
 struct Matmul {
   static constexpr auto kName = "matmul";

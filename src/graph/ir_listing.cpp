@@ -74,6 +74,7 @@ class CallWriter {
     attribute("rope_scale", op.rope_scale, 1.0F);
     attribute("eps", op.eps);
     attribute("score_scale", op.score_scale);
+    attribute("fp8_cache", op.fp8_cache);
   }
   void write(const Rope& op) {
     inputs();

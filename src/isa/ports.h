@@ -169,6 +169,11 @@ class Writer {
     target(row, col).put_one(value);
   }
 
+  /// Two elements of a bf16 tensor that hold bits of the handler's own. It must not be polled.
+  VD_DEVICE void put_bits(int row, int col, uint32_t word) const {
+    *reinterpret_cast<uint32_t*>(at(row, col)) = word;
+  }
+
   /// A writer for `col` and every eighth column after it, which it numbers 0, 8 and so on. A series of stores
   /// through it takes a third of the instructions.
   VD_DEVICE Writer from(int col) const {

@@ -132,6 +132,15 @@ ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions, cons
   }
 }
 
+void ServedModel::cache_in_fp8() {
+  for (ir::Node& node : graph.nodes)
+    if (auto* attention = node.as<ir::Attention>()) {
+      attention->fp8_cache = widest_attention.fp8_cache = true;
+      graph[node.inputs[ir::Attention::kCache]].layout.cols /= 2;
+    }
+  states = states_of(graph);
+}
+
 void ServedModel::keep_in_bf16(const std::string& weight) {
   for (ir::Node& node : graph.nodes)
     if (node.is<ir::Weight>() && node.name == weight)

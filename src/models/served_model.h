@@ -21,6 +21,8 @@ struct ServedModel {
   explicit ServedModel(const ModelConfig& config, const Fusions& fusions = {},
                        const Quantization& quantization = {});
 
+  /// Halves every KV cache.
+  void cache_in_fp8();
   void keep_in_bf16(const std::string& weight);
 
   /// From the tokens to what the head reads.

@@ -37,8 +37,12 @@ using OtherHandlers = TypeList<
     // Around products
     FinishProduct<bf16>, FinishProduct<float>, GatherWeights<formats::Packed12>, GatherWeights<formats::Fp8>,
     // Attention
-    DecodeAttention<64>, DecodeAttention<128>, DecodeAttention<kAnyHeads>, RotateAndAppend,
+    DecodeAttention<64>, DecodeAttention<128>, DecodeAttention<kAnyHeads>, RotateAndAppend<>,
     CausalAttention<64>, CausalAttention<128>, CausalAttention<kAnyHeads>, MergeAttention,
+    // The same with a cache in fp8
+    DecodeAttention<64, true>, DecodeAttention<128, true>, DecodeAttention<kAnyHeads, true>,
+    RotateAndAppend<true>, CausalAttention<64, true>, CausalAttention<128, true>,
+    CausalAttention<kAnyHeads, true>,
     // Adapters
     NarrowLoraDown<1>, NarrowLoraDown<2>, NarrowLoraDown<4>, NarrowLoraDown<8>, NarrowLoraUp, WideLoraDown,
     WideLoraUp,

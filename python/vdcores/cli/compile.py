@@ -8,7 +8,15 @@ from vdcores.hub import resolve_model
 from vdcores.kernels import compile_progress
 
 # The engine's other options change no kernel.
-_DECIDING = ("device", "quantization", "max_num_seqs", "max_num_batched_tokens", "enable_lora", "schedule")
+_DECIDING = (
+    "device",
+    "quantization",
+    "kv_cache_dtype",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_lora",
+    "schedule",
+)
 
 
 def add_flags(parser: ArgumentParser) -> None:

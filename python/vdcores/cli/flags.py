@@ -56,6 +56,7 @@ def _named_adapter(text: str) -> tuple[str, str]:
 _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "device": (str, "D", "auto (the default), cpu, cuda or cuda:N"),
     "quantization": (str, "Q", "how weights are held: auto (the default), none, packed12 or fp8"),
+    "kv_cache_dtype": (str, "T", "auto (the default, bfloat16), or fp8 for half the bytes"),
     "max_model_len": (_context_length, "N", "tokens in one sequence, such as 4096 or 4K"),
     "max_num_seqs": (positive, "N", "sequences that run at once"),
     "max_num_batched_tokens": (_size, "N", "tokens in one step"),

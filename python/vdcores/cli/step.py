@@ -34,6 +34,7 @@ def add_step_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--prefill", type=length, metavar="N", help="a prompt of this length instead")
     parser.add_argument("--schedule", default="", metavar="S", help="schedule options, or a schedule file")
     parser.add_argument("--quantization", default="auto", metavar="Q", help="how weights are held (auto)")
+    parser.add_argument("--kv-cache-dtype", default="auto", metavar="T", help="auto or fp8")
 
 
 def step_options(flags: Namespace) -> dict[str, Any]:
@@ -46,5 +47,6 @@ def step_options(flags: Namespace) -> dict[str, Any]:
         "prefill": flags.prefill or 0,
         "schedule": flags.schedule,
         "quantization": flags.quantization,
+        "kv_cache_dtype": flags.kv_cache_dtype,
         "on_notice": notice,
     }

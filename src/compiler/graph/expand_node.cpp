@@ -45,7 +45,8 @@ class NodeExpander {
     for (const Value& row : in_.subspan(kFrequencies))
       if (row.rows > 1)
         refuse("{}: '{}' has {} rows, and should have one", name_, tasks_.name_of(row), row.rows);
-    const AttentionShape heads = passes::shape_of(op, in_[kCache].cols / 2 / op.kv_heads * op.heads);
+    const AttentionShape heads =
+        passes::shape_of(op, in_[kCache].cols / (op.fp8_cache ? 1 : 2) / op.kv_heads * op.heads);
     const AttentionPlan& plan = to_.format.attention
                                     .try_emplace(heads, heads, to_.shape.mode, in_[kQkv].rows,
                                                  to_.shape.splits, tasks_.machine().cores, to_.format.layout)

@@ -36,7 +36,8 @@ std::optional<ir::Node> merged_product(Rewriter& graph, std::span<const ir::Id> 
 
 /// Of an attention whose result has so many columns.
 inline AttentionShape shape_of(const ir::Attention& op, int cols) {
-  return {op.heads, op.kv_heads, cols / op.heads, op.window > 0 ? lesser(op.window, kNoWindow) : kNoWindow};
+  return {op.heads, op.kv_heads, cols / op.heads, op.window > 0 ? lesser(op.window, kNoWindow) : kNoWindow,
+          op.fp8_cache};
 }
 
 /// A product that takes adapters as they see it, and the name of its pools.

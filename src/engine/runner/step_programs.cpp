@@ -41,8 +41,14 @@ Expansion expand_step(const ProgramFacts& facts, const ProgramKey& key) {
 
 std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options,
                                           bool is_gpu) {
-  return std::make_shared<ServedModel>(model.config, Schedule::parse(options.schedule).fusions,
-                                       Quantization(options.quantization, *model.weights, is_gpu));
+  const std::string& kv = options.kv_cache_dtype;
+  const bool is_fp8 = kv == "fp8" || kv == "fp8_e4m3";
+  require(is_fp8 || kv == "auto" || kv == "bfloat16",
+          "kv_cache_dtype must be auto, bfloat16 or fp8, not '{}'", kv);
+  auto served = std::make_shared<ServedModel>(model.config, Schedule::parse(options.schedule).fusions,
+                                              Quantization(options.quantization, *model.weights, is_gpu));
+  if (is_fp8) served->cache_in_fp8();
+  return served;
 }
 
 StepTensors::StepTensors(const ServedModel& model, int max_rows, int max_samples)

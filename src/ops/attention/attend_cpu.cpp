@@ -4,11 +4,30 @@
 #include <cstring>
 #include <numeric>
 
+#include "ops/attention/fp8_cache.h"
 #include "ops/simd/staging.h"
 
 namespace vdcores::cpu {
 
 static_assert(kPageRows == simd::kGroupRows);
+
+namespace {
+
+/// A page of an fp8 cache. The result lasts until this thread's next.
+const std::byte* in_bf16(const std::byte* page, int dim) {
+  thread_local simd::Workspace widened;
+  const int words = kPageRows * dim / 2;
+  auto* pairs = widened.get<uint32_t>(2 * words);
+  for (const fp8_cache::Part part : {fp8_cache::kKey, fp8_cache::kValue})
+    for (int i = 0; i < words; ++i) {
+      const uint32_t patterns = fp8_cache::patterns_of(reinterpret_cast<const uint32_t*>(page)[i], part);
+      pairs[part * words + i] = bit_cast<uint32_t>(formats::value_of<formats::Fp8>(patterns << 16)) >> 16 |
+                                bit_cast<uint32_t>(formats::value_of<formats::Fp8>(patterns));
+    }
+  return reinterpret_cast<const std::byte*>(pairs);
+}
+
+}  // namespace
 
 PieceSoftmax::PieceSoftmax(const AttentionArgs& args, const Piece& piece, const Tile<bf16>& tokens,
                            const simd::Kernels& kernels)
@@ -43,7 +62,7 @@ void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, cons
   const std::byte* data = page.data;
   if (const int row = piece_.position - begin; fresh != nullptr && row < positions) {
     thread_local simd::Workspace patched;
-    const int units = 2 * queries_.units;
+    const int units = args_.cached_cols() / simd::kUnitCols;
     auto* copy = patched.get<std::byte>(units * simd::kGroupUnitBytes);
     std::memcpy(copy, data, units * simd::kGroupUnitBytes);
     for (int unit = 0; unit < units; ++unit)
@@ -51,6 +70,7 @@ void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, cons
                   kUnitBytes);
     data = copy;
   }
+  if (args_.fp8) data = in_bf16(data, args_.dim);
   kernels_.attend({queries_, data, positions, next.data, visible_, args_.score_scale, tops_, totals_, sums_});
 }
 

@@ -6,12 +6,14 @@
 
 namespace vdcores::gpu {
 
-/// Blocks in a chunk of 16 KB.
-VD_SHARED constexpr int blocks_per_chunk(int dim_variant) { return dim_variant == 64 ? 2 : 1; }
+/// Blocks in a chunk of up to 16 KB.
+VD_SHARED constexpr int blocks_per_chunk(int dim_variant, bool fp8) {
+  return dim_variant == 64 || (dim_variant == 128 && fp8) ? 2 : 1;
+}
 
-template <int Dim>
+template <int Dim, bool Fp8 = false>
 class Attend {
-  static constexpr int kBlocks = blocks_per_chunk(Dim);
+  static constexpr int kBlocks = blocks_per_chunk(Dim, Fp8), kParts = Fp8 ? 1 : 2;
   static constexpr int kChunkPositions = kBlocks * kBlockPositions;
   // A warp takes eight of a token's query heads, so more need two warps for each block.
   static constexpr int kBlockWarps = Dim == kAnyHeads ? 2 : 1, kPartials = kComputeWarps / kBlockWarps;
@@ -39,13 +41,13 @@ class Attend {
   VD_DEVICE void token(const bf16* queries, const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare) const {
     const int warp = Core::uniform_warp(), partial = warp / kBlockWarps, first_head = warp % kBlockWarps * 8;
     const int heads = args_.group - first_head;
-    WarpSoftmax<Dim, 1> softmax(args_, queries + (heads > 0 ? first_head * args_.head_pitch() : 0),
-                                greater(heads, 1));
+    WarpSoftmax<Dim, 1, Fp8> softmax(args_, queries + (heads > 0 ? first_head * args_.head_pitch() : 0),
+                                     greater(heads, 1));
     pages.deal<kBlocks * kBlockWarps>(kPartials / kBlocks, [&](int index, const bf16* chunk, auto release) {
       const int skipped = warp % kBlocks * kBlockPositions,
                 begin = begin_ + index * kChunkPositions + skipped;
       if (begin < end_) {
-        const bf16* block = chunk + skipped * 2 * args_.dim;
+        const bf16* block = chunk + skipped * kParts * args_.dim;
         if (fresh != nullptr && position_ < begin + kBlockPositions)
           softmax.patch(block, position_ - begin, fresh);
         softmax.add(block, end_ - 1 - begin, {seen_by(args_, end_, position_, begin)});
@@ -69,7 +71,7 @@ class Attend {
     const int first_token = Core::uniform_warp() * args.tile_tokens();
     const int count = lesser(args.tile_tokens(), piece.queries.count - first_token);
     queries.deal_one([&](const bf16* tile, auto release) {
-      WarpSoftmax<Dim, 2> softmax(args, tile, count * args.group);
+      WarpSoftmax<Dim, 2, Fp8> softmax(args, tile, count * args.group);
       release();
       const int first = piece.position + first_token, end = piece.end, row = lane_index() / 4;
       const int positions[2] = {first + row / args.group, first + (row + 8) / args.group};
@@ -80,8 +82,8 @@ class Attend {
         if (!pages.comes_in_bulk()) ptx::fence_async_shared();
         VD_NO_UNROLL
         for (int begin = chunk_begin; begin < lesser(chunk_begin + kChunkPositions, first + count);
-             begin += kBlockPositions, block += kBlockPositions * 2 * args.dim) {
-          if constexpr (Dim != kAnyHeads)
+             begin += kBlockPositions, block += kBlockPositions * kParts * args.dim) {
+          if constexpr (Dim != kAnyHeads && !Fp8)
             if (begin >= open.begin && begin + kBlockPositions <= open.begin + open.size) {
               softmax.add_as_warpgroup(block);
               continue;

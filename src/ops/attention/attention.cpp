@@ -29,7 +29,7 @@ class AttentionBuilder {
         shape_(plan.shape()),
         operands_(operands),
         args_{shape_.group(),      shape_.dim,   shape_.window, 1 / std::sqrt(static_cast<float>(shape_.dim)),
-              operands.rope_scale, operands.eps, plan.splits()} {
+              operands.rope_scale, operands.eps, plan.splits(), shape_.fp8_cache} {
     if (operands.score_scale > 0) args_.score_scale = operands.score_scale;
   }
 
@@ -76,12 +76,12 @@ class AttentionBuilder {
       if (nodes[node].cores.begin == 0) graph_.confine({node, 1}, {0, ceil_div(tiles, most_tiles)});
   }
 
-  static Range pages_of(Value cache, int list, int dim, int dim_variant) {
+  static Range pages_of(Value cache, int list, const AttentionArgs& args, int dim_variant) {
     Gather gather = listed<Piece>(list, offsetof(Piece, pages));
     gather.indexed = gather.whole_groups = true;
-    return cache.col_range({0, 2 * dim})
+    return cache.col_range({0, args.cached_cols()})
         .in_groups(kPageRows)
-        .in_chunks(gpu::blocks_per_chunk(dim_variant) * gpu::kBlockPositions, 2 * dim)
+        .in_chunks(gpu::blocks_per_chunk(dim_variant, args.fp8) * gpu::kBlockPositions, args.cached_cols())
         .gathered(gather);
   }
 
@@ -93,64 +93,68 @@ class AttentionBuilder {
 
   template <int Dim>
   void add_pieces(Value qkv, const Range& out) {
-    plan_.is_decode() ? add_decode<Dim>(qkv, out) : add_causal<Dim>(qkv, out);
+    if (args_.fp8) {
+      plan_.is_decode() ? add_decode<Dim, true>(qkv, out) : add_causal<Dim, true>(qkv, out);
+    } else {
+      plan_.is_decode() ? add_decode<Dim, false>(qkv, out) : add_causal<Dim, false>(qkv, out);
+    }
   }
 
-  template <int Dim>
+  template <int Dim, bool Fp8>
   void add_decode(Value qkv, const Range& out) {
-    using Handler = DecodeAttention<Dim>;
+    using Handler = DecodeAttention<Dim, Fp8>;
     const Range appended = graph_.updated(operands_.cache).all().covering(Coverage::kSparse);
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
       tasks.need_scratch(2 * (Handler::staged_elements(args) + gpu::Attend<Dim>::spare_elements(args)));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        tasks.add(args, Range::table(list), pages_of(in.cache, list, args.dim, Dim),
+        tasks.add(args, Range::table(list), pages_of(in.cache, list, args, Dim),
                   queries_of(qkv, list, 1, (args.group + 2) * args.dim), in.frequencies.all(),
                   in.q_gain.all(), in.k_gain.all(), out, appended);
       }
     });
   }
 
-  template <int Dim>
+  template <int Dim, bool Fp8>
   void add_causal(Value qkv, const Range& out) {
-    using Handler = CausalAttention<Dim>;
+    using Handler = CausalAttention<Dim, Fp8>;
     const Value queries = graph_.result(name_ + ".queries", qkv.rows, shape_.heads * args_.head_pitch());
     const Value cache = graph_.updated(operands_.cache);
-    add_append(qkv, queries, cache);
+    add_append<RotateAndAppend<Fp8>>(qkv, queries, cache);
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_](Tasks<Handler>& tasks) {
       tasks.need_scratch(2 * gpu::Attend<Dim>::spare_elements(args));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        tasks.add(args, Range::table(list), pages_of(cache, list, args.dim, Dim),
+        tasks.add(args, Range::table(list), pages_of(cache, list, args, Dim),
                   queries_of(queries, list, args.tile_tokens(), args.group * args.head_pitch()), out);
       }
     });
   }
 
+  template <class Handler>
   void add_append(Value qkv, Value queries, Value cache) {
     const bool is_grouped = graph_.is_tuned() && graph_.machine().tensor_cores;
-    graph_.add<RotateAndAppend>(
-        name_, [=, args = args_, plan = plan_, in = operands_](Tasks<RotateAndAppend>& tasks) {
-          const int kv_heads = plan.shape().kv_heads, slice = (args.group + 2) * args.dim;
-          const int most_rows = lesser(RotateAndAppend::kRows, kChunkBytes / (2 * slice));
-          const int fair_rows = std::clamp(ceil_div(qkv.rows * kv_heads, tasks.cores()), 1, most_rows);
-          const auto chunk_rows = static_cast<int>(std::bit_floor(static_cast<unsigned>(fair_rows)));
-          const int head_blocks = std::clamp(tasks.cores() / ceil_div(qkv.rows, chunk_rows), 1, kv_heads);
-          tasks.need_scratch(sizeof(RotateAndAppend::Scratch));
-          for (int row = 0; row < qkv.rows; row += chunk_rows)
-            for (int block = 0; block < head_blocks; ++block) {
-              const Span rows = Span{row, chunk_rows}.clipped(qkv.rows),
-                         heads = Span{0, kv_heads}.part(block, head_blocks);
-              tasks.add(
-                  args, Range::table(plan.row_place(row), rows.size),
-                  qkv.at(rows, heads.scaled(slice))
-                      .in_groups(is_grouped ? chunk_rows : 1)
-                      .in_chunks(chunk_rows, slice),
-                  in.frequencies.all(), in.q_gain.all(), in.k_gain.all(),
-                  queries.at(rows, heads.scaled(args.group * args.head_pitch())).covering(Coverage::kSparse),
-                  cache.col_range(heads.scaled(2 * args.dim)).covering(Coverage::kSparse));
-            }
-        });
+    graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
+      const int kv_heads = plan.shape().kv_heads, slice = (args.group + 2) * args.dim;
+      const int most_rows = lesser(Handler::kRows, kChunkBytes / (2 * slice));
+      const int fair_rows = std::clamp(ceil_div(qkv.rows * kv_heads, tasks.cores()), 1, most_rows);
+      const auto chunk_rows = static_cast<int>(std::bit_floor(static_cast<unsigned>(fair_rows)));
+      const int head_blocks = std::clamp(tasks.cores() / ceil_div(qkv.rows, chunk_rows), 1, kv_heads);
+      tasks.need_scratch(sizeof(typename Handler::Scratch));
+      for (int row = 0; row < qkv.rows; row += chunk_rows)
+        for (int block = 0; block < head_blocks; ++block) {
+          const Span rows = Span{row, chunk_rows}.clipped(qkv.rows),
+                     heads = Span{0, kv_heads}.part(block, head_blocks);
+          tasks.add(
+              args, Range::table(plan.row_place(row), rows.size),
+              qkv.at(rows, heads.scaled(slice))
+                  .in_groups(is_grouped ? chunk_rows : 1)
+                  .in_chunks(chunk_rows, slice),
+              in.frequencies.all(), in.q_gain.all(), in.k_gain.all(),
+              queries.at(rows, heads.scaled(args.group * args.head_pitch())).covering(Coverage::kSparse),
+              cache.col_range(heads.scaled(args.cached_cols())).covering(Coverage::kSparse));
+        }
+    });
   }
 
   void add_merge(Value partials, Value mixed) {
@@ -198,7 +202,7 @@ Value attention(Graph& graph, const std::string& name, Value qkv, const Attentio
   require(qkv.rows == plan.rows(), "{}: '{}' has {} rows, but the plan has {}", name, graph.name_of(qkv),
           qkv.rows, plan.rows());
   check_cols(qkv, (shape.heads + 2 * shape.kv_heads) * shape.dim);
-  check_cols(operands.cache, 2 * shape.kv_heads * shape.dim);
+  check_cols(operands.cache, shape.kv_heads * shape.cached_cols());
   check_cols(operands.frequencies, shape.dim / 2);
   if (operands.q_gain || operands.k_gain)
     check_cols(operands.q_gain, shape.dim), check_cols(operands.k_gain, shape.dim);

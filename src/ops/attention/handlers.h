@@ -7,15 +7,16 @@
 namespace vdcores {
 
 // `Dim` is a head size of 64 or 128 with up to eight query heads for each KV head, or `kAnyHeads`.
-template <class Core, int Dim>
-using AttendOn = std::conditional_t<Core::kIsGpu, gpu::Attend<Dim>, cpu::Attend>;
+template <class Core, int Dim, bool Fp8>
+using AttendOn = std::conditional_t<Core::kIsGpu, gpu::Attend<Dim, Fp8>, cpu::Attend>;
 
 /// One new token of each sequence, with RoPE and the append in the same task. The pages are read as
 /// they were before the step, so they can run ahead; the new key and value come with the query.
-template <int Dim>
+template <int Dim, bool Fp8 = false>
 struct DecodeAttention {
   static constexpr auto kName = "decode_attention";
   static constexpr int kVariant = Dim;
+  static constexpr auto kDetail = Fp8 ? "fp8" : "";
   using Args = AttentionArgs;
 
   /// Of scratch: the turns, the rotated key and value, and the rotated query heads.
@@ -37,7 +38,7 @@ struct DecodeAttention {
       pages.next_run();
       qkv.next_run();
       const bool appends = piece.cache_row >= 0;
-      const AttendOn<Core, Dim> attend(args, piece, out);
+      const AttendOn<Core, Dim, Fp8> attend(args, piece, out);
       core.each(args.dim / 2,
                 [&](int index) { turns[index] = rotate.turn(frequencies, piece.position, index); });
       core.sync();
@@ -49,21 +50,34 @@ struct DecodeAttention {
                [&](int col, Pair values) { store_pair(to + col, values.first, values.second); });
       });
       core.sync();
+      auto* words = reinterpret_cast<uint32_t*>(fresh);
+      if constexpr (Fp8) {
+        core.each(appends ? args.dim / 2 : 0, [&](int pair) {
+          words[pair] = fp8_cache::word_of(words[pair], words[args.dim / 2 + pair]);
+        });
+        core.sync();
+      }
       attend.token(queries, appends ? fresh : nullptr, pages,
                    core.template scratch<bf16>() + staged_elements(args));
       if (appends)
-        core.each(args.dim, [&](int pair) {
-          cache.put_pair(piece.cache_row, piece.pages.column + 2 * pair, load_pair(fresh + 2 * pair));
+        core.each(Fp8 ? args.dim / 2 : args.dim, [&](int pair) {
+          const int col = piece.pages.column + 2 * pair;
+          if constexpr (Fp8) {
+            cache.write([&](const Writer& writer) { writer.put_bits(piece.cache_row, col, words[pair]); });
+          } else {
+            cache.put_pair(piece.cache_row, col, load_pair(fresh + 2 * pair));
+          }
         });
     }
   }
 };
 
 /// Any mix of prompts and single tokens, after `RotateAndAppend`.
-template <int Dim>
+template <int Dim, bool Fp8 = false>
 struct CausalAttention {
   static constexpr auto kName = "attention";
   static constexpr int kVariant = Dim;
+  static constexpr auto kDetail = Fp8 ? "fp8" : "";
   using Args = AttentionArgs;
 
   template <class Core>
@@ -74,13 +88,13 @@ struct CausalAttention {
     for (; index < pieces.size && pieces[index].queries.count > 1; ++index) {
       pages.next_run();
       queries.next_run();
-      AttendOn<Core, Dim>::tokens(given, pieces[index], queries, pages, out);
+      AttendOn<Core, Dim, Fp8>::tokens(given, pieces[index], queries, pages, out);
     }
     for (; index < pieces.size; ++index) {
       const Args args = given.with_dim<Dim>();
       pages.next_run();
       queries.next_run();
-      const AttendOn<Core, Dim> attend(args, pieces[index], out);
+      const AttendOn<Core, Dim, Fp8> attend(args, pieces[index], out);
       attend.token(reinterpret_cast<const bf16*>(queries.next().data), nullptr, pages,
                    core.template scratch<bf16>());
       core.sync();

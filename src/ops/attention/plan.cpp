@@ -176,7 +176,7 @@ int64_t AttentionPlan::imbalance_bytes(const AttentionShape& shape,
   });
   if (count == 0) return 0;
   const int64_t busiest = std::max(longest, ceil_div<int64_t>(count, cores) * shortest);
-  return std::max<int64_t>(0, busiest - total / cores - kPieceCost) * 2 * shape.dim * int{sizeof(bf16)};
+  return std::max<int64_t>(0, busiest - total / cores - kPieceCost) * shape.cached_cols() * int{sizeof(bf16)};
 }
 
 // A merge is one more hop. A core reads about this much in that time.
@@ -205,7 +205,7 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
     if (is_decode()) piece.cache_row = cache_row(table, sequence, piece.position);
     piece.out_row = piece.queries.first;
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
-      piece.pages.column = kv_head * 2 * args.dim;
+      piece.pages.column = kv_head * shape_.cached_cols();
       piece.queries.column =
           kv_head * (is_decode() ? (args.group + 2) * args.dim : args.group * args.head_pitch());
       piece.out_col = kv_head * args.group * args.dim;

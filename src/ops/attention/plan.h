@@ -19,8 +19,11 @@ struct AttentionShape {
   int kv_heads = 0;
   int dim = 0;
   int window = kNoWindow;
+  bool fp8_cache = false;
 
   int group() const { return heads / kv_heads; }
+  /// Of a KV head in the cache.
+  int cached_cols() const { return fp8_cache ? dim : 2 * dim; }
   /// Throws `InputError` unless the handlers can do it.
   void check() const;
   auto operator<=>(const AttentionShape&) const = default;

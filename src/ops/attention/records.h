@@ -25,6 +25,7 @@ struct AttentionArgs {
   float rope_scale;
   float eps;   // of the Q and K norms
   bool split;  // results are partial, and a merge follows
+  bool fp8;    // of the cache; see fp8_cache.h
 
   /// The same, but so that the compiler knows the head size of a variant.
   template <int Dim>
@@ -34,6 +35,8 @@ struct AttentionArgs {
     return known;
   }
 
+  /// Of a KV head in the cache.
+  VD_SHARED int cached_cols() const { return fp8 ? dim : 2 * dim; }
   /// Rotated heads lie this far apart, which spreads eight of them over all banks of shared memory.
   VD_SHARED int head_pitch() const { return dim + 8; }
   /// In a partial result, a head is followed by the log of the sum of its weights.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "isa/ports.h"
+#include "ops/attention/fp8_cache.h"
 #include "ops/attention/records.h"
 
 namespace vdcores {
@@ -64,8 +65,9 @@ struct HeadRotator {
 
 /// Rotates queries and keys, and appends keys and values to the cache. A chunk is a KV head's slice of all
 /// the task's rows. Neighbouring threads take neighbouring rows, which is how pages lie.
+template <bool Fp8 = false>
 struct RotateAndAppend {
-  static constexpr auto kName = "rotate_and_append";
+  static constexpr auto kName = Fp8 ? "rotate_and_append_fp8" : "rotate_and_append";
   static constexpr int kRows = 8;
   using Args = AttentionArgs;
   struct Scratch {
@@ -98,7 +100,8 @@ struct RotateAndAppend {
         scratch.scales[head][row] = inverse_sqrt(quotient(squares, static_cast<float>(dim)) + args.eps);
       });
       if (q_gain || kv_head == 0) core.sync();
-      each_row_of((group + 2) * octets, [&](int row, int octet) {
+      // In fp8, a key takes its value along.
+      each_row_of((group + (Fp8 ? 1 : 2)) * octets, [&](int row, int octet) {
         const int cache_row = places[row].cache_row;
         if (cache_row < 0) return;
         const int head = static_cast<int>((static_cast<float>(octet) + 0.5F) * heads_per_octet);
@@ -115,6 +118,19 @@ struct RotateAndAppend {
         for (int i = 0; i < Octet::kSize / 2; ++i)
           HeadRotator::rotate(low.pairs[i], high.pairs[i], scratch.turns[col + 2 * i][row],
                               scratch.turns[col + 2 * i + 1][row], head > group);
+        if (Fp8 && head == group) {
+          const auto append = [&](const Octet& key, int first) {
+            const auto* value = reinterpret_cast<const uint32_t*>(tile.at(row, (group + 1) * dim + first));
+            cache.write([&](const Writer& writer) {
+              VD_UNROLL
+              for (int i = 0; i < Octet::kSize / 2; ++i)
+                writer.put_bits(
+                    cache_row, kv_head * dim + first + 2 * i,
+                    fp8_cache::word_of(pack_pair(key.pairs[i].first, key.pairs[i].second), value[i]));
+            });
+          };
+          return append(low, col), append(high, half + col);
+        }
         const auto put = [&](const Sink& sink, int to_row, int to_col) {
           sink.write([&](const Writer& writer) {
             writer.put_octet(to_row, to_col + col, low, Octet::kSize);

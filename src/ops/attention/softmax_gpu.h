@@ -2,6 +2,7 @@
 // and the weights stay in registers between the two.
 #pragma once
 
+#include "ops/attention/fp8_cache.h"
 #include "ops/attention/records.h"
 #include "runtime/cuda/compute_core.h"
 
@@ -11,7 +12,7 @@ namespace vdcores::gpu {
 constexpr int kBlockPositions = ptx::kWarpSize;
 
 /// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight.
-template <int Dim, int Eights>
+template <int Dim, int Eights, bool Fp8>
 class WarpSoftmax {
   static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kSums = kUnits * Eights / 2;
 
@@ -41,7 +42,7 @@ class WarpSoftmax {
       const ptx::Quad q = kHoldsQueries ? queries_[unit / 2] : ptx::load_matrices(query_row_ + unit * 8);
       VD_UNROLL
       for (int page = 0; page < 2; ++page) {
-        const ptx::Quad k = ptx::load_matrices(keys[page] + unit * kUnitStride);
+        const ptx::Quad k = in_bf16(ptx::load_matrices(keys[page] + unit * kUnitStride), fp8_cache::kKey);
         ptx::multiply_add(scores[2 * page], q, k.x, k.y);
         ptx::multiply_add(scores[2 * page + 1], q, k.z, k.w);
       }
@@ -50,11 +51,12 @@ class WarpSoftmax {
     weigh(scores, weights, [&](int r, int position) {
       return static_cast<unsigned>(position - seen[r].begin) < static_cast<unsigned>(seen[r].size);
     });
-    const bf16* value = row_of(block, lesser(lane, last)) + units_ * kUnitStride;
+    const bf16* value = row_of(block, lesser(lane, last)) + (Fp8 ? 0 : units_ * kUnitStride);
     VD_UNROLL
     for (int unit = 0; unit < kUnits; ++unit) {
       if (!has(unit)) continue;
-      const ptx::Quad v = ptx::load_matrices_transposed(value + unit * kUnitStride);
+      const ptx::Quad v =
+          in_bf16(ptx::load_matrices_transposed(value + unit * kUnitStride), fp8_cache::kValue);
       // With eight query rows, the MMA's other eight hold the sums of every second unit.
       const int lower = Eights == 2 ? 0 : unit % 2, upper = 1 - lower;
       float (&sum)[4] = sums_[unit * Eights / 2];
@@ -99,10 +101,10 @@ class WarpSoftmax {
     ptx::warpgroup_fence(sums_);
   }
 
-  /// Replaces a row of a block by a key and value that lie side by side.
+  /// Replaces a row of a block by a key and value, in the form that the cache has.
   VD_DEVICE void patch(const bf16* block, int row, const bf16* key_and_value) const {
     auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row_of(block, row)));
-    if (const int unit = lane_index(); unit < 2 * units_)
+    if (const int unit = lane_index(); unit < kParts * units_)
       to[unit * kPageRows] = reinterpret_cast<const ptx::Quad*>(key_and_value)[unit];
     ptx::sync_warp();
   }
@@ -134,8 +136,18 @@ class WarpSoftmax {
   static constexpr int kUnitStride = kPageRows * 8;
   static constexpr float kLog2E = 1.44269504F;
 
+  static constexpr int kParts = Fp8 ? 1 : 2;  // in which a row has its key and value
+
+  VD_DEVICE static ptx::Quad in_bf16(ptx::Quad loaded, fp8_cache::Part part) {
+    const auto widened = [&](uint32_t word) {
+      return ptx::multiply_pairs(fp8_cache::patterns_of(word, part), both_halves(formats::Fp8::kShift));
+    };
+    return Fp8 ? ptx::Quad{widened(loaded.x), widened(loaded.y), widened(loaded.z), widened(loaded.w)}
+               : loaded;
+  }
+
   VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
-    return block + (row & -kPageRows) * 2 * 8 * units_ + (row & (kPageRows - 1)) * 8;
+    return block + (row & -kPageRows) * kParts * 8 * units_ + (row & (kPageRows - 1)) * 8;
   }
   // Prompts pass their head size as a variable. Without a branch every few units, ptxas starts all the
   // loads at once and spills.

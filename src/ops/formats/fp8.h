@@ -9,8 +9,18 @@ struct Fp8 : Unscaled {
   static constexpr auto kName = "fp8";
   static constexpr int kWords = 2, kShift = 120;
   static constexpr bool kHasRowFactor = true;
+  static constexpr float kLargest = 448;
 
   VD_SHARED static uint32_t pattern(uint32_t code) { return (code & 0x80) << 8 | (code & 0x7F) << 4; }
+
+  /// The pattern of the nearest code, or of the even one of two.
+  VD_SHARED static uint32_t nearest(float value) {
+    const float size = fminf(fabsf(value), kLargest);
+    const auto bits = bit_cast<uint32_t>(size);
+    const uint32_t code = size < 0x1p-6F ? static_cast<uint32_t>(rintf(size * 0x1p9F))
+                                         : ((bits + 0x7FFFFU + (bits >> 20 & 1)) >> 20) - (kShift << 3);
+    return pattern((bit_cast<uint32_t>(value) >> 24 & 0x80U) | code);
+  }
 
   /// A word has one pair in place, and another in the bits that are left.
   template <class Word>
@@ -23,8 +33,11 @@ struct Fp8 : Unscaled {
   }
 
   VD_SHARED static void pack(const uint32_t (&pairs)[4], uint32_t* words) {
-    for (int i = 0; i < kWords; ++i)
-      words[i] = pairs[2 * i] | (pairs[2 * i + 1] & 0x80F080F0U) >> 4 | (pairs[2 * i + 1] & 0x07000700U) << 4;
+    for (int i = 0; i < kWords; ++i) words[i] = word_of(pairs[2 * i], pairs[2 * i + 1]);
+  }
+
+  VD_SHARED static uint32_t word_of(uint32_t first, uint32_t second) {
+    return first | (second & 0x80F080F0U) >> 4 | (second & 0x07000700U) << 4;
   }
 };
 

@@ -94,23 +94,18 @@ class Rounder<Packed12> {
 template <>
 class Rounder<Fp8> {
  public:
-  VD_SHARED explicit Rounder(uint32_t peak) : factor_(bit_cast<float>(peak << 16) / kLargest) {}
+  VD_SHARED explicit Rounder(uint32_t peak) : factor_(bit_cast<float>(peak << 16) / Fp8::kLargest) {}
 
   VD_SHARED float factor() const { return factor_; }
 
   VD_SHARED uint32_t operator()(uint32_t bits) const {
-    const float size = factor_ > 0 ? fminf(bit_cast<float>((bits & 0x7FFFU) << 16) / factor_, kLargest) : 0;
-    const auto word = bit_cast<uint32_t>(size);
-    const uint32_t code = size < 0x1p-6F ? static_cast<uint32_t>(rintf(size * 0x1p9F))
-                                         : ((word + 0x7FFFFU + (word >> 20 & 1)) >> 20) - (Fp8::kShift << 3);
-    return Fp8::pattern((bits >> 8 & 0x80U) | code);
+    return factor_ > 0 ? Fp8::nearest(bit_cast<float>(bits << 16) / factor_) : 0;
   }
 
   /// Whoever asks for this format accepts its error.
   VD_SHARED static float loss() { return 0; }
 
  private:
-  static constexpr float kLargest = 448;
   float factor_;
 };
 

@@ -11,6 +11,7 @@ class Logits : public DeviceTest {
  protected:
   void load(const TinyShape& shape, const EngineOptions& options = {}) {
     model_ = tiny_model(shape);
+    fp8_cache_ = options.kv_cache_dtype == "fp8";
     engine_.reset();
     engine_.emplace(engine_on(std::move(backend_), model_, options));
     SetUp();
@@ -22,9 +23,9 @@ class Logits : public DeviceTest {
     for (const int length : lengths) sequences.push_back(random_tokens(length, model_.config.vocab, ++seed_));
     const auto logits = engine_->logits(sequences, rows_per_step);
     for (size_t i = 0; i < sequences.size(); ++i) {
-      const std::vector<float> exact = plain_logits(model_, sequences[i], Precision::kFloat);
+      const std::vector<float> exact = plain_logits(model_, sequences[i], Precision::kFloat, fp8_cache_);
       const double tolerance =
-          2 * relative_error(plain_logits(model_, sequences[i], Precision::kBf16), exact);
+          2 * relative_error(plain_logits(model_, sequences[i], Precision::kBf16, fp8_cache_), exact);
       ASSERT_LT(tolerance, 0.1);
       EXPECT_LT(relative_error(logits[i], exact), tolerance)
           << "sequence " << i << " of " << lengths.size() << ", " << rows_per_step << " rows a step";
@@ -41,6 +42,7 @@ class Logits : public DeviceTest {
 
   ModelSource model_;
   std::optional<Engine> engine_;
+  bool fp8_cache_ = false;
   uint64_t seed_ = 0;
 };
 
@@ -52,6 +54,16 @@ TEST_P(Logits, LlamaWithAnOddVocabulary) {
 TEST_P(Logits, Qwen3WithHeadsOf128) {
   load({.family = "qwen3", .heads = 2, .kv_heads = 1, .head_dim = 128, .tied = true});
   expect_right_in_every_mode();
+}
+
+TEST_P(Logits, ACacheInFp8) {
+  load({.layers = 1}, {.kv_cache_dtype = "fp8"});
+  expect_right_in_every_mode();
+  for (const int head_dim : {64, 128}) {
+    load({.family = "qwen3", .layers = 1, .head_dim = head_dim}, {.kv_cache_dtype = "fp8"});
+    expect_right({3, 2}, 1);
+    expect_right({129, 9}, 32);
+  }
 }
 
 TEST_P(Logits, HiddenSizeOf576AndGroupsOfThree) {

@@ -32,7 +32,7 @@ std::vector<std::optional<Token>> reply_of(Engine& engine) {
 TEST(Recovery, AStepThatFailsBehindAnotherEndsItsRequestsAndTheNextWorks) {
   // Without the wide handlers, the first step that has a prompt of several tokens is refused.
   Handlers narrow = built_in_handlers();
-  std::ranges::replace(narrow.names, handler_name<RotateAndAppend>(), "absent");
+  std::ranges::replace(narrow.names, handler_name<RotateAndAppend<>>(), "absent");
   Engine engine = engine_on(cpu::make_backend(narrow, 2), tiny_model({}));
   const auto expected = reply_of(engine);
   ASSERT_EQ(expected.size(), 4);

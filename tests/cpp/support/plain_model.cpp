@@ -17,10 +17,11 @@ using Rows = std::vector<Row>;
 
 class PlainModel {
  public:
-  PlainModel(const ModelSource& model, Precision precision)
+  PlainModel(const ModelSource& model, Precision precision, bool fp8_cache)
       : config_(model.config),
         weights_(*model.weights),
         precision_(precision),
+        fp8_cache_(fp8_cache),
         has_biases_(config_.flag("mlp_bias")) {}
 
   Rows logits(std::span<const Token> tokens) const {
@@ -90,11 +91,22 @@ class PlainModel {
     return x;
   }
 
+  /// e4m3 has four significant bits, and steps of at least 2^-9.
+  Rows cached(Rows rows) const {
+    if (!fp8_cache_) return rows;
+    for (Row& row : rows)
+      for (float& value : row) {
+        const int step = std::max(std::ilogb(value), -6) - 3;
+        value = std::clamp(std::ldexp(std::nearbyint(std::ldexp(value, -step)), step), -448.F, 448.F);
+      }
+    return rows;
+  }
+
   Rows attention(const std::string& prefix, const Rows& x, int window) const {
     const int dim = config_.head_dim, width = config_.heads * dim, kv_width = config_.kv_heads * dim;
     const Rows q = rotated(prefix + "q_norm", linear(prefix + "q_proj", x, width, has_biases_));
-    const Rows k = rotated(prefix + "k_norm", linear(prefix + "k_proj", x, kv_width, has_biases_));
-    const Rows v = linear(prefix + "v_proj", x, kv_width, has_biases_);
+    const Rows k = cached(rotated(prefix + "k_norm", linear(prefix + "k_proj", x, kv_width, has_biases_)));
+    const Rows v = cached(linear(prefix + "v_proj", x, kv_width, has_biases_));
     Rows mixed(x.size(), Row(width));
     for (int row = 0; row < std::ssize(x); ++row)
       for (int col = 0; col < width; col += dim) {
@@ -126,6 +138,7 @@ class PlainModel {
   const ModelConfig& config_;
   const WeightSource& weights_;
   Precision precision_;
+  bool fp8_cache_;
   bool has_biases_;
 };
 
@@ -160,10 +173,10 @@ std::vector<Token> random_tokens(int count, int vocab, uint64_t seed) {
   return tokens;
 }
 
-std::vector<float> plain_logits(const ModelSource& model, std::span<const Token> tokens,
-                                Precision precision) {
+std::vector<float> plain_logits(const ModelSource& model, std::span<const Token> tokens, Precision precision,
+                                bool fp8_cache) {
   std::vector<float> all;
-  for (const Row& row : PlainModel(model, precision).logits(tokens))
+  for (const Row& row : PlainModel(model, precision, fp8_cache).logits(tokens))
     all.insert(all.end(), row.begin(), row.end());
   return all;
 }

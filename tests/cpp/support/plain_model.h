@@ -24,7 +24,8 @@ std::vector<Token> random_tokens(int count, int vocab, uint64_t seed);
 enum class Precision : uint8_t { kFloat, kBf16 };
 
 /// Logits as [position][vocab]. With `kBf16`, every intermediate is rounded as a bf16 model would round it.
-std::vector<float> plain_logits(const ModelSource& model, std::span<const Token> tokens, Precision precision);
+std::vector<float> plain_logits(const ModelSource& model, std::span<const Token> tokens, Precision precision,
+                                bool fp8_cache = false);
 
 /// |got - expected| / |expected|, or infinity if there is a NaN.
 double relative_error(std::span<const float> got, std::span<const float> expected);
