@@ -1,12 +1,13 @@
-// What a weight format is. It is one small type, and every product on every device is written against this:
+// What a weight format is. It is one small type, and every product on every device is written against it:
 //
-//   kName             as listings and `--quantization` spell it
-//   kWords            the words that hold eight weights: four pairs, from four neighbouring units of a row
-//   unpack, pack      between those words and the pairs, which are bf16 *patterns*. A word may be a SIMD
-//   vector pattern(code)     of a code as checkpoints store it kShift            a pattern is 2^kShift too
-//   small. Its bits then need no arithmetic, subnormals included kHasRowFactor     whether each row has a
-//   factor, which multiplies its sums kGroupCols        how many columns of a row share a `Scale`, or 0 Scale
-//   `factor()`, and with `kHasZero` a `zero()` that is taken off first
+//   kName           as listings spell it
+//   kWords          the words that hold eight weights: a pair from each of four neighbouring units
+//   unpack, pack    between those words and the pairs, which are bf16 *patterns*; a word may be a vector
+//   pattern(code)   of a code as checkpoints store it
+//   kShift          a pattern is 2^kShift too small, so that even a subnormal needs no arithmetic
+//   kHasRowFactor   whether each row has a factor, which multiplies its sums
+//   kGroupCols      how many columns of a row share a `Scale`, or 0
+//   Scale           has `factor()`, and with `kHasZero` a `zero()` that is taken off first
 //
 // So a weight is (pattern * 2^kShift - zero) * factor * row factor.
 //
