@@ -23,11 +23,7 @@ class Cache : public ::testing::Test {
   const fs::path root_ = fs::path(::testing::TempDir()) / fmt::format("kernel-cache-{}", getpid());
   const KernelCache cache_{root_};
   const std::string key_ = digest_of("one"), other_ = digest_of("other");
-  const CompiledCode code_{
-      "\x7F"
-      "ELF\0\0\xFF"s +
-          std::string(1000, 'x'),
-      "Used 168 registers"};
+  const CompiledCode code_{"\177ELF\0\0\377"s.append(1000, 'x'), "Used 168 registers"};
 };
 
 TEST_F(Cache, GivesBackWhatWasStoredUnderThatKey) {

@@ -176,9 +176,12 @@ class CudaBackend final : public Backend {
   }
 
   void finish() override {
-    const Driver::Status status = driver().await_event(slots_[finished_++ % kMaxInFlight].ended.get());
-    if (status != Driver::kSuccess) finished_ = started_;
-    driver().check(status, "finish a run");
+    try {
+      context_.call("finish a run", &Driver::await_event, slots_[finished_++ % kMaxInFlight].ended.get());
+    } catch (const DeviceError&) {
+      finished_ = started_;
+      throw;
+    }
   }
 
   void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) override {
