@@ -33,6 +33,7 @@ class Command {
         ->check(length)
         ->excludes("--batch", "--context", "--contexts");
     app.add_option("--schedule", options.schedule, "Schedule options, or a schedule file");
+    app.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto or fp8");
     app.add_option("--quantization", options.quantization, "How the weights are held")
         ->check(CLI::IsMember(Quantization::options()))
         ->capture_default_str();

@@ -77,10 +77,16 @@ def main() -> None:
         figures = {key: float(f"{value:.3g}") for key, value in (distance(exact, other) | more).items()}
         print(json.dumps({"weights": name, **figures}), flush=True)
 
-    for option in ("none", "packed12", "fp8"):
-        engine = Engine(str(folder), device=flags.device, quantization=option, max_model_len=flags.tokens + 1)
+    for option, kv in (("none", "auto"), ("packed12", "auto"), ("fp8", "auto"), ("none", "fp8")):
+        engine = Engine(
+            str(folder),
+            device=flags.device,
+            quantization=option,
+            kv_cache_dtype=kv,
+            max_model_len=flags.tokens + 1,
+        )
         logits = [engine.logits([passage], flags.tokens)[0] for passage in passages]
-        report(option, [torch.from_numpy(rows).double().log_softmax(-1) for rows in logits])
+        report(f"{option}, KV {kv}", [torch.from_numpy(rows).double().log_softmax(-1) for rows in logits])
         del engine
     changed = pack_in_place(model, flags.device)
     packed = [log_probabilities(model, passage) for passage in passages]

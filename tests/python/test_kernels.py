@@ -1,6 +1,7 @@
 """Kernels are compiled where they run. A mock driver stands in for the card."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,7 @@ def python(tmp_path_factory):
         "MOCK_CUDA": 13000,
         "MOCK_ARCHITECTURE": 89,
     }
+    usual["VDCORES_NVRTC_OPTIONS"] = "--Ofast-compile=max"  # no kernel is run
 
     def run(*words, status=0, **variables):
         env = os.environ | {name: str(value) for name, value in (usual | variables).items()}
@@ -34,6 +36,7 @@ def python(tmp_path_factory):
         assert done.returncode == status, done.stderr
         return done
 
+    run.cache = folder / "kernels"
     return run
 
 
@@ -56,9 +59,8 @@ for options in ({{"temperature": 0}}, {{"temperature": 1}}, {{"top_p": 0.5, "log
 """
     before, after = python("-c", script).stderr.split("ready")
     assert "loaded machine code" in before and "loaded machine code" in after  # the adapter's, from the cache
-    cache = Path(python("-c", "import os; print(os.environ['VDCORES_CACHE_DIR'])").stdout.strip())
     rounding_kernels = 3
-    assert len(list(cache.glob("kernels/*"))) == len(filled.stdout.splitlines()[1:]) + rounding_kernels
+    assert len(list(python.cache.iterdir())) == len(filled.stdout.splitlines()[1:]) + rounding_kernels
     assert "Compiling" not in before + after
 
 
@@ -68,7 +70,7 @@ for options in ({{"temperature": 0}}, {{"temperature": 1}}, {{"top_p": 0.5, "log
         ({"MOCK_CUDA": 11080}, "supports CUDA 11.8, and NVRTC 13 needs driver 580 or newer"),
         ({"MOCK_ARCHITECTURE": 75}, "Mock card is sm_75, and VDCores needs sm_80 or newer"),
         ({"VDCORES_ARCHITECTURE": "sm_90"}, "must be from sm_80 to sm_89 on Mock card"),
-        ({"VDCORES_CACHE_DIR": "/dev/null/cache", "VDCORES_NVRTC_OPTIONS": "--none"}, "unrecognized option"),
+        ({"VDCORES_NVRTC_OPTIONS": "--none"}, "unrecognized option"),
     ],
 )
 def test_a_card_that_cannot_be_used_is_explained(python, tiny_model, variables, message):
@@ -93,16 +95,10 @@ def test_an_operator_is_built_from_python_and_joins_the_kernels(python, tmp_path
     )
     assert f"{header}({len(lines) - 1}): error" in broken.stderr and "#if VD_HOST" in broken.stderr
 
-    built = Path(plugin).read_bytes()
-    digest = subprocess.check_output([sys.executable, "-c", READ_DIGEST.format(plugin)], text=True).strip()
-    Path(plugin).write_bytes(built.replace(digest.encode(), digest[::-1].encode()))
+    built, changes = re.subn(rb"[0-9a-f]{64}(?=\0)", b"0" * 64, Path(plugin).read_bytes())
+    assert changes == 1  # the digest of the headers
+    Path(plugin).write_bytes(built)
     assert "other headers" in python(OWN_OPERATOR / "check.py", plugin, "cpu", status=1).stderr
-
-
-READ_DIGEST = """
-import ctypes, vdcores
-print((ctypes.c_char * 64).in_dll(ctypes.CDLL("{}"), "vdcores_plugin_headers").value.decode())
-"""
 
 
 def test_an_operator_that_the_host_cannot_compile_is_refused_at_its_line(tmp_path):
@@ -116,7 +112,7 @@ def test_an_operator_that_the_host_cannot_compile_is_refused_at_its_line(tmp_pat
 @pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3-8b"])
 def test_every_kernel_compiles_and_none_that_decodes_spills(python, model, machine):
     flags = ["--model", model, "--machine", machine, "--enable-lora"]
-    kernels = python("-m", "vdcores", "compile", *flags).stdout.splitlines()[1:]
+    kernels = python("-m", "vdcores", "compile", *flags, VDCORES_NVRTC_OPTIONS="").stdout.splitlines()[1:]
     assert not [line for line in kernels if "serialized" in line]
     decoding = [line for line in kernels if "decode_attention" in line]
     assert decoding and not [line for line in decoding if line.split()[1:3] != ["0", "0"]]
