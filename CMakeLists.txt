@@ -20,7 +20,7 @@ vdcores_batch(loops -O3 base/ ops/formats/ ops/linear/cpu_ ops/attention/attend_
 vdcores_batch(weights -O3 "checkpoint/(checkpoint|random_weights|quantized/(quantized_|stored_))"
               "models/(weights|quantization)")
 # What a step or the start of a model waits for.
-vdcores_batch(engine -O2 engine/)
+vdcores_batch(engine -O2 engine/ "ops/(attention|lora)/plan")
 vdcores_batch(compiler -O2 "compiler/[^/]*$" isa/)
 vdcores_batch(runtime -O2 runtime/ ops/backends/backends "api/(program|device|run_checks|tensors|replay)")
 # Graphs, files and text, which take little time to run.
