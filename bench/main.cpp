@@ -28,6 +28,9 @@ EngineOptions options_for(const Plan& plan, const std::string& model, const Mode
                         .max_num_batched_tokens = plan.max_num_batched_tokens,
                         .threads = plan.threads,
                         .on_notice = notify};
+  options.on_compile = [told = false](int /*done*/, int total) mutable {
+    if (!std::exchange(told, true)) notify(fmt::format("compiling {} GPU kernels", total));
+  };
   options.enable_lora = std::ranges::max(plan.cases, {}, &Case::adapters).adapters > 0;
   for (const Case& one : plan.cases) {
     const int prompt = std::max(one.prefill, plan.stall);

@@ -14,6 +14,7 @@ namespace {
 
 using formats::kId;
 
+/// A default must be known to be right and quick, and the kernels for packed12 have not been run on a GPU.
 constexpr bool kPacksByDefault = false;
 
 struct Choice {
