@@ -11,7 +11,6 @@ class Logits : public DeviceTest {
  protected:
   void load(const TinyShape& shape, const EngineOptions& options = {}) {
     model_ = tiny_model(shape);
-    fp8_cache_ = options.kv_cache_dtype == "fp8";
     engine_.reset();
     engine_.emplace(engine_on(std::move(backend_), model_, options));
     SetUp();
@@ -23,9 +22,9 @@ class Logits : public DeviceTest {
     for (const int length : lengths) sequences.push_back(random_tokens(length, model_.config.vocab, ++seed_));
     const auto logits = engine_->logits(sequences, rows_per_step);
     for (size_t i = 0; i < sequences.size(); ++i) {
-      const std::vector<float> exact = plain_logits(model_, sequences[i], Precision::kFloat, fp8_cache_);
+      const std::vector<float> exact = plain_logits(model_, sequences[i], Precision::kFloat);
       const double tolerance =
-          2 * relative_error(plain_logits(model_, sequences[i], Precision::kBf16, fp8_cache_), exact);
+          2 * relative_error(plain_logits(model_, sequences[i], Precision::kBf16), exact);
       ASSERT_LT(tolerance, 0.1);
       EXPECT_LT(relative_error(logits[i], exact), tolerance)
           << "sequence " << i << " of " << lengths.size() << ", " << rows_per_step << " rows a step";
@@ -42,7 +41,6 @@ class Logits : public DeviceTest {
 
   ModelSource model_;
   std::optional<Engine> engine_;
-  bool fp8_cache_ = false;
   uint64_t seed_ = 0;
 };
 
@@ -56,13 +54,31 @@ TEST_P(Logits, Qwen3WithHeadsOf128) {
   expect_right_in_every_mode();
 }
 
+// A key that differs in its last bit may round to the next code, here as in the plain loops in bf16. Which
+// keys do is chance, so the errors are those of all the sequences together.
 TEST_P(Logits, ACacheInFp8) {
-  load({.layers = 1}, {.kv_cache_dtype = "fp8"});
-  expect_right_in_every_mode();
-  for (const int head_dim : {64, 128}) {
-    load({.family = "qwen3", .layers = 1, .head_dim = head_dim}, {.kv_cache_dtype = "fp8"});
-    expect_right({3, 2}, 1);
-    expect_right({129, 9}, 32);
+  for (const int head_dim : {32, 64, 128}) {
+    load({.family = head_dim == 32 ? "llama" : "qwen3", .layers = 1, .head_dim = head_dim},
+         {.kv_cache_dtype = "fp8"});
+    for (const auto& [lengths, rows_per_step] :
+         {std::pair{std::vector{18, 2, 3, 3, 4, 4, 5, 6}, 1}, {{129, 1, 9}, 32}}) {
+      std::vector<std::vector<Token>> sequences;
+      std::vector<float> got, exact, in_bf16, unrounded;
+      const auto append = [](std::vector<float>& to, const std::vector<float>& more) {
+        to.insert(to.end(), more.begin(), more.end());
+      };
+      for (const int length : lengths) {
+        const auto& tokens = sequences.emplace_back(random_tokens(length, model_.config.vocab, ++seed_));
+        append(exact, plain_logits(model_, tokens, Precision::kFloat, true));
+        append(in_bf16, plain_logits(model_, tokens, Precision::kBf16, true));
+        append(unrounded, plain_logits(model_, tokens, Precision::kFloat));
+      }
+      for (const auto& logits : engine_->logits(sequences, rows_per_step)) append(got, logits);
+      EXPECT_LT(relative_error(got, exact), 2 * relative_error(in_bf16, exact))
+          << head_dim << ", " << rows_per_step;
+      EXPECT_LT(relative_error(got, exact), relative_error(got, unrounded))
+          << head_dim << ", " << rows_per_step;
+    }
   }
 }
 
