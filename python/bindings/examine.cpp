@@ -30,8 +30,8 @@ void bind_examine(nb::module_& module) {
                               .on_notice = on_notice},
                              {machine, cores, graph});
       },
-      "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "quantization"_a, "kv_cache_dtype"_a,
-      "on_notice"_a, "machine"_a, "cores"_a, "graph"_a, without_gil);
+      "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "quantization"_a,
+      "kv_cache_dtype"_a = "auto", "on_notice"_a, "machine"_a, "cores"_a, "graph"_a, without_gil);
   module.def(
       "trace_model",
       [](const std::string& model, const Numbers& contexts, int prefill, const std::string& schedule,
@@ -46,8 +46,9 @@ void bind_examine(nb::module_& module) {
                             .on_notice = on_notice},
                            {title, window_us});
       },
-      "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "quantization"_a, "kv_cache_dtype"_a,
-      "on_notice"_a, "device"_a, "threads"_a, "title"_a, "window_us"_a, without_gil);
+      "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "quantization"_a,
+      "kv_cache_dtype"_a = "auto", "on_notice"_a, "device"_a, "threads"_a, "title"_a, "window_us"_a,
+      without_gil);
   module.def(
       "save_schedule",
       [](const std::string& schedule, const std::string& path) { Schedule::parse(schedule).save(path); },
