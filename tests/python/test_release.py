@@ -157,13 +157,16 @@ def without_toolkit(folder):
     hidden = ("PYTHONPATH", "LD_LIBRARY_PATH", "CUDA", "VDCORES_")
     env = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
     (folder / "bin").mkdir()
-    for place in env["PATH"].split(os.pathsep):
-        for program in Path(place).absolute().glob("*"):
-            link = folder / "bin" / program.name
-            if program.name not in ("nvcc", "ptxas") and not link.is_symlink():
-                link.symlink_to(program)
+    # The other folders stay as they are, since apt looks for its helpers as a user who cannot read ours.
+    places = env["PATH"].split(os.pathsep)
+    with_nvcc = [place for place in places if Path(place, "nvcc").exists()]
+    for program in (program for place in with_nvcc for program in Path(place).absolute().glob("*")):
+        link = folder / "bin" / program.name
+        if program.name not in ("nvcc", "ptxas") and not link.is_symlink():
+            link.symlink_to(program)
+    path = os.pathsep.join(str(folder / "bin") if place in with_nvcc else place for place in places)
     nowhere = str(folder / "nowhere")
-    env |= {"PATH": str(folder / "bin"), "CUDA_HOME": nowhere, "CUDA_PATH": nowhere}
+    env |= {"PATH": path, "CUDA_HOME": nowhere, "CUDA_PATH": nowhere}
     return env | {"VDCORES_CACHE_DIR": str(folder / "kernels")}
 
 
