@@ -15,6 +15,11 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
+def new_call_id(prefix: str = "call_") -> str:
+    """OpenAI's and Anthropic's have 24 characters after the prefix."""
+    return prefix + uuid.uuid4().hex[:24]
+
+
 @dataclass(frozen=True)
 class Exchange:
     """A request that the engine has taken. `results` grow as it runs, ahead of the deltas."""

@@ -7,7 +7,7 @@ from itertools import chain
 
 from vdcores.outputs import CompletionOutput, Delta, Top
 from vdcores.protocol import ChoicesRequest, CompletionRequest, Object
-from vdcores.server.answers import Answer, Exchange, new_id
+from vdcores.server.answers import Answer, Exchange, new_call_id, new_id
 from vdcores.server.encoding import RawList, fragments, number
 from vdcores.server.errors import openai_error
 
@@ -215,7 +215,7 @@ class ChatAnswer(ChoicesAnswer):
 
 def _call(name: str, arguments: str) -> Object:
     return {
-        "id": new_id("call_")[:29],
+        "id": new_call_id(),
         "type": "function",
         "function": {"name": name, "arguments": arguments},
     }

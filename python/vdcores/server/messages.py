@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from vdcores.outputs import Delta
 from vdcores.protocol import Object
-from vdcores.server.answers import Answer, Exchange, new_id
+from vdcores.server.answers import Answer, Exchange, new_call_id, new_id
 from vdcores.server.encoding import Raw
 from vdcores.server.errors import anthropic_error
 
@@ -24,7 +24,7 @@ def _text_block(kind: str, text: str, signature: str = "") -> Object:
 
 
 def _call_block(name: str, arguments: object) -> Object:
-    return {"type": "tool_use", "id": new_id("toolu_")[:30], "name": name, "input": arguments}
+    return {"type": "tool_use", "id": new_call_id("toolu_"), "name": name, "input": arguments}
 
 
 class MessagesAnswer(Answer):

@@ -8,7 +8,7 @@ from itertools import count
 
 from vdcores.outputs import Delta
 from vdcores.protocol import Object
-from vdcores.server.answers import Answer, Exchange, new_id
+from vdcores.server.answers import Answer, Exchange, new_call_id, new_id
 from vdcores.server.encoding import RawList, fragments
 from vdcores.server.errors import openai_error, status_of
 from vdcores.server.responses_request import Callee, Translation
@@ -147,7 +147,7 @@ class ResponsesAnswer(Answer):
         yield from self._close("completed")
         head: Object = {"type": kind, "id": new_id(_KINDS[kind][0])}
         if callee:
-            head |= {"call_id": new_id("call_")[:29], "name": callee.name}
+            head |= {"call_id": new_call_id(), "name": callee.name}
             head |= {"namespace": callee.namespace} if callee.namespace else {}
         elif kind == "message":
             head["role"] = "assistant"
