@@ -26,6 +26,11 @@ class Server:
         self.process, self.port, self.log = process, port, log
         self.url = f"http://127.0.0.1:{port}/v1"
 
+    def client(self, key="none"):
+        import openai
+
+        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0)
+
     def connect(self):
         return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120))
 

@@ -2,11 +2,8 @@
 
 import json
 import re
-import resource
-import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -15,9 +12,6 @@ import torch
 
 from checkpoints import BARE_TEMPLATE, make_tokenizer, random_tokens, reference_logits
 from servers import completion, events, run_mixed_load, serve, wait_until
-from vdcores import DeviceError
-from vdcores.model import Model
-from vdcores.server.settings import Settings
 
 openai = pytest.importorskip("openai")
 jsonschema = pytest.importorskip("jsonschema")
@@ -41,10 +35,6 @@ TOOLS = [
 CHAT = "/v1/chat/completions"
 
 
-def client_of(server, key="none"):
-    return openai.OpenAI(base_url=server.url, api_key=key, max_retries=0)
-
-
 @pytest.fixture(scope="module")
 def server(tiny_model):
     with serve(tiny_model, "--max-body-bytes", "1000000") as server:
@@ -53,7 +43,7 @@ def server(tiny_model):
 
 @pytest.fixture(scope="module")
 def client(server):
-    with client_of(server) as client:
+    with server.client() as client:
         yield client
 
 
@@ -91,7 +81,7 @@ def chat_both_ways(client, **options):
 
 
 def test_the_real_model_plain_and_streamed(real_server):
-    with client_of(real_server) as client:
+    with real_server.client() as client:
         reply = chat_both_ways(client, temperature=0, max_completion_tokens=30, stop=None)
         assert ("Paris" in reply.message.content, reply.finish_reason) == (True, "stop")
         cut = chat_both_ways(client, temperature=0, max_tokens=30, stop=["ance is"])
@@ -100,7 +90,7 @@ def test_the_real_model_plain_and_streamed(real_server):
 
 
 def test_the_real_model_calls_a_tool(real_server):
-    with client_of(real_server) as client:
+    with real_server.client() as client:
         named = {"type": "function", "function": {"name": "now"}}
         reply = chat_both_ways(client, tools=TOOLS, tool_choice=named, max_tokens=60)
     assert [call.function.name for call in reply.message.tool_calls] == ["now"]
@@ -218,7 +208,7 @@ def test_required_calls_and_their_results(client):
 def test_required_calls_in_llamas_format(tiny_model, tmp_path):
     (tmp_path / "template").write_text(BARE_TEMPLATE)
     with serve(tiny_model, "--chat-template", tmp_path / "template") as server:
-        check_required_calls(client_of(server))
+        check_required_calls(server.client())
 
 
 def test_a_broken_template_is_told_at_the_start(tiny_model, tmp_path, capsys):
@@ -344,76 +334,6 @@ def test_a_large_body_is_refused(server):
     assert server.call(CHAT, iter([b" " * 1_000_001]))[0] == 413
 
 
-def test_a_key_and_adapter_routes(tiny_model, tiny_adapter):
-    key, tuned = {"authorization": "Bearer secret"}, {"lora_name": "tuned"}
-    with serve(tiny_model, "--api-key", "secret", "--enable-lora-routes") as server:
-        with pytest.raises(openai.AuthenticationError):
-            client_of(server, "wrong").models.list()
-        assert server.call("/tokenize", {"prompt": "a"})[0] == 401
-        assert server.call("/health")[0] == 200
-
-        load, client = "/v1/load_lora_adapter", client_of(server, "secret")
-        for path in (str(tiny_model), "~no-such-user/a", "~\0/a", "a" * 5000):
-            assert server.call(load, tuned | {"lora_path": path}, key)[0] == 400
-        assert server.call(load, tuned | {"lora_path": str(tiny_adapter), "typo": 1}, key)[0] == 400
-        assert server.call(load, tuned | {"lora_path": str(tiny_adapter)}, key)[0] == 200
-        names = [model.id for model in client.models.list()]
-        replies = [client.completions.create(model=name, prompt="the") for name in names]
-        assert names == ["base", "tuned"]
-        assert replies[0].choices[0].text != replies[1].choices[0].text
-        assert server.call("/v1/unload_lora_adapter", tuned, key)[0] == 200
-        with pytest.raises(openai.NotFoundError):
-            client.completions.create(model="tuned", prompt="the")
-
-
-def test_an_adapter_that_was_rewritten_is_the_servers_fault(tiny_model, tiny_adapter, tmp_path):
-    folder = shutil.copytree(tiny_adapter, tmp_path / "tuned")
-    with serve(tiny_model, "--lora", f"tuned={folder}") as server:
-        (folder / "adapter_model.safetensors").write_bytes(b"")
-        status, body = server.call("/v1/completions", {"model": "tuned", "prompt": "a"})
-        assert (status, "has changed" in body["error"]["message"]) == (500, True)
-        assert server.call("/v1/completions", {"prompt": "a"})[0] == 200
-
-
-def test_more_adapters_than_the_soft_limit_of_open_files(tiny_model, tiny_adapter):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
-    try:
-        with serve(tiny_model, *(f"--lora={name}={tiny_adapter}" for name in range(200))) as server:
-            assert server.call("/v1/completions", {"model": "199", "prompt": "a"})[0] == 200
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-
-
-def test_a_full_queue_is_refused_and_sigterm_drains(real_model):
-    with serve(real_model, "--max-num-seqs", "1", "--max-queue", "1") as server, ExitStack() as stack:
-        assert server.call("/v1/completions", completion(1, n=3))[0] == 400  # no wait would help
-        blocker = stack.enter_context(ExitStack())
-        blocker.enter_context(server.open("/v1/completions", completion(4000)))
-        queued = stack.enter_context(server.open("/v1/completions", completion(20)))
-        assert server.call("/v1/completions", completion(1))[0] == 429
-        server.process.terminate()
-        blocker.close()
-        assert len(events(queued)) == 20
-        server.process.wait(60)
-
-
-def test_requests_that_outlast_the_drain_get_an_error(real_model):
-    with (
-        serve(real_model, "--drain-seconds", "1") as server,
-        server.connect() as plain,
-        server.connect() as silent,
-    ):
-        silent.request("POST", CHAT, "{", {"content-length": "100"})
-        plain.request("POST", "/v1/completions", json.dumps(completion(8000, stream=False)))
-        with server.open("/v1/completions", completion(8000)) as streamed:
-            wait_until(lambda: server.metric("vdcores_sequences_running") == 2)
-            server.process.terminate()
-            assert "shut down" in events(streamed)[-1]["error"]["message"]
-        assert "shut down" in json.load(plain.getresponse())["error"]["message"]
-        server.process.wait(60)
-
-
 def test_prefix_caching_can_be_turned_off(tiny_model):
     with serve(tiny_model, "--no-enable-prefix-caching") as server:
         for _ in range(2):
@@ -424,27 +344,6 @@ def test_prefix_caching_can_be_turned_off(tiny_model):
 def test_two_hundred_mixed_clients(server):
     run_mixed_load(server, range(600))
     assert server.metric("vdcores_time_to_first_token_seconds_count") > 300
-
-
-def test_health_tells_of_an_engine_that_has_failed(tiny_model):
-    from starlette.testclient import TestClient
-
-    from vdcores.server.app import Server
-
-    class Failing:
-        def __getattr__(self, name):
-            return getattr(engine, name)
-
-        def step(self):
-            raise DeviceError("the card fell off the bus")
-
-    model = Model(tiny_model, device="cpu")
-    engine, model.engine = model.engine, Failing()
-    with TestClient(Server(model, Settings("base")).app) as http:
-        assert http.get("/health").status_code == 200
-        assert "fell off the bus" in http.post("/v1/completions", json=completion(5)).text
-        assert http.get("/health").status_code == 503
-        assert http.post("/v1/completions", json=completion(5)).status_code == 500
 
 
 def test_the_load_benchmark_sees_warm_turns(server):
