@@ -25,7 +25,8 @@ vdcores_batch(compiler -O2 "compiler/[^/]*$" isa/)
 vdcores_batch(runtime -O2 runtime/ ops/backends/backends "api/(program|device|run_checks|tensors|replay)")
 # Graphs, files and text, which take little time to run.
 vdcores_batch(graphs -O1 api/ graph/ compiler/graph/)
-vdcores_batch(operators -O1 "ops/(attention|linear|lora|sampling|select|sequence|shape)/")
+vdcores_batch(operators -O1
+              "ops/(attention|experts|linear|lora|recurrent|sampling|select|sequence|shape|speculation)/")
 vdcores_batch(models -O1 checkpoint/ "models/[^/]*$" trace/)
 vdcores_batch(replies -O1 reply/)
 vdcores_batch(families -O1 models/families/)
