@@ -36,7 +36,8 @@ std::vector<Option> operator_options(Schedule& s) {
           {"link", &s.link},
           {"run_ahead", &s.run_ahead},
           {"poll_early", &s.poll_early},
-          {"small_chunk_bytes", &s.small_chunk_bytes, 0, 1 << 16}};
+          {"small_chunk_bytes", &s.small_chunk_bytes, 0, 1 << 16},
+          {"narrow_rows", &s.narrow_rows, 0, 32}};
 }
 
 std::vector<Option> all_options(Schedule& s) {
@@ -53,6 +54,8 @@ std::vector<Option> all_options(Schedule& s) {
                                  {"small_slots", &s.small_slots, 0, kMaxSlots},
                                  {"balance_attention", &s.balance_attention},
                                  {"split_above_kib", &s.split_above_kib, 0, kLarge},
+                                 {"decode_rows", &s.decode_rows, 0, 256},
+                                 {"deterministic", &s.deterministic},
                                  {"fold_biases", &s.fusions.fold_biases},
                                  {"fold_rope", &s.fusions.fold_rope},
                                  {"fold_head_norms", &s.fusions.fold_head_norms},

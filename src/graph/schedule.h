@@ -38,6 +38,7 @@ struct Schedule {
   bool run_ahead = true;
   bool poll_early = false;
   int small_chunk_bytes = 0;
+  int narrow_rows = 0;
 
   bool polled_links = true;
   bool local_links = true;
@@ -50,6 +51,9 @@ struct Schedule {
   int small_slots = 0;
   bool balance_attention = true;
   int split_above_kib = 0;
+  int decode_rows = 0;
+  /// A row's bits depend neither on the other rows, nor on their number, nor on how a prompt is cut.
+  bool deterministic = false;
   Fusions fusions;
 
   // These imitate a lesser machine.
