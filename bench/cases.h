@@ -21,6 +21,7 @@ struct Plan {
   std::vector<std::string> models;
   std::vector<std::string> quantizations = {"auto"};  ///< Each model is loaded with each.
   std::string kv_cache_dtype = "auto";
+  bool deterministic = false;
   std::vector<Case> cases;
   std::vector<int> ranks = {16};  ///< Dealt over the adapters in turn.
   int steps = 64;

@@ -34,6 +34,7 @@ class Command {
         ->excludes("--batch", "--context", "--contexts");
     app.add_option("--schedule", options.schedule, "Schedule options, or a schedule file");
     app.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto or fp8");
+    app.add_flag("--deterministic", options.deterministic, "The same bits alone and in any batch");
     app.add_option("--quantization", options.quantization, "How the weights are held")
         ->check(CLI::IsMember(Quantization::options()))
         ->capture_default_str();

@@ -87,6 +87,7 @@ void declare_flags(CLI::App& app, Plan& plan, Axes& axes) {
        CLI::IsMember(Quantization::options()))
       ->default_str("auto");
   app.add_option("--kv-cache-dtype", plan.kv_cache_dtype, "auto or fp8")->capture_default_str();
+  app.add_flag("--deterministic", plan.deterministic, "The same bits alone and in any batch");
   list("--batch", axes.batches, "Batch sizes, such as 1,2,4,8", CLI::Range(1, kMaxNumSeqs))->default_str("1");
   list("--context", axes.even_contexts, "Tokens in each sequence at the start", length)->default_str("128");
   app.add_option("--contexts", axes.context_lists, "One uneven batch, such as 16384,128,128; repeatable");

@@ -27,6 +27,7 @@ EngineOptions options_for(const Plan& plan, const std::string& model, const Mode
                         .kv_cache_dtype = plan.kv_cache_dtype,
                         .max_num_batched_tokens = plan.max_num_batched_tokens,
                         .threads = plan.threads,
+                        .deterministic = plan.deterministic,
                         .on_notice = notify};
   options.on_compile = [told = false](int /*done*/, int total) mutable {
     if (!std::exchange(told, true)) notify(fmt::format("compiling {} GPU kernels", total));

@@ -45,6 +45,7 @@ void print_json(const Plan& plan, const Case& measured, const Result& result) {
                                  {"churn", measured.churn},
                                  {"adapters", measured.adapters},
                                  {"ranks", ranks_of(plan, measured)}};
+  if (plan.deterministic) line["deterministic"] = true;
   if (!plan.host_only.empty()) line["host_bytes"] = result.host_bytes;
   if (result.ttft_ms) line.update({{"prefill", measured.prefill}, {"ttft_ms", *result.ttft_ms}});
   if (result.stall_ms) line.update({{"stall", plan.stall}, {"stall_ms", *result.stall_ms}});
@@ -56,6 +57,7 @@ std::vector<std::string> notes_on(const Plan& plan, const Case& measured, const 
   if (!measured.schedule.empty()) notes.push_back("schedule " + measured.schedule);
   if (measured.adapters > 0) notes.push_back("adapter ranks " + run_lengths(ranks_of(plan, measured)));
   if (plan.kv_cache_dtype != "auto") notes.push_back("KV in " + plan.kv_cache_dtype);
+  if (plan.deterministic) notes.emplace_back("deterministic");
   if (measured.churn) notes.emplace_back("churn");
   if (result.ttft_ms)
     notes.push_back(fmt::format("first token of {} in {:.2f} ms", measured.prefill, *result.ttft_ms));

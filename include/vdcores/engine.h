@@ -45,6 +45,7 @@ struct EngineOptions {
   std::string schedule;         ///< Options of the compiler's schedule.
   double device_timeout_s = 0;  ///< The deadline of one wait on the device.
   bool poison_buffers = false;  ///< Fills buffers with NaN, so that a missed dependency shows.
+  bool deterministic = false;   ///< A request gives the same bits alone and in any batch.
   std::function<void(int64_t bytes_done, int64_t bytes_total)> on_progress;  ///< While weights load.
   std::function<void(const std::string&)> on_notice;  ///< What the user should be told, a line at a time.
   std::function<void(int kernels_done, int kernels_total)> on_compile;  ///< For those that the cache lacks.

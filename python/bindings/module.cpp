@@ -91,7 +91,7 @@ void construct(Engine* self, const std::string& model, std::string device, std::
                nb::handle max_num_batched_tokens, nb::handle kv_cache_tokens, double gpu_memory_utilization,
                bool enable_prefix_caching, nb::handle threads, nb::handle max_loras, nb::handle max_lora_rank,
                bool enable_lora, nb::handle tokenizer_size, std::string schedule, double device_timeout_s,
-               bool poison_buffers, decltype(EngineOptions::on_progress) on_progress,
+               bool poison_buffers, bool deterministic, decltype(EngineOptions::on_progress) on_progress,
                decltype(EngineOptions::on_notice) on_notice, decltype(EngineOptions::on_compile) on_compile) {
   const EngineOptions options{
       .device = std::move(device),
@@ -111,6 +111,7 @@ void construct(Engine* self, const std::string& model, std::string device, std::
       .schedule = std::move(schedule),
       .device_timeout_s = device_timeout_s,
       .poison_buffers = poison_buffers,
+      .deterministic = deterministic,
       .on_progress = std::move(on_progress),
       .on_notice = std::move(on_notice),
       .on_compile = std::move(on_compile)};
@@ -248,8 +249,8 @@ void bind_engine(nb::module_& module) {
            "gpu_memory_utilization"_a = options.gpu_memory_utilization,
            "enable_prefix_caching"_a = options.enable_prefix_caching, "threads"_a = 0, "max_loras"_a = 0,
            "max_lora_rank"_a = 0, "enable_lora"_a = false, "tokenizer_size"_a = 0, "schedule"_a = "",
-           "device_timeout_s"_a = 0.0, "poison_buffers"_a = false, "on_progress"_a = nb::none(),
-           "on_notice"_a = nb::none(), "on_compile"_a = nb::none())
+           "device_timeout_s"_a = 0.0, "poison_buffers"_a = false, "deterministic"_a = false,
+           "on_progress"_a = nb::none(), "on_notice"_a = nb::none(), "on_compile"_a = nb::none())
       .def("add", add, "prompt_token_ids"_a, nb::kw_only(), "max_tokens"_a = nb::none(),
            "temperature"_a = sampling.temperature, "top_k"_a = sampling.top_k, "top_p"_a = sampling.top_p,
            "min_p"_a = sampling.min_p, "seed"_a = nb::none(),

@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
     schedule: _Location
     device_timeout_s: Number
     poison_buffers: Flag
+    deterministic: Flag
 
 
 _EITHER = (False, True)

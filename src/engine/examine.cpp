@@ -79,7 +79,7 @@ std::string short_name(const std::string& model) {
 std::string inspect_model(const std::string& model, const StepCase& step, const EngineOptions& options,
                           InspectOptions shown) {
   const Machine machine = Machine::named(shown.machine);
-  const Schedule schedule = Schedule::parse(options.schedule);
+  const Schedule schedule = schedule_of(options);
   const ModelSource source = open_structure(model);
   if (shown.graph) return ir::listing(served_model(source, options, true)->graph);
   if (shown.cores.empty()) {
@@ -108,7 +108,7 @@ std::string inspect_step(const ModelSource& source, const StepCase& step, const 
   const ModelConfig& config = source.config;
   const MadeUpStep made_up(config, step);
   const bool is_gpu = machine.name != "cpu";
-  const Schedule schedule = Schedule::parse(options.schedule);
+  const Schedule schedule = schedule_of(options);
   const auto model = served_model(source, options, is_gpu);
   const StepTensors tensors(*model, row_bucket(std::max(made_up.rows(), kNarrowRows + 1), is_gpu),
                             row_bucket(made_up.sequences(), is_gpu));

@@ -16,6 +16,7 @@ _DECIDING = (
     "max_num_batched_tokens",
     "enable_lora",
     "schedule",
+    "deterministic",
 )
 
 

@@ -86,6 +86,7 @@ _SAMPLING_FLAGS: dict[str, tuple[Any, str, str]] = {
 _SWITCHES = {
     "enable_prefix_caching": "reuses KV (the default)",
     "enable_lora": "prepares for adapters at the start (the default with --lora)",
+    "deterministic": "a request gives the same bits alone and in any batch",
 }
 _SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],

@@ -35,6 +35,7 @@ def add_step_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--schedule", default="", metavar="S", help="schedule options, or a schedule file")
     parser.add_argument("--quantization", default="auto", metavar="Q", help="how weights are held (auto)")
     parser.add_argument("--kv-cache-dtype", default="auto", metavar="T", help="auto or fp8")
+    parser.add_argument("--deterministic", action="store_true", help="the same bits in any batch")
 
 
 def step_options(flags: Namespace) -> dict[str, Any]:
@@ -48,5 +49,6 @@ def step_options(flags: Namespace) -> dict[str, Any]:
         "schedule": flags.schedule,
         "quantization": flags.quantization,
         "kv_cache_dtype": flags.kv_cache_dtype,
+        "deterministic": flags.deterministic,
         "on_notice": notice,
     }

@@ -39,7 +39,7 @@ class DeviceRunner final : public Runner {
   void unregister(AdapterHandle adapter) override { adapters_.unregister(adapter); }
 
   void set_schedule(const std::string& schedule) override {
-    programs_->set_schedule(Schedule::parse(schedule));
+    programs_->set_schedule(schedule_of({.schedule = schedule, .deterministic = deterministic_}));
     sampler_->set_schedule(facts().schedule);
   }
   int64_t bytes_per_step(std::span<const int> contexts) const override;
@@ -68,6 +68,7 @@ class DeviceRunner final : public Runner {
   void abandon_steps() noexcept;
 
   std::unique_ptr<Backend> backend_;
+  bool deterministic_;
   RunnerLimits limits_;
   std::shared_ptr<ServedModel> model_;
   DeviceWeights weights_;
@@ -86,6 +87,7 @@ class DeviceRunner final : public Runner {
 DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& options,
                            std::unique_ptr<Backend> backend)
     : backend_(std::move(backend)),
+      deterministic_(options.deterministic),
       limits_(choose_step_limits(model.config, options, backend_->is_gpu())),
       model_(served_model(model, options, backend_->is_gpu())),
       weights_(load_weights(model, options)),
@@ -118,7 +120,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   const int drawable =
       options.tokenizer_size > 0 ? std::min(options.tokenizer_size, config.vocab) : config.vocab;
   programs_.emplace(*backend_,
-                    ProgramFacts{model_, tensors, backend_->machine(), Schedule::parse(options.schedule),
+                    ProgramFacts{model_, tensors, backend_->machine(), schedule_of(options),
                                  sequence_memory_->counts(), drawable, adapters_.pool_tiles()},
                     [this](const Tensor& tensor) { return address_of(tensor); });
   report_idle_rules(facts(), options.on_notice);
@@ -267,8 +269,7 @@ int64_t DeviceRunner::bytes_per_step(std::span<const int> contexts) const {
 
 std::unique_ptr<Runner> make_runner(const ModelSource& model, const EngineOptions& options,
                                     std::unique_ptr<Backend> backend) {
-  Schedule::parse(options.schedule)
-      .narrowed(backend->machine());  // refuses a bad one before the weights load
+  schedule_of(options).narrowed(backend->machine());  // refuses a bad one before the weights load
   return std::make_unique<DeviceRunner>(model, options, std::move(backend));
 }
 

@@ -17,7 +17,7 @@ namespace vdcores {
 std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_ptr<const ServedModel>& model,
                                    const EngineOptions& options, const Machine& machine) {
   const RunnerLimits limits = choose_step_limits(config, options, true);
-  const Schedule schedule = Schedule::parse(options.schedule);
+  const Schedule schedule = schedule_of(options);
   const StepTensors tensors(*model, row_bucket(std::max(limits.max_rows, kNarrowRows + 1), true),
                             row_bucket(limits.max_sequences, true));
   // The sizes of the pools, and an adapter's rank, change no handler.

@@ -39,13 +39,19 @@ Expansion expand_step(const ProgramFacts& facts, const ProgramKey& key) {
 
 }  // namespace
 
+Schedule schedule_of(const EngineOptions& options) {
+  Schedule schedule = Schedule::parse(options.schedule);
+  schedule.deterministic |= options.deterministic;
+  return schedule;
+}
+
 std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options,
                                           bool is_gpu) {
   const std::string& kv = options.kv_cache_dtype;
   const bool is_fp8 = kv == "fp8" || kv == "fp8_e4m3";
   require(is_fp8 || kv == "auto" || kv == "bfloat16",
           "kv_cache_dtype must be auto, bfloat16 or fp8, not '{}'", kv);
-  auto served = std::make_shared<ServedModel>(model.config, Schedule::parse(options.schedule).fusions,
+  auto served = std::make_shared<ServedModel>(model.config, schedule_of(options).fusions,
                                               Quantization(options.quantization, *model.weights, is_gpu));
   if (is_fp8) served->cache_in_fp8();
   return served;

@@ -24,6 +24,9 @@ struct ProgramKey {
   auto operator<=>(const ProgramKey&) const = default;
 };
 
+/// The schedule that these options ask for.
+Schedule schedule_of(const EngineOptions& options);
+
 /// The model as an engine with these options runs it.
 std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options,
                                           bool is_gpu);
