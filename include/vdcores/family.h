@@ -29,8 +29,11 @@ struct Config {
   int head_dim = 0;
   float eps = 0;
   bool tied_embeddings = false;
-  std::vector<float> rope_frequencies;  ///< Radians per position for each of a head's pairs.
+  std::vector<float> rope_frequencies;  ///< Radians per position for each of a head's pairs that turn.
   float rope_scale = 1;
+
+  /// With the heads and the RoPE of one layer, for a family in which they differ.
+  [[nodiscard]] Config of_layer(int index, bool is_sliding) const;
 
   [[nodiscard]] bool has(const std::string& key) const;
   [[nodiscard]] bool flag(const std::string& key, bool fallback = false) const;
@@ -39,6 +42,8 @@ struct Config {
   [[nodiscard]] float number(const std::string& key, std::optional<float> fallback = {}) const;
   [[nodiscard]] std::string text(const std::string& key,
                                  const std::optional<std::string>& fallback = {}) const;
+  /// Empty if the key is absent.
+  [[nodiscard]] std::vector<std::string> texts(const std::string& key) const;
   /// Throws "config.json: KEY is VALUE, but OBJECTION".
   [[noreturn]] void reject(const std::string& key, const std::string& objection) const;
 
@@ -81,11 +86,14 @@ class Module {
 
 struct Family {
   std::string model_type;
-  /// A JSON object with transformers' values for keys that config.json leaves out.
+  /// A JSON object with transformers' values for keys that config.json leaves out. `partial_rotary_factor`,
+  /// `per_layer_config` and `rope_parameters.sliding_attention` are refused unless they are among them.
   std::string defaults = "{}";
   /// From a step's tokens to a row of logits for each. It is called while a model loads, and never for a
   /// step.
   std::function<Value(const Module& root, const Config& config, const Value& tokens)> logits;
+  /// The `model_type` of checkpoints that can also see, and have this family under `text_config`.
+  std::string multimodal_type;
 };
 
 /// For the rest of the process, in place of any family of that `model_type`.

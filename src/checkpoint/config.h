@@ -15,6 +15,16 @@ struct ModelConfig : graph::Config {
   std::shared_ptr<const graph::Family> family;
   int max_positions = 0;  // with what linear or YaRN scaling adds
   std::vector<int> eos_token_ids;
+
+  /// LongRoPE has other frequencies for sequences that are longer than `max_positions`.
+  struct LongContext {
+    std::vector<float> rope_frequencies;
+    int max_positions = 0;
+  };
+  std::optional<LongContext> long_context;
+
+  /// Takes those for every sequence if one may have so many positions, and says whether it did.
+  bool extend_context(int positions);
 };
 
 /// Reads `config.json` and, if it is there, `generation_config.json`. Throws `InputError` for what no

@@ -34,16 +34,16 @@ void refuse_custom_code(const JsonValue& json) {
 
 }  // namespace
 
-void refuse_unless_plain_causal_model(const JsonValue& json) {
+void refuse_unless_plain_causal_model(const JsonValue& json, bool is_multimodal) {
   constexpr auto kOnlyCausal = "only causal language models are supported";
   for (const JsonValue& architecture : items_or_none(json["architectures"]))
-    if (!architecture.string().ends_with("ForCausalLM")) architecture.reject(kOnlyCausal);
+    if (!architecture.string().ends_with("ForCausalLM") &&
+        !(is_multimodal && architecture.string().ends_with("ForConditionalGeneration")))
+      architecture.reject(kOnlyCausal);
   if (!json["is_causal"].boolean_or(true)) json["is_causal"].reject(kOnlyCausal);
   if (json["is_encoder_decoder"].boolean_or(false)) json["is_encoder_decoder"].reject(kOnlyCausal);
   refuse_custom_code(json);
 
-  if (const JsonValue layers = json["per_layer_config"]; layers && !layers.members().empty())
-    layers.reject("settings that differ between layers are not supported");
   if (const JsonValue files = json["configuration_files"]; !items_or_none(files).empty())
     files.reject("only config.json is read; put the one that you mean in its place");
 }

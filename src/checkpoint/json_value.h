@@ -21,6 +21,9 @@ class JsonValue {
   /// This object, with the members of the object `text` in place of those that it lacks.
   JsonValue with_defaults(std::string_view text) const;
 
+  /// The object that `with_defaults` was given.
+  const JsonValue& defaults() const { return *defaults_; }
+
   /// False for a missing key and for null.
   explicit operator bool() const;
   bool is_missing() const { return value_ == nullptr; }

@@ -1,5 +1,7 @@
 #include "checkpoint/rope.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -16,10 +18,10 @@ JsonValue either(const JsonValue& preferred, const JsonValue& other) {
 }
 
 // In float, like the reference: at position 100,000 the last bit of a frequency is a visible angle.
-std::vector<float> plain_frequencies(double theta, int head_dim) {
+std::vector<float> plain_frequencies(double theta, int dim) {
   std::vector<float> frequencies;
-  for (int i = 0; i < head_dim; i += 2) {
-    frequencies.push_back(1 / std::pow(static_cast<float>(theta), static_cast<float>(i) / head_dim));
+  for (int i = 0; i < dim; i += 2) {
+    frequencies.push_back(1 / std::pow(static_cast<float>(theta), static_cast<float>(i) / dim));
   }
   return frequencies;
 }
@@ -29,23 +31,27 @@ void slow_down(float& frequency, double factor, double share) {
   frequency = static_cast<float>(frequency * std::lerp(1.0, 1 / factor, std::clamp(share, 0.0, 1.0)));
 }
 
-void extend_positions(ModelConfig& config, double positions) {
-  config.max_positions =
-      static_cast<int>(std::clamp<double>(positions, config.max_positions, std::numeric_limits<int>::max()));
+void extend_positions(RopeSettings& to, double positions) {
+  to.max_positions =
+      static_cast<int>(std::clamp<double>(positions, to.max_positions, std::numeric_limits<int>::max()));
 }
 
-void scale_linear(const JsonValue& rope, ModelConfig& config) {
+void limit_positions(RopeSettings& to, double positions) {
+  to.max_positions = static_cast<int>(std::clamp<double>(positions, 1, to.max_positions));
+}
+
+void scale_linear(const JsonValue& rope, RopeSettings& to) {
   const double factor = rope["factor"].positive_number();
-  for (float& frequency : config.rope_frequencies) slow_down(frequency, factor, 1);
-  extend_positions(config, config.max_positions * factor);
+  for (float& frequency : to.frequencies) slow_down(frequency, factor, 1);
+  extend_positions(to, to.max_positions * factor);
 }
 
-void scale_llama3(const JsonValue& rope, double trained_positions, ModelConfig& config) {
+void scale_llama3(const JsonValue& rope, double trained_positions, RopeSettings& to) {
   const double factor = rope["factor"].positive_number();
   const double low = rope["low_freq_factor"].positive_number();
   const double high = rope["high_freq_factor"].positive_number();
   if (high < low) rope["high_freq_factor"].reject("it must be at least low_freq_factor");
-  for (float& frequency : config.rope_frequencies) {
+  for (float& frequency : to.frequencies) {
     const double turns = trained_positions * frequency / kTurn;
     slow_down(frequency, factor, turns <= low ? 1 : (high - turns) / (high - low));
   }
@@ -64,10 +70,11 @@ double yarn_attention_factor(const JsonValue& rope, double factor) {
       weight != 0 && all_dim_weight != 0 ? magnitude(weight) / magnitude(all_dim_weight) : magnitude(1));
 }
 
-void scale_yarn(const JsonValue& rope, double theta, double trained_positions, ModelConfig& config) {
-  const double factor = rope["factor"].positive_number_or(config.max_positions / trained_positions);
+void scale_yarn(const JsonValue& rope, double theta, double trained_positions, RopeSettings& to) {
+  const double factor = rope["factor"].positive_number_or(to.max_positions / trained_positions);
+  const auto dim = static_cast<int>(2 * to.frequencies.size());
   const auto pair_that_makes = [&](double turns) {
-    return config.head_dim * std::log(trained_positions / (turns * kTurn)) / (2 * std::log(theta));
+    return dim * std::log(trained_positions / (turns * kTurn)) / (2 * std::log(theta));
   };
   double first = pair_that_makes(nonzero_or(rope["beta_fast"], 32));
   double last = pair_that_makes(nonzero_or(rope["beta_slow"], 1));
@@ -76,45 +83,114 @@ void scale_yarn(const JsonValue& rope, double theta, double trained_positions, M
     last = std::ceil(last);
   }
   first = std::max(first, 0.0);
-  last = std::min(last, config.head_dim - 1.0);
+  last = std::min(last, dim - 1.0);
   const double ramp = first == last ? 0.001 : last - first;
-  for (int pair = 0; pair < config.head_dim / 2; ++pair) {
-    slow_down(config.rope_frequencies[pair], factor, (pair - first) / ramp);
+  for (int pair = 0; pair < dim / 2; ++pair) {
+    slow_down(to.frequencies[pair], factor, (pair - first) / ramp);
   }
-  config.rope_scale = static_cast<float>(yarn_attention_factor(rope, factor));
-  extend_positions(config, trained_positions * factor);
+  to.scale = static_cast<float>(yarn_attention_factor(rope, factor));
+  extend_positions(to, trained_positions * factor);
+}
+
+/// Each pair has a divisor for short sequences, and another for long ones.
+void scale_longrope(const JsonValue& rope, double trained_positions, RopeSettings& to) {
+  const auto divided_by = [&](const JsonValue& stated) {
+    const std::vector<JsonValue> divisors = stated.items();
+    std::vector<float> frequencies = to.frequencies;
+    if (divisors.size() != frequencies.size())
+      stated.reject(fmt::format("it has {} entries for {} pairs", divisors.size(), frequencies.size()));
+    for (size_t pair = 0; pair < divisors.size(); ++pair)
+      slow_down(frequencies[pair], divisors[pair].positive_number(), 1);
+    return frequencies;
+  };
+  const double factor = rope["factor"].positive_number_or(to.max_positions / trained_positions);
+  to.scale = static_cast<float>(rope["attention_factor"].positive_number_or(
+      factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(std::max(trained_positions, 2.0)))));
+  to.long_context = {divided_by(rope["long_factor"]), to.max_positions};
+  to.frequencies = divided_by(rope["short_factor"]);
+  limit_positions(to, trained_positions);
+}
+
+/// The frequencies of a whole head, of which only the first share turn.
+void scale_proportional(const JsonValue& rope, double share, RopeSettings& to) {
+  const double factor = rope["factor"].positive_number_or(1);
+  const auto turning = static_cast<size_t>(share * static_cast<double>(to.frequencies.size()));
+  for (size_t pair = 0; pair < to.frequencies.size(); ++pair)
+    to.frequencies[pair] = pair < turning ? static_cast<float>(to.frequencies[pair] / factor) : 0;
+}
+
+bool differs_between_layers(const JsonValue& json) {
+  return static_cast<bool>(json.defaults()["rope_parameters"]["sliding_attention"]);
+}
+
+struct Stated {
+  JsonValue rope, theta;
+};
+
+/// In the newer spelling or the older, where the scaling is that of the full layers alone.
+Stated stated_rope(const JsonValue& json, bool is_sliding) {
+  const JsonValue older = json["rope_scaling"], newer = json["rope_parameters"];
+  const bool has_older = older && !older.members().empty();
+  if (!differs_between_layers(json)) {
+    const JsonValue rope = has_older ? older : newer;
+    for (const char* layer_type : {"full_attention", "sliding_attention"})
+      if (rope[layer_type]) rope[layer_type].reject("this family has one RoPE for all layers");
+    return {rope, either(rope["rope_theta"], json["rope_theta"])};
+  }
+  for (const char* key : {"rope_type", "type", "rope_theta"})
+    if (newer[key]) newer[key].reject("it belongs under full_attention or sliding_attention");
+  const JsonValue own =
+      either(newer, json.defaults()["rope_parameters"])[is_sliding ? "sliding_attention" : "full_attention"];
+  const JsonValue rope = has_older && !is_sliding ? older : own;
+  return {rope, either(either(rope["rope_theta"], own["rope_theta"]),
+                       json[is_sliding ? "rope_local_base_freq" : "rope_theta"])};
 }
 
 }  // namespace
 
-void read_rope(const JsonValue& json, ModelConfig& config) {
-  const JsonValue older = json["rope_scaling"];
-  const JsonValue rope = older && !older.members().empty() ? older : json["rope_parameters"];
-  for (const char* layer_type : {"full_attention", "sliding_attention"}) {
-    if (rope[layer_type]) rope[layer_type].reject("RoPE that differs between layers is not supported");
-  }
-  const JsonValue rotated_share = either(rope["partial_rotary_factor"], json["partial_rotary_factor"]);
-  if (rotated_share && rotated_share.number() != 1) rotated_share.reject("only whole heads can be rotated");
-
-  const JsonValue stated_theta = either(rope["rope_theta"], json["rope_theta"]);
+RopeSettings read_rope(const JsonValue& json, int head_dim, bool is_sliding) {
+  constexpr int kUsualPositions = 2048;
+  const JsonValue stated_positions = json["max_position_embeddings"];
+  const auto positions = static_cast<int>(
+      stated_positions ? stated_positions.integer(1, std::numeric_limits<int>::max()) : kUsualPositions);
+  const auto [rope, stated_theta] = stated_rope(json, is_sliding);
   const double theta = stated_theta.positive_number_or(kDefaultTheta);
   if (theta <= 1) stated_theta.reject("it must be greater than 1");
-  config.rope_frequencies = plain_frequencies(theta, config.head_dim);
-
-  const double trained_positions =
-      either(json["original_max_position_embeddings"], rope["original_max_position_embeddings"])
-          .positive_number_or(config.max_positions);
   const JsonValue stated_type = either(rope["rope_type"], rope["type"]);
   const std::string type = stated_type ? stated_type.string() : "default";
-  if (type == "linear") {
-    scale_linear(rope, config);
+
+  const JsonValue stated_share = either(rope["partial_rotary_factor"], json["partial_rotary_factor"]);
+  const double share = stated_share.positive_number_or(1);
+  if (share > 1) stated_share.reject("it must be at most 1");
+  const int dim = type == "proportional" ? head_dim : static_cast<int>(head_dim * share);
+  if (dim != head_dim && json.defaults()["partial_rotary_factor"].is_missing())
+    stated_share.reject("this family rotates whole heads");
+  if (dim == 0 || dim % 2 != 0) stated_share.reject(fmt::format("{} columns of a head are not pairs", dim));
+
+  RopeSettings result{plain_frequencies(theta, dim), 1, positions};
+  const double trained_positions =
+      either(json["original_max_position_embeddings"], rope["original_max_position_embeddings"])
+          .positive_number_or(positions);
+  // Phi-3 has had three names for one thing.
+  if (type == "longrope" || type == "su" || (type == "yarn" && rope["short_factor"])) {
+    if (differs_between_layers(json)) stated_type.reject("this family cannot take it");
+    scale_longrope(rope, trained_positions, result);
+  } else if (type == "linear") {
+    scale_linear(rope, result);
   } else if (type == "llama3") {
-    scale_llama3(rope, trained_positions, config);
+    scale_llama3(rope, trained_positions, result);
   } else if (type == "yarn") {
-    scale_yarn(rope, theta, trained_positions, config);
+    scale_yarn(rope, theta, trained_positions, result);
+  } else if (type == "proportional") {
+    scale_proportional(rope, share, result);
   } else if (type != "default") {
-    stated_type.reject("the supported types are default, linear, llama3 and yarn");
+    stated_type.reject("the supported types are default, linear, llama3, yarn, longrope and proportional");
   }
+  // Scaling some of the layers does not take the model further.
+  if (differs_between_layers(json)) result.max_positions = positions;
+  // From there on, this would scale the queries by their position.
+  if (nonzero_or(rope["llama_4_scaling_beta"], 0) != 0) limit_positions(result, trained_positions);
+  return result;
 }
 
 }  // namespace vdcores

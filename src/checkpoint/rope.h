@@ -1,12 +1,21 @@
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "checkpoint/config.h"
 #include "checkpoint/json_value.h"
 
 namespace vdcores {
 
-/// Sets `rope_frequencies` and `rope_scale` from a `config.json`, and raises `max_positions` to what the
-/// scaling reaches. `head_dim` and `max_positions` must be set.
-void read_rope(const JsonValue& json, ModelConfig& config);
+struct RopeSettings {
+  std::vector<float> frequencies;
+  float scale = 1;
+  int max_positions = 0;  // with what the scaling adds
+  std::optional<ModelConfig::LongContext> long_context;
+};
+
+/// From a `config.json` that has its family's defaults.
+RopeSettings read_rope(const JsonValue& json, int head_dim, bool is_sliding = false);
 
 }  // namespace vdcores

@@ -4,7 +4,7 @@
 
 #include <map>
 #include <mutex>
-#include <ranges>
+#include <set>
 #include <utility>
 
 #include "base/require.h"
@@ -42,15 +42,29 @@ void register_family(Family family) {
   std::swap(registry().families[entry->model_type], entry);
 }
 
-std::shared_ptr<const Family> family_of(const JsonValue& model_type) {
+std::shared_ptr<const Family> family_of(const JsonValue& config) {
   const std::vector<Family>& plugged_in = plugin().families;
   std::unique_lock lock(registry().mutex);
   auto families = registry().families;
   lock.unlock();
   for (const Family& family : plugged_in) families[family.model_type] = std::make_shared<Family>(family);
-  if (const auto found = families.find(model_type ? model_type.string() : ""); found != families.end())
-    return found->second;
-  model_type.reject(fmt::format("the supported types are {}", fmt::join(std::views::keys(families), ", ")));
+
+  const JsonValue model_type = config["model_type"];
+  const std::string type = model_type ? model_type.string() : "";
+  if (const auto found = families.find(type); found != families.end()) return found->second;
+  std::set<std::string> types, text_types;
+  for (const auto& [name, family] : families) {
+    types.insert(name);
+    if (family->multimodal_type.empty()) continue;
+    types.insert(family->multimodal_type);
+    if (family->multimodal_type != type) continue;
+    const JsonValue text_type = config["text_config"]["model_type"];
+    if (!text_type || text_type.string() == name) return family;
+    text_types.insert(name);
+  }
+  (text_types.empty() ? model_type : config["text_config"]["model_type"])
+      .reject(fmt::format("the supported types are {}",
+                          fmt::join(text_types.empty() ? types : text_types, ", ")));
 }
 
 }  // namespace vdcores::graph

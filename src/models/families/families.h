@@ -10,7 +10,7 @@ Family mistral();
 Family qwen2();
 Family qwen3();
 
-/// The family for a config.json's `model_type`: the plugin's, a registered one, or one that is built in.
-std::shared_ptr<const Family> family_of(const JsonValue& model_type);
+/// The family for a config.json: the plugin's, a registered one, or one that is built in.
+std::shared_ptr<const Family> family_of(const JsonValue& config);
 
 }  // namespace vdcores::graph

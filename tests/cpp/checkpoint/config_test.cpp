@@ -1,8 +1,10 @@
 #include "checkpoint/config.h"
 
+#include <cmath>
 #include <map>
 
 #include "checkpoint/model_folder.h"
+#include "models/families/families.h"
 #include "models/served_model.h"
 
 namespace vdcores {
@@ -129,9 +131,76 @@ TEST_F(Config, RopeMatchesTransformersInEitherSpelling) {
   }
 }
 
+/// Llama's layers under another name, for the settings that only some families take.
+void register_as(const std::string& type, const std::string& defaults,
+                 const std::string& multimodal_type = "") {
+  graph::register_family({type, defaults, graph::llama().logits, multimodal_type});
+}
+
+TEST_F(Config, ACheckpointThatSeesIsReadThroughItsText) {
+  register_as("zz_text", R"({"head_dim": 32})", "zz_seeing");
+  const auto write_with = [&](const std::string& text) {
+    write("config.json", R"({"model_type": "zz_seeing", "architectures": ["SeeingForConditionalGeneration"],
+        "hidden_size": 5, "eos_token_id": 7, "tie_word_embeddings": true, "text_config": )" +
+                             text + "}");
+  };
+  write_with(tiny_config(R"("model_type": "zz_text", "eos_token_id": 8)"));
+  const ModelConfig config = read_config(folder_);
+  EXPECT_EQ(config.hidden, 64);
+  EXPECT_EQ(config.head_dim, 32);
+  EXPECT_TRUE(config.tied_embeddings);
+  EXPECT_THAT(config.eos_token_ids, ElementsAre(7, 8));
+
+  write_with(tiny_config());
+  EXPECT_THAT(refusal(),
+              HasSubstr(R"(text_config.model_type is "llama", but the supported types are zz_text)"));
+  write_with("null");
+  EXPECT_THAT(refusal(), HasSubstr("text_config is null, but it must be an object"));
+}
+
+TEST_F(Config, APartOfAHeadTurnsAsASmallerHeadWould) {
+  register_as("zz_partial", R"({"partial_rotary_factor": 0.25})");
+  const std::string family = R"("model_type": "zz_partial", "head_dim": 64)";
+  EXPECT_EQ(read(family).rope_frequencies, read(R"("head_dim": 16)").rope_frequencies);
+  EXPECT_EQ(read(family + R"(, "rope_parameters": {"partial_rotary_factor": 0.5})").rope_frequencies,
+            read(R"("head_dim": 32)").rope_frequencies);
+}
+
+TEST_F(Config, LayersHaveTheirOwnHeadsAndRope) {
+  register_as("zz_layered", R"({"per_layer_config": null, "rope_parameters": {"sliding_attention": {}}})");
+  const std::string family = R"("model_type": "zz_layered", )";
+  const ModelConfig config =
+      read(family + R"("per_layer_config": {"02": {"head_dim": 32, "num_key_value_heads": 1}},
+      "rope_parameters": {"sliding_attention": {"rope_theta": 100},
+      "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500}})");
+  EXPECT_EQ(config.of_layer(0, true).rope_frequencies, read(R"("rope_theta": 100)").rope_frequencies);
+  std::vector<float> quarter = read(R"("rope_theta": 500, "head_dim": 32)").rope_frequencies;
+  std::fill(quarter.begin() + 4, quarter.end(), 0);
+  EXPECT_EQ(config.of_layer(2, false).rope_frequencies, quarter);
+  EXPECT_EQ(config.of_layer(2, false).kv_heads, 1);
+  EXPECT_EQ(config.of_layer(1, false).kv_heads, config.kv_heads);
+
+  write("config.json", tiny_config(family + R"("per_layer_config": {"1": {"sliding_window": 4}})"));
+  EXPECT_THAT(refusal(), HasSubstr("per_layer_config.1.sliding_window is 4, but only head_dim"));
+  write("config.json", tiny_config(family + R"("per_layer_config": {"3": {}})"));
+  EXPECT_THAT(refusal(), HasSubstr("the layers are 0 to 2"));
+}
+
+TEST_F(Config, LongRopeHasItsLongFactorsOnlyIfAsked) {
+  ModelConfig config = read(R"("head_dim": 4, "rope_theta": 100, "original_max_position_embeddings": 256,
+      "rope_scaling": {"type": "longrope", "short_factor": [1, 2], "long_factor": [4, 8]})");
+  EXPECT_FLOAT_EQ(config.rope_scale, std::sqrt(1.25F));
+  EXPECT_FALSE(config.extend_context(256));
+  EXPECT_EQ(config.max_positions, 256);
+  EXPECT_THAT(config.rope_frequencies, testing::Pointwise(testing::FloatEq(), {1.0F, 0.05F}));
+  EXPECT_TRUE(config.extend_context(257));
+  EXPECT_EQ(config.max_positions, 1024);
+  EXPECT_THAT(config.rope_frequencies, testing::Pointwise(testing::FloatEq(), {0.25F, 0.0125F}));
+}
+
 TEST_F(Config, RefusalsNameTheFileKeyAndValue) {
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"("model_type": "qwen3_moe")", R"(model_type is "qwen3_moe", but the supported types are llama,)"},
+      {R"("model_type": "bert")", R"(model_type is "bert", but the supported types are )"},
       {R"("model_type": "\u001b[2J")", R"(model_type is "\x1b[2J")"},
       {R"("num_local_experts": 8)", "num_local_experts is 8, but mixtures of experts"},
       {R"("architectures": ["LlamaForTokenClassification"])", R"(architectures[0] is "LlamaForToken)"},
