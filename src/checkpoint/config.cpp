@@ -128,7 +128,7 @@ void graph::Config::reject(const std::string& key, const std::string& objection)
   (*json)[key].reject(objection);
 }
 
-ModelConfig parse_config(const JsonValue& stated) {
+ModelConfig parse_config(const JsonValue& stated, bool is_draft) {
   ModelConfig config;
   config.family = graph::family_of(stated);
   const bool is_multimodal = stated["model_type"].string() != config.family->model_type;
@@ -136,7 +136,7 @@ ModelConfig parse_config(const JsonValue& stated) {
   if (!text.is_object()) text.reject("it must be an object");
   config.json = std::make_shared<const JsonValue>(text.with_defaults(config.family->defaults));
   const JsonValue& json = *config.json;
-  refuse_unless_plain_causal_model(json, is_multimodal);
+  if (!is_draft) refuse_unless_plain_causal_model(json, is_multimodal);
   if (is_multimodal) refuse_unless_plain_causal_model(stated, is_multimodal);
 
   config.vocab = count(json["vocab_size"], kMostWidth);

@@ -31,8 +31,8 @@ struct ModelConfig : graph::Config {
 /// family could compute as transformers does. A family checks its own keys when its graph is built.
 ModelConfig read_config(const std::filesystem::path& folder);
 
-/// The same for the content of a `config.json` alone.
-ModelConfig parse_config(const JsonValue& stated);
+/// The same for the content of a `config.json` alone. That of a draft model may name any class.
+ModelConfig parse_config(const JsonValue& stated, bool is_draft = false);
 
 /// The configuration of a well-known model, for use with random weights.
 std::optional<ModelConfig> named_shape(std::string_view name);
