@@ -109,6 +109,7 @@ class Engine:
         schedule: str = "",
         device_timeout_s: float = 0.0,
         poison_buffers: bool = False,
+        deterministic: bool = False,
         enable_lora: bool = False,
         on_compile: Callable[[int, int], None] | None = None,
         on_progress: Callable[[int, int], None] | None = None,
@@ -326,6 +327,7 @@ def fill_kernel_cache(
     max_num_batched_tokens: int = 0,
     enable_lora: bool = False,
     schedule: str = "",
+    deterministic: bool = False,
     on_compile: Callable[[int, int], None] | None = None,
 ) -> list[KernelReport]: ...
 
@@ -389,6 +391,7 @@ def inspect_model(
     schedule: str,
     quantization: str,
     kv_cache_dtype: str = "auto",
+    deterministic: bool = False,
     on_notice: Callable[[str], object],
     machine: str,
     cores: Sequence[int],
@@ -402,6 +405,7 @@ def trace_model(
     schedule: str,
     quantization: str,
     kv_cache_dtype: str = "auto",
+    deterministic: bool = False,
     on_notice: Callable[[str], object],
     device: str,
     threads: int,
