@@ -35,8 +35,11 @@ class TaskList {
   /// The tasks added next run on this core of the machine, whatever the schedule says.
   void pin_to(int core) { core_ = core; }
   void need_scratch(int bytes) { scratch_bytes_ = bytes; }
+  /// For a handler that would wait for ever with fewer.
+  void need_bulk_slots(int slots) { bulk_slots_ = slots; }
 
   int scratch_bytes() const { return scratch_bytes_; }
+  int bulk_slots() const { return bulk_slots_; }
   std::vector<TaskSpec> take() { return std::move(specs_); }
 
  protected:
@@ -51,6 +54,7 @@ class TaskList {
   int share_ = -1;
   std::optional<int> core_;
   int scratch_bytes_ = 0;
+  int bulk_slots_ = 1;
 };
 
 template <class Handler, class Ports = PortsOf<Handler>>

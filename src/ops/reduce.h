@@ -74,7 +74,8 @@ inline Value reduce_strips(Graph& graph, const std::string& name, Reduction redu
 inline Value reduce_rows(Graph& graph, const std::string& name, Reduction reduction, Value x) {
   constexpr int kLongestPolledRow = 1024;
   const int count = x.cols;
-  if (x.rows <= kNarrowRows && x.cols > kLongestPolledRow) x = reduce_strips(graph, name, reduction, x);
+  if (x.rows <= kNarrowRows && x.cols > kLongestPolledRow && !graph.schedule().deterministic)
+    x = reduce_strips(graph, name, reduction, x);
   for (;;) {
     const int pieces = ceil_div(x.cols, kLongestHeldRow), width = pieces > 1 ? 2 : 1;
     const Value y = graph.result(pieces > 1 ? name + ".parts" : name, x.rows, pieces * width);

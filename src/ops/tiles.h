@@ -15,7 +15,9 @@ constexpr int kLongestHeldRow = 4096;
 /// Calls `add(rows)` for blocks of whole rows of `cols` elements, with an equal share for each core.
 template <class Add>
 void each_row_block(TaskList& tasks, int rows, int cols, Add add) {
-  const int shares = lesser(rows, tasks.cores()), height = greater(1, kTileElements / round_up(cols, 4));
+  // A lone row is summed in another order than one of several; see `each_row`.
+  const int shares = lesser(rows, tasks.cores()),
+            height = tasks.schedule().deterministic ? 1 : greater(1, kTileElements / round_up(cols, 4));
   for (int share = 0; share < shares; ++share) {
     tasks.begin_share(share);
     const Span mine = Span{0, rows}.part(share, shares);

@@ -11,7 +11,7 @@ namespace vdcores::cpu {
 static_assert(kWeightGroup == simd::kGroupRows);
 
 Product::Product(const Weights& weights, const Tile<bf16>& x, const Tile<bf16>& gain,
-                 const simd::Kernels& kernels)
+                 const simd::Kernels& kernels, Rows rows)
     : pitch_(ceil_div(weights.tiles.rows, 1 << weights.tiles.group_shift) * kWeightGroup) {
   thread_local simd::Workspace staged, expanded, results;
   auto* sums = results.get<float>(size_t{1} * x.rows * (pitch_ + 1));
@@ -20,13 +20,13 @@ Product::Product(const Weights& weights, const Tile<bf16>& x, const Tile<bf16>& 
 
   // A few rows meet packed weights in registers. For more, it pays to turn each tile into bf16 first.
   const FormatInfo format = FormatInfo::of(weights.format);
-  const bool in_registers = !format.is_plain() && x.rows <= simd::kMostUnpackingRows;
+  const bool are_few = rows == Rows::kAsGiven && x.rows <= simd::kMostUnpackingRows;
+  const bool in_registers = are_few && !format.is_plain();
   // Many rows take k in slices, so that a group's slice stays in the first cache and x's in the second.
   constexpr int kBlockUnits = formats::kBlockCols / simd::kUnitCols,
                 kMostSliceUnits = (24 << 10) / simd::kGroupUnitBytes;
   const int all_units = x.cols / simd::kUnitCols, step = format.is_plain() ? 1 : kBlockUnits;
-  const bool is_sliced = format.is_plain() ? x.rows > kNarrowRows : !in_registers;
-  const int slices = is_sliced ? ceil_div(all_units, kMostSliceUnits) : 1;
+  const int slices = are_few ? 1 : ceil_div(all_units, kMostSliceUnits);
   for (int slice = 0; slice < slices; ++slice) {
     const Span units = Span{0, ceil_div(all_units, step)}.part(slice, slices).scaled(step).clipped(all_units);
     const simd::Multiplication job{

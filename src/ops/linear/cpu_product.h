@@ -14,9 +14,12 @@ class Product {
     Tile<bf16> factors;  // the last units of each, if the format has any
   };
 
+  /// With `kMany`, even a few rows are summed as many are, so that their bits do not depend on their number.
+  enum class Rows : uint8_t { kAsGiven, kMany };
+
   /// Multiplies x by `gain` first, unless that is empty.
   Product(const Weights& weights, const Tile<bf16>& x, const Tile<bf16>& gain,
-          const simd::Kernels& kernels = simd::fastest_kernels());
+          const simd::Kernels& kernels = simd::fastest_kernels(), Rows rows = Rows::kAsGiven);
 
   template <class Core, class Chunks>
   Product(Core& /*core*/, Chunks& weights, Chunks& x, const Tile<bf16>& gain = {})

@@ -17,6 +17,10 @@ namespace vdcores {
 constexpr int kGateRun = kWeightGroup / 2;
 /// Up to this many rows, a product costs the arithmetic of one.
 constexpr int kNarrowRows = 8;
+/// A narrow product can take this many, with an MMA for each eight.
+constexpr int kMostNarrowRows = 32;
+/// From this much shared memory on, the rings have room for large chunks of both x and the weights.
+constexpr int kRoomySharedBytes = 200 << 10;
 
 #if VD_HOST
 struct Norm {
@@ -51,6 +55,9 @@ struct ProductShape {
   bool adds = false;  // a bias or an addend
   bool rounds_parts = false;
 };
+
+/// The most rows of x for which a product is narrow.
+int narrow_rows(const Machine& machine, const Schedule& schedule);
 
 /// Nothing for a narrow product. `schedule` has the product's own options.
 std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& schedule,

@@ -9,21 +9,28 @@ namespace vdcores {
 namespace {
 
 /// As many steps as leave a chunk for each pair of warps.
-int narrow_chunk_cols(Span rows, int cols, int most_steps) {
+int steps_in_chunk(Span rows, int cols, int most_steps) {
   const int steps = ceil_div(rows.size, kWeightGroup) * ceil_div(cols, gpu::kNarrowChunkCols);
   const auto wanted = static_cast<unsigned>(std::clamp(steps / gpu::kNarrowTiles, 1, most_steps));
-  return static_cast<int>(std::bit_floor(wanted)) * gpu::kNarrowChunkCols;
+  return static_cast<int>(std::bit_floor(wanted));
 }
 
 template <int Rows, class Handler>
 void lower(Tasks<Handler>& tasks, const LinearOperands& operands, int most_steps) {
   const auto& [x, weight, y, options] = operands;
   const NarrowArgs args{options.norm.eps, 1.0F / static_cast<float>(x.cols), options.gate, options.format};
+  const int slots = tasks.schedule().bulk_slots;
+  const bool has_deep_ring =
+      tasks.machine().shared_bytes >= kRoomySharedBytes && (slots == 0 || slots >= gpu::kNarrowTiles);
   each_narrow_task<Rows>(tasks, weight.rows, x, [&](Span rows, const Range& all_of_x) {
-    const int k = operands.x.cols;
+    // Teams whose chunks are longer than those of x go through x together, so each needs a slot.
+    const int k = operands.x.cols, x_steps = all_of_x.chunk_cols / gpu::kNarrowChunkCols;
+    int steps = steps_in_chunk(rows, k, most_steps);
+    while (!has_deep_ring && x_steps % steps != 0) steps /= 2;
+    if (x_steps % steps != 0) tasks.need_bulk_slots(gpu::kNarrowTiles);
     const Span cols = operands.y_cols(rows);
-    tasks.add(args, operands.weights(rows, {0, k}, kWeightGroup, narrow_chunk_cols(rows, k, most_steps)),
-              all_of_x, operands.options.norm.gain.all(), operands.options.bias.col_range(rows),
+    tasks.add(args, operands.weights(rows, {0, k}, kWeightGroup, steps * gpu::kNarrowChunkCols), all_of_x,
+              operands.options.norm.gain.all(), operands.options.bias.col_range(rows),
               operands.options.add.col_range(cols), operands.row_factors(rows), operands.y.col_range(cols));
   });
 }
@@ -38,7 +45,7 @@ std::vector<Span> narrow_shares(int weight_rows, int cores) {
 }
 
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands) {
-  with_narrow_variant(operands.x.rows, [&]<int Rows>() {
+  with_variant<1, 2, 4, 8, 16, kMostNarrowRows>(operands.x.rows, [&]<int Rows>() {
     std::string variant;
     int most_steps = 0;
     formats::with_format(operands.options.format, [&]<class Format>() {

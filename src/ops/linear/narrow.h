@@ -1,4 +1,4 @@
-// `linear` for up to eight rows, with all its options in one task.
+// `linear` for up to 32 rows, with all its options in one task.
 #pragma once
 
 #include "ops/linear/cpu_product.h"
@@ -57,8 +57,8 @@ struct NarrowLinear {
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
                       Held<bf16> gain, Held<bf16> bias, Held<float> add, Held<bf16> factors, Sink y) {
     if constexpr (Core::kIsGpu) {
-      // A thread has at most one pair. Threads go in the order in which the next product's x lies, so that a
-      // warp stores whole lines.
+      // With up to eight rows, a thread has at most one pair. Threads go in the order in which the next
+      // product's x lies, so that a warp stores whole lines.
       const auto multiply = [&] { return gpu::NarrowProduct<Rows, Format>(core, weights, x, gain, factors); };
       const auto finish_after = [&](auto await_product) {
         const auto thread = static_cast<unsigned>(ptx::thread_index());
@@ -67,10 +67,19 @@ struct NarrowLinear {
         const Finish finish(args, gain, bias, add, row, col, col < cols);
         const Target aim = y.aim(row, col);
         const auto product = await_product();
-        if (col + 1 < cols) [[likely]] {
-          y.put_pair(aim, row, col, finish(product, row));
-        } else if (col < cols) [[unlikely]] {
-          y.write([&](const Writer& writer) { writer.put_one(row, col, finish(product, row).first); });
+        const auto put = [&](const Finish& with, const Target& to, int at) {
+          if (at + 1 < cols) [[likely]] {
+            y.put_pair(to, row, at, with(product, row));
+          } else if (at < cols) [[unlikely]] {
+            y.write([&](const Writer& writer) { writer.put_one(row, at, with(product, row).first); });
+          }
+        };
+        put(finish, aim, col);
+        constexpr int kRoundCols = 2 * gpu::kComputeThreads / Rows;
+        if constexpr (Rows > kNarrowRows) {
+          VD_NO_UNROLL
+          for (int at = col + kRoundCols; at < cols; at += kRoundCols)
+            put(Finish(args, gain, bias, add, row, at), y.aim(row, at), at);
         }
       };
       // With registers to spare, it prepares all that it can before it waits for x.

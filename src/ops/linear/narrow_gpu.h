@@ -1,4 +1,4 @@
-// The product of up to four weight tiles with up to eight rows, on tensor cores.
+// The product of up to four weight tiles with up to 32 rows, on tensor cores.
 //
 // A pair of warps takes a chunk, and a pair stays with one tile. After a stall that drains the ring
 // far faster than all eight warps taking every chunk would.
@@ -53,6 +53,13 @@ class NarrowProduct {
     const int lane = lane_index();
     NarrowSums<Rows, Format> sums(lane);
     int chunk_col = turn * chunk_cols;
+    // A team that waits for a slot must not keep x from the team that holds that slot.
+    const auto let_x_pass = [&] {
+      if constexpr (!Weights::kAreHeld || kMostSteps > 1)
+        if (weights.slots() < kTeams && team < sharing * tiles && chunk_col < cols) [[unlikely]]
+          x_at(chunk_col);
+    };
+    let_x_pass();
     weights.deal<kWarpsPerTeam>(sharing * tiles, [&](int /*index*/, const bf16* chunk, auto release) {
       VD_NO_UNROLL
       for (int step_col = 0;; step_col += kNarrowChunkCols) {
@@ -78,6 +85,7 @@ class NarrowProduct {
       }
       if constexpr (!Weights::kAreHeld) release();
       chunk_col += sharing * chunk_cols;
+      let_x_pass();
     });
     sums.store(scratch_, seat, tile == 0, factors.data + lesser(tile, tiles - 1) * formats::kTileUnitBytes);
     x.make_way();

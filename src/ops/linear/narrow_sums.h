@@ -3,7 +3,7 @@
 // Weight rows are the MMA's 16 rows, and the rows of x its 8 columns. With fewer than 8 rows, the
 // spare columns hold other ranges of k, so that x is read from shared memory only once: column n has
 // row n % Rows of "strand" n / Rows, and an MMA with one strand's weights is right in that strand's
-// columns.
+// columns. With more than 8 rows, each eight of them has an MMA of its own with the same weights.
 //
 // The MMAs take a format's patterns as they are. Zero points and factors are applied to the sums, in fp32.
 #pragma once
@@ -29,7 +29,7 @@ class WarpWeights {
   using Tiling = formats::Tiling<Format>;
 
  public:
-  static constexpr int kStrands = 8 / Rows;
+  static constexpr int kStrands = 8 / lesser(Rows, 8);
   /// Whether they wait in registers for x, while their slot is refilled. Not if scales are still to be read
   /// from it, nor where that would spill.
   static constexpr bool kAreHeld = !Tiling::kHasGroups && ptx::kWarpgroupsPassRegisters;
@@ -114,12 +114,14 @@ class NarrowSums {
   using Weights = WarpWeights<Rows, Format>;
   static constexpr bool kHasGroups = formats::Tiling<Format>::kHasGroups;
   static constexpr int kStrands = Weights::kStrands;
+  /// The MMAs for each operand of weights, and the rows of x in one.
+  static constexpr int kEights = greater(Rows / 8, 1), kRows = Rows / kEights;
   /// Where sums for each strand would spill, they share theirs, and an MMA sees only its own strand of x.
   static constexpr bool kHidesStrands = kStrands > 2 && !kHasGroups && !ptx::kWarpgroupsPassRegisters;
   /// Independent sums, which hide the MMA's latency. Where there are groups, the next group does that.
   static constexpr int kChains = kHasGroups                      ? kStrands
-                                 : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4)
-                                                                 : 2;
+                                 : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4 / kEights)
+                                                                 : greater(1, 2 / kEights);
   /// x makes up this much of a format's shift, so that no product underflows.
   static constexpr int kBoost = Format::kShift > 0 ? 60 : 0;
 
@@ -130,27 +132,34 @@ class NarrowSums {
   template <bool Whole>
   VD_DEVICE void add(Weights& weights, const bf16* x, bool is_normed, const bf16* gains, int col, int cols) {
     const int lane = Whole ? lane_ : lane_index(),
-              units = (cols - col) / kUnitCols - Weights::unit_of(lane / 4 / Rows, 0);
-    const int my_unit = Weights::unit_of(lane % 8 / Rows, lane / 8);  // whose address this lane gives
+              units = (cols - col) / kUnitCols - Weights::unit_of(lane / 4 / kRows, 0);
+    const int my_unit = Weights::unit_of(lane % 8 / kRows, lane / 8);  // whose address this lane gives
     VD_UNROLL
-    for (int load = 0; load < Rows; ++load) {
+    for (int load = 0; load < kRows; ++load) {
       const int unit = my_unit + Weights::unit_of(0, 4 * load), gain_col = col + unit * kUnitCols;
       const auto kept = [&](int matrix, uint32_t pair) {
         return Whole || Weights::unit_of(0, 4 * load + matrix) < units ? pair : 0;
       };
-      ptx::Quad b = ptx::load_matrices(x + (unit * Rows + lane % Rows) * kUnitCols);
-      b = {kept(0, b.x), kept(1, b.y), kept(2, b.z), kept(3, b.w)};
-      if (is_normed) {
-        const ptx::Quad g =
-            ptx::load_matrices(gains + (Whole ? gain_col : lesser(gain_col, cols - kUnitCols)));
-        // The diagonal of x times x holds the sums of squares. The lower rows of the MMA are not used.
-        ptx::multiply_add(squares_[0], {b.x, b.y, b.y, b.w}, b.x, b.y);
-        ptx::multiply_add(squares_[1], {b.z, b.y, b.w, b.w}, b.z, b.w);
-        b = times(b, g);
+      ptx::Quad gain{};
+      VD_UNROLL
+      for (int eight = 0; eight < kEights; ++eight) {
+        Sums& sums = eights_[eight];
+        ptx::Quad b = ptx::load_matrices(x + (unit * Rows + 8 * eight + lane % kRows) * kUnitCols);
+        b = {kept(0, b.x), kept(1, b.y), kept(2, b.z), kept(3, b.w)};
+        if (is_normed) {
+          if (eight == 0)
+            gain = ptx::load_matrices(gains + (Whole ? gain_col : lesser(gain_col, cols - kUnitCols)));
+          // The diagonal of x times x holds the sums of squares. The lower rows of the MMA are not used.
+          ptx::multiply_add(sums.squares[0], {b.x, b.y, b.y, b.w}, b.x, b.y);
+          ptx::multiply_add(sums.squares[kEights == 1 ? 1 : 0], {b.z, b.y, b.w, b.w}, b.z, b.w);
+          b = times(b, gain);
+        }
+        if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
+        if (eight == 0) weights.template fetch_for<Whole>(lane_, 4 * load);
+        multiply<Whole>(sums, weights, 4 * load, b.x, b.y);
+        if (eight == 0) weights.template fetch_for<Whole>(lane_, 4 * load + 2);
+        multiply<Whole>(sums, weights, 4 * load + 2, b.z, b.w);
       }
-      if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
-      multiply<Whole>(weights, 4 * load, b.x, b.y);
-      multiply<Whole>(weights, 4 * load + 2, b.z, b.w);
     }
   }
 
@@ -158,29 +167,40 @@ class NarrowSums {
   VD_DEVICE void store(NarrowScratch<Rows>& scratch, int seat, bool counts_squares,
                        const std::byte* factors) const {
     const int lane = lane_, first_column = lane % 4 * 2, column = lane % 8;
-    const float diagonal =
-        lane / 4 % 2 == 0 ? squares_[0][0] + squares_[1][0] : squares_[0][1] + squares_[1][1];
-    const float squares = combine_lanes<Rows, 8>(shuffle(diagonal, column * 4 + column / 2), Plus{});
-    float values[4];
     VD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      values[i] = kHasGroups ? totals_[i] : own_product(i);
-      if constexpr (kBoost > 0) values[i] *= kUnboost;
-      if constexpr (Format::kHasRowFactor) values[i] *= formats::row_factor(factors, lane / 4 + i / 2 * 8);
+    for (int eight = 0; eight < kEights; ++eight) {
+      const Sums& sums = eights_[eight];
+      const float diagonal = lane / 4 % 2 == 0 ? sums.squares[0][0] + sums.squares[1][0]
+                                               : sums.squares[0][1] + sums.squares[1][1];
+      const float squares = combine_lanes<kRows, 8>(shuffle(diagonal, column * 4 + column / 2), Plus{});
+      float values[4];
+      VD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        values[i] = kHasGroups ? sums.totals[i] : own_product(sums, i);
+        if constexpr (kBoost > 0) values[i] *= kUnboost;
+        if constexpr (Format::kHasRowFactor) values[i] *= formats::row_factor(factors, lane / 4 + i / 2 * 8);
+      }
+      VD_UNROLL
+      for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1)
+        values[i] = combine_lanes<greater(kRows / 2, 1), 4>(Rows == 1 ? values[i] + values[i + 1] : values[i],
+                                                            Plus{});
+      VD_UNROLL
+      for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1)
+        if (first_column < kRows)
+          reinterpret_cast<float*>(
+              &scratch.sums[8 * eight + first_column + i % 2][lane / 8 + i / 2 * 4][seat])[lane / 4 % 2] =
+              values[i];
+      if (lane < kRows) scratch.squares[8 * eight + lane][seat] = counts_squares ? squares : 0;
     }
-    VD_UNROLL
-    for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1)
-      values[i] =
-          combine_lanes<greater(Rows / 2, 1), 4>(Rows == 1 ? values[i] + values[i + 1] : values[i], Plus{});
-    VD_UNROLL
-    for (int i = 0; i < 4; i += Rows == 1 ? 2 : 1)
-      if (first_column < Rows)
-        reinterpret_cast<float*>(
-            &scratch.sums[first_column + i % 2][lane / 8 + i / 2 * 4][seat])[lane / 4 % 2] = values[i];
-    if (lane < Rows) scratch.squares[lane][seat] = counts_squares ? squares : 0;
   }
 
  private:
+  struct Sums {
+    float products[kChains][4];
+    float squares[2][4];
+    float of_x[4], totals[4];  // where there are groups
+  };
+
   static constexpr float kUnboost = formats::power_of_two(Format::kShift - kBoost);
 
   VD_DEVICE static ptx::Quad all(uint32_t pair) { return {pair, pair, pair, pair}; }
@@ -190,17 +210,17 @@ class NarrowSums {
   }
 
   /// Of the column that this lane's sum `i` is in.
-  VD_DEVICE int strand_of(int i) const { return (lane_ % 4 * 2 + (Rows == 1 ? i % 2 : 0)) / Rows; }
+  VD_DEVICE int strand_of(int i) const { return (lane_ % 4 * 2 + (Rows == 1 ? i % 2 : 0)) / kRows; }
 
   /// Sum `i` of the chains that are right in its column.
-  VD_DEVICE float own_product(int i) const {
-    if constexpr (kHidesStrands) return products_[0][i] + products_[1][i];
+  VD_DEVICE float own_product(const Sums& sums, int i) const {
+    if constexpr (kHidesStrands) return sums.products[0][i] + sums.products[1][i];
     float own = 0;
     VD_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
       if (Rows == 1 && chain % 2 != i % 2) continue;
       // A choice of values, which newer compilers would turn into an index if it were a branch.
-      const float taken = kChains == kStrands ? products_[chain][i] : own + products_[chain][i];
+      const float taken = kChains == kStrands ? sums.products[chain][i] : own + sums.products[chain][i];
       own = kStrands == 1 || strand_of(i) == chain % kStrands ? taken : own;
     }
     return own;
@@ -208,39 +228,36 @@ class NarrowSums {
 
   /// Every strand's units `index` and `index + 1`.
   template <bool Whole>
-  VD_DEVICE void multiply(Weights& weights, int index, uint32_t x_low, uint32_t x_high) {
-    weights.template fetch_for<Whole>(lane_, index);
+  VD_DEVICE void multiply(Sums& sums, const Weights& weights, int index, uint32_t x_low, uint32_t x_high) {
     VD_UNROLL
     for (int strand = 0; strand < kStrands; ++strand) {
-      const bool is_seen = !kHidesStrands || lane_ / 4 / Rows == strand;
-      ptx::multiply_add(products_[(index / 2 * kStrands + strand) % kChains], weights.operand(strand, index),
-                        is_seen ? x_low : 0, is_seen ? x_high : 0);
+      const bool is_seen = !kHidesStrands || lane_ / 4 / kRows == strand;
+      ptx::multiply_add(sums.products[(index / 2 * kStrands + strand) % kChains],
+                        weights.operand(strand, index), is_seen ? x_low : 0, is_seen ? x_high : 0);
     }
     // Taking the zero point off the sum is cheaper than taking it off each weight.
-    if constexpr (Format::kHasZero) ptx::multiply_add(sums_of_x_, all(both_halves(0)), x_low, x_high);
+    if constexpr (Format::kHasZero) ptx::multiply_add(sums.of_x, all(both_halves(0)), x_low, x_high);
     if constexpr (kHasGroups)
       if ((index + 2) % lesser(Format::kGroupCols / kUnitCols, kWarpUnits / kStrands) == 0)
-        end_group<Whole>(weights, index);
+        end_group<Whole>(sums, weights, index);
   }
 
   template <bool Whole>
-  VD_DEVICE void end_group(const Weights& weights, int index) {
+  VD_DEVICE void end_group(Sums& sums, const Weights& weights, int index) {
     VD_UNROLL
     for (int i = 0; i < 4; ++i) {
       const auto scale =
           weights.template scale<Whole>(lane_ / 4 + i / 2 * 8, Weights::unit_of(strand_of(i), index));
-      float sum = own_product(i);
-      if constexpr (Format::kHasZero) sum -= scale.zero() * sums_of_x_[i];
-      totals_[i] += sum * scale.factor();
+      float sum = own_product(sums, i);
+      if constexpr (Format::kHasZero) sum -= scale.zero() * sums.of_x[i];
+      sums.totals[i] += sum * scale.factor();
     }
     VD_UNROLL
-    for (int i = 0; i < 4 * kChains; ++i) products_[i / 4][i % 4] = sums_of_x_[i % 4] = 0;
+    for (int i = 0; i < 4 * kChains; ++i) sums.products[i / 4][i % 4] = sums.of_x[i % 4] = 0;
   }
 
   int lane_;
-  float products_[kChains][4] = {};
-  float squares_[2][4] = {};
-  float sums_of_x_[4] = {}, totals_[4] = {};  // where there are groups
+  Sums eights_[kEights] = {};
 };
 
 }  // namespace vdcores::gpu

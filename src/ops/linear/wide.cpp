@@ -72,15 +72,21 @@ void lower_product(Tasks<Handler>& tasks, const LinearOperands& operands, Value 
 
 }  // namespace
 
+int narrow_rows(const Machine& machine, const Schedule& schedule) {
+  if (schedule.deterministic) return 0;  // the two products sum in different orders
+  return schedule.narrow_rows > 0 && machine.tensor_cores ? schedule.narrow_rows : kNarrowRows;
+}
+
 std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& schedule,
                                       const ProductShape& shape) {
   constexpr int kMostParts = 8, kShortestPart = 256, kMostFinishRows = 8, kMostHeldCols = 4096;
-  if (shape.rows <= kNarrowRows && schedule.split != Split::kK) return {};
+  if (shape.rows <= narrow_rows(machine, schedule) && schedule.split != Split::kK) return {};
   WideTiling tiling{.row_blocks = ceil_div(shape.rows, kMostRows)};
-  const int cores = schedule.cores_on(machine),
-            full_tiles = ceil_div(shape.weight_rows, gpu::kWideTileRows) * tiling.row_blocks;
-  // Too few tiles to go round are cut along k as well.
-  const int enough = std::clamp(cores / full_tiles, schedule.split == Split::kK ? 2 : 1, kMostParts);
+  const int cores = schedule.cores_on(machine), block_tiles = ceil_div(shape.weight_rows, gpu::kWideTileRows),
+            full_tiles = block_tiles * tiling.row_blocks;
+  // Too few tiles to go round are cut along k as well. Of a tiling, only those cuts change a sum's bits.
+  const int enough = std::clamp(cores / (schedule.deterministic ? block_tiles : full_tiles),
+                                schedule.split == Split::kK ? 2 : 1, kMostParts);
   const int wanted = schedule.k_splits > 0 ? schedule.k_splits : enough;
   tiling.parts = schedule.split == Split::kRows ? 1 : std::clamp(wanted, 1, ceil_div(shape.k, kShortestPart));
   // Lower tiles fill the last wave. Higher ones, longer chunks and padded weights gain nothing.

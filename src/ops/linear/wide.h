@@ -43,10 +43,11 @@ struct WideProduct {
       gpu::WideSums<Rows> sums(weights, x, Format{});
       if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors);
       if (is_normed) core.sync(), sums.scale(scratch.norms);
-      if (args.gate) sums.gate(scratch.exchange);
+      if (args.gate) sums.gate(scratch.exchange, [](float gate, float up) { return silu(gate) * up; });
       sums.store(args.gate, y);
     } else {
-      const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), {});
+      const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), {},
+                                 simd::fastest_kernels(), cpu::Product::Rows::kMany);
       y.fill(core, [&](int row, int col) {
         if (col >= product.cols()) return Pair{0, 0};  // the last tile's padding
         const float norm = is_normed ? scratch.norms[row] : 1;

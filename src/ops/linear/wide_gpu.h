@@ -149,6 +149,17 @@ class WideSums {
     ptx::warpgroup_fence(sums_);  // or the products are put off, and both forms of the sums kept
   }
 
+  /// `bias` has a value for each of a whole tile's rows.
+  VD_DEVICE void add_to_weight_rows(const bf16* bias) {
+    VD_UNROLL
+    for (int g = 0; g < 2; ++g) {
+      const float term =
+          bias[(Core::warp() % 4 * 2 + g) * kWeightGroup + 8 * warpgroup_index() + lane_index() / 4];
+      VD_UNROLL
+      for (int i = 0; i < 2 * kBlocks; ++i) sums_[i / 2][2 * g + i % 2] += term;
+    }
+  }
+
   /// Multiplies by a factor for each row of x.
   VD_DEVICE void scale(const float* factors) {
     const float* mine = factors + lane_index() % 4 * 2;
@@ -161,12 +172,14 @@ class WideSums {
   }
 
   /// Each warpgroup finishes every second block, and keeps the results in its even blocks.
-  VD_DEVICE void gate(GateExchange& exchange) {
-    Core::uniform_warp() < 4 ? gate_as<false>(exchange) : gate_as<true>(exchange);
+  template <class Gate>
+  VD_DEVICE void gate(GateExchange& exchange, Gate gated) {
+    Core::uniform_warp() < 4 ? gate_as<false>(exchange, gated) : gate_as<true>(exchange, gated);
   }
 
   /// Neighbouring weight rows lie in lanes four apart, which trade one value so that each has a pair.
-  VD_DEVICE void store(bool is_gated, const Sink& y) {
+  template <class Output>
+  VD_DEVICE void store(bool is_gated, const Output& y) {
     const int rows = y.rows(), cols = y.cols();
     const bool is_odd = lane_index() / 4 % 2 != 0;
     each_block(is_gated, [&](int /*block*/, float (&four)[4]) {
@@ -201,8 +214,8 @@ class WideSums {
 
   VD_DEVICE static int warpgroup_index() { return Core::warp() / 4; }
 
-  template <bool HasUps>
-  VD_DEVICE void gate_as(GateExchange& exchange) {
+  template <bool HasUps, class Gate>
+  VD_DEVICE void gate_as(GateExchange& exchange, Gate gated) {
     VD_UNROLL
     for (int round = 0; round < kBlocks / 2; ++round) {
       const float (&given)[4] = sums_[2 * round + (HasUps ? 0 : 1)];
@@ -213,7 +226,7 @@ class WideSums {
       VD_UNROLL
       for (int i = 0; i < 4; ++i) {
         const float kept = sums_[2 * round + (HasUps ? 1 : 0)][i];
-        sums_[2 * round][i] = HasUps ? silu(taken.sums[i]) * kept : silu(kept) * taken.sums[i];
+        sums_[2 * round][i] = HasUps ? gated(taken.sums[i], kept) : gated(kept, taken.sums[i]);
       }
     }
   }
