@@ -187,6 +187,7 @@ void ProgramState::run(const Tensors& tensors, const RunOptions& options, Timeli
   if (std::ssize(sequences) > kNarrowRows ||
       std::ranges::any_of(sequences, [](const AttentionSequence& sequence) { return sequence.rows > 1; }))
     variant.shape.mode = AttentionMode::kCausal;
+  if (schedule_.deterministic) variant.shape.mode = AttentionMode::kOrdered;
   const int cores = schedule_.cores > 0 ? schedule_.cores : backend().machine().cores;
   variant.shape.splits = std::ranges::any_of(attention_shapes_, [&](const AttentionShape& shape) {
     return AttentionPlan::is_worth_splitting(shape, sequences, cores, schedule_);

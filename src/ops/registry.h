@@ -25,8 +25,9 @@ namespace vdcores {
 template <class... Format>
 using ProductsOf =
     TypeList<NarrowLinear<1, Format>..., NarrowLinear<2, Format>..., NarrowLinear<4, Format>...,
-             NarrowLinear<8, Format>..., WideProduct<16, Format>..., WideProduct<32, Format>...,
-             WideProduct<64, Format>..., WideProduct<128, Format>..., WideProduct<256, Format>...>;
+             NarrowLinear<8, Format>..., NarrowLinear<16, Format>..., NarrowLinear<32, Format>...,
+             WideProduct<16, Format>..., WideProduct<32, Format>..., WideProduct<64, Format>...,
+             WideProduct<128, Format>..., WideProduct<256, Format>...>;
 
 template <class... Format>
 ProductsOf<Format...> products_in(TypeList<Format...>);

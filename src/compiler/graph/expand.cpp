@@ -122,7 +122,9 @@ std::vector<Value> expand(ir::Graph graph, Expansion& to, int lora_tiles) {
   // A plugin's product cuts itself.
   if (!graph.is_model || !plugin().changes_models) {
     passes::choose_tiles(graph, to.tasks.machine(), schedule);
-    if (schedule.fusions.split_norms) passes::Rewriter::run(graph, {}, passes::split_norms);
+    // The halves of a norm add its squares in an order that depends on the rows.
+    if (schedule.fusions.split_norms && !schedule.deterministic)
+      passes::Rewriter::run(graph, {}, passes::split_norms);
   }
   return Expander(graph, to).run();
 }

@@ -85,7 +85,7 @@ struct CausalAttention {
                       Stream<bf16, Core> queries, Sink out) {
     // A list has its prompts first. One loop for both kinds would keep the registers of both.
     int index = 0;
-    for (; index < pieces.size && pieces[index].queries.count > 1; ++index) {
+    for (; index < pieces.size && pieces[index].is_prompt; ++index) {
       pages.next_run();
       queries.next_run();
       AttendOn<Core, Dim, Fp8>::tokens(given, pieces[index], queries, pages, out);

@@ -39,6 +39,7 @@ void each_whole_piece(const AttentionShape& shape, std::span<const AttentionSequ
       Piece piece{.queries = {first_row + token, std::min(most_tokens, sequence.rows - token)},
                   .cache_row = -1};
       piece.position = sequence.position + token;
+      piece.is_prompt = piece.queries.count > 1;
       piece.begin = std::max(0, piece.position + 1 - shape.window) / kPageRows * kPageRows;
       piece.end = piece.position + piece.queries.count;
       piece.pages = {sequence.pages + piece.begin / kPageRows, ceil_div(piece.end - piece.begin, kPageRows)};
@@ -138,6 +139,17 @@ void write_merges(const AttentionPlan& plan, std::vector<Dealt>& pieces, StepTab
     }
 }
 
+/// Makes even one token a prompt, whose blocks of two pages begin at an even page. The page before a window
+/// may be gone, and no query sees it, so the next one stands in for it.
+void put_in_order(Piece& piece, StepTable& table) {
+  piece.is_prompt = true;
+  if (piece.begin / kPageRows % 2 == 0) return;
+  std::vector<int32_t> pages = {table.words()[piece.pages.first]};
+  std::ranges::copy(table.words().subspan(piece.pages.first, piece.pages.count), std::back_inserter(pages));
+  piece.begin -= kPageRows;
+  piece.pages = {table.append<int32_t>(pages), piece.pages.count + 1};
+}
+
 int cache_row(const StepTable& table, const AttentionSequence& sequence, int position) {
   return table.words()[sequence.pages + position / kPageRows] * kPageRows + position % kPageRows;
 }
@@ -162,6 +174,8 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, AttentionMode mode, in
       merge_lists_(layout.reserve(splits ? merge_blocks() * shape.kv_heads * kWordsOf<ListHead> : 0)),
       row_places_(layout.reserve(is_decode() ? 0 : rows * kWordsOf<RowPlace>)) {
   shape.check();
+  require(mode != AttentionMode::kOrdered || shape.window >= kPageRows,
+          "deterministic attention needs a window of at least {} positions, not {}", kPageRows, shape.window);
 }
 
 int64_t AttentionPlan::imbalance_bytes(const AttentionShape& shape,
@@ -185,7 +199,8 @@ bool AttentionPlan::is_worth_splitting(const AttentionShape& shape,
                                        const Schedule& schedule) {
   constexpr int kDefaultKib = 256;
   const int64_t kib = schedule.split_above_kib > 0 ? schedule.split_above_kib : kDefaultKib;
-  return schedule.balance_attention && imbalance_bytes(shape, sequences, cores) > kib * 1024;
+  return schedule.balance_attention && !schedule.deterministic &&
+         imbalance_bytes(shape, sequences, cores) > kib * 1024;
 }
 
 void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTable& table) const {
@@ -203,6 +218,7 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
   std::vector<Dealt> pieces;
   each_whole_piece(shape_, sequences, shares_, [&](const AttentionSequence& sequence, Piece piece) {
     if (is_decode()) piece.cache_row = cache_row(table, sequence, piece.position);
+    if (mode_ == AttentionMode::kOrdered) put_in_order(piece, table);
     piece.out_row = piece.queries.first;
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
       piece.pages.column = kv_head * shape_.cached_cols();
@@ -223,7 +239,7 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
   }
 
   std::ranges::sort(pieces, {}, [](const Dealt& dealt) {
-    return std::tuple{dealt.share, dealt.piece.queries.count == 1, dealt.piece.queries.first, dealt.kv_head,
+    return std::tuple{dealt.share, !dealt.piece.is_prompt, dealt.piece.queries.first, dealt.kv_head,
                       dealt.piece.begin};
   });
   std::vector<Piece> list;

@@ -38,8 +38,9 @@ struct AttentionSequence {
 };
 
 enum class AttentionMode : uint8_t {
-  kDecode,  // every row is a sequence, padding included
-  kCausal,  // sequences have any number of rows, and the last rows may belong to none
+  kDecode,   // every row is a sequence, padding included
+  kCausal,   // sequences have any number of rows, and the last rows may belong to none
+  kOrdered,  // the same, and a token's sums have one order however its sequence is cut into steps
 };
 
 class AttentionPlan {

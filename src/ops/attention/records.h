@@ -57,6 +57,7 @@ struct Piece {
   int32_t out_row;  // of the first query
   int32_t out_col;
   int32_t cache_row;  // to which the piece appends its one token, or -1
+  int32_t is_prompt;  // each query goes through all positions in one warp, instead of sharing them out
 };
 
 /// The partial results of one row and KV head.
