@@ -11,16 +11,22 @@ void StepFormat::begin(StepTable& table) const {
 }
 
 void StepFormat::write_rows(std::span<const AttentionSequence> sequences, StepTable& table) const {
+  for (const auto& [shape, plan] : delta) plan.write(sequences, table);
   if (row_blocks.size == 0) return;
   int row = 0;
-  const auto write = [&](const RowInSequence& record, int block) {
+  const auto write = [&](const RowInSequence& record, int before) {
     table.set(row_records + row * kWordsOf<RowInSequence>, record);
-    table.set(row_blocks.begin + row++, block);
+    table.set(row_blocks.begin + row++, before);
   };
-  for (const AttentionSequence& sequence : sequences)
+  for (const AttentionSequence& sequence : sequences) {
+    const auto place_of = [&](int index) {
+      return sequence.block * kept_rows + (sequence.position + index + kept_rows) % kept_rows;
+    };
     for (int index = 0; index < sequence.rows; ++index)
-      write({sequence.position + index, index == 0, index + 1 == sequence.rows ? sequence.block : -1},
-            sequence.block);
+      write(
+          {sequence.position + index, index == 0, index + kept_rows >= sequence.rows ? place_of(index) : -1},
+          place_of(-1));
+  }
   while (row < row_blocks.size) write({0, 1, -1}, 0);
 }
 

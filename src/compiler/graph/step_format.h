@@ -8,6 +8,7 @@
 #include "graph/step_table.h"
 #include "ops/attention/plan.h"
 #include "ops/lora/plan.h"
+#include "ops/recurrent/plan.h"
 
 namespace vdcores {
 
@@ -37,10 +38,13 @@ struct StepFormat {
   TableLayout layout;
   int tokens = 0;  // the graph's index inputs, one after another
   std::map<AttentionShape, AttentionPlan> attention;
+  std::map<delta::Shape, DeltaPlan> delta;
   std::map<std::string, LoraPlan> lora;  // by kind of projection
   std::vector<ComputedIndices> computed;
-  Span row_blocks;      // for each row, its sequence's block of state; empty unless an operator asks
+  Span
+      row_blocks;  // for each row, the row of state that precedes its sequence; empty unless an operator asks
   int row_records = 0;  // a `RowInSequence` for each of those
+  int kept_rows = 1;    // in a block of that state, which is a ring by position
 };
 
 }  // namespace vdcores

@@ -8,7 +8,7 @@ namespace vdcores {
 struct RowInSequence {
   int32_t position;
   int32_t is_first;  // of its sequence in this step, or padding
-  int32_t kept_in;   // the block of state that takes a sequence's last row; else -1
+  int32_t kept_in;   // the row of state that takes it, if the next step may begin after it; else -1
 };
 
 /// Turns element i of each head with element i + n, for the n frequencies. The rest of a head stays.
@@ -36,7 +36,7 @@ struct RotateHeads {
   }
 };
 
-/// Moves each row down by one within its sequence. `kept` has, for each row, its sequence's block as it was.
+/// Moves each row down by one within its sequence. `kept` has, for each row, the one before its sequence.
 /// One task takes all rows, so a block has been read before it is written.
 struct ShiftRows {
   static constexpr auto kName = "shift_rows";

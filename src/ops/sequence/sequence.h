@@ -7,7 +7,7 @@
 
 namespace vdcores {
 
-/// Where a step table has, for each row, a `RowInSequence` and the block of its sequence's state.
+/// Where a step table has, for each row, a `RowInSequence` and the row of state before its sequence.
 struct RowTable {
   int records = 0;
   int blocks = 0;
@@ -16,7 +16,7 @@ struct RowTable {
 Value rope(Graph& graph, const std::string& name, Value x, Value frequencies, int head_dim, float scale,
            RowTable table);
 
-/// For each row, the one before it in its sequence. `blocks` is f32 state with a row for each sequence.
+/// For each row, the one before it in its sequence. `blocks` is f32 state with the latest rows of each.
 Value previous_rows(Graph& graph, const std::string& name, Value x, Value blocks, RowTable table);
 
 }  // namespace vdcores
