@@ -1,7 +1,8 @@
 """Turns the engine's tokens into a choice's deltas and its output."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from vdcores import _core
 from vdcores.formats import ReplyFormat, ReplyParser
@@ -9,6 +10,8 @@ from vdcores.outputs import CompletionOutput, Delta
 from vdcores.params import SamplingParams
 from vdcores.reply import Reply
 from vdcores.tokenizer import Detokenizer, Tokenizer
+
+TokenMask = Callable[[list[int], Any], None]  # it sets bits in an array of int32
 
 
 class TextPlan:
@@ -31,6 +34,23 @@ class TextPlan:
         others = [stop for stop in stops if stop not in self.answer_stops]
         self.stops = _core.StopList(others, list(self.hidden.values()), params.include_stop_str_in_output)
         _ = self.expected.native  # here, since choices start on the event loop
+
+    def within_budget(self, mask: TokenMask | None) -> TokenMask | None:
+        """A choice's mask, which also ends the thinking at `thinking_token_budget`."""
+        tokens, tokenizer, native = self.params.thinking_token_budget, self.tokenizer, self.expected.native
+        can_think = self.expected.may_think or self.expected.starts_thinking
+        if tokens is None or tokens < 0 or not can_think or not tokenizer:
+            return mask
+        budget = _core.ThinkingBudget(native, tokens, tokenizer.encode(native.end_of_thinking, False))
+
+        def fill(generated: list[int], allowed: Any) -> None:
+            if mask:
+                mask(generated, allowed)
+            else:
+                allowed.fill(-1)
+            budget.follow([(t, tokenizer.token_bytes(t)) for t in generated if t not in self.hidden], allowed)
+
+        return fill
 
 
 class Assembler:

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,18 +14,17 @@ from numpy.typing import NDArray
 
 from vdcores import sandbox
 from vdcores._core import InputError, json_rule
+from vdcores.assembler import TokenMask
 from vdcores.formats import ReplyFormat
 from vdcores.params import StructuredOutputsParams
 from vdcores.tokenizer import Tokenizer
-from vdcores.tools import ToolChoice
+from vdcores.tools import TextFunction, ToolChoice
 
 MAX_SCHEMA_BYTES = 256 * 1024
 MAX_OPTIONAL_PROPERTIES = 1000  # of one object; they cost the square of their number
 # Of the processor's time.
 MAX_COMPILE_SECONDS = 0.4
 _MASK_SECONDS, _MASK_RESERVE_SECONDS = 0.05, 0.5
-
-TokenMask = Callable[[list[int], NDArray[np.int32]], None]
 
 
 class Grammar:
@@ -107,9 +106,9 @@ class GrammarCompiler:
             matcher = sandbox.new_matcher(self._vocabulary, _joined(lark, answer))
             if not (fault := matcher.get_error().partition("\n")[0]):
                 return Grammar(matcher, self._vocabulary.eos_tokens)
-        raise InputError(
-            f"{'structured_outputs' if answer else 'the schema'} cannot be enforced: {fault:.300}"
-        )
+        has_grammar = any(isinstance(function, TextFunction) for function in tools.functions.values())
+        subject = "structured_outputs" if answer else "a schema or grammar" if has_grammar else "the schema"
+        raise InputError(f"{subject} cannot be enforced: {fault:.300}")
 
     def _tag(self, text: str) -> str:
         """A tag that the vocabulary has as a token is matched only as that token."""

@@ -94,6 +94,7 @@ class SamplingParams:
     n: Annotated[int, integer(1, MAX_CHOICES)] = 1
     max_tokens: Annotated[int, integer(0)] | None = None
     min_tokens: Annotated[int, integer(0)] | None = None
+    thinking_token_budget: Annotated[int, integer(-1)] | None = None
     temperature: Number | None = None
     top_k: Integer | None = None
     top_p: Number | None = None

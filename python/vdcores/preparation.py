@@ -66,7 +66,8 @@ class Request:
 
     def options_of(self, choice: int) -> dict[str, Any]:
         """The keywords of `Engine.add` for one of the `n` choices."""
-        options = {**self.engine_options, "token_mask": self.grammar and self.grammar.mask()}
+        mask = self.plan.within_budget(self.grammar.mask() if self.grammar else None)
+        options = {**self.engine_options, "token_mask": mask}
         if self.params.seed is not None:  # a wide stride keeps choices apart from nearby seeds
             options["seed"] = (self.params.seed + choice * 0x9E3779B97F4A7C15) % 2**64
         return options | {"prompt_logprobs": None if choice else self.params.prompt_logprobs}
@@ -144,7 +145,9 @@ class Preparer:
         template, prompt = self._render(messages, given)
         choice = choice.within(prompt.shown_tools)
         form = format_of(source := template.source(bool(tools)))
-        thinks = form.think_close in self.tokenizer.added or form.think_close in source
+        if given.get("reasoning_effort") == "none":  # not every template can turn thinking off
+            params = replace(self.generation.with_defaults(params), thinking_token_budget=0)
+        thinks = form.always_may_think or any(form.think_close in s for s in (self.tokenizer.added, source))
         if continues := given.get("continue_final_message", False):
             may_think = False
             words = prompt.continued
@@ -167,6 +170,10 @@ class Preparer:
         if effort := given.get("reasoning_effort"):
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= given.get("chat_template_kwargs", {})
+        if variables.get("enable_thinking") and "[MODEL_SETTINGS]" in template.source():
+            variables.setdefault("reasoning_effort", "high")  # Mistral's have no other switch
+        if "reasoning_effort" in variables:
+            variables["reasoning_effort"] = template.nearest_effort(variables["reasoning_effort"])
         opens_turn = given.get("add_generation_prompt", not continues)
         prompt = template.prompt(messages, given.get("tools"), variables, opens_turn, continues)
         self.tokenizer.refuse_control_tokens(

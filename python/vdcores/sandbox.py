@@ -48,9 +48,14 @@ _idle: list[subprocess.Popen[bytes]] = []
 _places = threading.Semaphore(_WORKERS)
 
 
-def render(source: str, context: Mapping[str, Any]) -> str:
-    """As transformers does."""
-    return run("render", MAX_SECONDS, source, context)[0]
+def render(source: str, context: Mapping[str, Any], messages: str, tools: str) -> tuple[str, bool]:
+    """What transformers would write and False, or the template's error and True. The last two are JSON."""
+    try:
+        return run("render", MAX_SECONDS, source, context, messages, tools)[0], False
+    except LimitError:
+        raise
+    except RenderError as error:
+        return str(error), True
 
 
 def run(job: str, seconds: float, *arguments: object) -> tuple[str, float]:
@@ -134,8 +139,9 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _render(source: str, context: Mapping[str, Any]) -> str:
-    return _compile(source).render(context)
+def _render(source: str, context: Mapping[str, Any], messages: str, tools: str) -> str:
+    text = _compile(source).render(context, messages=json.loads(messages), tools=json.loads(tools))
+    return text.encode().decode()  # half a surrogate pair is an error here
 
 
 def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":

@@ -13,7 +13,7 @@ from vdcores.files import read_config
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-_MISTRALS = ("mistral", "mistral3", "ministral")
+_MISTRALS = ("mistral", "mistral3", "ministral", "ministral3")
 
 
 def _as_token(value: object) -> AddedToken:
@@ -75,7 +75,7 @@ class TokenizerConfig:
     def llama_prefix_scheme(self) -> str | None:
         """Where a space goes before text, if transformers follows these settings and not tokenizer.json."""
         name = str((self._model_config | self.settings).get("tokenizer_class")).removesuffix("Fast")
-        if name != "LlamaTokenizer" or self._family in (*_MISTRALS, "mixtral"):
+        if name != "LlamaTokenizer" or self._family in (*_MISTRALS, "mixtral", "phi3"):
             return None
         if not self.settings.get("add_prefix_space", True):
             return "never"

@@ -10,6 +10,12 @@ from vdcores.tokenizer import check_unicode
 MAX_TOOLS = 512
 
 
+class TextFunction(dict[str, Any]):
+    """A function whose one argument, `input`, is held to a grammar. The template sees only the dict."""
+
+    grammar: Mapping[str, str]  # its `syntax`, "lark" or "regex", and its `definition`
+
+
 @dataclass(frozen=True)
 class ToolChoice:
     """A reply may call `functions`, by name. If `offered` and there are none, calls are barred."""

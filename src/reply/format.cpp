@@ -1,14 +1,27 @@
 #include "reply/format.h"
 
+#include "base/require.h"
 #include "reply/formats/formats.h"
+#include "reply/lark.h"
 #include "reply/schemas.h"
-#include "vdcores/error.h"
 
 namespace vdcores::reply {
 namespace {
 
+Json held_to_grammar(const Function& function) {
+  std::string pattern = function.grammar["definition"].text();
+  try {
+    if (function.grammar["syntax"].is_string("lark")) pattern = lark_pattern(pattern);
+  } catch (const InputError& cause) {
+    refuse("the grammar of {} cannot be enforced: {}", in_quotes(function.name), cause.what());
+  }
+  const Json text =
+      Json::object({{"type", Json::string("string")}, {"pattern", Json::string("^(?:" + pattern + ")$")}});
+  return function.parameters.with("properties", Json::object({{"input", text}}));
+}
+
 Json schema_of(const Function& function) {
-  Json schema = function.parameters;
+  Json schema = function.grammar.is_set() ? held_to_grammar(function) : function.parameters;
   if (!schema["type"]) schema = schema.with("type", Json::string("object"));
   bool declares = schema["properties"].is_set();
   for (const char* key : {"$ref", "allOf", "anyOf", "oneOf", "required", "additionalProperties"})
@@ -28,8 +41,8 @@ std::string arguments_rule(Rules& rules, const Format& format, const Function& f
       return rule;
     }
   } catch (const Unenforceable& cause) {
-    if (function.is_strict)
-      throw InputError("the schema of " + in_quotes(function.name) + " cannot be enforced: " + cause.what());
+    require(!function.is_strict, "the schema of {} cannot be enforced: {}", in_quotes(function.name),
+            cause.what());
   }
   return format.arguments_rule(rules, Json::object().with("type", Json::string("object")));
 }
@@ -39,8 +52,10 @@ std::string arguments_rule(Rules& rules, const Format& format, const Function& f
 Step<> Format::read_reply(Reader& reader) const {
   const Expected& expected = reader.expected();
   bool opens_thinking = false;
+  if (expected.starts_thinking) reader.begin_thinking();
   if (expected.may_think) opens_thinking = co_await reader.accept(think_open);
   if (opens_thinking || expected.starts_thinking) {
+    reader.begin_thinking();
     if (!expected.continues) co_await reader.skip_line_ends();
     const std::string end = co_await reader.prose(Piece::kReasoning, Strings(1, think_close));
     if (end.empty()) co_return;
@@ -69,7 +84,7 @@ Step<> Format::read_reply(Reader& reader) const {
 
 std::string Format::reply_rule(Rules& rules, const Expected& expected, const PartRules& parts) const {
   const std::string thought =
-      rules.terminal(text_without({think_close})) + " " + rules.literal(think_close) + R"( /\n{1,2}/?)";
+      rules.text_before(think_close) + " " + rules.literal(think_close) + R"( /\n{1,2}/?)";
   std::string start = expected.may_think ? "(" + rules.literal(think_open) + " " + thought + ")?" : "";
   if (expected.starts_thinking) start = thought;
   if (parts.must_call) return start + " " + parts.calls;
@@ -78,7 +93,8 @@ std::string Format::reply_rule(Rules& rules, const Expected& expected, const Par
 }
 
 std::string Format::free_rule(Rules& rules, const std::string& calls) const {
-  return rules.terminal(text_without(openers)) + (calls.empty() ? "" : " " + calls + "?");
+  if (calls.empty()) return rules.terminal(text_without(openers));
+  return rules.text_before(openers.front()) + " " + calls + "?";
 }
 
 std::string Format::calls_rule(Rules& rules, const std::string& call, bool parallel) const {
@@ -89,12 +105,18 @@ std::string Format::arguments_rule(Rules& rules, const Json& schema) const {
   return rules.rule(json_rule(schema));
 }
 
+std::string Format::calls_as_text(const Strings& calls) const {
+  return "<tool_call>\n" + joined(calls, "\n</tool_call>\n<tool_call>\n") + "\n</tool_call>";
+}
+
 const Format& format_of(std::string_view chat_template) {
   // A template that holds the text writes the format. The first match decides.
   static const std::vector<std::pair<const char*, const Format*>> kBySign = {
-      {"<|channel|>", &harmony()}, {"<|tool_call>", &gemma()},        {"[CALL_ID]", &mistral_with_ids()},
-      {"[ARGS]", &mistral()},      {"[TOOL_CALLS]", &mistral_list()}, {"<parameter=", &qwen_xml()},
-      {"<tool_call>", &hermes()},  {"\"parameters\"", &llama()}};
+      {"<|channel|>", &harmony()},        {"<|tool_call>", &gemma()},
+      {"[CALL_ID]", &mistral_with_ids()}, {"[ARGS]", &mistral()},
+      {"[TOOL_CALLS]", &mistral_list()},  {"<parameter=", &qwen_xml()},
+      {"<tool_call>", &hermes()},         {"<|/tool|>", &phi()},
+      {"\"parameters\"", &llama()}};
   for (const auto& [sign, format] : kBySign)
     if (chat_template.find(sign) != chat_template.npos) return *format;
   return hermes();

@@ -31,13 +31,22 @@ class Format {
                                 const std::string& arguments) const = 0;
   virtual std::string arguments_rule(Rules& rules, const Json& schema) const;
 
+  /// What makes a model that is thinking go on to its answer.
+  virtual std::string end_of_thinking(const Expected&) const { return think_close; }
+  /// A function, changed where the template would fail at it.
+  virtual Json for_template(const Json& function) const { return function; }
+  /// For a template that shows no calls. Each is a JSON object with a name and arguments.
+  virtual std::string calls_as_text(const Strings& calls) const;
+
   std::string think_open = "<think>", think_close = "</think>";
   Strings openers = {"<tool_call>"};  ///< what a call starts with
   /// Some checkpoints mark these as special, but a reply cannot be parsed without them.
   Strings tags = {"<think>", "</think>", "<tool_call>", "</tool_call>"};
-  Strings ends;                     ///< tags that end a reply, which a checkpoint's list may lack
-  std::string separator = "\n";     ///< between calls
-  bool needs_descriptions = false;  ///< the template fails at a tool that has none
+  Strings ends;                   ///< tags that end a reply, which a checkpoint's list may lack
+  std::string separator = "\n";   ///< between calls
+  bool always_may_think = false;  ///< though neither the template nor the vocabulary has `think_close`
+  bool has_tools_in_system_message = false;
+  std::string before_words, after_words = "\n";  ///< around what the model says before a call
 };
 
 /// The format that a chat template writes.

@@ -127,7 +127,9 @@ Step<std::string> Reader::prose(Piece::Kind kind, Strings markers) {
     if (words != 0) say(kind, text.substr(0, words));
     space_ += text.substr(words);
   };
+  is_thinking_ = kind == Piece::kReasoning;
   std::string found = co_await until(markers, sink, kind == Piece::kContent);
+  is_thinking_ = false;
   if (std::ranges::count(markers, found) == 0) {
     say(kind, take(inclusive_ ? found.size() : 0));
     hit_ = found;

@@ -17,6 +17,7 @@ struct Function {
   std::string name;
   Json parameters;
   bool is_strict = false;  ///< or forced
+  Json grammar;            ///< the `syntax` and `definition` of the one argument, `input`, if it is set
 };
 
 /// What a reply may hold besides content.
@@ -63,6 +64,7 @@ class Reader {
   const std::string& hit() const { return hit_; }
   /// The bytes that wait for what comes after them.
   size_t unread() const { return text_.size(); }
+  bool is_thinking() const { return is_thinking_; }
 
   // The rest is for formats.
   const Expected& expected() const { return *expected_; }
@@ -95,6 +97,8 @@ class Reader {
   Step<std::string> through(Strings markers, Sink sink);
   /// As `until`, for thinking or content.
   Step<std::string> prose(Piece::Kind kind, Strings markers);
+  /// For thinking that begins before its `prose` does.
+  void begin_thinking() { is_thinking_ = true; }
   /// Before a tag. White space comes back between the words on its two sides, if there are any.
   void drop_space();
 
@@ -127,7 +131,7 @@ class Reader {
 
   std::shared_ptr<const Expected> expected_;
   Strings stops_;
-  bool inclusive_, ended_ = false, may_stop_ = true, has_content_ = false;
+  bool inclusive_, ended_ = false, may_stop_ = true, has_content_ = false, is_thinking_ = false;
   std::string text_, hit_;
   std::string space_;                     // white space, which is dropped if a tag follows
   std::string gap_;                       // what goes between content and more of it

@@ -99,6 +99,15 @@ std::string Rules::literal(std::string_view text) const {
   return joined(parts, " ");
 }
 
+std::string Rules::text_before(const std::string& tag) {
+  if (literal(tag) != in_quotes(tag)) return terminal(text_without({tag}));
+  // The tag is no token. The lexer never goes back, so what may be the tag's start must begin a new terminal.
+  Strings starts;
+  for (size_t length = 1; length < tag.size(); ++length) starts.push_back(in_quotes(tag.substr(0, length)));
+  const std::string others = terminal("/[^" + matching_itself(tag.substr(0, 1)) + "]+/");
+  return "(" + others + " | " + terminal(joined(starts, " | ")) + ")*";
+}
+
 std::string Rules::rule(const std::string& body) {
   return recursive(body, [&] { return body; });
 }

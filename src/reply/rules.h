@@ -35,6 +35,8 @@ class Rules {
 
   /// The expression for this very text.
   std::string literal(std::string_view text) const;
+  /// The expression for any text up to a tag, which must be able to come next.
+  std::string text_before(const std::string& tag);
   // These give a name, which is the same for the same body or key.
   std::string rule(const std::string& body);
   std::string terminal(const std::string& body);

@@ -173,9 +173,14 @@ def test_responses_with_tools_that_are_not_functions(client, server):
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": RESULT}
     assert respond_both_ways(client, input=[*USER, call, result], tools=[patch]).output_text == ANSWER
 
+    patch["format"] = {"type": "grammar", "syntax": "lark", "definition": 'start: "In\\n" ("Oslo" | "Rome")'}
+    assert respond_both_ways(client, input=QUESTION, tools=[patch]).output[0].input == "In\nOslo"
+
     group = {"type": "namespace", "name": "sky", "description": "", "tools": [FUNCTION]}
-    (call,) = respond_both_ways(client, input=QUESTION, tools=[group]).output
-    assert (call.namespace, call.name) == ("sky", "weather")
+    plain = respond_both_ways(client, input=QUESTION, tools=[group])
+    assert (plain.output[0].namespace, plain.output[0].name) == ("sky", "weather")
+    described = respond_both_ways(client, input=QUESTION, tools=[group | {"description": "Forecasts"}])
+    assert described.usage.input_tokens > plain.usage.input_tokens
 
 
 @pytest.mark.parametrize(
@@ -269,6 +274,20 @@ def test_messages_with_thinking_stops_a_schema_and_a_started_reply(claude):
     assert parsed.parsed_output == Place(**OSLO)
     started = [*USER, {"role": "assistant", "content": "It is"}]
     assert message_both_ways(claude, messages=started).content[0].text == " sunny"
+
+
+def test_thinking_ends_at_its_budget_in_each_api(claude, client):
+    always = {"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}
+    for options in ({"type": "enabled", "budget_tokens": 0}, {"type": "disabled"}):
+        (block,) = message_both_ways(claude, thinking=options, **always).content
+        assert block.text == ANSWER
+    enough = message_both_ways(claude, thinking={"type": "enabled", "budget_tokens": 1})
+    assert enough.content[0].thinking == "Hm"
+    (message,) = respond_both_ways(client, input=QUESTION, reasoning={"effort": "none"}, **always).output
+    assert message.content[0].text == ANSWER
+    budget = {"reasoning_effort": "low", "extra_body": {"thinking_token_budget": 0}}
+    message = client.chat.completions.create(model="base", messages=USER, **budget).choices[0].message
+    assert (message.content, hasattr(message, "reasoning")) == (ANSWER, False)
 
 
 def test_messages_with_the_keys_that_claude_code_sends(claude, server):

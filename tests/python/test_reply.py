@@ -2,22 +2,25 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import numpy as np
 import pytest
 
 from checkpoints import make_tokenizer
-from vdcores import InputError, StructuredOutputsParams
+from vdcores import InputError, SamplingParams, StructuredOutputsParams
+from vdcores.assembler import TextPlan
 from vdcores.formats import ReplyFormat, ReplyParser, format_of
 from vdcores.grammar import GrammarCompiler
 from vdcores.reply import Reply, ToolCall
 from vdcores.tokenizer import Tokenizer
-from vdcores.tools import ToolChoice, choose_tools
+from vdcores.tools import TextFunction, ToolChoice, choose_tools
 
 SIGNS = ["<tool_call>", '"parameters"', "<tool_call><parameter=", "<|tool_call>", "<|channel|>"]
-SIGNS += ["[TOOL_CALLS][ARGS]", "[TOOL_CALLS][CALL_ID][ARGS]", "[TOOL_CALLS]"]
-FORMATS = QWEN, LLAMA, XML, GEMMA, HARMONY, MISTRAL, MISTRAL_IDS, MISTRAL_LIST = [*map(format_of, SIGNS)]
+SIGNS += ["[TOOL_CALLS][ARGS]", "[TOOL_CALLS][CALL_ID][ARGS]", "[TOOL_CALLS]", "<|/tool|>"]
+FORMATS = [*map(format_of, SIGNS)]
+QWEN, LLAMA, XML, GEMMA, HARMONY, MISTRAL, MISTRAL_IDS, MISTRAL_LIST, PHI = FORMATS
 OSLO, NOW = ToolCall("weather", '{"city": "Oslo"}'), ToolCall("now", "{}")
 TAGGED = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 TAGGED_NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
@@ -35,6 +38,7 @@ HARMONY_NOW = " to=functions.now<|channel|>commentary json<|message|>{}"
 MISTRAL_OSLO, MISTRAL_NOW = '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}', "[TOOL_CALLS]now[ARGS]{}"
 LISTED = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}, "id": "abcDEF123"}'
 LISTED_NOW = ', {"name": "now", "arguments": {}}]'
+PHI_CALLS = '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}' + LISTED_NOW + "<|/tool_call|>"
 DIGITS = '{"sum": 1.000000000000000001}'
 EVERY_TYPE = ToolCall(
     "plan",
@@ -72,6 +76,7 @@ REPLIES = [
     (MISTRAL, f"[THINK]Hm.[/THINK]So:{MISTRAL_OSLO}{MISTRAL_NOW}", Reply("So:", "Hm.", [OSLO, NOW])),
     (MISTRAL_IDS, "[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{}", Reply("", "", [NOW])),
     (MISTRAL_LIST, LISTED + LISTED_NOW, Reply("", "", [OSLO, NOW])),
+    (PHI, f"<think>Hm.</think>So:{PHI_CALLS}", Reply("So:", "Hm.", [OSLO, NOW])),
     (QWEN, " plain <b> text \n", Reply(" plain <b> text \n")),
     (QWEN, f"{TAGGED}\n{TAGGED_NOW}\n", Reply("", "", [OSLO, NOW])),
     (QWEN, '<tool_call>{"name": "now"}</tool_call>', Reply("", "", [NOW])),
@@ -243,7 +248,7 @@ def test_content_is_not_held_back():
 def tokenizer(tmp_path_factory):
     path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
     tokenizer = make_tokenizer()
-    tokenizer.add_special_tokens([tag for form in (GEMMA, HARMONY, MISTRAL) for tag in form.tags])
+    tokenizer.add_special_tokens([tag for form in (GEMMA, HARMONY, MISTRAL, PHI) for tag in form.tags])
     tokenizer.save(str(path))
     return Tokenizer(path)
 
@@ -291,6 +296,7 @@ def accepts(grammar, tokens):
         (HARMONY, "none", CITY, [ANALYSIS + FINAL + OSLO.arguments], [FINAL + "Hi", HARMONY_NOW]),
         (HARMONY, NAMED, None, [ANALYSIS + HARMONY_NOW], [FINAL + "Hi", HARMONY_OSLO]),
         (MISTRAL, "auto", None, ["Hi", f"So:{MISTRAL_OSLO}{MISTRAL_NOW}"], [MISTRAL_NOW.replace("now", "x")]),
+        (PHI, "auto", None, ["Hi", f"So:{PHI_CALLS}"], [PHI_CALLS.replace("now", "x")]),
         (MISTRAL_LIST, "required", None, [LISTED + "]", LISTED + LISTED_NOW], ["Hi", LISTED]),
     ],
 )
@@ -389,3 +395,120 @@ def test_references_that_never_end_are_refused(form, compiler):
         compiler.compile(None, choose_tools(tools, "auto", True), ReplyFormat(tool_format=form))
         with pytest.raises(InputError, match="so many"):
             compiler.compile(None, choose_tools(tools, "required", True), ReplyFormat(tool_format=form))
+
+
+@pytest.mark.parametrize("budget", [0, 5])
+@pytest.mark.parametrize("choice", [None, "required"])
+@pytest.mark.parametrize("form", [QWEN, GEMMA, HARMONY, MISTRAL])
+def test_a_budget_ends_the_thinking_and_the_answer_follows(form, choice, budget, tokenizer, compiler):
+    """The model would think of z for ever, and then says y."""
+    tools = choose_tools(TOOLS[1:], choice, False) if choice else ToolChoice()
+    expected = ReplyFormat(may_think=True, tool_format=form, functions=tools.functions)
+    own = compiler.compile(None, tools, expected).mask() if choice else None
+    mask = TextPlan(tokenizer, SamplingParams(thinking_token_budget=budget), expected).within_budget(own)
+    script = tokenizer.encode(ANALYSIS.partition("Hm")[0] if form is HARMONY else form.think_open, False)
+    (z,), (y,), tokens = tokenizer.encode("z", False), tokenizer.encode("y", False), []
+    while END not in tokens:
+        allowed = allowed_after(mask, tokens[-1:]).tolist()
+        has_ended = ("<|end|>" if form is HARMONY else form.think_close) in tokenizer.decode(tokens)
+        wanted = [END if tokens[-1] == y else y, END] if has_ended else [*script[len(tokens) :][:1], z]
+        tokens.append(next((token for token in wanted if token in allowed), allowed[0]))
+        assert len(tokens) < 100
+    answer = Reply("", "z" * budget, [NOW]) if choice else Reply("y", "z" * budget)
+    assert parse([tokenizer.decode(tokens[:-1])], expected) == answer
+
+
+def test_a_budget_counts_from_a_prompt_that_opens_the_thinking(tokenizer):
+    expected = ReplyFormat(may_think=True, starts_thinking=True)
+    mask = TextPlan(tokenizer, SamplingParams(thinking_token_budget=1), expected).within_budget(None)
+    assert len(allowed_after(mask, [])) >= VOCAB_SIZE
+    assert allowed_after(mask, tokenizer.encode("z", False)).tolist() == [tokenizer.added["</think>"]]
+
+
+def text_tool(definition, syntax="lark"):
+    schema = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+    function = TextFunction(name="edit", parameters=schema, strict=True)
+    function.grammar = {"syntax": syntax, "definition": definition}
+    return ToolChoice({"edit": function}, True, True, False)
+
+
+EDITS = r"""
+start: "** Begin" LF edit+ "** End" LF?  // as an agent's patches are
+edit: "File: " /[a-c\/]{1,3}/ LF line~1..2 -> lines
+line: ("+" | "-") /["\\\té]{0,3}/ LF
+%import common.LF
+"""
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=SIGNS)
+def test_any_input_of_a_custom_tool_fits_its_grammar(form, tokenizer, compiler):
+    tools, generator, letters = text_tool(EDITS), np.random.default_rng(0), set()
+    expected = ReplyFormat(tool_format=form, functions=tools.functions)
+    grammar = compiler.compile(None, tools, expected)
+    for _ in range(12):
+        (call,) = parse(walk(grammar, tokenizer, generator), expected).tool_calls
+        text = json.loads(call.arguments)["input"]
+        assert re.fullmatch(r'\*\* Begin\n(File: [a-c/]{1,3}\n([+-]["\\\té]{0,3}\n){1,2})+\*\* End\n?', text)
+        letters |= {*text}
+    assert {*'"\\\té/'} <= letters
+
+
+SUMS = """start: sum
+?sum: sum "+" term
+  | term
+term: INT | "(" sum ")"
+%import common (INT, WS)
+%ignore WS"""
+
+
+@pytest.mark.parametrize("form", [QWEN, XML])
+@pytest.mark.parametrize(
+    ("syntax", "definition", "good", "bad"),
+    [
+        ("lark", SUMS, ["12", "+".join("1" * 40), "((((1 + 2)))) + 3"], ["", "1 2", "(1", "1+"]),
+        ("lark", 'start: A ["-" start]\nA: "a".."c" "X."i', ["ax.", "bX.-cx."], ["dx.", "axx", "ax.-"]),
+        ("lark", 'start: "a" start | /b.c/s N{2}\n%import common.DIGIT -> N', ["aab\nc12"], ["abc12"]),
+        ("regex", r"^\d+$|x/y", ["12", "x/y"], ["1x", "ax/y"]),
+    ],
+)
+def test_a_custom_tool_takes_just_the_texts_of_its_grammar(
+    form, syntax, definition, good, bad, tokenizer, compiler
+):
+    def call(text):
+        if form is XML:
+            return XML_OSLO.replace("weather", "edit").replace("city", "input").replace("Oslo", text)
+        return TAGGED_NOW.replace("now", "edit").replace("{}", json.dumps({"input": text}))
+
+    grammar = compiler.compile(None, text_tool(definition, syntax), ReplyFormat(tool_format=form))
+    assert [text for text in good + bad if accepts(grammar, tokenizer.encode(call(text), False))] == good
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [
+        ("start: a", "a is not defined"),
+        ('\nstart: "a', "line 2: a string"),
+        ('start: "a" & "b"', "'&' is not supported"),
+        ("%import os.path", "only common"),
+        ('start: "(" start ")"', "no text fits"),
+        ("start: /(?=a)/", "a schema or grammar cannot be enforced"),
+        ("start: " + "(" * 9999, "too many levels"),
+        ("start: r0\n" + "".join(f"r{i}: r{i + 1} r{i + 1}\n" for i in range(60)) + 'r60: "a"', "too large"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_custom_tools_grammar_is_enforced_or_refused(definition, cause, compiler):
+    with pytest.raises(InputError, match=cause):
+        compiler.compile(None, text_tool(definition), ReplyFormat())
+
+
+def test_tags_that_are_no_tokens_can_follow_words(tmp_path):
+    definition = make_tokenizer().to_str().replace("think>", "x>").replace("call>", "y>")
+    (tmp_path / "tokenizer.json").write_text(definition)
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    compiler = GrammarCompiler(tokenizer, VOCAB_SIZE, [END])
+    for choice, texts in {"auto": [f"So:\n{TAGGED}", "Hi <", "<<tool <b>"], "required": [TAGGED]}.items():
+        grammar = compiler.compile(None, choose_tools(TOOLS, choice, True), ReplyFormat(may_think=True))
+        for text in (start + text for start in ("", "<think>Hm</think>\n") for text in texts):
+            assert accepts(grammar, tokenizer.encode(text, False)), text
+        assert not accepts(grammar, tokenizer.encode("So:" + TAGGED.replace("city", "c"), False))

@@ -131,9 +131,18 @@ def each_message(body):
     return "{% for m in messages %}" + body + "{% endfor %}"
 
 
+def each_call(body):
+    return "{% for c in m.tool_calls %}" + body.replace("NAME", "{{ c.function.name }}") + "{% endfor %}"
+
+
+def instead_of_words(call):
+    return "{% if m.tool_calls %}" + each_call(call) + "{% else %}" + PLAIN + "{% endif %}"
+
+
 PLAIN = "[{{ m.role }} {{ m.content }}]"
-CALLS = "{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %}"
+CALLS = each_call("(NAME)")
 SYSTEMS = [said("system", "A"), said("developer", "B"), said("user", "c"), said("system", "D")]
+NAMED = [said("user", "a", name="Ada"), said("assistant", "b", name="Bo")]
 TWO_CALLS = [said("user", "a"), calling("f", "g")]
 TWO_CALLS += [said("tool", "1", tool_call_id="call_f"), said("tool", "2", tool_call_id="call_g")]
 
@@ -160,6 +169,35 @@ TWO_CALLS += [said("tool", "1", tool_call_id="call_f"), said("tool", "2", tool_c
             [said("system", "A"), *(said(role, text) for role in ("user", "assistant") for text in "bc")],
             "[system A][user b\n\nc][assistant b\n\nc]",
         ),
+        (PLAIN + CALLS, [*TWO_CALLS[:2], *TWO_CALLS[:1:-1]], "[user a][assistant ](f)(g)[tool 1][tool 2]"),
+        (PLAIN, [said("assistant", "a", refusal="No")], "[assistant a\nNo]"),
+        (PLAIN, NAMED, "[user Ada: a][assistant b]"),
+        (
+            PLAIN,
+            [NAMED[1], said("assistant", "c", name="Cy")],
+            "[assistant Bo: b][assistant Cy: c]",
+        ),
+        ("{{ m.name }}" + PLAIN, NAMED, "Ada[user a]Bo[assistant b]"),
+        (
+            PLAIN + CALLS,
+            [calling("f", arguments='{"x": 1}')],
+            '[assistant <tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>]',
+        ),
+        (
+            each_call("NAME{{ c.function.arguments | dictsort }}"),
+            [calling("f", arguments='{"cut')],
+            "f[('arguments', '{\"cut')]",
+        ),
+        (
+            "{{ raise_exception('empty') if not m.content else '' }}" + PLAIN,
+            [said("user", "a"), said("assistant", ""), said("user", "b")],
+            "[user a][user b]",
+        ),
+        (
+            instead_of_words("(NAME)"),
+            [calling("f") | {"content": "So:"}],
+            '[assistant So:\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>]',
+        ),
         (PLAIN + CALLS, TWO_CALLS, "[user a][assistant ](f)(g)[tool 1][tool 2]"),
         (
             PLAIN + "{% if m.tool_calls %}({{ m.tool_calls[0].function.name }}){% endif %}",
@@ -184,10 +222,74 @@ def test_every_message_is_shown(body, messages, prompt, tmp_path):
     assert template(tmp_path, each_message(body)).render(messages) == prompt
 
 
+@pytest.mark.parametrize(
+    ("body", "turn"),
+    [
+        (
+            instead_of_words('[{"name": "NAME", "parameters"]'),
+            '[So:\n{"name": "f", "parameters"]',
+        ),
+        (instead_of_words("[TOOL_CALLS]NAME[ARGS]"), "So:[TOOL_CALLS]f[ARGS]"),
+        (
+            instead_of_words("{{ m.thinking }}<|start|>to=NAME<|channel|> NAME"),
+            "Hm<|start|>assistant<|channel|>commentary<|message|>So:<|end|><|start|>to=f<|channel|> f",
+        ),
+        (each_call("<|tool_call>call:NAME") + PLAIN, "So:<|tool_call>call:f[assistant ]"),
+        (PLAIN + each_call("<tool_call>NAME"), "[assistant So:]<tool_call>f"),
+    ],
+)
+def test_the_words_beside_a_call_come_before_it_as_the_model_wrote_them(body, turn, tmp_path):
+    step = [calling("f") | {"content": "So:", "reasoning": "Hm"}, TWO_CALLS[2]]
+    assert template(tmp_path, each_message(body)).render(step * 2) == f"{turn}[tool 1]" * 2
+
+
+def test_calls_keep_their_form_where_they_count_as_no_turn(tmp_path):
+    """Mistral's templates are so."""
+    source = "{% set turns = messages | rejectattr('tool_calls') | rejectattr('role', 'eq', 'tool') | list %}"
+    source += "{% for m in turns %}{% if (m.role == 'user') != (loop.index is odd) %}"
+    source += "{{ raise_exception('alternate') }}{% endif %}{% endfor %}"
+    source += each_message(instead_of_words("[TOOL_CALLS]NAME[ARGS]"))
+    step = [calling("f") | {"content": "So:"}, TWO_CALLS[2]]
+    assert template(tmp_path, source).render([said("user", "a"), *step, *step, said("user", "b")]) == (
+        "[user a]So:[TOOL_CALLS]f[ARGS][tool 1]So:[TOOL_CALLS]f[ARGS][tool 1\n\nb]"
+    )
+
+
+def test_a_template_that_takes_tools_in_the_system_message(tmp_path):
+    source = each_message("{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}" + PLAIN)
+    prompt = template(tmp_path, source).prompt(TWO_CALLS, [{"type": "function", "function": {"name": "f"}}])
+    calls = '<|tool_call|>[{"name": "f", "arguments": {}}, {"name": "g", "arguments": {}}]<|/tool_call|>'
+    system = '<|tool|>[{"name": "f"}]<|/tool|>[system ]'
+    assert prompt.text == f"{system}[user a][assistant {calls}][tool 1][tool 2]"
+    assert prompt.shown_tools == {"f"}
+
+
+def test_a_template_that_reads_thinking_only_from_parts(tmp_path):
+    source = "{# [TOOL_CALLS] and block['thinking'] #}" + each_message(PLAIN)
+    prompt = template(tmp_path, source).render([said("assistant", "a", reasoning="Hm")])
+    assert prompt == "[assistant [THINK]Hm[/THINK]a]"
+
+
+def test_an_effort_becomes_the_nearest_that_the_template_takes(tmp_path):
+    source = "{{ raise_exception('no') if reasoning_effort not in ('low', 'medium', 'xhigh') else '' }}"
+    picky = template(tmp_path, source + each_message(PLAIN))
+    efforts = [picky.nearest_effort(effort) for effort in ("minimal", "medium", "high", "max", "other")]
+    assert efforts == ["low", "medium", "xhigh", "xhigh", "other"]
+
+
+def test_a_template_that_takes_no_marks_still_drops_nothing(tmp_path):
+    picky = template(tmp_path, "{{ 'ab' if messages[0].content == 'ab' else raise_exception('') }}")
+    assert picky.render([said("user", "ab")]) == "ab"
+    with pytest.raises(InputError, match=r"leaves out messages\[1\]"):
+        picky.render([said("user", "ab"), said("assistant", "c")])
+
+
 def test_a_message_that_cannot_be_shown_is_refused(tmp_path):
     last_only = template(tmp_path, "{{ messages[-1].content }}")
     with pytest.raises(InputError, match=r"leaves out messages\[0\], whose role is user"):
         last_only.render([said("user", "a"), said("assistant", "b"), said("user", "a")])
+    with pytest.raises(InputError, match="leave out the last tool_calls"):
+        template(tmp_path, each_message(PLAIN + CALLS)).prompt([calling("f")], None, None, False, True)
 
 
 def test_call_ids_fit_a_template_that_wants_nine_characters(tmp_path):
@@ -198,10 +300,12 @@ def test_call_ids_fit_a_template_that_wants_nine_characters(tmp_path):
     assert first != second and answered == [first, second]
 
 
-def test_a_tool_needs_no_description_for_harmony(tmp_path):
-    source = "<|channel|>{{ tools[0].function.name + tools[0].function.description }}" + each_message(PLAIN)
-    prompt = template(tmp_path, source).prompt(USER, [{"type": "function", "function": {"name": "now"}}])
-    assert prompt.shown_tools == {"now"}
+def test_harmonys_template_gets_a_description_and_defaults_as_text(tmp_path):
+    source = "<|channel|>{% set f = tools[0].function %}{{ f.name + f.description }}"
+    source += "{{ '=' + f.parameters.properties.n.default }}" + each_message(PLAIN)
+    function = {"name": "now", "parameters": {"properties": {"n": {"enum": [1, 2], "default": 1}}}}
+    prompt = template(tmp_path, source).prompt(USER, [{"type": "function", "function": function}])
+    assert prompt.shown_tools == {"now"} and "now=1" in prompt.text
 
 
 def test_a_calls_digits_go_back_into_the_prompt(tmp_path):

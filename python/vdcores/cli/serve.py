@@ -25,6 +25,7 @@ _LIMITS = {
 }
 # vLLM's names for the formats that are read here. The chat template says which of them a model writes.
 _TOOL_PARSERS = ["hermes", "llama3_json", "mistral", "openai", "qwen3_coder", "qwen3_xml", "gemma4"]
+_TOOL_PARSERS += ["phi4_mini_json"]
 _REASONING_PARSERS = ["qwen3", "deepseek_r1", "openai_gptoss", "gemma4", "mistral"]
 
 

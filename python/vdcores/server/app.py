@@ -206,17 +206,16 @@ class Server:
         return {"input_tokens": await self._lanes.run(call.is_large, count)}
 
     async def _responses(self, call: Call) -> None:
-        translate = self._translator(call)
+        translate, keep = self._translator(call, self._store.is_on), partial(self._store.put, call.owner)
 
         def read() -> Plan:
             request = translate()
-            keep = partial(self._store.put, call.owner) if request.body.store and self._store.is_on else None
             return request.body, request.conversation, partial(ResponsesAnswer, request, keep)
 
         await self._generator.answer(call, read)
 
     async def _count_input(self, call: Call) -> Object:
-        translate = self._translator(call)
+        translate = self._translator(call, False)
 
         def count() -> int:
             request = translate()
@@ -228,7 +227,7 @@ class Server:
             "input_tokens": await self._lanes.run(call.is_large, count),
         }
 
-    def _translator(self, call: Call) -> Callable[[], Translation]:
+    def _translator(self, call: Call, may_store: bool) -> Callable[[], Translation]:
         """Looks up the earlier response now, since only the event loop may use the store."""
         key = "previous_response_id"
         previous = Stored("[]", '{"output": []}')
@@ -238,7 +237,7 @@ class Server:
 
         def translate() -> Translation:
             earlier = json.loads(previous.items) + json.loads(previous.response)["output"]
-            return Translation(validate(ResponsesRequest, call.body), call.owner, earlier)
+            return Translation(validate(ResponsesRequest, call.body), call.owner, earlier, may_store)
 
         return translate
 

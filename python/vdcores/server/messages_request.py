@@ -1,12 +1,12 @@
 """Translates a request of Anthropic's Messages API into a conversation."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from vdcores._core import InputError
-from vdcores.checks import Flag, Integer, Text, validate
+from vdcores.checks import Flag, Integer, Text, integer, validate
 from vdcores.model import Model, Request
 from vdcores.protocol import (
     SINGLE_REPLY_KEYS,
@@ -101,7 +101,7 @@ class _ToolChoice(Schema):
 class _ThinkingOptions(Schema):
     ignored = frozenset({"display"})
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Integer | None = None  # a target, which only max_tokens bounds
+    budget_tokens: Annotated[int, integer(0)] | None = None
 
 
 class _OutputOptions(Schema):
@@ -168,7 +168,11 @@ class CountRequest(Generate):
         schema = None
         if form := self.output_config.format or self.output_format:
             schema = read_typed({"json_schema": SchemaFormat}, form, "output_config.format").definition
-        params = self.sampling_params(owner, stop=self.stop_sequences, json_schema=schema)
+        is_barred = self.thinking.type == "disabled" and "thinking" in self.model_fields_set
+        budget = 0 if is_barred else self.thinking.budget_tokens  # not every template can turn thinking off
+        params = self.sampling_params(
+            owner, stop=self.stop_sequences, json_schema=schema, thinking_token_budget=budget
+        )
         variables: Object = {"enable_thinking": self.thinking.type != "disabled"}
         if self.output_config.effort not in (None, "high"):  # the API's default, which not all templates take
             variables["reasoning_effort"] = self.output_config.effort

@@ -58,9 +58,7 @@ class _Item:
 
 
 class ResponsesAnswer(Answer):
-    def __init__(
-        self, request: Translation, keep: Callable[[str, Stored], None] | None, exchange: Exchange
-    ) -> None:
+    def __init__(self, request: Translation, keep: Callable[[str, Stored], None], exchange: Exchange) -> None:
         super().__init__(exchange)
         self._request, self._keep = request, keep
         self._id = new_id("resp_")
@@ -94,8 +92,8 @@ class ResponsesAnswer(Answer):
             yield from self._open("message")
         yield from self._close(status)
         response = self._response(status)
-        if self._keep:
-            self._keep(self._id, Stored(self._request.items, "".join(fragments(response))))
+        if self._request.stored_items:
+            self._keep(self._id, Stored(self._request.stored_items, "".join(fragments(response))))
         yield self._event(status, response=response)
 
     def whole(self) -> Object:
@@ -193,7 +191,7 @@ class ResponsesAnswer(Answer):
             "top_p": 1.0 if params.top_p is None else params.top_p,
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
             "text": {"format": body.text.format},
-            "store": self._keep is not None,
+            "store": self._request.stored_items is not None,
             "background": False,
             "truncation": "disabled",
         }

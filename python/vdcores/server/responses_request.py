@@ -27,7 +27,7 @@ from vdcores.protocol import (
     read_typed,
 )
 from vdcores.server.turns import TextPart, Turns, function_tool, named_function, texts_of
-from vdcores.tools import MAX_TOOLS
+from vdcores.tools import MAX_TOOLS, TextFunction
 
 
 class _RefusalPart(TextPart):
@@ -114,7 +114,14 @@ class _Tool(Part):
 
 class _Namespace(_Tool):
     name: Text
+    description: Text = ""
     tools: Tools
+
+
+class _InputFormat(Schema):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: Text = ""
 
 
 class _Function(_Tool):
@@ -122,17 +129,24 @@ class _Function(_Tool):
     description: Text | None = None
     parameters: Object | None = None
     strict: Flag = False
-    format: Object = Field(default={})  # of a custom tool
+    format: _InputFormat = _InputFormat(type="text")  # of a custom tool
 
-    def shown_as(self, name: str) -> Object:
-        """A custom tool takes free text, which the model writes as a function's one argument."""
+    def shown_in(self, group: _Namespace | None) -> Object:
+        """A custom tool takes text, which the model writes as a function's one argument."""
+        name, form = _full_name(group.name if group else None, self.name), self.format
+        description = self.description
+        if group and group.description:
+            description = f"{group.description}\n\n{description or ''}".strip()
         if self.type == "function":
-            return function_tool(name, self.description, self.parameters, self.strict)
+            return function_tool(name, description, self.parameters, self.strict)
         text = {"type": "string"}
-        if grammar := self.format.get("definition"):
-            text["description"] = f"Text that follows this grammar:\n{grammar}"
         schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return function_tool(name, self.description, schema | {"additionalProperties": False}, True)
+        tool = function_tool(name, description, schema | {"additionalProperties": False}, True)
+        if form.type == "grammar":
+            text["description"] = f"Text that follows this grammar:\n{form.definition}"
+            function = tool["function"] = TextFunction(tool["function"])
+            function.grammar = form.model_dump()
+        return tool
 
 
 @dataclass(frozen=True)
@@ -192,7 +206,7 @@ class ResponsesRequest(OpenAIRequest):
 class Translation:
     """A request's conversation, and what its answer needs to know of it."""
 
-    def __init__(self, body: ResponsesRequest, owner: str, earlier_items: list[Any]) -> None:
+    def __init__(self, body: ResponsesRequest, owner: str, earlier_items: list[Any], may_store: bool) -> None:
         self.body = body
         self.callees: dict[str, Callee] = {}
         self._tools: list[Object] = []
@@ -205,7 +219,7 @@ class Translation:
             turns.say("system", [body.instructions])
         for i, item in enumerate([*earlier_items, *items], -len(earlier_items)):
             read_typed(_ITEMS, item, f"input[{i}]").add_to(turns, f"input[{i}]")
-        self.items = json.dumps([*earlier_items, *items]) if body.store else ""
+        self.stored_items = json.dumps([*earlier_items, *items]) if body.store and may_store else None
         scored = body.top_logprobs or "message.output_text.logprobs" in body.include
         params = body.sampling_params(
             owner,
@@ -221,18 +235,18 @@ class Translation:
             turns.messages, params, self._tools or None, self._choice(), body.parallel_tool_calls, options
         )
 
-    def _add_tools(self, tools: list[Any], namespace: str | None, where: str) -> None:
+    def _add_tools(self, tools: list[Any], group: _Namespace | None, where: str) -> None:
         """The model is not shown a tool that the API's owner would run, such as web search."""
         for i, tool in enumerate(tools):
             kind = validate(_Tool, tool, f"{where}[{i}]").type
-            if kind == "namespace" and namespace is None:
-                group = validate(_Namespace, tool, f"{where}[{i}]")
-                self._add_tools(group.tools, group.name, f"{where}[{i}].tools")
+            if kind == "namespace" and group is None:
+                inner = validate(_Namespace, tool, f"{where}[{i}]")
+                self._add_tools(inner.tools, inner, f"{where}[{i}].tools")
             elif kind in ("function", "custom"):
                 function = validate(_Function, tool, f"{where}[{i}]")
-                name = _full_name(namespace, function.name)
-                self.callees[name] = Callee(function.name, namespace, kind == "custom")
-                self._tools.append(function.shown_as(name))
+                self._tools.append(shown := function.shown_in(group))
+                callee = Callee(function.name, group.name if group else None, kind == "custom")
+                self.callees[shown["function"]["name"]] = callee
             if len(self._tools) > MAX_TOOLS:
                 raise InputError(f"tools has more than the limit of {MAX_TOOLS} functions")
 

@@ -94,7 +94,7 @@ struct Gemma : Format {
     openers = {"<|tool_call>"};
     tags = {"<|channel>", "<channel|>", "<|tool_call>", kCallEnd, kQuote};
     ends = {"<turn|>", "<|tool_response>"};
-    separator = "";
+    separator = after_words = "";
   }
 
   Step<> read_calls(Reader& reader) const override {

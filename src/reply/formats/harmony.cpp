@@ -23,7 +23,30 @@ struct Harmony : Format {
   Harmony() {
     tags = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"};
     ends = {"<|return|>", "<|call|>"};
-    needs_descriptions = true;
+    openers = {"<|start|>"};
+    before_words = "<|start|>assistant<|channel|>commentary<|message|>";
+    after_words = "<|end|>";
+    always_may_think = true;
+  }
+
+  // The template adds these to text without converting them.
+  Json for_template(const Json& function) const override {
+    const Json parameters = function["parameters"];
+    Json::Members properties = parameters["properties"].members();
+    for (auto& [name, property] : properties) {
+      const Json value = property["default"];
+      if (value && value.kind() != Json::kString && (property["enum"] || property["oneOf"]))
+        property = property.with("default", Json::string(value.dump()));
+    }
+    Json described =
+        function["description"].is_set() ? function : function.with("description", Json::string(""));
+    if (properties.empty()) return described;
+    return described.with("parameters", parameters.with("properties", Json::object(std::move(properties))));
+  }
+
+  // Where there are functions, a grammar keeps the next message out of the `analysis` channel.
+  std::string end_of_thinking(const Expected& expected) const override {
+    return expected.functions.empty() ? "<|end|><|start|>assistant<|channel|>final<|message|>" : "<|end|>";
   }
 
   Step<> read_reply(Reader& reader) const override {

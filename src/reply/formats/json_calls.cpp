@@ -83,4 +83,12 @@ Step<> read_json_call(Reader& reader) {
   reader.end_call();
 }
 
+Step<> read_json_calls(Reader& reader) {
+  for (bool has_more = true; has_more;) {
+    co_await read_json_call(reader);
+    has_more = co_await reader.accept(",");
+  }
+  co_await reader.close("]");
+}
+
 }  // namespace vdcores::reply

@@ -7,14 +7,6 @@ namespace {
 
 const std::string kId = "/[a-zA-Z0-9]{9}/";
 
-Step<> read_list(Reader& reader) {
-  for (bool has_more = true; has_more;) {
-    co_await read_json_call(reader);
-    has_more = co_await reader.accept(",");
-  }
-  co_await reader.close("]");
-}
-
 std::string mistral_opening(const std::string& name) { return name + "["; }
 
 class Mistral : public Format {
@@ -24,14 +16,14 @@ class Mistral : public Format {
     think_close = "[/THINK]";
     openers = {"[TOOL_CALLS]"};
     tags = {"[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"};
-    separator = "";
+    separator = after_words = "";
   }
 
   Step<> read_calls(Reader& reader) const override {
     co_await reader.expect("[TOOL_CALLS]");
     const bool is_list = co_await reader.accept("[");
     if (is_list) {
-      co_await read_list(reader);
+      co_await read_json_calls(reader);
       co_return;
     }
     const Function* function = co_await reader.expect_function(mistral_opening);
