@@ -12,7 +12,7 @@ void lower(Plan& plan) {
       for (int core = node.cores.begin; core < node.cores.end(); ++core) schedule.sms.push_back(core);
     TaskList tasks = node.lower(plan.program.machine, schedule);
     plan.program.nodes.push_back(
-        {node.name, node.handler, round_up(tasks.scratch_bytes(), kScratchAlignment)});
+        {node.name, node.handler, round_up(tasks.scratch_bytes(), kScratchAlignment), tasks.bulk_slots()});
     for (TaskSpec& spec : tasks.take()) {
       for (Range& range : spec.ports) {
         if (range.chunk_rows == 0) range.chunk_rows = range.region.rows.size;

@@ -117,6 +117,7 @@ struct NodeInfo {
   std::string name;
   std::string handler;
   int scratch_bytes = 0;
+  int fewest_bulk_slots = 1;
 };
 
 struct CoreStreams {
