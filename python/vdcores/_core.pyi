@@ -380,6 +380,21 @@ def decoder(
     root: Module, config: Config, tokens: Value, layer: Callable[[Module, int, Value], Value]
 ) -> Value: ...
 def sliding_windows(config: Config, enabled: bool = True, full_layers: int = 0) -> list[int]: ...
+def causal_conv(m: Module, x: Value, taps: int) -> Value: ...
+def gated_delta_rule(
+    m: Module,
+    qkv: Value,
+    z: Value,
+    b: Value,
+    a: Value,
+    *,
+    key_heads: int,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
+    taps: int = 4,
+    eps: float = 1e-6,
+) -> Value: ...
 
 # The commands `inspect` and `trace`.
 

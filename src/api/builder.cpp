@@ -8,7 +8,9 @@
 namespace vdcores::graph {
 namespace {
 
-bool follows_sequences(const ir::Node& node) { return node.is<ir::Attention, ir::Rope, ir::Previous>(); }
+bool follows_sequences(const ir::Node& node) {
+  return node.is<ir::Attention, ir::Rope, ir::Previous, ir::DeltaRule>();
+}
 
 /// A side that grows with the run's rows shows in two trials of different sizes.
 Layout shape_of(const ir::Graph& graph, const ir::Node& node) {

@@ -11,6 +11,7 @@
 
 #include "graph/tiling.h"
 #include "graph/weight_spec.h"
+#include "ops/recurrent/node.h"
 #include "vdcores/graph.h"
 
 namespace vdcores::ir {
@@ -114,6 +115,7 @@ struct Rope {
 /// For each row of the first input, the row before it in its sequence. The second keeps it between steps.
 struct Previous {
   static constexpr auto kName = "previous";
+  int most_drafts = 0;  // of a sequence in one step; the state has a row more for each
 };
 struct Gather {
   static constexpr auto kName = "gather";
@@ -179,8 +181,8 @@ struct Result {
 };
 
 using Op = std::variant<Input, Indices, Constant, State, Weight, Literal, Linear, Attention, Matmul, RmsNorm,
-                        HeadNorm, LayerNorm, Softmax, Rope, Previous, Gather, Argmax, TopK, Map, Where,
-                        Reduce, Slice, Concat, Reshape, Transpose, Copy, Update, Call, Result>;
+                        HeadNorm, LayerNorm, Softmax, Rope, Previous, DeltaRule, Gather, Argmax, TopK, Map,
+                        Where, Reduce, Slice, Concat, Reshape, Transpose, Copy, Update, Call, Result>;
 
 struct Node {
   std::string name;

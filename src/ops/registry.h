@@ -13,6 +13,7 @@
 #include "ops/linear/wide.h"
 #include "ops/lora/handlers.h"
 #include "ops/matmul.h"
+#include "ops/recurrent/handlers.h"
 #include "ops/rms_norm.h"
 #include "ops/sampling/draw.h"
 #include "ops/select/handlers.h"
@@ -44,6 +45,8 @@ using OtherHandlers = TypeList<
     DecodeAttention<64, true>, DecodeAttention<128, true>, DecodeAttention<kAnyHeads, true>,
     RotateAndAppend<true>, CausalAttention<64, true>, CausalAttention<128, true>,
     CausalAttention<kAnyHeads, true>,
+    // Recurrent layers
+    DeltaRule<1>, DeltaRule<delta::kTileRows>,
     // Adapters
     NarrowLoraDown<1>, NarrowLoraDown<2>, NarrowLoraDown<4>, NarrowLoraDown<8>, NarrowLoraUp, WideLoraDown,
     WideLoraUp,

@@ -11,6 +11,7 @@
 #include "ops/lora/lora.h"
 #include "ops/matmul.h"
 #include "ops/plugin.h"
+#include "ops/recurrent/delta_rule.h"
 #include "ops/rms_norm.h"
 #include "ops/select/select.h"
 #include "ops/sequence/handlers.h"
@@ -103,8 +104,16 @@ class NodeExpander {
   Results operator()(const ir::Rope& op) const {
     return {rope(tasks_, name_, in_[0], in_[1], op.head_dim, op.scale, row_table())};
   }
-  Results operator()(const ir::Previous& /*op*/) const {
+  Results operator()(const ir::Previous& op) const {
+    to_.format.kept_rows = op.most_drafts + 1;
     return {previous_rows(tasks_, name_, in_[0], in_[1], row_table())};
+  }
+  Results operator()(const ir::DeltaRule& op) const {
+    const DeltaPlan& plan = to_.format.delta
+                                .try_emplace(op.shape, op.shape, to_.shape.mode, in_[0].rows,
+                                             tasks_.machine().cores, to_.format.layout)
+                                .first->second;
+    return {delta_rule(tasks_, name_, plan, {in_[0], in_[1], in_[2], in_[3], in_[4], op.eps})};
   }
   Results operator()(const ir::Argmax& /*op*/) const {
     return {choose_greedily(tasks_, name_, in_[0], in_[0].cols).tokens};

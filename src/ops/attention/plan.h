@@ -35,6 +35,7 @@ struct AttentionSequence {
   int position = 0;  // of the first
   int pages = 0;     // the word offset of its page list in the step table; pages behind a window are absent
   int block = 0;     // its own in each state of a fixed size
+  int drafts = 0;    // its last rows, which the next step may take back by starting at an earlier position
 };
 
 enum class AttentionMode : uint8_t {
