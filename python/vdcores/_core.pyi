@@ -444,9 +444,10 @@ class ToolFormat:
     think_close: str
     tags: list[str]
     ends: list[str]
-    needs_descriptions: bool
+    always_may_think: bool
 
 class ExpectedReply:
+    end_of_thinking: str
     def __init__(
         self,
         tool_format: ToolFormat,
@@ -476,6 +477,19 @@ class ReplyReader:
         self, text: str, final: bool, may_stop: bool
     ) -> tuple[str, str, str, list[tuple[str, str]], list[tuple[_PieceKind, str]]]:
         """The text as written, the content, the thinking, the whole calls, and the pieces."""
+
+class ThinkingBudget:
+    def __init__(self, expected: ExpectedReply, tokens: int, closing: Sequence[int]) -> None: ...
+    def follow(self, generated: Sequence[tuple[int, bytes]], allowed: NDArray[np.int32]) -> None: ...
+
+def write_prompt(
+    source: str,
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]] | None,
+    continues: bool,
+    render: Callable[[str, str], tuple[str, bool]],
+) -> tuple[str, bool, list[str]]:
+    """The prompt or an error, whether it is an error, and the names of the tools that are shown."""
 
 def format_of(template: str) -> ToolFormat: ...
 def json_rule(schema: dict[str, Any]) -> str: ...
