@@ -74,7 +74,8 @@ struct ChooseGreedily {
       const LogitSummary all = mine.joined(team);
       if (!team.leads()) return;
       token.put(0, 0, static_cast<int32_t>(all.token));
-      logprob.put_pair(0, 0, {all.best - all.top - logarithm(all.total), all.top + logarithm(all.total)});
+      const float log_total = all.top + logarithm(all.total);  // as the sampler takes it off its logits
+      logprob.put_pair(0, 0, {all.best - log_total, log_total});
     });
   }
 };
@@ -88,7 +89,8 @@ struct GreedyChoice {
 inline GreedyChoice choose_greedily(Graph& graph, const std::string& name, Value logits, int drawable) {
   constexpr int kChunkCols = 1024;
   const int chunks = ceil_div(logits.cols, kChunkCols);
-  const int slices = lesser(chunks, greater(1, graph.machine().cores / logits.rows));
+  const int rows = graph.schedule().deterministic ? 16 : logits.rows;  // slices decide the order of a sum
+  const int slices = lesser(chunks, greater(1, graph.machine().cores / rows));
   const Value summaries = graph.result(name + ".summaries", logits.rows, slices * LogitSummary::kWords);
   graph.add<SummarizeLogits>(name, [=](Tasks<SummarizeLogits>& tasks) {
     for (int row = 0; row < logits.rows; ++row)

@@ -22,7 +22,7 @@ std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_
                             row_bucket(limits.max_sequences, true));
   // The sizes of the pools, and an adapter's rank, change no handler.
   const ProgramFacts facts{model, tensors, machine, schedule, {.pages = 2}, config.vocab, 1};
-  std::vector<ProgramKey> keys = gpu_program_keys(limits.max_rows, limits.max_sequences);
+  std::vector<ProgramKey> keys = gpu_program_keys(facts, limits.max_rows, limits.max_sequences);
   if (options.enable_lora && !plugin().changes_models) {
     const std::vector<ProgramKey> adapted = with_adapters(keys, 1);
     keys.insert(keys.begin(), adapted.begin(), adapted.end());

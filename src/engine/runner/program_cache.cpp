@@ -16,17 +16,29 @@ int row_bucket(int rows, bool is_gpu) {
                              : round_up(rows, kWidestTile);
 }
 
-std::vector<ProgramKey> gpu_program_keys(int max_rows, int max_samples) {
+int most_decode_rows(const Machine& machine, const Schedule& schedule) {
+  if (schedule.deterministic) return 0;
+  const auto rows =
+      static_cast<unsigned>(schedule.decode_rows > 0 ? schedule.decode_rows : narrow_rows(machine, schedule));
+  return static_cast<int>(std::bit_floor(rows));
+}
+
+AttentionMode prompt_mode(const Schedule& schedule) {
+  return schedule.deterministic ? AttentionMode::kOrdered : AttentionMode::kCausal;
+}
+
+std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows, int max_samples) {
   std::vector<ProgramKey> keys;
   const int most_rows = row_bucket(greater(max_rows, kNarrowRows + 1), true);
   for (int rows = 1; rows <= most_rows; rows = row_bucket(rows + 1, true)) {
     const bool is_sampled = rows <= row_bucket(max_samples, true);
     if (is_sampled) keys.push_back({Stage::kHead, {rows}});
     for (const bool splits : {false, true}) {
-      if (rows <= kNarrowRows && is_sampled)
+      if (splits && facts.schedule.deterministic) continue;
+      if (rows <= most_decode_rows(facts.machine, facts.schedule) && is_sampled)
         keys.push_back({Stage::kWhole, {rows, AttentionMode::kDecode, splits}});
       if (rows > kNarrowRows && (!splits || rows <= kMostSplitRows))
-        keys.push_back({Stage::kLayers, {rows, AttentionMode::kCausal, splits}});
+        keys.push_back({Stage::kLayers, {rows, prompt_mode(facts.schedule), splits}});
     }
   }
   std::ranges::reverse(keys);
@@ -69,7 +81,7 @@ void ProgramCache::load_missing(std::vector<ProgramKey> keys) {
 }
 
 void ProgramCache::load_all(int max_rows, int max_samples) {
-  base_keys_ = gpu_program_keys(max_rows, max_samples);
+  base_keys_ = gpu_program_keys(facts_, max_rows, max_samples);
   load_missing(base_keys_);
   for (const ProgramKey& key : base_keys_) backend_.reserve_arena(*get(key).executable);
 }

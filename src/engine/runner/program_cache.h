@@ -19,12 +19,17 @@ struct LoadedProgram {
 /// ahead. A CPU pays for every padding row, and compiles in milliseconds.
 int row_bucket(int rows, bool is_gpu);
 
+/// The most sequences of one token each that run as one program, with decoding's attention.
+int most_decode_rows(const Machine& machine, const Schedule& schedule);
+/// The attention of all other steps.
+AttentionMode prompt_mode(const Schedule& schedule);
+
 /// Split attention is worth its partial results only where few rows leave cores idle.
 constexpr int kMostSplitRows = 256;
 
 /// Every program that a GPU's steps of up to these sizes can need without adapters, the slowest to compile
 /// first.
-std::vector<ProgramKey> gpu_program_keys(int max_rows, int max_samples);
+std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows, int max_samples);
 /// Those that take the place of `plain` for adapters of up to this rank.
 std::vector<ProgramKey> with_adapters(const std::vector<ProgramKey>& plain, int rank);
 

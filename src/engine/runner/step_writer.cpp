@@ -59,11 +59,12 @@ StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu,
   require(rows > 0 && rows <= facts.tensors.hidden.rows && samples() <= facts.tensors.chosen.cols,
           "a step of {} rows and {} samples is beyond the runner's limits", rows, samples());
 
-  const bool decodes = rows <= kNarrowRows && rows == std::ssize(sequences_) && rows == samples();
+  const bool decodes = rows <= most_decode_rows(facts.machine, facts.schedule) &&
+                       rows == std::ssize(sequences_) && rows == samples();
   const int bucket = row_bucket(decodes ? rows : std::max(rows, kNarrowRows + 1), is_gpu);
   if (decodes) sequences_.resize(bucket, {.rows = 1});
   layers_key_ = {decodes ? Stage::kWhole : Stage::kLayers,
-                 {bucket, decodes ? AttentionMode::kDecode : AttentionMode::kCausal,
+                 {bucket, decodes ? AttentionMode::kDecode : prompt_mode(facts.schedule),
                   bucket <= kMostSplitRows && should_split(facts, sequences_)}};
   int& depth = layers_key_.shape.lora_depth;
   for (const auto& [kind, tiles] : lora_tiles_) depth = std::max(depth, LoraPlan::depth_for(bucket, tiles));

@@ -89,14 +89,15 @@ class Formats : public DeviceTest {
     return weight.values;
   }
 
-  void check(WeightFormat format, Shape shape) {
+  void check(WeightFormat format, Shape shape, std::string_view options_of_schedule = "") {
     const auto [rows, outputs, cols, is_fused] = shape;
     SCOPED_TRACE(fmt::format("{}: {} x {} x {}", FormatInfo::of(format).name, rows, outputs, cols));
-    Graph graph(backend_->machine());
+    const Schedule schedule = Schedule::parse(options_of_schedule);
+    Graph graph(backend_->machine(), schedule);
+    const bool is_narrow = rows <= narrow_rows(backend_->machine(), schedule);
     const int group =
         backend_->machine().tensor_cores ? static_cast<int>(std::bit_ceil(lesser<unsigned>(rows, 256))) : 1;
-    const Value x =
-        graph.constant("x", {DType::kBf16, rows, cols, is_fused && rows > kNarrowRows ? 1 : group});
+    const Value x = graph.constant("x", {DType::kBf16, rows, cols, is_fused && !is_narrow ? 1 : group});
     graph.constant("plain", {DType::kBf16, outputs, cols, kWeightGroup});
     LinearOptions options{.gate = is_fused, .format = format};
     if (is_fused) options.norm = {graph.constant("gain", {DType::kBf16, 1, cols}), 1e-5F};
@@ -131,13 +132,13 @@ class Formats : public DeviceTest {
       }
     }
     // Decoding rounds no weight. Otherwise each of a gate's two products may round weights and x to bf16.
-    const bool is_exact = !is_fused && rows <= kNarrowRows;
+    const bool is_exact = !is_fused && is_narrow && (rows <= kNarrowRows || backend_->is_gpu());
     EXPECT_LT(std::sqrt(error / size), is_exact ? 1e-4 : is_fused ? 6e-3 : 2.5e-3);
   }
 
-  void check_all(std::initializer_list<Shape> shapes) {
+  void check_all(std::initializer_list<Shape> shapes, std::string_view schedule = "") {
     for (int format = 1; format <= static_cast<int>(kId<NvFp4>); ++format)
-      for (const Shape& shape : shapes) check(static_cast<WeightFormat>(format), shape);
+      for (const Shape& shape : shapes) check(static_cast<WeightFormat>(format), shape, schedule);
   }
 
  private:
@@ -152,7 +153,19 @@ TEST_P(Formats, NarrowProducts) {
              {1, 320, 1024, true}});
 }
 
-TEST_P(Formats, WideProducts) { check_all({{9, 150, 1232, false}, {40, 160, 368, true}}); }
+TEST_P(Formats, NarrowProductsOfMoreThanEightRows) {
+  if (!backend_->machine().tensor_cores) GTEST_SKIP() << "a CPU has no such product";
+  check_all({{11, 200, 1232, false}, {29, 160, 592, true}}, "narrow_rows=32");
+}
+
+// As on a card with little shared memory, where the warps that share a tile must let x pass.
+TEST_P(Formats, NarrowProductsWithFewSlots) {
+  for (const int outputs : {16, 64})
+    check(kId<Int4<128>>, {8, outputs, 8192, false}, "cores=1,bulk_slots=2,small_slots=1");
+  check(kId<Packed12>, {8, 16, 4096, false}, "cores=1,bulk_slots=1,small_slots=1");
+}
+
+TEST_P(Formats, WideProducts) { check_all({{9, 150, 1232, false}, {40, 160, 368, true}}, "narrow_rows=8"); }
 
 TEST_P(Formats, TheWidestProducts) { check_all({{130, 48, 208, false}}); }
 

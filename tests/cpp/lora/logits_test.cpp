@@ -11,6 +11,7 @@
 #include "support/devices.h"
 #include "support/engines.h"
 #include "support/plain_model.h"
+#include "support/same_bits.h"
 
 namespace vdcores::testing {
 namespace {
@@ -79,6 +80,13 @@ TEST_P(AdaptedLogits, MixedRanksBesideTheBaseModel) {
   expect_right({"1", "", "0", "1", "2"}, 3, 1);
   expect_right({"2", "", "0", "1", "2", ""}, 7, 7);
   expect_right({"", "1"}, 20, 20);
+}
+
+TEST_P(AdaptedLogits, AreTheSameBitsInAnyBatchIfDeterministic) {
+  load({.inner = 528, .layers = 1}, {.deterministic = true});
+  const Names names = add_ranks({24, 8, 40});
+  expect_same_bits_in_any_batch(*engine_, 20, names[0], {names[1], "", names[2]});
+  expect_same_bits_in_any_batch(*engine_, 20, "", names);
 }
 
 TEST_P(AdaptedLogits, TheLargestRank) {

@@ -109,6 +109,12 @@ TEST_P(Logits, EveryTileWidth) {
   for (const int rows : {16, 17, 64, 100, 256}) expect_right({rows}, rows);
 }
 
+TEST_P(Logits, NarrowProductsOfUpTo32Rows) {
+  load({.hidden = 528, .inner = 208, .layers = 1, .bias = true}, {.schedule = "narrow_rows=32"});
+  for (const int batch : {9, 19}) expect_right(std::vector(batch, 2), 1);
+  for (const int rows : {16, 32}) expect_right({rows}, rows);
+}
+
 // Blocks between the window's start and the first query need no mask, and take another path.
 TEST_P(Logits, BlocksOfAttentionThatAllQueriesSee) {
   for (const int head_dim : {64, 128}) {
