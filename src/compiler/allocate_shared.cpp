@@ -109,9 +109,10 @@ double size_slots(Program& program) {
 }
 
 // Both rings should last equally long, so each gets room in proportion to what passes through it.
-void count_slots(SharedPlan& shared, int room, double small_part, const Schedule& schedule) {
+void count_slots(SharedPlan& shared, int room, double small_part, int fewest_bulk, const Schedule& schedule) {
   auto& [bulk, small] = shared.rings;
-  const int most_small = std::clamp((room - kFewestSlots * bulk.slot_bytes) / small.slot_bytes, 1, kMaxSlots);
+  const int most_small = std::clamp(
+      (room - std::max(kFewestSlots, fewest_bulk) * bulk.slot_bytes) / small.slot_bytes, 1, kMaxSlots);
   small.slots = static_cast<int>(std::lround(room * small_part / small.slot_bytes));
   // Activations come from L2, so a few large slots cover their latency, and weights need as many.
   constexpr int kMostLargeSlots = 5;
@@ -128,8 +129,11 @@ void count_slots(SharedPlan& shared, int room, double small_part, const Schedule
 
 void allocate_shared(Program& program, const Schedule& schedule) {
   SharedPlan& shared = program.shared;
-  for (const NodeInfo& node : program.nodes)
+  int fewest_bulk = 1;
+  for (const NodeInfo& node : program.nodes) {
     shared.scratch_bytes = std::max(shared.scratch_bytes, node.scratch_bytes);
+    fewest_bulk = std::max(fewest_bulk, node.fewest_bulk_slots);
+  }
   const double small_part = size_slots(program);
   // Where activations are much of the traffic, L2 has neither room nor bandwidth to spare: prefetching gains
   // about 1% at batch 8, and loses 3% at 128 rows.
@@ -146,9 +150,9 @@ void allocate_shared(Program& program, const Schedule& schedule) {
   // Held memory gets what the rings leave, and more until its pieces fit.
   const int total = program.machine.shared_bytes - shared.scratch_bytes;
   for (int reserved = peak.bytes;; reserved = shared.held_bytes + kAlignment) {
-    count_slots(shared, total - reserved, small_part, schedule);
+    count_slots(shared, total - reserved, small_part, fewest_bulk, schedule);
     const auto& [bulk, small] = shared.rings;
-    if (bulk.slots < 1 || small.slots < 1)
+    if (bulk.slots < fewest_bulk || small.slots < 1)
       refuse(
           "{} bytes of shared memory are too few for slots of {} and {} bytes, {} of scratch and the {} "
           "held{}",
