@@ -7,7 +7,8 @@ import torch
 from checkpoints import write_adapter, write_chat_checkpoint
 from vdcores.hub import resolve_model
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Pinned, because tests expect its answers.
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 
 def pytest_collection_modifyitems(items):
