@@ -11,9 +11,32 @@ namespace {
 
 int or_default(int chosen, int fallback) { return chosen > 0 ? chosen : fallback; }
 
+constexpr int64_t kMostPages = INT32_MAX / kPageTokens / 2;
+
+int64_t asked_pages(const EngineOptions& options) {
+  return std::min(ceil_div<int64_t>(options.kv_cache_tokens, kPageTokens), kMostPages);
+}
+
+/// What the sequences hold when all are as long as they may be.
+int64_t usable_pages(const RunnerLimits& limits) {
+  return std::min(kMostPages,
+                  limits.max_sequences * (ceil_div<int64_t>(limits.max_model_len, kPageTokens) + 1));
+}
+
+/// The experts that one token passes in a layer; none in a dense model.
+struct ChosenExperts {
+  explicit ChosenExperts(const ModelConfig& config)
+      : count(config.integer("num_experts_per_tok", config.integer("top_k_experts", 0))),
+        inner(config.integer("moe_intermediate_size", config.inner)) {}
+
+  int64_t count, inner;
+};
+
 /// A generous bound on what is allocated after the pool: programs, their arena, and logits.
 int64_t working_bytes(const ModelConfig& config, const RunnerLimits& limits) {
-  const int64_t row_bytes = 16 * (int64_t{config.inner} + 4 * config.hidden);
+  const ChosenExperts experts(config);
+  const int64_t row_bytes =
+      16 * (int64_t{config.inner} + 4 * config.hidden + experts.count * (experts.inner + config.hidden));
   const int64_t sample_bytes = 16 * int64_t{config.vocab};
   const int64_t layer_bytes = 24 << 20;
   return limits.max_rows * row_bytes + limits.max_sequences * sample_bytes + config.layers * layer_bytes;
@@ -51,18 +74,26 @@ int64_t room_for_state(const ModelConfig& config, const EngineOptions& options, 
   return std::min(free, share - (total - free)) - working_bytes(config, limits);
 }
 
-/// Blocks get at most half the room, unless an option asks for more sequences. Returns what they take.
-int64_t choose_blocks(int64_t block_bytes, int64_t room, const EngineOptions& options, RunnerLimits& limits) {
-  constexpr int kUsualCopies = 32;
-  limits.has_blocks = block_bytes > 0;
+/// Blocks get half the room, or all that the pages cannot use, unless an option asks for more sequences.
+/// Returns what they take.
+int64_t choose_blocks(const StateBytes& bytes, int64_t room, const EngineOptions& options,
+                      RunnerLimits& limits) {
+  constexpr int64_t kUsualCopies = 32;
+  limits.has_blocks = bytes.block > 0;
   if (!limits.has_blocks) return 0;
-  const int64_t affordable = room / 2 / block_bytes - 1;  // block 0 is the runner's
+  const int64_t pages = options.kv_cache_tokens > 0 ? asked_pages(options) : usable_pages(limits);
+  const int64_t for_pages = std::min(room / 2, (pages + 1) * (bytes.whole_page + bytes.window_page));
+  const int64_t affordable = (room - for_pages) / bytes.block - 1;  // block 0 is the runner's
   if (options.max_num_seqs == 0)
     limits.max_sequences = static_cast<int>(std::clamp<int64_t>(affordable * 3 / 4, 1, limits.max_sequences));
-  if (options.enable_prefix_caching)
-    limits.block_copies = static_cast<int>(std::clamp<int64_t>(affordable - limits.max_sequences, 0,
-                                                               std::max(kUsualCopies, limits.max_sequences)));
-  return (1 + limits.max_sequences + limits.block_copies) * block_bytes;
+  if (options.enable_prefix_caching) {
+    // Without a copy no prefix is ever reused, so copies may take a quarter of what the sequences leave.
+    const int64_t left = room / bytes.block - 1 - limits.max_sequences;
+    const int64_t copies = std::max(affordable - limits.max_sequences, std::min(left / 4, kUsualCopies));
+    limits.block_copies = static_cast<int>(
+        std::clamp<int64_t>(copies, 0, std::max<int64_t>(kUsualCopies, limits.max_sequences)));
+  }
+  return (1 + limits.max_sequences + limits.block_copies) * bytes.block;
 }
 
 /// Twice what the running sequences and the steps in flight can hold, so that prefixes stay cached too.
@@ -83,8 +114,9 @@ int64_t window_pages_in(int64_t room, const StateBytes& bytes, const RunnerLimit
 }  // namespace
 
 int choose_threads(const ModelConfig& config, const EngineOptions& options) {
-  const int64_t layer_rows =
-      3 * int64_t{config.inner} + 2 * (config.heads + config.kv_heads) * config.head_dim;
+  const ChosenExperts experts(config);
+  const int64_t inner = std::max<int64_t>(config.inner, experts.count * experts.inner);
+  const int64_t layer_rows = 3 * inner + 2 * (config.heads + config.kv_heads) * config.head_dim;
   return or_default(options.threads,
                     cpu::default_threads_for(layer_rows * config.hidden * int{sizeof(bf16)}));
 }
@@ -104,19 +136,21 @@ RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& 
 
 void choose_pool_sizes(const ModelConfig& config, const SequenceStates& states, const EngineOptions& options,
                        const Backend& backend, RunnerLimits& limits) {
-  constexpr int64_t kMostPages = INT32_MAX / kPageTokens / 2, kMostIdleBytes = 512 << 20;
+  constexpr int64_t kMostIdleBytes = 512 << 20;
   const StateBytes bytes(states, limits.max_model_len);
   const int64_t free = backend.free_bytes();
   int64_t room = room_for_state(config, options, backend, limits);
-  const int64_t block_bytes = choose_blocks(bytes.block, room, options, limits);
-  require(block_bytes <= free,
-          "too little memory: the state of max_num_seqs={} sequences takes {} MiB, and {} has {} MiB",
-          limits.max_sequences, block_bytes >> 20, backend.description(), free >> 20);
+  const int64_t block_bytes = choose_blocks(bytes, room, options, limits);
+  const int64_t asked = asked_pages(options), usable = usable_pages(limits);
+  const int64_t for_blocks = std::max<int64_t>(0, asked > 0 ? free : std::min(free, room));
+  if (block_bytes > for_blocks)
+    refuse(
+        "too little memory: the state of max_num_seqs={} sequences takes {} MiB, and {} has {} MiB for it, "
+        "which is enough for {}",
+        limits.max_sequences, block_bytes >> 20, backend.description(), for_blocks >> 20,
+        std::max<int64_t>(0, for_blocks / bytes.block - 1));
   room -= block_bytes;
 
-  const int64_t asked = std::min(ceil_div<int64_t>(options.kv_cache_tokens, kPageTokens), kMostPages);
-  const int64_t usable =
-      std::min(kMostPages, limits.max_sequences * (ceil_div<int64_t>(limits.max_model_len, kPageTokens) + 1));
   const auto counted = [&](int64_t pages) {
     require(pages > 0,
             "too little memory: the weights and other programs leave {} MiB of {}, and at "

@@ -84,6 +84,22 @@ TEST(PoolSizes, LargeBlocksLowerOnlyTheDefaultNumberOfSequences) {
               ::testing::ThrowsMessage<InputError>(::testing::HasSubstr("max_num_seqs=256")));
 }
 
+TEST(PoolSizes, ManySequencesLeaveCopiesForPrefixReuse) {
+  SequenceStates states(48, block("", 48 * 128, 128));
+  states.resize(64, {.cols = 2048});
+  EXPECT_GT(sized(states, {.max_num_seqs = 160}).block_copies, 8);
+  // They would fit the free memory, but not beside a KV cache within gpu_memory_utilization.
+  EXPECT_THAT([&] { sized(states, {.max_num_seqs = 250}); },
+              ::testing::ThrowsMessage<InputError>(
+                  ::testing::ContainsRegex("max_num_seqs=250.*enough for 2[0-9]{2}")));
+}
+
+TEST(PoolSizes, BlocksGetTheRoomThatASmallKvCacheLeaves) {
+  SequenceStates states(48, block("", 48 * 128, 128));
+  states.resize(64, {.cols = 2048});
+  EXPECT_GT(sized(states, {.kv_cache_tokens = 4096}).max_sequences, 160);
+}
+
 TEST(StateMemory, ZeroesSavesAndRestoresWholeBlocks) {
   Card card;
   const SequenceStates states = {block("small", 1, 4), block("large", 3, 8)};
