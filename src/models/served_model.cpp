@@ -41,7 +41,7 @@ Id find_head(const ir::Graph& graph, const std::string& family) {
   is_needed[graph.outputs.front().value] = true;
   for (Id id = graph.size() - 1; id >= 0; --id) {
     if (!is_needed[id] || id == hidden) continue;
-    require(!graph[id].is<ir::Indices, ir::Attention, ir::Rope, ir::Previous>(),
+    require(!graph[id].is<ir::Indices, ir::Attention, ir::Rope, ir::Previous, ir::DeltaRule>(),
             "the family '{}' cannot be served: its logits depend on '{}' other than through its last "
             "product, '{}'",
             family, graph[id].name, graph[head].name);
@@ -64,7 +64,7 @@ bool can_take_adapters(const ir::Graph& graph, const ir::Node& product) {
 SequenceStates states_of(const ir::Graph& graph) {
   SequenceStates states;
   for (const ir::Node& node : graph.nodes) {
-    if (!node.is<ir::Attention, ir::Previous>()) continue;
+    if (!node.is<ir::Attention, ir::Previous, ir::DeltaRule>()) continue;
     const ir::Node& state = graph[node.inputs[1]];
     const auto* attention = node.as<ir::Attention>();
     states.push_back(
@@ -72,7 +72,8 @@ SequenceStates states_of(const ir::Graph& graph) {
          .kind = attention != nullptr ? SequenceState::Kind::kPaged : SequenceState::Kind::kBlock,
          .dtype = state.layout.dtype,
          .cols = state.layout.cols,
-         .window = attention != nullptr && attention->window < kNoWindow ? attention->window : 0});
+         .window = attention != nullptr && attention->window < kNoWindow ? attention->window : 0,
+         .rows = attention != nullptr ? 1 : state.layout.rows});
   }
   return states;
 }
@@ -138,6 +139,21 @@ void ServedModel::cache_in_fp8() {
       attention->fp8_cache = widest_attention.fp8_cache = true;
       graph[node.inputs[ir::Attention::kCache]].layout.cols /= 2;
     }
+  states = states_of(graph);
+}
+
+void ServedModel::make_room_for_drafts(int most) {
+  for (ir::Node& node : graph.nodes) {
+    if (auto* previous = node.as<ir::Previous>()) {
+      previous->most_drafts = most;
+      graph[node.inputs[1]].layout.rows = most + 1;
+    } else if (auto* rule = node.as<ir::DeltaRule>()) {
+      require(most <= delta::kMostDrafts, "a recurrent layer can take back up to {} drafted tokens, not {}",
+              delta::kMostDrafts, most);
+      rule->shape.most_drafts = static_cast<int16_t>(most);
+      graph[node.inputs[1]].layout.cols = rule->shape.block_floats();
+    }
+  }
   states = states_of(graph);
 }
 

@@ -23,6 +23,8 @@ struct ServedModel {
 
   /// Halves every KV cache.
   void cache_in_fp8();
+  /// Enlarges the blocks, so that a step may have so many `AttentionSequence::drafts` for each sequence.
+  void make_room_for_drafts(int most);
   void keep_in_bf16(const std::string& weight);
 
   /// From the tokens to what the head reads.

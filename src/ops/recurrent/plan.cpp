@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/require.h"
 #include "ops/formats/format.h"
 
 namespace vdcores {
@@ -22,10 +23,15 @@ void DeltaPlan::write(std::span<const AttentionSequence> sequences, StepTable& t
   std::vector<delta::Piece> pieces;
   int row = 0;
   for (const AttentionSequence& sequence : sequences) {
+    require(sequence.drafts <= shape_.most_drafts && sequence.drafts < sequence.rows,
+            "a sequence of {} rows has {} drafts, and its recurrent state has room for {}", sequence.rows,
+            sequence.drafts, shape_.most_drafts);
+    // The row before the drafts waits in the log too, so that a step that verifies them is one tile.
+    const int settled_rows = sequence.rows - (sequence.drafts > 0 ? sequence.drafts + 1 : 0);
     pieces.push_back({{sequence.block, sequence.block > 0 ? 1 : 0, 0},
                       row,
                       sequence.rows,
-                      sequence.rows,
+                      settled_rows,
                       sequence.position});
     row += sequence.rows;
   }
