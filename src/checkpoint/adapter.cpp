@@ -7,6 +7,8 @@
 
 #include "base/require.h"
 #include "checkpoint/json_value.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/text_names.h"
 
 namespace vdcores {
 namespace {
@@ -16,14 +18,36 @@ using lora::kRankTile;
 
 constexpr int kUnitCols = kUnitBytes / sizeof(bf16);
 
-std::string down_name(const std::string& module) { return "base_model.model." + module + ".lora_A.weight"; }
-std::string up_name(const std::string& module) { return "base_model.model." + module + ".lora_B.weight"; }
+const std::string kPeftPrefix = "base_model.model.";
+
+std::string down_name(const std::string& module) { return kPeftPrefix + module + ".lora_A.weight"; }
+std::string up_name(const std::string& module) { return kPeftPrefix + module + ".lora_B.weight"; }
 
 std::vector<std::string> modules_of(const Projections& projections) {
   std::vector<std::string> modules;
   for (const auto& [name, projection] : projections)
     for (const WeightPart& part : projection.weight.parts) modules.push_back(part.name);
   return modules;
+}
+
+/// Without those of other senses, which no text passes through.
+std::vector<std::string> text_tensors(const Checkpoint& weights) {
+  std::vector<std::string> tensors = weights.names();
+  std::erase_if(tensors, [](const std::string& name) {
+    return name.starts_with(kPeftPrefix) && is_ignorable(std::string_view(name).substr(kPeftPrefix.size()));
+  });
+  return tensors;
+}
+
+/// The configuration's patterns mean the modules' names as `stored_tensor` has them, in a language_model.
+std::map<std::string, LoraSetting> nested_settings(const fs::path& folder, std::vector<std::string> modules,
+                                                   const std::string& stored_tensor) {
+  const bool is_outside = stored_tensor.starts_with(kPeftPrefix + "language_model.");
+  for (std::string& module : modules) module.insert(is_outside ? 0 : module.find('.') + 1, "language_model.");
+  std::map<std::string, LoraSetting> settings;
+  for (const auto& [module, setting] : read_lora_settings(folder, modules))
+    settings[text_name(module)] = setting;
+  return settings;
 }
 
 size_t index_in(const Layout& layout, int row, int col) { return layout.offset(row, col) / sizeof(bf16); }
@@ -51,13 +75,18 @@ Adapter::Adapter(const fs::path& folder, const Projections& projections)
     : folder_(folder),
       settings_(read_lora_settings(folder, modules_of(projections))),
       weights_(folder, "adapter_model") {
-  const std::vector<std::string> tensors = weights_.names();
-  require(!tensors.empty(), "{}: the adapter has no tensors", folder.string());
+  const std::vector<std::string> tensors = text_tensors(weights_);
+  require(!tensors.empty(), "{}: the adapter has no tensors for text", folder.string());
+  const std::string& first = tensors.front();
+  if (const std::string& stored = weights_.file_of(first).tensors().at(first).stored_name; stored != first)
+    settings_ = nested_settings(folder, modules_of(projections), stored);
   std::set<std::string> applied;
   int deepest = -1, deepest_missing = -1;
   for (const auto& [name, projection] : projections) {
     int& tiles = tiles_[projection.kind];
-    for (const auto& [module, rows] : projection.weight.parts) {
+    for (const WeightPart& part : projection.weight.parts) {
+      const std::string& module = part.name;
+      if (!settings_.contains(module)) continue;  // an earlier part of it had no tensors
       if (!weights_.contains(down_name(module)) && !weights_.contains(up_name(module))) {
         if (settings_.at(module).is_surely_targeted)
           deepest_missing = std::max(deepest_missing, layer_of(module));
@@ -69,7 +98,7 @@ Adapter::Adapter(const fs::path& folder, const Projections& projections)
                folder.string(), module, key);
       const int rank = settings_.at(module).rank;
       weights_.check(down_name(module), rank, projection.weight.cols);
-      weights_.check(up_name(module), rows, rank);
+      weights_.check(up_name(module), part.rows_of_tensor(), rank);
       applied.insert({down_name(module), up_name(module)});
       tiles = std::max(tiles, ceil_div(rank, kRankTile));
       rank_ = std::max(rank_, rank);
@@ -119,16 +148,17 @@ std::vector<bf16> Adapter::pack_up(const Projection& projection) const {
   std::vector<bf16> packed(layout.bytes() / sizeof(bf16));
   const int runs = projection.weight.runs, period = layout.cols / runs;
   int run_end = 0;  // within a period
-  for (const auto& [module, rows] : projection.weight.parts) {
-    const int run_size = rows / runs, run_begin = std::exchange(run_end, run_end + run_size);
-    const auto setting = settings_.find(module);
+  for (const WeightPart& part : projection.weight.parts) {
+    const int run_size = part.rows / runs, run_begin = std::exchange(run_end, run_end + run_size);
+    const auto setting = settings_.find(part.name);
     if (setting == settings_.end()) continue;
     const int ranks = setting->second.rank;
-    const std::vector<bf16> plain = read(up_name(module), rows, ranks, setting->second.scale);
-    for (int row = 0; row < rows; ++row) {
+    const std::vector<bf16> plain =
+        read(up_name(part.name), part.rows_of_tensor(), ranks, setting->second.scale);
+    for (int row = 0; row < part.rows; ++row) {
       const int col = row / run_size * period + run_begin + row % run_size;
       for (int rank = 0; rank < ranks; ++rank)
-        packed[index_in(layout, rank, col)] = plain[size_t{1} * row * ranks + rank];
+        packed[index_in(layout, rank, col)] = plain[size_t{1} * (part.first_row + row) * ranks + rank];
     }
   }
   return packed;

@@ -8,6 +8,7 @@
 #include "base/require.h"
 #include "checkpoint/json_value.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/text_names.h"
 
 namespace vdcores {
 namespace {
@@ -82,8 +83,8 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::string& stem) {
 Checkpoint::~Checkpoint() = default;
 
 void Checkpoint::open_shards() {
-  for (const auto& [tensor, entry] : JsonValue::read(path_)["weight_map"].members()) {
-    const std::string shard = entry.string();
+  for (const auto& [stored_name, entry] : JsonValue::read(path_)["weight_map"].members()) {
+    const std::string tensor = text_name(stored_name), shard = entry.string();
     auto& file = files_[shard];
     if (!file) {
       if (!is_plain_file_name(shard)) entry.reject("a shard must be a file beside the index");
@@ -125,9 +126,11 @@ void Checkpoint::check(std::string_view name, int64_t rows, int64_t cols) const 
     refuse("{}: tensor {} has type {}, but only BF16, F16 and F32 can be read", file.path().string(),
            printable(name), printable(tensor.dtype));
   }
-  const std::vector expected =
-      rows == 1 && tensor.shape.size() != 2 ? std::vector{cols} : std::vector{rows, cols};
-  if (tensor.shape != expected) {
+  // A convolution's weight has an extent of 1 between its two, and a lone number may have none.
+  std::vector<int64_t> shape = tensor.shape.empty() ? std::vector<int64_t>{1} : tensor.shape;
+  if (shape.size() == 3 && shape[1] == 1) shape.erase(shape.begin() + 1);
+  const std::vector expected = rows == 1 && shape.size() != 2 ? std::vector{cols} : std::vector{rows, cols};
+  if (shape != expected) {
     refuse("{}: tensor {} has shape {}, but the model needs {}", file.path().string(), printable(name),
            tensor.shape, expected);
   }

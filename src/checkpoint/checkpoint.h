@@ -34,6 +34,8 @@ class WeightSource {
   /// Checks the tensor, and writes `count * cols` values, row after row, from `first_row` on.
   virtual void read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row, int64_t count,
                          bf16* out) const = 0;
+  /// Whether its file has a column for each row, so that reading a few takes as many calls as reading many.
+  virtual bool is_transposed(std::string_view /*name*/) const { return false; }
 
   /// The values of `--quantization` that name how these weights are stored; none if they are not quantized.
   virtual std::vector<std::string> quantization() const { return {}; }
@@ -68,6 +70,7 @@ class Checkpoint final : public WeightSource {
   void refuse_leftovers(const std::set<std::string>& used) const override;
   std::vector<std::string> notices() const override { return conversion_notices({}); }
 
+  void forget(const std::string& name) { file_by_tensor_.erase(name); }
   /// The names of all tensors, sorted.
   std::vector<std::string> names() const;
   /// Throws `InputError` if there is no such tensor.

@@ -28,7 +28,8 @@ struct Spread {
 // A matrix keeps its input's scale. So does a tied embedding table, whose logits then have deviation 1.
 Spread spread_of(std::string_view name, int64_t cols) {
   if (name.ends_with("bias")) return {0, 0.1F};
-  if (name.find("norm") != std::string_view::npos) return {1, 0.1F};
+  if (name.find("norm") != std::string_view::npos || name.ends_with("scale") || name.ends_with("scalar"))
+    return {1, 0.1F};
   return {0, 1 / std::sqrt(static_cast<float>(cols))};
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/require.h"
 #include "checkpoint/json_value.h"
+#include "checkpoint/text_names.h"
 
 namespace vdcores {
 namespace {
@@ -79,7 +80,11 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path
   const std::string header = header_text();
   data_offset_ = kLengthBytes + std::ssize(header);
   for (const auto& [name, entry] : JsonValue::parse(header, path.string() + " (header)").members()) {
-    if (name != "__metadata__") tensors_.emplace(name, parse_tensor(entry, file_.size() - data_offset_));
+    if (name == "__metadata__") continue;
+    if (!tensors_.emplace(text_name(name), parse_tensor(entry, file_.size() - data_offset_)).second)
+      refuse("{}: has tensor {} both within and outside a language_model", path.string(),
+             printable(text_name(name)));
+    tensors_.at(text_name(name)).stored_name = name;
   }
   refuse_overlaps();
 }

@@ -17,6 +17,7 @@ struct StoredTensor {
   std::string dtype;  // as the file spells it: "BF16", "F16", "F32", "I64", ...
   std::vector<int64_t> shape;
   int64_t begin = 0, end = 0;  // of its bytes, after the header
+  std::string stored_name;
 
   /// 0 for a type that cannot be read. Such a tensor is an error only if the model needs it.
   int element_bytes() const;
@@ -29,6 +30,7 @@ class SafetensorsFile {
   explicit SafetensorsFile(const std::filesystem::path& path);
 
   const std::filesystem::path& path() const { return file_.path(); }
+  /// By their `text_name`.
   const std::map<std::string, StoredTensor, std::less<>>& tensors() const { return tensors_; }
 
   /// Converts `count` elements from `first` on.

@@ -26,33 +26,56 @@ void each_stretch(const WeightSpec& spec, Span span, Visit visit) {
     }
 }
 
+/// Calls `visit(part, first_row_of_tensor, places)` for each part, with the places in `span` of the rows that
+/// it has there. Those rows are neighbours in their tensor.
+template <class Visit>
+void each_part(const WeightSpec& spec, Span span, Visit visit) {
+  for (const WeightPart& wanted : spec.parts) {
+    int first_row = 0;
+    std::vector<int> places;
+    each_stretch(spec, span, [&](const WeightPart& part, int first, Span to) {
+      if (&part != &wanted) return;
+      if (places.empty()) first_row = part.first_row + first;
+      for (int row = to.begin; row < to.end(); ++row) places.push_back(row - span.begin);
+    });
+    if (!places.empty()) visit(wanted, first_row, places);
+  }
+}
+
 void check(const WeightSpec& spec, const WeightSource& source) {
   for (const WeightPart& part : spec.parts)
-    spec.cols == 0 ? source.check(part.name, 1, part.rows) : source.check(part.name, part.rows, spec.cols);
+    spec.cols == 0 ? source.check(part.name, 1, part.rows_of_tensor())
+                   : source.check(part.name, part.rows_of_tensor(), spec.cols);
+}
+
+void pack_vector(const WeightSpec& spec, const WeightSource& source, bf16* out) {
+  each_part(spec, {0, spec.rows()}, [&](const WeightPart& part, int first, const std::vector<int>& places) {
+    std::vector<bf16> plain(part.rows_of_tensor());
+    source.read_rows(part.name, 1, part.rows_of_tensor(), 0, 1, plain.data());
+    for (const int place : places) {
+      const bf16 value = plain[first++];
+      out[place] = spec.offset == 0 ? value : bf16(float{value} + spec.offset);
+    }
+  });
 }
 
 /// Writes rows `span` to `out`, which stands for the span's first row group. A vector comes whole.
 void pack(const WeightSpec& spec, const WeightSource& source, Span span, std::byte* out) {
   const int cols = spec.cols;
+  if (cols == 0) return pack_vector(spec, source, reinterpret_cast<bf16*>(out));
   constexpr int kUnitCols = kUnitBytes / sizeof(bf16);
-  std::vector<bf16> plain;
-  if (cols == 0) {
-    each_stretch(spec, {0, spec.rows()}, [&](const WeightPart& part, int first, Span to) {
-      plain.resize(part.rows);
-      source.read_rows(part.name, 1, part.rows, 0, 1, plain.data());
-      std::copy_n(&plain[first], to.size, reinterpret_cast<bf16*>(out) + to.begin);
-    });
-    return;
-  }
   const Layout packed = spec.layout();
-  each_stretch(spec, span, [&](const WeightPart& part, int first, Span to) {
+  std::vector<bf16> plain;
+  each_part(spec, span, [&](const WeightPart& part, int first, const std::vector<int>& places) {
     // A few rows at a time stay in the cache between being read and being spread out.
-    for (int done = 0; done < to.size; done += kWeightGroup) {
-      const int count = std::min(kWeightGroup, to.size - done);
+    const int rows = static_cast<int>(places.size()),
+              step = source.is_transposed(part.name) ? rows : kWeightGroup;
+    for (int done = 0; done < rows; done += step) {
+      const int count = std::min(step, rows - done);
       plain.resize(size_t{1} * count * cols + kUnitCols);
-      source.read_rows(part.name, part.rows, cols, first + done, count, plain.data());
+      source.read_rows(part.name, part.rows_of_tensor(), cols, first + done, count, plain.data());
       for (int row = 0; row < count; ++row) {
-        std::byte* unit = out + packed.offset(to.begin - span.begin + done + row, 0);
+        std::byte* unit = out + packed.offset(places[done + row], 0);
         for (int col = 0; col < cols; col += kUnitCols, unit += ptrdiff_t{kWeightGroup} * kUnitBytes)
           std::memcpy(unit, &plain[size_t{1} * row * cols + col], kUnitBytes);
       }
@@ -64,19 +87,12 @@ void pack(const WeightSpec& spec, const WeightSource& source, Span span, std::by
 void pack_codes(const WeightSpec& spec, const WeightSource& source, Span span, std::byte* out) {
   QuantizedRows read;
   // A part's rows come at once, because a file that has a column for each takes as many calls for a few.
-  for (const WeightPart& wanted : spec.parts) {
-    int first_row = 0;
-    std::vector<int> places;
-    each_stretch(spec, span, [&](const WeightPart& part, int first, Span to) {
-      if (&part != &wanted) return;
-      if (places.empty()) first_row = first;
-      for (int row = to.begin; row < to.end(); ++row) places.push_back(row - span.begin);
-    });
-    if (places.empty()) continue;
-    source.read_codes(wanted.name, spec.format, wanted.rows, spec.cols, first_row, std::ssize(places), read);
+  each_part(spec, span, [&](const WeightPart& part, int first, const std::vector<int>& places) {
+    source.read_codes(part.name, spec.format, part.rows_of_tensor(), spec.cols, first, std::ssize(places),
+                      read);
     for (int row = 0; row < std::ssize(places); ++row)
       pack_row(spec.format, read, row, spec.cols, out, places[row]);
-  }
+  });
 }
 
 /// Whether a weight is bf16 in its source, and gets its format on the device.

@@ -72,7 +72,9 @@ float Siblings::take_number(const std::string& ending) {
 std::optional<Scheme> read_scheme(const std::filesystem::path& folder) {
   const JsonValue json = JsonValue::read(folder / "config.json");
   if (json["quantization"]) json["quantization"].reject("MLX's quantized checkpoints are not supported");
-  const JsonValue config = json[json["quantization_config"] ? "quantization_config" : "compression_config"];
+  const JsonValue config = json["quantization_config"]  ? json["quantization_config"]
+                           : json["compression_config"] ? json["compression_config"]
+                                                        : json["text_config"]["quantization_config"];
   const JsonValue method = config["quant_method"];
   if (!method) {
     if (config["quant_algo"]) return scheme_named("modelopt", config);

@@ -23,7 +23,9 @@ std::optional<ir::Node> merged_weight(const Rewriter& graph, std::span<const Id>
   for (const Id sibling : siblings) {
     const Id id = graph[sibling].inputs[place];
     const auto* weight = graph.read_once<ir::Weight>(id);
-    if (weight == nullptr || weight->spec.parts.size() != 1 || weight->spec.rows() % runs != 0) return {};
+    if (weight == nullptr || weight->spec.parts.size() != 1 || weight->spec.offset != 0 ||
+        weight->spec.rows() % runs != 0)
+      return {};
     if (!names.empty() && weight->spec.format != merged.format) return {};
     merged.parts.push_back(weight->spec.parts.front());
     merged.cols = weight->spec.cols;
