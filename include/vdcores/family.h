@@ -58,15 +58,18 @@ class Module {
   Module operator[](int index) const { return (*this)[std::to_string(index)]; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
-  /// Its tensors, for `linear` and `gather` or for operators that take a row.
+  /// Its tensors, for `linear` and `gather` or for operators that take a row. `offset` is added
+  /// to a row as it is loaded, for gains that are stored as w and mean 1 + w.
   [[nodiscard]] Value matrix(const std::string& tensor, int rows, int cols) const;
-  [[nodiscard]] Value row(const std::string& tensor, int cols) const;
+  [[nodiscard]] Value row(const std::string& tensor, int cols, float offset = 0) const;
 
   [[nodiscard]] Value embed(const Value& tokens, int vocab, int cols) const;
   /// Adapters apply to it, unless it is the model's last product.
   [[nodiscard]] Value linear(const Value& x, int cols, bool bias = false) const;
-  [[nodiscard]] Value rms_norm(const Value& x, float eps) const;
-  [[nodiscard]] Value head_norm(const Value& x, int head_dim, float eps) const;
+  /// A product for each range of rows of its one weight.
+  [[nodiscard]] std::vector<Value> linears(const Value& x, const std::vector<int>& widths) const;
+  [[nodiscard]] Value rms_norm(const Value& x, float eps, float gain_offset = 0) const;
+  [[nodiscard]] Value head_norm(const Value& x, int head_dim, float eps, float gain_offset = 0) const;
 
   // These two declare state, which the engine keeps for each sequence.
   /// Causal attention over a paged KV cache of its own shape and window.
@@ -94,6 +97,8 @@ struct Family {
   std::function<Value(const Module& root, const Config& config, const Value& tokens)> logits;
   /// The `model_type` of checkpoints that can also see, and have this family under `text_config`.
   std::string multimodal_type;
+  /// Optional: modules that a checkpoint may have although the model does not read them.
+  std::function<std::vector<std::string>(const Config& config)> unused_modules;
 };
 
 /// For the rest of the process, in place of any family of that `model_type`.
@@ -108,12 +113,20 @@ struct SelfAttention {
   bool qkv_bias = false;
   bool output_bias = false;
   int window = 0;
+  bool head_norms = false;  ///< q_norm and k_norm, before RoPE.
+  float gain_offset = 0;    ///< Of those.
+  bool sinks = false;
+  float score_scale = 0;  ///< 0 for the inverse root of a head's size.
 };
 
 /// q_proj, k_proj and v_proj, then RoPE, attention and o_proj.
 Value self_attention(const Module& m, const Config& config, const Value& x,
                      const SelfAttention& options = {});
-/// down_proj(silu(gate_proj(x)) * up_proj(x)). It refuses another `hidden_act`, and experts.
+/// The function that a key such as `hidden_act` names.
+Function activation(const Config& config, const std::string& key = "hidden_act");
+/// down_proj(activation(gate_proj(x)) * up_proj(x)).
+Value gated_mlp(const Module& m, const Value& x, int inner, Function activation, bool bias = false);
+/// The same with the configuration's width and `hidden_act`. It refuses a configuration that has experts.
 Value gated_mlp(const Module& m, const Config& config, const Value& x, bool bias = false);
 /// lm_head, or the embeddings if they are tied.
 Value language_head(const Module& root, const Config& config, const Value& x);
@@ -124,7 +137,8 @@ using Layer = std::function<Value(const Module& m, int index, const Value& x)>;
 Value decoder(const Module& root, const Config& config, const Value& tokens, const Layer& layer);
 
 /// Each layer's window, or 0, from `sliding_window` and `layer_types`. Without the latter, all layers but the
-/// first `full_layers` have the window.
-std::vector<int> sliding_windows(const Config& config, bool enabled = true, int full_layers = 0);
+/// first `full_layers` have the window; but with `full_every`, the last of each so many has none.
+std::vector<int> sliding_windows(const Config& config, bool enabled = true, int full_layers = 0,
+                                 int full_every = 0);
 
 }  // namespace vdcores::graph

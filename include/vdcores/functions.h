@@ -24,6 +24,7 @@ enum class Function : uint8_t {
   kSilu,
   kGelu,
   kRelu,
+  kGeluTanh,  ///< GELU's approximation by tanh.
   // Comparisons, of two operands, which give one or zero.
   kEqual,
   kNotEqual,
@@ -31,6 +32,7 @@ enum class Function : uint8_t {
   kLessEqual,
   kGreater,
   kGreaterEqual,
+  kSoftCap,  ///< b * tanh(a / b).
 };
 
 enum class Reduction : uint8_t { kSum, kMean, kMax, kMin };

@@ -187,6 +187,8 @@ Value matmul(const Value& a, const Value& b, bool transpose_b = false, const std
 Value rms_norm(const Value& x, const Value& gain, float eps = 1e-5F, const std::string& name = "");
 /// An RMS norm of each head, which is as wide as the gain.
 Value head_norm(const Value& x, const Value& gain, float eps = 1e-5F, const std::string& name = "");
+/// The same without a gain.
+Value head_norm(const Value& x, int head_dim, float eps = 1e-5F, const std::string& name = "");
 Value layer_norm(const Value& x, const Value& gain, const Value& bias = {}, float eps = 1e-5F,
                  const std::string& name = "");
 /// Of each row.
@@ -205,11 +207,15 @@ struct AttendOptions {
   int head_dim = 0;
   int window = 0;         ///< Positions that a token sees; 0 for all.
   float score_scale = 0;  ///< 0 for the inverse root of `head_dim`.
+  Value sinks;            ///< One row: for each query head, a score that joins the softmax and has no value.
 };
 
 /// Causal attention, which appends the rows' keys and values to `cache`.
 Value attend(const Value& q, const Value& k, const Value& v, const Value& cache, const AttendOptions& options,
              const std::string& name = "");
+
+/// Other queries against the keys and values of `earlier`, a result of `attend`, with its window and scale.
+Value attend_again(const Value& q, const Value& earlier, const std::string& name = "");
 
 struct AttentionOptions {
   int heads = 0;
@@ -219,6 +225,7 @@ struct AttentionOptions {
   Value q_gain, k_gain;  ///< Of an RMS norm of each head; both or neither.
   float eps = 1e-5F;
   float score_scale = 0;
+  Value sinks;  ///< Not together with the gains.
 };
 
 /// `head_norm`, `rope` and `attend` as one operator. For each KV head, `qkv` has its query heads, its key and
@@ -261,6 +268,9 @@ Value where(const Value& condition, const Operand& if_true, const Operand& if_fa
 
 /// The rows (axis 0) or columns (axis 1) from `begin` up to `end`.
 Value slice(const Value& x, int axis, int begin, int end, const std::string& name = "");
+/// A value for each of the widths, which repeat along the columns of x. So {64, 64} parts the even heads of
+/// 64 from the odd ones.
+std::vector<Value> split(const Value& x, const std::vector<int>& widths, const std::string& name = "");
 Value concat(const std::vector<Value>& parts, int axis = 1, const std::string& name = "");
 /// The same elements, row after row. One side may be -1, for what the other leaves.
 Value reshape(const Value& x, int rows, int cols, const std::string& name = "");

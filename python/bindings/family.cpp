@@ -37,25 +37,29 @@ void bind_config(nb::module_& module) {
       .def("integer", &Config::integer, "key"_a, "fallback"_a = nb::none())
       .def("number", &Config::number, "key"_a, "fallback"_a = nb::none())
       .def("text", &Config::text, "key"_a, "fallback"_a = nb::none())
+      .def("texts", &Config::texts, "key"_a)
+      .def("of_layer", &Config::of_layer, "index"_a, "is_sliding"_a)
       .def("reject", &Config::reject, "key"_a, "objection"_a);
 }
 
 void bind_module(nb::module_& module) {
   const auto attend = [](const Module& self, const Value& q, const Value& k, const Value& v, int head_dim,
-                         int window,
-                         float score_scale) { return self.attend(q, k, v, {head_dim, window, score_scale}); };
+                         int window, float score_scale, const std::optional<Value>& sinks) {
+    return self.attend(q, k, v, {head_dim, window, score_scale, sinks.value_or(Value{})});
+  };
   nb::class_<Module> type(module, "Module");
   type.def_prop_ro("name", &Module::name)
       .def("__getitem__", [](const Module& self, const std::string& child) { return self[child]; })
       .def("__getitem__", [](const Module& self, int index) { return self[index]; })
       .def("matrix", &Module::matrix, "tensor"_a, "rows"_a, "cols"_a)
-      .def("row", &Module::row, "tensor"_a, "cols"_a)
+      .def("row", &Module::row, "tensor"_a, "cols"_a, "offset"_a = 0.0)
       .def("embed", &Module::embed, "tokens"_a, "vocab"_a, "cols"_a)
       .def("linear", &Module::linear, "x"_a, "cols"_a, "bias"_a = false)
-      .def("rms_norm", &Module::rms_norm, "x"_a, "eps"_a)
-      .def("head_norm", &Module::head_norm, "x"_a, "head_dim"_a, "eps"_a)
+      .def("linears", &Module::linears, "x"_a, "widths"_a)
+      .def("rms_norm", &Module::rms_norm, "x"_a, "eps"_a, "gain_offset"_a = 0.0)
+      .def("head_norm", &Module::head_norm, "x"_a, "head_dim"_a, "eps"_a, "gain_offset"_a = 0.0)
       .def("attend", attend, "q"_a, "k"_a, "v"_a, nb::kw_only(), "head_dim"_a, "window"_a = 0,
-           "score_scale"_a = 0.0)
+           "score_scale"_a = 0.0, "sinks"_a = nb::none())
       .def("previous", &Module::previous, "x"_a);
   // Every number is a child, so `for layer in layers` would never end.
   type.attr("__iter__") = nb::none();
@@ -77,20 +81,25 @@ void bind_blocks(nb::module_& module) {
   module.def(
       "register_family",
       [](const std::string& model_type, const std::string& defaults,
-         std::function<nb::object(Module, Config, Value)> logits) {
-        register_family({model_type, defaults, returning_value("a family", std::move(logits))});
+         std::function<nb::object(Module, Config, Value)> logits, const std::string& multimodal_type) {
+        register_family(
+            {model_type, defaults, returning_value("a family", std::move(logits)), multimodal_type});
       },
-      "model_type"_a, "defaults"_a, "logits"_a);
+      "model_type"_a, "defaults"_a, "logits"_a, "multimodal_type"_a = "");
   module.def(
       "configured_rope", [](const Value& x, const Config& config) { return rope(x, config); }, "x"_a,
       "config"_a);
   module.def(
       "self_attention",
-      [](const Module& m, const Config& config, const Value& x, bool qkv_bias, bool output_bias, int window) {
-        return self_attention(m, config, x, {qkv_bias, output_bias, window});
+      [](const Module& m, const Config& config, const Value& x, bool qkv_bias, bool output_bias, int window,
+         bool head_norms, float gain_offset, bool sinks, float score_scale) {
+        return self_attention(m, config, x,
+                              {qkv_bias, output_bias, window, head_norms, gain_offset, sinks, score_scale});
       },
-      "m"_a, "config"_a, "x"_a, nb::kw_only(), "qkv_bias"_a = false, "output_bias"_a = false, "window"_a = 0);
-  module.def("gated_mlp", gated_mlp, "m"_a, "config"_a, "x"_a, "bias"_a = false);
+      "m"_a, "config"_a, "x"_a, nb::kw_only(), "qkv_bias"_a = false, "output_bias"_a = false, "window"_a = 0,
+      "head_norms"_a = false, "gain_offset"_a = 0.0, "sinks"_a = false, "score_scale"_a = 0.0);
+  module.def("gated_mlp", nb::overload_cast<const Module&, const Config&, const Value&, bool>(gated_mlp),
+             "m"_a, "config"_a, "x"_a, "bias"_a = false);
   module.def("language_head", language_head, "root"_a, "config"_a, "x"_a);
   module.def(
       "decoder",
@@ -99,7 +108,8 @@ void bind_blocks(nb::module_& module) {
         return decoder(root, config, tokens, returning_value("a layer", std::move(layer)));
       },
       "root"_a, "config"_a, "tokens"_a, "layer"_a);
-  module.def("sliding_windows", sliding_windows, "config"_a, "enabled"_a = true, "full_layers"_a = 0);
+  module.def("sliding_windows", sliding_windows, "config"_a, "enabled"_a = true, "full_layers"_a = 0,
+             "full_every"_a = 0);
   module.def("causal_conv", causal_conv, "m"_a, "x"_a, "taps"_a);
   module.def(
       "gated_delta_rule",

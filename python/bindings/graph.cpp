@@ -305,15 +305,20 @@ void bind_operators(nb::module_& module) {
   module.def(
       "attention",
       [](const Value& qkv, const Value& cache, const Value& frequencies, int heads, int kv_heads, int window,
-         float rope_scale, const Maybe& q_gain, const Maybe& k_gain, float epsilon, const std::string& as) {
-        return attention(
-            qkv, cache, frequencies,
-            {heads, kv_heads, window, rope_scale, q_gain.value_or(kNone), k_gain.value_or(kNone), epsilon},
-            as);
+         float rope_scale, const Maybe& q_gain, const Maybe& k_gain, float epsilon, const Maybe& sinks,
+         const std::string& as) {
+        return attention(qkv, cache, frequencies,
+                         {heads, kv_heads, window, rope_scale, q_gain.value_or(kNone), k_gain.value_or(kNone),
+                          epsilon, 0, sinks.value_or(kNone)},
+                         as);
       },
       "qkv"_a, "cache"_a, "frequencies"_a, nb::kw_only(), "heads"_a, "kv_heads"_a, "window"_a = 0,
-      "rope_scale"_a = 1.0, "q_gain"_a = nb::none(), "k_gain"_a = nb::none(), "eps"_a = eps, name);
-  module.def("head_norm", head_norm, "x"_a, "gain"_a, nb::kw_only(), "eps"_a = eps, name);
+      "rope_scale"_a = 1.0, "q_gain"_a = nb::none(), "k_gain"_a = nb::none(), "eps"_a = eps,
+      "sinks"_a = nb::none(), name);
+  module.def("head_norm", nb::overload_cast<const Value&, const Value&, float, const std::string&>(head_norm),
+             "x"_a, "gain"_a, nb::kw_only(), "eps"_a = eps, name);
+  module.def("head_norm", nb::overload_cast<const Value&, int, float, const std::string&>(head_norm), "x"_a,
+             "gain"_a, nb::kw_only(), "eps"_a = eps, name);
   module.def(
       "rope",
       [](const Value& x, const std::vector<float>& frequencies, int head_dim, float scale,
@@ -322,10 +327,12 @@ void bind_operators(nb::module_& module) {
   module.def(
       "attend",
       [](const Value& q, const Value& k, const Value& v, const Value& cache, int head_dim, int window,
-         float score_scale,
-         const std::string& as) { return attend(q, k, v, cache, {head_dim, window, score_scale}, as); },
+         float score_scale, const Maybe& sinks, const std::string& as) {
+        return attend(q, k, v, cache, {head_dim, window, score_scale, sinks.value_or(kNone)}, as);
+      },
       "q"_a, "k"_a, "v"_a, "cache"_a, nb::kw_only(), "head_dim"_a, "window"_a = 0, "score_scale"_a = 0.0,
-      name);
+      "sinks"_a = nb::none(), name);
+  module.def("attend_again", attend_again, "q"_a, "earlier"_a, nb::kw_only(), name);
   module.def(
       "top_k",
       [](const Value& x, int k, const std::string& as) {
@@ -345,6 +352,7 @@ void bind_operators(nb::module_& module) {
         return slice(x, axis, begin, end, as);
       },
       "x"_a, "begin"_a, "end"_a, nb::kw_only(), "axis"_a = 1, name);
+  module.def("split", split, "x"_a, "widths"_a, nb::kw_only(), name);
   module.def("concat", concat, "parts"_a, nb::kw_only(), "axis"_a = 1, name);
   module.def(
       "reshape",

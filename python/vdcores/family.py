@@ -40,14 +40,15 @@ __all__ = [
 Logits = Callable[[Module, Config, Value], Value]
 
 
-def register(model_type: str, **defaults: object) -> Callable[[Logits], Logits]:
+def register(model_type: str, multimodal_type: str = "", **defaults: object) -> Callable[[Logits], Logits]:
     """Makes a function from tokens to logits the family of `model_type`, for the rest of the process.
 
-    `defaults` are transformers' values for the keys that a config.json leaves out.
+    `defaults` are transformers' values for the keys that a config.json leaves out. `multimodal_type` is the
+    `model_type` of checkpoints that have this family under `text_config`.
     """
 
     def decorate(logits: Logits) -> Logits:
-        _core.register_family(model_type, json.dumps(defaults), logits)
+        _core.register_family(model_type, json.dumps(defaults), logits, multimodal_type)
         return logits
 
     return decorate

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "api/builder.h"
 #include "ops/attention/plan.h"
@@ -72,7 +74,7 @@ void check_cache(const std::string& op, const Value& cache, const AttentionOptio
   const ir::Graph& graph = Builder::of(op, {cache}, 1).graph;
   const ir::Node& mine = Builder::node_of(cache);
   for (const ir::Node& node : graph.nodes) {
-    if (!node.is<ir::Attention>()) continue;
+    if (!node.is<ir::Attention>() || node.as<ir::Attention>()->borrows_cache) continue;
     const ir::Node& other = graph[node.inputs[ir::Attention::kCache]];
     const void* data = other.as<ir::State>()->tensor.data;
     require(&other != &mine && (data == nullptr || data != mine.as<ir::State>()->tensor.data),
@@ -114,6 +116,13 @@ Value head_norm(const Value& x, const Value& gain, float eps, const std::string&
   return add(name, ir::HeadNorm{eps}, {x, gain}, 2);
 }
 
+Value head_norm(const Value& x, int head_dim, float eps, const std::string& name) {
+  const std::string op = or_else(name, "head_norm");
+  Builder& builder = Builder::of(op, {x}, 1);
+  require(head_dim > 0 && head_dim <= x.cols(), "{}: '{}' has no heads of {}", op, x.name(), head_dim);
+  return head_norm(x, builder.literal("ones", std::vector<float>(head_dim, 1)), eps, name);
+}
+
 Value layer_norm(const Value& x, const Value& gain, const Value& bias, float eps, const std::string& name) {
   return add(name, ir::LayerNorm{eps}, {x, gain, bias}, 2);
 }
@@ -139,7 +148,7 @@ Value attention(const Value& qkv, const Value& cache, const Value& frequencies,
   return add(name,
              ir::Attention{options.heads, options.kv_heads, options.window, options.rope_scale,
                            options.q_gain ? options.eps : 0, options.score_scale},
-             {qkv, cache, frequencies, options.q_gain, options.k_gain}, 3);
+             {qkv, cache, frequencies, options.q_gain, options.k_gain, options.sinks}, 3);
 }
 
 // The one attention operator reads its heads side by side, and rotates them. Passes take the concat away, and
@@ -156,11 +165,42 @@ Value attend(const Value& q, const Value& k, const Value& v, const Value& cache,
   const AttentionOptions heads{.heads = q.cols() / dim,
                                .kv_heads = k.cols() / dim,
                                .window = options.window,
-                               .score_scale = options.score_scale};
+                               .score_scale = options.score_scale,
+                               .sinks = options.sinks};
   check_cache(op, cache, heads);
   if (!name.empty()) builder.check_name(name);
   const Value qkv = add(builder.free_name(op + ".qkv"), ir::Concat{1, heads.kv_heads}, {q, k, v}, 3);
   return attention(qkv, cache, builder.literal("no_rotation", std::vector<float>(dim / 2)), heads, name);
+}
+
+Value attend_again(const Value& q, const Value& earlier, const std::string& name) {
+  const std::string op = or_else(name, "attention");
+  Builder& builder = Builder::of(op, {q, earlier}, 2);
+  const ir::Id lender = builder.id_of(earlier, op);
+  const auto* first = builder.graph[lender].as<ir::Attention>();
+  require(first != nullptr && !first->borrows_cache, "{}: '{}' is not a result of attend", op,
+          earlier.name());
+  const int dim = earlier.cols() / first->heads;
+  const ir::Attention again{.heads = q.cols() / dim,
+                            .kv_heads = first->kv_heads,
+                            .window = first->window,
+                            .score_scale = first->score_scale,
+                            .borrows_cache = true};
+  require(
+      q.cols() > 0 && q.cols() % (again.kv_heads * dim) == 0 && again.heads <= kLargestGroup * again.kv_heads,
+      "{}: '{}' has {} columns, which are not 1 to 16 heads of {} for each of {} KV heads", op, q.name(),
+      q.cols(), dim, again.kv_heads);
+  if (!name.empty()) builder.check_name(name);
+  builder.graph[lender].as<ir::Attention>()->lends_cache = true;
+  const Value cache =
+      builder.append({builder.free_name(op + ".cache"),
+                      ir::Result{1},
+                      {lender},
+                      builder.graph[builder.graph[lender].inputs[ir::Attention::kCache]].layout});
+  std::vector<Value> operands = {add(builder.free_name(op + ".qkv"), ir::Concat{1, again.kv_heads}, {q}, 1),
+                                 cache, builder.literal("no_rotation", std::vector<float>(dim / 2))};
+  operands.resize(ir::Attention::kPlaces);
+  return add(name, again, operands, 3);
 }
 
 Value gather(const Value& table, const Value& indices, const std::string& name) {
@@ -211,6 +251,23 @@ Value slice(const Value& x, int axis, int begin, int end, const std::string& nam
   require(0 <= begin && begin < end && end <= side, "{}: {}:{} is empty, or not within the {} of '{}'", op,
           begin, end, side, x.name());
   return add(name, ir::Slice{axis, {begin, end - begin}}, {x}, 1);
+}
+
+std::vector<Value> split(const Value& x, const std::vector<int>& widths, const std::string& name) {
+  const std::string op = or_else(name, "split");
+  Builder& builder = Builder::of(op, {x}, 1);
+  const int64_t period = std::accumulate(widths.begin(), widths.end(), int64_t{0});
+  require(!widths.empty() && std::ranges::min(widths) > 0 && x.cols() > 0 && x.cols() % period == 0,
+          "{}: the widths must be positive, and their sum divide the {} columns of '{}'", op, x.cols(),
+          x.name());
+  std::vector<Value> parts;
+  parts.reserve(widths.size());
+  for (int begin = 0; const int width : widths) {
+    const ir::Slice part{
+        1, {std::exchange(begin, begin + width), width}, static_cast<int>(x.cols() / period)};
+    parts.push_back(add(builder.free_name(fmt::format("{}.{}", op, parts.size())), part, {x}, 1));
+  }
+  return parts;
 }
 
 Value concat(const std::vector<Value>& parts, int axis, const std::string& name) {

@@ -50,6 +50,11 @@ VD_SHARED float rms_factor(float squares, float inverse_cols, float eps) {
 
 VD_SHARED float silu(float x) { return quotient(x, 1 + exponential(-x)); }
 
+/// GELU's approximation by tanh, where (1 + tanh(u)) / 2 is the sigmoid of 2u.
+VD_SHARED float gelu_tanh(float x) {
+  return quotient(x, 1 + exponential(-1.5957691F * x * (1 + 0.044715F * x * x)));
+}
+
 struct alignas(8) Rotation {
   float cos, sin;
 };

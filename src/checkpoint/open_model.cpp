@@ -43,6 +43,11 @@ bool has_own_head(const WeightSource& weights, const ModelConfig& config) {
 
 ModelSource model_of(ModelConfig config, const std::optional<Scheme>& scheme,
                      const std::shared_ptr<Checkpoint>& files) {
+  if (config.family->unused_modules) {
+    const std::vector<std::string> unused = config.family->unused_modules(config);
+    for (const std::string& tensor : files->names())
+      if (std::ranges::count(unused, tensor.substr(0, tensor.rfind('.'))) > 0) files->forget(tensor);
+  }
   ModelSource model{std::move(config), files};
   if (scheme) model.weights = std::make_shared<QuantizedCheckpoint>(files, *scheme);
   if (model.config.tied_embeddings)

@@ -73,18 +73,24 @@ struct Linear {
   bool gate = false;               // silu(gate) * up, where runs of the weight's rows alternate between them
   bool takes_adapters = false;     // true for the products of a model's layers
   std::optional<WideTiling> wide;  // set by `choose_tiles`
+  bool gelu = false;               // by tanh, in place of the gate's silu
 };
 /// Paged causal attention. It first norms and rotates the queries and keys, and appends to the cache.
 struct Attention {
   static constexpr auto kName = "attention";
-  enum Place : uint8_t { kQkv, kCache, kFrequencies, kQGain, kKGain, kPlaces };
+  enum Place : uint8_t { kQkv, kCache, kFrequencies, kQGain, kKGain, kSinks, kPlaces };
   int heads = 0;
   int kv_heads = 0;
   int window = 0;  // 0 for all positions
   float rope_scale = 1;
   float eps = 0;
-  float score_scale = 0;   // 0 for the inverse root of a head's size
-  bool fp8_cache = false;  // which is then half as wide
+  float score_scale = 0;       // 0 for the inverse root of a head's size
+  bool fp8_cache = false;      // which is then half as wide
+  bool norms_values = false;   // each head of them, without a gain
+  bool key_is_value = false;   // before either is normed, so the input has no values
+  bool gated = false;          // each query head is followed by a gate, whose sigmoid multiplies its result
+  bool lends_cache = false;    // its second result is the cache with the new keys and values
+  bool borrows_cache = false;  // its cache is such a result, and its input only queries
 };
 struct Matmul {
   static constexpr auto kName = "matmul";
@@ -92,6 +98,12 @@ struct Matmul {
 };
 struct RmsNorm {
   static constexpr auto kName = "rms_norm";
+  float eps = 0;
+};
+/// (rms_norm(x, gain) + add) * factor, where the factor is one number, and optional.
+struct AddNorm {
+  static constexpr auto kName = "add_norm";
+  enum Place : uint8_t { kX, kGain, kAdd, kFactor };
   float eps = 0;
 };
 /// An RMS norm of each head, which is as wide as the gain.
@@ -142,10 +154,12 @@ struct Reduce {
   Reduction reduction{};
   int axis = 0;
 };
+/// Along axis 1, it takes the span of each of `runs` equal runs of columns.
 struct Slice {
   static constexpr auto kName = "slice";
   int axis = 0;
   Span span;
+  int runs = 1;
 };
 /// Along axis 1, each input is cut into `runs` equal runs of columns, and the inputs' runs alternate.
 struct Concat {
@@ -180,9 +194,10 @@ struct Result {
   int index = 0;
 };
 
-using Op = std::variant<Input, Indices, Constant, State, Weight, Literal, Linear, Attention, Matmul, RmsNorm,
-                        HeadNorm, LayerNorm, Softmax, Rope, Previous, DeltaRule, Gather, Argmax, TopK, Map,
-                        Where, Reduce, Slice, Concat, Reshape, Transpose, Copy, Update, Call, Result>;
+using Op =
+    std::variant<Input, Indices, Constant, State, Weight, Literal, Linear, Attention, Matmul, RmsNorm,
+                 AddNorm, HeadNorm, LayerNorm, Softmax, Rope, Previous, DeltaRule, Gather, Argmax, TopK, Map,
+                 Where, Reduce, Slice, Concat, Reshape, Transpose, Copy, Update, Call, Result>;
 
 struct Node {
   std::string name;

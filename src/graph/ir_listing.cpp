@@ -10,11 +10,11 @@ namespace vdcores::ir {
 namespace {
 
 constexpr std::array kFunctions = {
-    "add",   "subtract",  "multiply", "divide",     "maximum", "minimum",      "abs",  "exp",
-    "log",   "sqrt",      "rsqrt",    "tanh",       "sigmoid", "silu",         "gelu", "relu",
-    "equal", "not_equal", "less",     "less_equal", "greater", "greater_equal"};
+    "add",       "subtract", "multiply",  "divide", "maximum",    "minimum", "abs",           "exp",
+    "log",       "sqrt",     "rsqrt",     "tanh",   "sigmoid",    "silu",    "gelu",          "relu",
+    "gelu_tanh", "equal",    "not_equal", "less",   "less_equal", "greater", "greater_equal", "soft_cap"};
 constexpr std::array kReductions = {"sum", "mean", "max", "min"};
-static_assert(kFunctions.size() == static_cast<size_t>(Function::kGreaterEqual) + 1);
+static_assert(kFunctions.size() == static_cast<size_t>(Function::kSoftCap) + 1);
 static_assert(kReductions.size() == static_cast<size_t>(Reduction::kMin) + 1);
 
 std::string side(int size) {
@@ -62,12 +62,13 @@ class CallWriter {
     inputs({"", "", "gain=", "bias=", "add=", "next_gain=", "squares=", "lora_A=", "lora_B="});
     attribute("eps", op.eps);
     attribute("gate", op.gate);
+    attribute("gelu", op.gelu);
     if (!op.wide) return;
     attribute("tile", op.wide->height);
     attribute("k_splits", op.wide->parts, 1);
   }
   void write(const Attention& op) {
-    inputs({"", "", "", "q_gain=", "k_gain="});
+    inputs({"", "", "", "q_gain=", "k_gain=", "sinks="});
     attribute("heads", op.heads);
     attribute("kv_heads", op.kv_heads);
     attribute("window", op.window);
@@ -75,6 +76,9 @@ class CallWriter {
     attribute("eps", op.eps);
     attribute("score_scale", op.score_scale);
     attribute("fp8_cache", op.fp8_cache);
+    attribute("norms_values", op.norms_values);
+    attribute("key_is_value", op.key_is_value);
+    attribute("gated", op.gated);
   }
   void write(const Rope& op) {
     inputs();
@@ -98,6 +102,7 @@ class CallWriter {
   void write(const Slice& op) {
     inputs();
     words_.push_back(fmt::format("{}:{}", op.span.begin, op.span.end()));
+    attribute("runs", op.runs, 1);
     attribute("axis", op.axis, 1);
   }
   void write(const Concat& op) {

@@ -14,21 +14,38 @@ Value rope(const Value& x, const Config& c) {
 }
 
 Value self_attention(const Module& m, const Config& c, const Value& x, const SelfAttention& options) {
-  const Value q = rope(m["q_proj"].linear(x, c.heads * c.head_dim, options.qkv_bias), c);
-  const Value k = rope(m["k_proj"].linear(x, c.kv_heads * c.head_dim, options.qkv_bias), c);
+  const auto rotated = [&](const std::string& which, int heads) {
+    const Value plain = m[which + "_proj"].linear(x, heads * c.head_dim, options.qkv_bias);
+    return rope(options.head_norms
+                    ? m[which + "_norm"].head_norm(plain, c.head_dim, c.eps, options.gain_offset)
+                    : plain,
+                c);
+  };
+  const Value q = rotated("q", c.heads), k = rotated("k", c.kv_heads);
   const Value v = m["v_proj"].linear(x, c.kv_heads * c.head_dim, options.qkv_bias);
-  return m["o_proj"].linear(m.attend(q, k, v, {c.head_dim, options.window}), c.hidden, options.output_bias);
+  const Value sinks = options.sinks ? m.row("sinks", c.heads) : Value{};
+  const Value mixed = m.attend(q, k, v, {c.head_dim, options.window, options.score_scale, sinks});
+  return m["o_proj"].linear(mixed, c.hidden, options.output_bias);
+}
+
+Function activation(const Config& c, const std::string& key) {
+  const std::string name = c.text(key, "silu");
+  if (name == "silu" || name == "swish") return Function::kSilu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Function::kGeluTanh;
+  if (name == "gelu") return Function::kGelu;
+  c.reject(key, "the supported ones are silu, gelu and gelu_pytorch_tanh");
+}
+
+Value gated_mlp(const Module& m, const Value& x, int inner, Function activation, bool bias) {
+  const Value gate = map(activation, m["gate_proj"].linear(x, inner, bias));
+  const Value up = m["up_proj"].linear(x, inner, bias);
+  return m["down_proj"].linear(gate * up, x.cols(), bias);
 }
 
 Value gated_mlp(const Module& m, const Config& c, const Value& x, bool bias) {
-  if (const std::string act = c.text("hidden_act", "silu"); act != "silu" && act != "swish")
-    c.reject("hidden_act", "only silu is supported");
   for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"})
-    if (c.number(key, 0) > 1) c.reject(key, "mixtures of experts are not supported");
-
-  const Value gate = map(Function::kSilu, m["gate_proj"].linear(x, c.inner, bias));
-  const Value up = m["up_proj"].linear(x, c.inner, bias);
-  return m["down_proj"].linear(gate * up, c.hidden, bias);
+    if (c.number(key, 0) > 1) c.reject(key, "this family has no experts");
+  return gated_mlp(m, x, c.inner, activation(c), bias);
 }
 
 Value language_head(const Module& root, const Config& c, const Value& x) {
@@ -42,13 +59,15 @@ Value decoder(const Module& root, const Config& c, const Value& tokens, const La
   return language_head(root, c, root["model.norm"].rms_norm(x, c.eps));
 }
 
-std::vector<int> sliding_windows(const Config& c, bool enabled, int full_layers) {
+std::vector<int> sliding_windows(const Config& c, bool enabled, int full_layers, int full_every) {
   const JsonValue size = (*c.json)["sliding_window"], layer_types = (*c.json)["layer_types"];
   const auto window =
       static_cast<int>(enabled && size ? size.integer(1, std::numeric_limits<int>::max()) : 0);
   std::vector<int> windows(c.layers);
   if (!layer_types) {
     std::fill(windows.begin() + std::clamp(full_layers, 0, c.layers), windows.end(), window);
+    for (int layer = full_every - 1; full_every > 0 && layer < c.layers; layer += full_every)
+      windows[layer] = 0;
     return windows;
   }
   const std::vector<JsonValue> types = layer_types.items();

@@ -19,6 +19,7 @@ void check_rows_stay_apart(const ir::Graph& graph, const std::string& family) {
     require(!node.is<ir::Attention, ir::Rope>() || node.layout.rows == graph::kAnyRows,
             "the family '{}' must give '{}' a row for each token", family, node.name);
     const auto follows_rows = [&](Id id) { return id != ir::kAbsent && graph[id].follows_rows(); };
+    if (node.is<ir::Result>() && graph[node.inputs[0]].is<ir::Attention>()) continue;  // its cache
     if (std::ranges::none_of(node.inputs, follows_rows)) continue;
     const bool is_row_wise = node.is<ir::Argmax>() || (node.layout.rows < 0 && node.layout.cols > 0);
     const bool stacks_rows = node.is<ir::Concat>() && node.as<ir::Concat>()->axis == 0;
@@ -66,6 +67,7 @@ SequenceStates states_of(const ir::Graph& graph) {
   for (const ir::Node& node : graph.nodes) {
     if (!node.is<ir::Attention, ir::Previous, ir::DeltaRule>()) continue;
     const ir::Node& state = graph[node.inputs[1]];
+    if (!state.is<ir::State>()) continue;  // it is borrowed
     const auto* attention = node.as<ir::Attention>();
     states.push_back(
         {.name = state.name,

@@ -35,12 +35,14 @@ struct Map {
       case Function::kSigmoid: return quotient(1, 1 + exponential(-a));
       case Function::kSilu: return silu(a);
       case Function::kGelu: return a * 0.5F * (1 + erff(a * kSqrtHalf));
+      case Function::kGeluTanh: return gelu_tanh(a);
       case Function::kEqual: return a == b;
       case Function::kNotEqual: return a != b;
       case Function::kLess: return a < b;
       case Function::kLessEqual: return a <= b;
       case Function::kGreater: return a > b;
       case Function::kGreaterEqual: return a >= b;
+      case Function::kSoftCap: return b * tanhf(quotient(a, b));
       default: return a < 0 ? 0 : a;
     }
   }

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "isa/signature.h"
-#include "ops/attention/handlers.h"
+#include "ops/add_norm.h"
+#include "ops/attention/general_handlers.h"
 #include "ops/copy.h"
 #include "ops/formats/formats.h"
 #include "ops/formats/gather.h"
@@ -23,21 +24,27 @@
 
 namespace vdcores {
 
-template <class... Format>
-using ProductsOf =
-    TypeList<NarrowLinear<1, Format>..., NarrowLinear<2, Format>..., NarrowLinear<4, Format>...,
-             NarrowLinear<8, Format>..., NarrowLinear<16, Format>..., NarrowLinear<32, Format>...,
-             WideProduct<16, Format>..., WideProduct<32, Format>..., WideProduct<64, Format>...,
-             WideProduct<128, Format>..., WideProduct<256, Format>...>;
+template <bool Gelu, class... Format>
+using ProductsOf = TypeList<
+    NarrowLinear<1, Format, Gelu>..., NarrowLinear<2, Format, Gelu>..., NarrowLinear<4, Format, Gelu>...,
+    NarrowLinear<8, Format, Gelu>..., NarrowLinear<16, Format, Gelu>..., NarrowLinear<32, Format, Gelu>...,
+    WideProduct<16, Format, Gelu>..., WideProduct<32, Format, Gelu>..., WideProduct<64, Format, Gelu>...,
+    WideProduct<128, Format, Gelu>..., WideProduct<256, Format, Gelu>..., FinishProduct<bf16, Gelu>,
+    FinishProduct<float, Gelu>, NarrowLoraUp<Gelu>, WideLoraUp<Gelu>>;
 
-template <class... Format>
-ProductsOf<Format...> products_in(TypeList<Format...>);
+template <bool Gelu, class... Format>
+ProductsOf<Gelu, Format...> products_in(TypeList<Format...>);
 template <class... A, class... B>
-TypeList<A..., B...> concatenate(TypeList<A...>, TypeList<B...>);
+TypeList<A..., B...> operator+(TypeList<A...>, TypeList<B...>);
+
+template <int... Dim>
+using GeneralAttentionOf =
+    TypeList<PrepareHeads, GeneralDecodeAttention<Dim>..., GeneralDecodeAttention<Dim, true>...,
+             GeneralCausalAttention<Dim>..., GeneralCausalAttention<Dim, true>...>;
 
 using OtherHandlers = TypeList<
-    // Around products
-    FinishProduct<bf16>, FinishProduct<float>, GatherWeights<formats::Packed12>, GatherWeights<formats::Fp8>,
+    // Embeddings
+    GatherWeights<formats::Packed12>, GatherWeights<formats::Fp8>,
     // Attention
     DecodeAttention<64>, DecodeAttention<128>, DecodeAttention<kAnyHeads>, RotateAndAppend<>,
     CausalAttention<64>, CausalAttention<128>, CausalAttention<kAnyHeads>, MergeAttention,
@@ -48,15 +55,15 @@ using OtherHandlers = TypeList<
     // Recurrent layers
     DeltaRule<1>, DeltaRule<delta::kTileRows>,
     // Adapters
-    NarrowLoraDown<1>, NarrowLoraDown<2>, NarrowLoraDown<4>, NarrowLoraDown<8>, NarrowLoraUp, WideLoraDown,
-    WideLoraUp,
+    NarrowLoraDown<1>, NarrowLoraDown<2>, NarrowLoraDown<4>, NarrowLoraDown<8>, WideLoraDown,
     // Choosing tokens
     SummarizeLogits, ChooseGreedily, sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice,
     sampling::JoinDraws,
     // General operators
-    GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, LayerNorm, RotateHeads,
-    ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;
+    GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, AddNorm, LayerNorm,
+    RotateHeads, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;
 
-using BuiltInHandlers = decltype(concatenate(products_in(formats::All{}), OtherHandlers{}));
+using BuiltInHandlers = decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) +
+                                 GeneralAttentionOf<64, 256, 512, kAnyHeads>{} + OtherHandlers{});
 
 }  // namespace vdcores

@@ -51,12 +51,27 @@ VD_DEVICE void invoke(Core& core, const code::Task& task) {
   call_with_ports<Handler>(core, task, PortsOf<Handler, Core>{});
 }
 
-/// Runs the handler at `task.handler` in the list. Calls through pointers would spill registers.
+/// Variants that differ only in what a GPU's compiler knows name one of them as `OnHost`, and share its code.
+template <class Handler, class Core>
+constexpr auto host_function() {
+  if constexpr (requires { typename Handler::OnHost; }) {
+    return &invoke<typename Handler::OnHost, Core>;
+  } else {
+    return &invoke<Handler, Core>;
+  }
+}
+
+/// Runs the handler at `task.handler` in the list. On a GPU, calls through pointers would spill registers.
 template <class Core, class... Handlers>
 VD_DEVICE void dispatch(TypeList<Handlers...> /*handlers*/, Core& core, const code::Task& task) {
+#if VD_HOST
+  static constexpr void (*kFunctions[])(Core&, const code::Task&) = {host_function<Handlers, Core>()...};
+  kFunctions[task.handler](core, task);
+#else
   const uint32_t wanted = task.handler;
   uint32_t index = 0;
   static_cast<void>(((wanted == index++ && (invoke<Handlers>(core, task), true)) || ...));
+#endif
 }
 
 }  // namespace vdcores

@@ -42,6 +42,7 @@ bool surely_reads_in_place(const ir::Graph& graph, const ir::Node& node, size_t 
     return node.is<ir::Gather>() || (node.is<ir::Linear>() && place == ir::Linear::kWeight);
   if (node.is<ir::Linear>())
     return place != ir::Linear::kX && place != ir::Linear::kAdd && input.layout.dtype == DType::kBf16;
+  if (node.is<ir::AddNorm>()) return place != ir::AddNorm::kAdd && input.layout.dtype == DType::kBf16;
   if (node.is<ir::Attention>())
     return place != ir::Attention::kQkv &&
            input.layout.dtype == (place == ir::Attention::kFrequencies ? DType::kF32 : DType::kBf16);

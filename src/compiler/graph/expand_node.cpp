@@ -4,6 +4,7 @@
 
 #include "compiler/graph/expand.h"
 #include "compiler/graph/passes.h"
+#include "ops/add_norm.h"
 #include "ops/copy.h"
 #include "ops/formats/gather.h"
 #include "ops/greedy.h"
@@ -31,11 +32,12 @@ class NodeExpander {
 
   Results operator()(const ir::Linear& op) const {
     using enum ir::Linear::Place;
-    const LinearOptions options{{in_[kGain], op.eps},   in_[kBias], op.gate, in_[kAdd], graph_.is_model,
-                                input(kWeight).format()};
+    const LinearOptions options{{in_[kGain], op.eps},    in_[kBias], op.gate, in_[kAdd], graph_.is_model,
+                                input(kWeight).format(), op.gelu};
     if (in_[kDownPool]) return {with_adapters(options)};
     if (!op.wide)
-      return {(graph_.is_model ? plugin().linear : linear)(tasks_, name_, in_[kX], in_[kWeight], options)};
+      return {(graph_.is_model && !op.gelu ? plugin().linear : linear)(tasks_, name_, in_[kX], in_[kWeight],
+                                                                       options)};
     const auto [y, gained, squares] =
         wide_linear(tasks_, name_, in_[kX], in_[kWeight], options, *op.wide, {in_[kSquares], in_[kNextGain]});
     return {y, gained, squares};
@@ -52,9 +54,15 @@ class NodeExpander {
                                     .try_emplace(heads, heads, to_.shape.mode, in_[kQkv].rows,
                                                  to_.shape.splits, tasks_.machine().cores, to_.format.layout)
                                     .first->second;
-    return {(graph_.is_model ? plugin().attention : attention)(
-        tasks_, name_, in_[kQkv], plan,
-        {in_[kCache], in_[kFrequencies], op.rope_scale, in_[kQGain], in_[kKGain], op.eps, op.score_scale})};
+    const Value appended = op.lends_cache ? tasks_.updated(in_[kCache]) : Value{};
+    // A plugin's attention need know none of these.
+    const bool is_plain = !in_[kSinks] && !op.norms_values && !op.key_is_value && !op.gated &&
+                          !op.lends_cache && !op.borrows_cache && 2 * in_[kFrequencies].cols == heads.dim;
+    return {(graph_.is_model && is_plain ? plugin().attention : attention)(
+                tasks_, name_, in_[kQkv], plan,
+                {in_[kCache], in_[kFrequencies], op.rope_scale, in_[kQGain], in_[kKGain], op.eps,
+                 op.score_scale, in_[kSinks], op.norms_values, appended}),
+            appended};
   }
 
   Results operator()(const ir::Gather& /*op*/) const {
@@ -94,6 +102,10 @@ class NodeExpander {
   Results operator()(const ir::RmsNorm& op) const {
     return {rms_norm(tasks_, name_, in_[0], in_[1], op.eps)};
   }
+  Results operator()(const ir::AddNorm& op) const {
+    using enum ir::AddNorm::Place;
+    return {add_norm(tasks_, name_, in_[kX], in_[kGain], op.eps, in_[kAdd], in_[kFactor])};
+  }
   Results operator()(const ir::HeadNorm& op) const {
     return {head_norm(tasks_, name_, in_[0], in_[1], op.eps)};
   }
@@ -128,6 +140,7 @@ class NodeExpander {
     return {(op.axis == 0 ? reduce_columns : reduce_rows)(tasks_, name_, op.reduction, in_[0])};
   }
   Results operator()(const ir::Slice& op) const {
+    if (op.runs > 1) return {slice_runs(tasks_, name_, in_[0], op.span, op.runs)};
     const Region all = in_[0].all().region;
     return {
         slice(tasks_, name_, in_[0], op.axis == 0 ? Region{op.span, all.cols} : Region{all.rows, op.span})};

@@ -19,10 +19,10 @@ void fold_rope(Rewriter& graph, ir::Id id) {
       fused.as<Attention>()->rope_scale == 1 && fused.inputs[Attention::kQGain] == ir::kAbsent;
   const ir::Rope &q = *found->q.as<ir::Rope>(), &k = *found->k.as<ir::Rope>();
   const ir::Id frequencies = found->q.inputs[1];
-  const bool turns_whole_heads_alike = frequencies == found->k.inputs[1] && q.scale == k.scale &&
-                                       q.head_dim == found->head_dim && k.head_dim == found->head_dim &&
-                                       2 * graph[frequencies].layout.cols == found->head_dim;
-  if (!does_nothing_first || !turns_whole_heads_alike) return;
+  const bool turns_heads_alike = frequencies == found->k.inputs[1] && q.scale == k.scale &&
+                                 q.head_dim == found->head_dim && k.head_dim == found->head_dim &&
+                                 can_rotate(graph[frequencies].layout.cols, found->head_dim);
+  if (!does_nothing_first || !turns_heads_alike) return;
   fused.inputs[Attention::kFrequencies] = frequencies;
   fused.as<Attention>()->rope_scale = q.scale;
   graph.replace(id, std::move(fused));

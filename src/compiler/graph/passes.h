@@ -15,10 +15,13 @@ namespace vdcores::passes {
 void fold_biases(Rewriter& graph, ir::Id id);
 void fold_rope(Rewriter& graph, ir::Id id);
 void fold_head_norms(Rewriter& graph, ir::Id id);
+void fold_values(Rewriter& graph, ir::Id id);
+void fold_output_gates(Rewriter& graph, ir::Id id);
 void fold_gates(Rewriter& graph, ir::Id id);
 void merge_siblings(Rewriter& graph, ir::Id id);
 void fold_norms(Rewriter& graph, ir::Id id);
 void fold_residuals(Rewriter& graph, ir::Id id);
+void fold_post_norms(Rewriter& graph, ir::Id id);
 
 /// Runs those of them that `fusions` asks for.
 void fuse(ir::Graph& graph, const Fusions& fusions, std::span<const Schedule::Rule> rules = {});
@@ -36,8 +39,9 @@ std::optional<ir::Node> merged_product(Rewriter& graph, std::span<const ir::Id> 
 
 /// Of an attention whose result has so many columns.
 inline AttentionShape shape_of(const ir::Attention& op, int cols) {
-  return {op.heads, op.kv_heads, cols / op.heads, op.window > 0 ? lesser(op.window, kNoWindow) : kNoWindow,
-          op.fp8_cache};
+  return {
+      op.heads,     op.kv_heads, cols / op.heads, op.window > 0 ? lesser(op.window, kNoWindow) : kNoWindow,
+      op.fp8_cache, op.gated,    op.key_is_value, op.borrows_cache};
 }
 
 /// A product that takes adapters as they see it, and the name of its pools.

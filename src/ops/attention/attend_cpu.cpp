@@ -27,6 +27,19 @@ const std::byte* in_bf16(const std::byte* page, int dim) {
   return reinterpret_cast<const std::byte*>(pairs);
 }
 
+/// Half of a folded page, as the first rows of a plain one. The result lasts until this thread's next.
+const std::byte* unfolded(const std::byte* half, int dim) {
+  constexpr int kHalfBytes = simd::kGroupUnitBytes / 2;
+  thread_local simd::Workspace plain;
+  const int units = dim / simd::kUnitCols;
+  auto* page = plain.get<std::byte>(2 * units * simd::kGroupUnitBytes);
+  for (int part = 0; part < 2; ++part)
+    for (int unit = 0; unit < units; ++unit)
+      std::memcpy(page + (part * units + unit) * simd::kGroupUnitBytes, half + (2 * unit + part) * kHalfBytes,
+                  kHalfBytes);
+  return page;
+}
+
 }  // namespace
 
 PieceSoftmax::PieceSoftmax(const AttentionArgs& args, const Piece& piece, const Tile<bf16>& tokens,
@@ -52,14 +65,17 @@ PieceSoftmax::PieceSoftmax(const AttentionArgs& args, const Piece& piece, const 
 }
 
 void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, const bf16* fresh) {
-  const int begin = piece_.begin + page.first_row, positions = std::min(kPageRows, piece_.end - begin);
+  const bool is_folded = folds_pages(args_.dim, args_.fp8);
+  const int begin = piece_.begin + page.first_row + (page.first_col > 0 ? kPageRows / 2 : 0);
+  const int positions = std::min(is_folded ? kPageRows / 2 : kPageRows, piece_.end - begin);
+  if (positions <= 0) return;
   for (int query = 0, after = piece_.position + 1 - begin; query < queries_.count;
        query += args_.group, ++after) {
     const int first = std::max(0, after - args_.window);
     std::fill_n(visible_ + query, args_.group, Span{first, std::min(positions, after) - first});
   }
 
-  const std::byte* data = page.data;
+  const std::byte* data = is_folded ? unfolded(page.data, args_.dim) : page.data;
   if (const int row = piece_.position - begin; fresh != nullptr && row < positions) {
     thread_local simd::Workspace patched;
     const int units = args_.cached_cols() / simd::kUnitCols;
@@ -78,16 +94,21 @@ float PieceSoftmax::total(int query) const {
   return std::reduce(totals_ + query * kPageRows, totals_ + (query + 1) * kPageRows);
 }
 
-void PieceSoftmax::write(const Sink& out) const {
+void PieceSoftmax::write(const Sink& out, Sinks sinks, const Gates& gates) const {
   out.write([&](const Writer& writer) {
     const AttentionResult result{args_, piece_, writer};
     for (int query = 0; query < queries_.count; ++query) {
       const int token = query / args_.group, head = query % args_.group;
-      const float all_weights = total(query);
+      float highest = top(query), all_weights = total(query);
+      const float kept = sinks.absorb(head, highest, all_weights);
       float mixed[simd::kMostHeadCols];
-      for (int col = 0; col < args_.dim; ++col) mixed[col] = sums(query)[col] * (1 / all_weights);
+      for (int col = 0; col < args_.dim; ++col) mixed[col] = sums(query)[col] * (kept / all_weights);
+      for (int col = 0; args_.gated && col < args_.dim; col += 2) {
+        const Pair pair = Gates::applied(gates.at(token, head, col), {mixed[col], mixed[col + 1]});
+        mixed[col] = pair.first, mixed[col + 1] = pair.second;
+      }
       writer.put_run(piece_.out_row + token, result.col_of(head), mixed, args_.dim);
-      result.put_weight(token, head, top(query), all_weights);
+      result.put_weight(token, head, highest, all_weights);
     }
   });
 }

@@ -32,7 +32,7 @@ class PieceSoftmax {
   /// Of the values, with those weights.
   const float* sums(int query) const { return sums_ + query * args_.dim; }
 
-  void write(const Sink& out) const;
+  void write(const Sink& out, Sinks sinks = {}, const Gates& gates = {}) const;
 
  private:
   void add_page(const Tile<bf16>& page, const Tile<bf16>& next, const bf16* fresh);
@@ -55,19 +55,23 @@ struct Attend {
   Attend(const AttentionArgs& args, const Piece& piece, const Sink& out)
       : args(args), piece(piece), out(out) {}
 
-  template <class Chunks>
-  void token(const bf16* queries, const bf16* fresh, Chunks& pages, bf16* /*spare*/) const {
+  template <class Chunks, class NextGates = NoGates>
+  void token(const bf16* queries, const bf16* fresh, Chunks& pages, bf16* /*spare*/, Sinks sinks = {},
+             NextGates next_gates = {}) const {
     PieceSoftmax softmax(args, piece, {.data = reinterpret_cast<const std::byte*>(queries), .rows = 1});
     softmax.add_pages(pages, fresh);
-    softmax.write(out);
+    softmax.write(out, sinks, args.gated ? next_gates() : Gates{});
   }
 
   template <class Chunks>
   static void tokens(const AttentionArgs& args, const Piece& piece, Chunks& queries, Chunks& pages,
-                     const Sink& out) {
-    PieceSoftmax softmax(args, piece, queries.whole());
+                     const Sink& out, Sinks sinks = {}) {
+    const Tile<bf16> heads = queries.whole();
+    PieceSoftmax softmax(args, piece, heads);
     softmax.add_pages(pages, nullptr);
-    softmax.write(out);
+    softmax.write(
+        out, sinks,
+        {heads.at(0, args.group * args.head_pitch()), args.head_pitch(), heads.pitch / int{sizeof(bf16)}});
   }
 };
 

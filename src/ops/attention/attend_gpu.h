@@ -37,8 +37,10 @@ class Attend {
         aim_(kAimsEarly ? aim(ptx::thread_index()) : Target{}) {}
 
   /// The warps take the blocks in turn, and their results are joined. `fresh` is the token's own key and
-  /// value if the pages do not have them yet.
-  VD_DEVICE void token(const bf16* queries, const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare) const {
+  /// value if the pages do not have them yet. Only large heads have gates.
+  template <class NextGates = NoGates>
+  VD_DEVICE void token(const bf16* queries, const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare,
+                       Sinks sinks = {}, NextGates /*next_gates*/ = {}) const {
     const int warp = Core::uniform_warp(), partial = warp / kBlockWarps, first_head = warp % kBlockWarps * 8;
     const int heads = args_.group - first_head;
     WarpSoftmax<Dim, 1, Fp8> softmax(args_, queries + (heads > 0 ? first_head * args_.head_pitch() : 0),
@@ -61,13 +63,14 @@ class Attend {
           [to = to + col](int offset, Pair values) { store_pair(to + offset, values.first, values.second); };
     });
     Core::sync();
-    Core::each(args_.group * kHeadPairs,
-               [&](int item) { join(spare, item, kAimsEarly && item < kComputeThreads ? aim_ : aim(item)); });
+    Core::each(args_.group * kHeadPairs, [&](int item) {
+      join(spare, item, kAimsEarly && item < kComputeThreads ? aim_ : aim(item), sinks);
+    });
   }
 
   /// Several tokens. Each warp takes one chunk of queries, and goes through all the blocks.
   VD_DEVICE static void tokens(const AttentionArgs& args, const Piece& piece, Core::Stream<bf16>& queries,
-                               Core::Stream<bf16>& pages, const Sink& out) {
+                               Core::Stream<bf16>& pages, const Sink& out, Sinks sinks = {}) {
     const int first_token = Core::uniform_warp() * args.tile_tokens();
     const int count = lesser(args.tile_tokens(), piece.queries.count - first_token);
     queries.deal_one([&](const bf16* tile, auto release) {
@@ -98,9 +101,10 @@ class Attend {
         const AttentionResult result{args, piece, writer};
         softmax.each_result(count * args.group, [&](int query, int col, float top, float total) {
           const int token = first_token + query / args.group, head = query % args.group;
+          const float kept = sinks.absorb(head, top, total);
           if (col == 0) result.put_weight(token, head, top, total);
           return [to = writer.from(result.col_of(head) + col), row = piece.out_row + token,
-                  inverse = quotient(1, total)](int offset, Pair values) {
+                  inverse = quotient(kept, total)](int offset, Pair values) {
             to.put_pair(row, offset, values * inverse);
           };
         });
@@ -111,12 +115,6 @@ class Attend {
   }
 
  private:
-  /// What the query at `position` sees of the positions before `end`, counted from `origin`.
-  VD_DEVICE static Span seen_by(const AttentionArgs& args, int end, int position, int origin) {
-    const int begin = greater(0, position + 1 - args.window);
-    return {begin - origin, greater(0, lesser(position + 1, end) - begin)};
-  }
-
   /// The positions that all queries of this warpgroup see; none unless each of its warps has some.
   VD_DEVICE static Span open_to_warpgroup(const AttentionArgs& args, const Piece& piece) {
     // With `uniform_warp` here too, the kernel would spill.
@@ -138,24 +136,13 @@ class Attend {
   }
   VD_DEVICE Target aim(int item) const { return out_.aim(piece_.out_row, out_col(item)); }
 
-  VD_DEVICE void join(const bf16* spare, int item, const Target& to) const {
+  VD_DEVICE void join(const bf16* spare, int item, const Target& to, Sinks sinks) const {
     const int dim = args_.dim, pitch = args_.group * args_.head_pitch(), col = col_of(item);
     if (col >= dim) return;
     const bf16* first = spare + head_of(item) * args_.head_pitch();
-    Pair weights[kPartials], sum{0, 0};
-    float top = kVeryNegative, total = 0;
-    VD_UNROLL
-    for (int warp = 0; warp < kPartials; ++warp) {
-      weights[warp] = *reinterpret_cast<const Pair*>(first + warp * pitch + dim);
-      top = fmaxf(top, weights[warp].first);
-    }
-    VD_UNROLL
-    for (int warp = 0; warp < kPartials; ++warp) {
-      const float fade = exponential(weights[warp].first - top);
-      sum = sum + load_pair(first + warp * pitch + col) * fade;
-      total += weights[warp].second * fade;
-    }
-    out_.put_pair(to, piece_.out_row, out_col(item), sum * quotient(1, total));
+    auto [sum, top, total] = joined<kPartials>(first, pitch, dim, col);
+    const float kept = sinks.absorb(head_of(item), top, total);
+    out_.put_pair(to, piece_.out_row, out_col(item), sum * quotient(kept, total));
     if (args_.split && col == 0)
       out_.put_pair(piece_.out_row, out_col(item) + dim, {top + logarithm(total), 0});
   }

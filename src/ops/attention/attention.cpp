@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstddef>
 
-#include "ops/attention/handlers.h"
+#include "ops/attention/general_handlers.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores {
@@ -18,6 +18,16 @@ Gather listed(int list, size_t run_offset) {
           .run_word = static_cast<int>(run_offset / sizeof(int32_t))};
 }
 
+/// Calls `add(rows, kv_heads)` for tasks of `task_rows`, which share out the heads too if cores would be
+/// idle.
+template <class Add>
+void each_block_of_heads(const TaskList& tasks, int rows, int task_rows, int kv_heads, Add add) {
+  const int blocks = std::clamp(tasks.cores() / ceil_div(rows, task_rows), 1, kv_heads);
+  for (int row = 0; row < rows; row += task_rows)
+    for (int block = 0; block < blocks; ++block)
+      add(Span{row, task_rows}.clipped(rows), Span{0, kv_heads}.part(block, blocks));
+}
+
 /// Adds attention's operators to a graph.
 class AttentionBuilder {
  public:
@@ -28,9 +38,13 @@ class AttentionBuilder {
         plan_(plan),
         shape_(plan.shape()),
         operands_(operands),
-        args_{shape_.group(),      shape_.dim,   shape_.window, 1 / std::sqrt(static_cast<float>(shape_.dim)),
-              operands.rope_scale, operands.eps, plan.splits(), shape_.fp8_cache} {
-    if (operands.score_scale > 0) args_.score_scale = operands.score_scale;
+        args_(shape_.args()) {
+    args_.score_scale =
+        operands.score_scale > 0 ? operands.score_scale : 1 / std::sqrt(static_cast<float>(shape_.dim));
+    args_.rope_scale = operands.rope_scale;
+    args_.eps = operands.eps;
+    args_.split = plan.splits();
+    args_.norms_values = operands.norms_values;
   }
 
   Value build(Value qkv) {
@@ -42,11 +56,7 @@ class AttentionBuilder {
     const Range out =
         plan_.splits() ? partials.all().covering(Coverage::kSparse)
                        : mixed.all().covering(plan_.is_decode() ? Coverage::kScattered : Coverage::kSparse);
-    switch (args_.group <= 8 ? shape_.dim : kAnyHeads) {
-      case 64: add_pieces<64>(qkv, out); break;
-      case 128: add_pieces<128>(qkv, out); break;
-      default: add_pieces<kAnyHeads>(qkv, out);
-    }
+    args_.fp8 ? add_pieces<true>(qkv, out) : add_pieces<false>(qkv, out);
     if (plan_.is_decode()) place_beside_product(qkv);
     if (plan_.splits()) add_merge(partials, mixed);
     return mixed;
@@ -79,55 +89,112 @@ class AttentionBuilder {
   static Range pages_of(Value cache, int list, const AttentionArgs& args, int dim_variant) {
     Gather gather = listed<Piece>(list, offsetof(Piece, pages));
     gather.indexed = gather.whole_groups = true;
+    const int positions = is_large_head(args.dim)
+                              ? kPageRows
+                              : gpu::blocks_per_chunk(dim_variant, args.fp8) * gpu::kBlockPositions;
     return cache.col_range({0, args.cached_cols()})
         .in_groups(kPageRows)
-        .in_chunks(gpu::blocks_per_chunk(dim_variant, args.fp8) * gpu::kBlockPositions, args.cached_cols())
+        .in_chunks(positions, folds_pages(args.dim, args.fp8) ? args.dim : args.cached_cols())
         .gathered(gather);
   }
 
-  static Range queries_of(Value value, int list, int chunk_rows, int cols) {
+  static Range queries_of(Value value, int list, int cols, int chunk_rows, int chunk_cols) {
     return value.col_range({0, cols})
-        .in_chunks(chunk_rows, cols)
+        .in_chunks(chunk_rows, chunk_cols)
         .gathered(listed<Piece>(list, offsetof(Piece, queries)));
   }
 
-  template <int Dim>
-  void add_pieces(Value qkv, const Range& out) {
-    if (args_.fp8) {
-      plan_.is_decode() ? add_decode<Dim, true>(qkv, out) : add_causal<Dim, true>(qkv, out);
-    } else {
-      plan_.is_decode() ? add_decode<Dim, false>(qkv, out) : add_causal<Dim, false>(qkv, out);
-    }
+  /// Whether `HeadRotator` can prepare the heads.
+  bool has_plain_heads() const {
+    return !is_large_head(args_.dim) && 2 * operands_.frequencies.cols == args_.dim && !args_.key_is_value &&
+           !args_.borrows_cache && !args_.norms_values;
   }
 
-  template <int Dim, bool Fp8>
-  void add_decode(Value qkv, const Range& out) {
-    using Handler = DecodeAttention<Dim, Fp8>;
-    const Range appended = graph_.updated(operands_.cache).all().covering(Coverage::kSparse);
+  /// Calls `add<Dim>()` for the variant that is made for these heads, or else for `kAnyHeads`.
+  template <int... Dim, class Add>
+  void with_variant_of(Add add) const {
+    const int wanted = args_.group <= 8 || is_large_head(args_.dim) ? args_.dim : kAnyHeads;
+    if (!((wanted == Dim && (add.template operator()<Dim>(), true)) || ...))
+      add.template operator()<kAnyHeads>();
+  }
+
+  template <bool Fp8>
+  void add_pieces(Value qkv, const Range& out) {
+    const bool is_decode = plan_.is_decode();
+    const Value queries =
+        is_decode ? qkv
+                  : graph_.result(name_ + ".queries", qkv.rows, shape_.kv_heads * args_.prepared_cols());
+    const Value appended = args_.borrows_cache  ? Value{}
+                           : operands_.appended ? operands_.appended
+                                                : graph_.updated(operands_.cache);
+    if (!is_decode)
+      has_plain_heads() ? add_append<RotateAndAppend<Fp8>>(qkv, queries, appended)
+                        : add_preparation(qkv, queries, appended);
+    if (!operands_.sinks && (is_decode ? has_plain_heads() : !is_large_head(args_.dim)))
+      return with_variant_of<64, 128>([&]<int Dim>() {
+        is_decode ? add_decode<DecodeAttention<Dim, Fp8>>(queries, appended, out)
+                  : add_causal<CausalAttention<Dim, Fp8>, false>(queries, appended, out);
+      });
+    with_variant_of<64, 256, 512>([&]<int Dim>() {
+      is_decode ? add_decode<GeneralDecodeAttention<Dim, Fp8>>(queries, appended, out)
+                : add_causal<GeneralCausalAttention<Dim, Fp8>, true>(queries, appended, out);
+    });
+  }
+
+  template <class Handler>
+  void add_decode(Value qkv, Value appended, const Range& out) {
+    constexpr int kDim = Handler::kVariant;
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
-      tasks.need_scratch(2 * (Handler::staged_elements(args) + gpu::Attend<Dim>::spare_elements(args)));
+      tasks.need_scratch(2 * (DecodeAttention<kDim>::staged_elements(args) +
+                              GeneralOnGpu<kDim, false>::spare_elements(args)));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        tasks.add(args, Range::table(list), pages_of(in.cache, list, args, Dim),
-                  queries_of(qkv, list, 1, (args.group + 2) * args.dim), in.frequencies.all(),
-                  in.q_gain.all(), in.k_gain.all(), out, appended);
+        tasks.add(args, Range::table(list), pages_of(in.cache, list, args, kDim),
+                  queries_of(qkv, list, args.slice_cols(), 1, args.slice_cols()), in.frequencies.all(),
+                  in.q_gain.all(), (in.sinks ? in.sinks : in.k_gain).all(), out,
+                  appended.all().covering(Coverage::kSparse));
       }
     });
   }
 
-  template <int Dim, bool Fp8>
-  void add_causal(Value qkv, const Range& out) {
-    using Handler = CausalAttention<Dim, Fp8>;
-    const Value queries = graph_.result(name_ + ".queries", qkv.rows, shape_.heads * args_.head_pitch());
-    const Value cache = graph_.updated(operands_.cache);
-    add_append<RotateAndAppend<Fp8>>(qkv, queries, cache);
-    graph_.add<Handler>(name_, [=, args = args_, plan = plan_](Tasks<Handler>& tasks) {
-      tasks.need_scratch(2 * gpu::Attend<Dim>::spare_elements(args));
+  template <class Handler, bool TakesSinks>
+  void add_causal(Value queries, Value appended, const Range& out) {
+    constexpr int kDim = Handler::kVariant;
+    const int chunk_tokens =
+        is_large_head(kDim) ? greater(1, gpu::kLargeRows / args_.group) : args_.tile_tokens();
+    graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
+      tasks.need_scratch(2 * GeneralOnGpu<kDim, false>::spare_elements(args));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        tasks.add(args, Range::table(list), pages_of(cache, list, args, Dim),
-                  queries_of(queries, list, args.tile_tokens(), args.group * args.head_pitch()), out);
+        const Range pages = pages_of(appended ? appended : in.cache, list, args, kDim),
+                    heads = queries_of(queries, list, args.prepared_cols(), chunk_tokens,
+                                       args.group * args.head_pitch());
+        if constexpr (TakesSinks) {
+          tasks.add(args, Range::table(list), pages, heads, in.sinks.all(), out);
+        } else {
+          tasks.add(args, Range::table(list), pages, heads, out);
+        }
       }
+    });
+  }
+
+  void add_preparation(Value qkv, Value queries, Value cache) {
+    graph_.add<PrepareHeads>(name_, [=, args = args_, plan = plan_,
+                                     in = operands_](Tasks<PrepareHeads>& tasks) {
+      constexpr int kMostRows = 8, kMostTurnBytes = 8192;
+      const int kv_heads = plan.shape().kv_heads, slice = args.slice_cols();
+      const int turn_bytes = in.frequencies.cols * int{sizeof(Rotation)};
+      const int task_rows =
+          std::min({ceil_div(qkv.rows * kv_heads, tasks.cores()), kMostRows, kMostTurnBytes / turn_bytes});
+      const int chunk_rows = std::clamp(kChunkBytes / (2 * slice), 1, task_rows);
+      tasks.need_scratch(task_rows * turn_bytes);
+      each_block_of_heads(tasks, qkv.rows, task_rows, kv_heads, [&](Span rows, Span heads) {
+        tasks.add(args, Range::table(plan.row_place(rows.begin), rows.size),
+                  qkv.at(rows, heads.scaled(slice)).in_chunks(chunk_rows, slice), in.frequencies.all(),
+                  in.q_gain.all(), in.k_gain.all(),
+                  queries.at(rows, heads.scaled(args.prepared_cols())).covering(Coverage::kSparse),
+                  cache.col_range(heads.scaled(args.cached_cols())).covering(Coverage::kSparse));
+      });
     });
   }
 
@@ -139,30 +206,26 @@ class AttentionBuilder {
       const int most_rows = lesser(Handler::kRows, kChunkBytes / (2 * slice));
       const int fair_rows = std::clamp(ceil_div(qkv.rows * kv_heads, tasks.cores()), 1, most_rows);
       const auto chunk_rows = static_cast<int>(std::bit_floor(static_cast<unsigned>(fair_rows)));
-      const int head_blocks = std::clamp(tasks.cores() / ceil_div(qkv.rows, chunk_rows), 1, kv_heads);
       tasks.need_scratch(sizeof(typename Handler::Scratch));
-      for (int row = 0; row < qkv.rows; row += chunk_rows)
-        for (int block = 0; block < head_blocks; ++block) {
-          const Span rows = Span{row, chunk_rows}.clipped(qkv.rows),
-                     heads = Span{0, kv_heads}.part(block, head_blocks);
-          tasks.add(
-              args, Range::table(plan.row_place(row), rows.size),
-              qkv.at(rows, heads.scaled(slice))
-                  .in_groups(is_grouped ? chunk_rows : 1)
-                  .in_chunks(chunk_rows, slice),
-              in.frequencies.all(), in.q_gain.all(), in.k_gain.all(),
-              queries.at(rows, heads.scaled(args.group * args.head_pitch())).covering(Coverage::kSparse),
-              cache.col_range(heads.scaled(args.cached_cols())).covering(Coverage::kSparse));
-        }
+      each_block_of_heads(tasks, qkv.rows, chunk_rows, kv_heads, [&](Span rows, Span heads) {
+        tasks.add(args, Range::table(plan.row_place(rows.begin), rows.size),
+                  qkv.at(rows, heads.scaled(slice))
+                      .in_groups(is_grouped ? chunk_rows : 1)
+                      .in_chunks(chunk_rows, slice),
+                  in.frequencies.all(), in.q_gain.all(), in.k_gain.all(),
+                  queries.at(rows, heads.scaled(args.group * args.head_pitch())).covering(Coverage::kSparse),
+                  cache.col_range(heads.scaled(args.cached_cols())).covering(Coverage::kSparse));
+      });
     });
   }
 
   void add_merge(Value partials, Value mixed) {
     graph_.add<MergeAttention>(name_, [=, args = args_, plan = plan_](Tasks<MergeAttention>& tasks) {
-      constexpr int kSmallChunkBytes = 4096;
+      constexpr int kSmallChunkBytes = 4096, kMostCols = kLargestGroup * kLargestSmallHead;
       const int kv_heads = plan.shape().kv_heads;
       // Few rows have many partial results each, so their heads are merged on different cores.
-      const int head_blocks = std::clamp(tasks.cores() / (plan.merge_blocks() * kv_heads), 1, args.group);
+      const int head_blocks = std::clamp(tasks.cores() / (plan.merge_blocks() * kv_heads),
+                                         ceil_div(args.group * args.dim, kMostCols), args.group);
       tasks.need_scratch(ceil_div(args.group, head_blocks) * args.dim / 2 *
                          int{sizeof(MergeAttention::Running)});
       for (int block = 0; block < plan.merge_blocks(); ++block)
@@ -201,11 +264,15 @@ Value attention(Graph& graph, const std::string& name, Value qkv, const Attentio
   };
   require(qkv.rows == plan.rows(), "{}: '{}' has {} rows, but the plan has {}", name, graph.name_of(qkv),
           qkv.rows, plan.rows());
-  check_cols(qkv, (shape.heads + 2 * shape.kv_heads) * shape.dim);
+  check_cols(qkv, shape.kv_heads * shape.args().slice_cols());
   check_cols(operands.cache, shape.kv_heads * shape.cached_cols());
-  check_cols(operands.frequencies, shape.dim / 2);
-  if (operands.q_gain || operands.k_gain)
-    check_cols(operands.q_gain, shape.dim), check_cols(operands.k_gain, shape.dim);
+  if (!can_rotate(operands.frequencies.cols, shape.dim)) check_cols(operands.frequencies, shape.dim / 2);
+  if (operands.q_gain || operands.k_gain) {
+    check_cols(operands.q_gain, shape.dim);
+    if (!shape.borrows_cache) check_cols(operands.k_gain, shape.dim);
+    require(!operands.sinks, "{}: takes sinks or the heads' gains, but not both", name);
+  }
+  if (operands.sinks) check_cols(operands.sinks, shape.heads);
   return AttentionBuilder(graph, name, plan, operands).build(qkv);
 }
 

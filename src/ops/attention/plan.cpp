@@ -30,7 +30,9 @@ template <class Visit>
 void each_whole_piece(const AttentionShape& shape, std::span<const AttentionSequence> sequences, int cores,
                       Visit visit) {
   // Where cores would stay idle, a piece gets one warpgroup instead of two, and ends sooner.
-  int most_tokens = kTilesPerPiece * AttentionArgs{.group = shape.group()}.tile_tokens(), halves = 0;
+  int most_tokens = is_large_head(shape.dim) ? large_piece_rows(shape.dim) / shape.group()
+                                             : kTilesPerPiece * shape.args().tile_tokens();
+  int halves = 0;
   for (const AttentionSequence& sequence : sequences) halves += ceil_div(sequence.rows, most_tokens / 2);
   if (halves * shape.kv_heads <= cores) most_tokens /= 2;
   int first_row = 0;
@@ -159,8 +161,19 @@ int cache_row(const StepTable& table, const AttentionSequence& sequence, int pos
 void AttentionShape::check() const {
   require(kv_heads > 0 && heads % kv_heads == 0 && group() >= 1 && group() <= kLargestGroup,
           "attention takes 1 to 16 query heads for each KV head, not {} for {}", heads, kv_heads);
-  require(dim >= 16 && dim <= kLargestHead && dim % 16 == 0,
-          "attention takes heads of 16 to 128 in steps of 16, not {}", dim);
+  require(is_large_head(dim) || (dim >= 16 && dim <= kLargestSmallHead && dim % 16 == 0),
+          "attention takes heads of 16 to 128 in steps of 16, of 256 or of 512, not {}", dim);
+  require(!gated || is_large_head(dim), "attention applies gates to heads of 256 or 512, not {}", dim);
+}
+
+AttentionArgs AttentionShape::args() const {
+  return {.group = group(),
+          .dim = dim,
+          .window = window,
+          .fp8 = fp8_cache,
+          .gated = gated,
+          .key_is_value = key_is_value,
+          .borrows_cache = borrows_cache};
 }
 
 AttentionPlan::AttentionPlan(const AttentionShape& shape, AttentionMode mode, int rows, bool splits,
@@ -204,7 +217,7 @@ bool AttentionPlan::is_worth_splitting(const AttentionShape& shape,
 }
 
 void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTable& table) const {
-  const AttentionArgs args{.group = shape_.group(), .dim = shape_.dim};
+  const AttentionArgs args = shape_.args();
   int row = 0;
   for (const AttentionSequence& sequence : sequences) {
     require(sequence.rows > 0 && row + sequence.rows <= rows_ && (!is_decode() || sequence.rows == 1),
@@ -217,13 +230,12 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
 
   std::vector<Dealt> pieces;
   each_whole_piece(shape_, sequences, shares_, [&](const AttentionSequence& sequence, Piece piece) {
-    if (is_decode()) piece.cache_row = cache_row(table, sequence, piece.position);
+    if (is_decode() && !shape_.borrows_cache) piece.cache_row = cache_row(table, sequence, piece.position);
     if (mode_ == AttentionMode::kOrdered) put_in_order(piece, table);
     piece.out_row = piece.queries.first;
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
       piece.pages.column = kv_head * shape_.cached_cols();
-      piece.queries.column =
-          kv_head * (is_decode() ? (args.group + 2) * args.dim : args.group * args.head_pitch());
+      piece.queries.column = kv_head * (is_decode() ? args.slice_cols() : args.prepared_cols());
       piece.out_col = kv_head * args.group * args.dim;
       pieces.push_back({0, kv_head, piece});
     }

@@ -14,16 +14,22 @@ namespace vdcores {
 
 constexpr int kNoWindow = INT_MAX / 2;
 
+/// Whether attention can turn so many pairs of a head's columns itself.
+inline bool can_rotate(int pairs, int dim) { return pairs > 0 && pairs % 8 == 0 && 2 * pairs <= dim; }
+
 struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;
   int dim = 0;
   int window = kNoWindow;
   bool fp8_cache = false;
+  bool gated = false, key_is_value = false, borrows_cache = false;  // see `AttentionArgs`
 
   int group() const { return heads / kv_heads; }
   /// Of a KV head in the cache.
   int cached_cols() const { return fp8_cache ? dim : 2 * dim; }
+  /// As far as the shape decides them.
+  AttentionArgs args() const;
   /// Throws `InputError` unless the handlers can do it.
   void check() const;
   auto operator<=>(const AttentionShape&) const = default;

@@ -10,12 +10,24 @@ namespace vdcores {
 /// head the columns of its key and then of its value.
 constexpr int kPageRows = 16;
 
-constexpr int kLargestHead = 128;
+/// Heads are multiples of 16 up to this, or large.
+constexpr int kLargestSmallHead = 128;
+VD_SHARED constexpr bool is_large_head(int dim) { return dim == 256 || dim == 512; }
+/// Query heads, over all its tokens, in a piece of large heads.
+VD_SHARED constexpr int large_piece_rows(int dim) { return dim == 256 ? 64 : 32; }
+/// A KV head's part of such a page would fill two slots. So each half of its columns has eight of the
+/// positions: their keys in the upper rows, and their values in the lower.
+VD_SHARED constexpr bool folds_pages(int dim, bool fp8) { return dim == 512 && !fp8; }
+
 /// The most query heads of one KV head.
 constexpr int kLargestGroup = 16;
 
 /// The variant of a handler that takes its head size and group from its arguments.
 constexpr int kAnyHeads = 0;
+
+struct CachePlace {
+  int row, col;
+};
 
 struct AttentionArgs {
   int group;  // query heads of one KV head
@@ -23,9 +35,14 @@ struct AttentionArgs {
   int window;  // positions that a token sees, its own included
   float score_scale;
   float rope_scale;
-  float eps;   // of the Q and K norms
+  float eps;   // of the heads' norms
   bool split;  // results are partial, and a merge follows
   bool fp8;    // of the cache; see fp8_cache.h
+  // Only the general handlers know these.
+  bool gated;  // a result is multiplied by the sigmoid of its gate
+  bool key_is_value;
+  bool borrows_cache;  // another operator has appended to it, so there are only queries
+  bool norms_values;
 
   /// The same, but so that the compiler knows the head size of a variant.
   template <int Dim>
@@ -37,6 +54,19 @@ struct AttentionArgs {
 
   /// Of a KV head in the cache.
   VD_SHARED int cached_cols() const { return fp8 ? dim : 2 * dim; }
+  /// Where column `col` of those goes for the position that has `row`.
+  VD_SHARED CachePlace place_in_cache(int row, int col) const {
+    constexpr int kHalf = kPageRows / 2;
+    if (!folds_pages(dim, fp8)) return {row, col};
+    return {(row & ~kHalf) + (col >= dim ? kHalf : 0), (col & (dim - 1)) + ((row & kHalf) != 0 ? dim : 0)};
+  }
+  /// A KV head's slice of the input is its query heads, each with its gate behind it, its key and its value.
+  VD_SHARED int query_pitch() const { return gated ? 2 * dim : dim; }
+  VD_SHARED int slice_cols() const {
+    return group * query_pitch() + (borrows_cache ? 0 : key_is_value ? dim : 2 * dim);
+  }
+  /// Of a KV head's rotated queries and then their gates.
+  VD_SHARED int prepared_cols() const { return (gated ? 2 : 1) * group * head_pitch(); }
   /// Rotated heads lie this far apart, which spreads eight of them over all banks of shared memory.
   VD_SHARED int head_pitch() const { return dim + 8; }
   /// In a partial result, a head is followed by the log of the sum of its weights.

@@ -71,7 +71,7 @@ struct RotateAndAppend {
   static constexpr int kRows = 8;
   using Args = AttentionArgs;
   struct Scratch {
-    Rotation turns[kLargestHead / 2][kRows];
+    Rotation turns[kLargestSmallHead / 2][kRows];
     float scales[kLargestGroup + 1][kRows];
   };
 

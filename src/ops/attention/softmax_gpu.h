@@ -11,6 +11,49 @@ namespace vdcores::gpu {
 /// Positions that a warp takes at once, one for each lane.
 constexpr int kBlockPositions = ptx::kWarpSize;
 
+constexpr float kLog2E = 1.44269504F;
+/// A row's scale follows its largest score only from afar, so that it seldom changes.
+constexpr float kTopSlack = 8;
+
+template <bool Fp8>
+VD_DEVICE ptx::Quad in_bf16(ptx::Quad loaded, fp8_cache::Part part) {
+  const auto widened = [&](uint32_t word) {
+    return ptx::multiply_pairs(fp8_cache::patterns_of(word, part), both_halves(formats::Fp8::kShift));
+  };
+  return Fp8 ? ptx::Quad{widened(loaded.x), widened(loaded.y), widened(loaded.z), widened(loaded.w)} : loaded;
+}
+
+/// What the query at `position` sees of the positions before `end`, counted from `origin`.
+VD_DEVICE Span seen_by(const AttentionArgs& args, int end, int position, int origin) {
+  const int begin = greater(0, position + 1 - args.window);
+  return {begin - origin, greater(0, lesser(position + 1, end) - begin)};
+}
+
+struct JoinedPair {
+  Pair sum;
+  float top, total;
+};
+
+/// Joins two columns of the sums that `Count` warps have left `pitch` apart, each with its top and total
+/// after `dim` columns.
+template <int Count>
+VD_DEVICE JoinedPair joined(const bf16* first, int pitch, int dim, int col) {
+  Pair weights[Count], sum{0, 0};
+  float top = kVeryNegative, total = 0;
+  VD_UNROLL
+  for (int warp = 0; warp < Count; ++warp) {
+    weights[warp] = *reinterpret_cast<const Pair*>(first + warp * pitch + dim);
+    top = fmaxf(top, weights[warp].first);
+  }
+  VD_UNROLL
+  for (int warp = 0; warp < Count; ++warp) {
+    const float fade = exponential(weights[warp].first - top);
+    sum = sum + load_pair(first + warp * pitch + col) * fade;
+    total += weights[warp].second * fade;
+  }
+  return {sum, top, total};
+}
+
 /// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight.
 template <int Dim, int Eights, bool Fp8>
 class WarpSoftmax {
@@ -42,7 +85,8 @@ class WarpSoftmax {
       const ptx::Quad q = kHoldsQueries ? queries_[unit / 2] : ptx::load_matrices(query_row_ + unit * 8);
       VD_UNROLL
       for (int page = 0; page < 2; ++page) {
-        const ptx::Quad k = in_bf16(ptx::load_matrices(keys[page] + unit * kUnitStride), fp8_cache::kKey);
+        const ptx::Quad k =
+            in_bf16<Fp8>(ptx::load_matrices(keys[page] + unit * kUnitStride), fp8_cache::kKey);
         ptx::multiply_add(scores[2 * page], q, k.x, k.y);
         ptx::multiply_add(scores[2 * page + 1], q, k.z, k.w);
       }
@@ -56,7 +100,7 @@ class WarpSoftmax {
     for (int unit = 0; unit < kUnits; ++unit) {
       if (!has(unit)) continue;
       const ptx::Quad v =
-          in_bf16(ptx::load_matrices_transposed(value + unit * kUnitStride), fp8_cache::kValue);
+          in_bf16<Fp8>(ptx::load_matrices_transposed(value + unit * kUnitStride), fp8_cache::kValue);
       // With eight query rows, the MMA's other eight hold the sums of every second unit.
       const int lower = Eights == 2 ? 0 : unit % 2, upper = 1 - lower;
       float (&sum)[4] = sums_[unit * Eights / 2];
@@ -134,17 +178,8 @@ class WarpSoftmax {
   /// are.
   static constexpr bool kHoldsQueries = Eights == 2 || ptx::kWarpgroupsPassRegisters;
   static constexpr int kUnitStride = kPageRows * 8;
-  static constexpr float kLog2E = 1.44269504F;
 
   static constexpr int kParts = Fp8 ? 1 : 2;  // in which a row has its key and value
-
-  VD_DEVICE static ptx::Quad in_bf16(ptx::Quad loaded, fp8_cache::Part part) {
-    const auto widened = [&](uint32_t word) {
-      return ptx::multiply_pairs(fp8_cache::patterns_of(word, part), both_halves(formats::Fp8::kShift));
-    };
-    return Fp8 ? ptx::Quad{widened(loaded.x), widened(loaded.y), widened(loaded.z), widened(loaded.w)}
-               : loaded;
-  }
 
   VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
     return block + (row & -kPageRows) * kParts * 8 * units_ + (row & (kPageRows - 1)) * 8;
@@ -175,10 +210,8 @@ class WarpSoftmax {
           is_seen(r, lane_index() % 4 * 2 + i / 2 * 8 + i % 2) ? scores[i / 2][2 * r + i % 2] : -INFINITY;
     const float largest = fmaxf(fmaxf(fmaxf(mine[0], mine[1]), fmaxf(mine[2], mine[3])),
                                 fmaxf(fmaxf(mine[4], mine[5]), fmaxf(mine[6], mine[7])));
-    // The scale follows the largest score only from afar, so that it seldom changes.
-    constexpr float kSlack = 8;
     const float highest = combine_lanes<1, 4>(largest, Largest{}) * scale_;
-    const float top = highest > top_[r] + kSlack ? highest : top_[r], fade = exp2f(top_[r] - top);
+    const float top = highest > top_[r] + kTopSlack ? highest : top_[r], fade = exp2f(top_[r] - top);
     const bool is_first = top_[r] == kVeryNegative;
     top_[r] = top;
     total_[r] *= fade;

@@ -17,9 +17,9 @@ struct FinishArgs {
 ///
 /// With a `gain` it also begins the RMS norm of the product that comes next, which ends it: `gained` is y
 /// times the gain, and `squares` begins with the sum of the squares of each row of y.
-template <class Part>
+template <class Part, bool Gelu = false>
 struct FinishProduct {
-  static constexpr auto kName = "finish_product";
+  static constexpr auto kName = Gelu ? "finish_product_gelu" : "finish_product";
   static constexpr int kVariant = 8 * sizeof(Part);
   static constexpr int kSums = 256;  // as many as there are threads, so that none shares one
   using Args = FinishArgs;
@@ -54,7 +54,7 @@ struct FinishProduct {
         };
         const int at = weight_row_of(col, args.gate);
         Octet value = product(at);
-        if (args.gate) value = zip(value, product(at + kGateRun), [](Pair a, Pair b) { return gated(a, b); });
+        if (args.gate) value = zip(value, product(at + kGateRun), Gating<Gelu>{});
         if (addend.rows > 0) value = value + addend.octet(row, col);
         open_y.write([&](const Writer& to) { to.put_octet(row, y_first + col, value, cols - col); });
         if (!gain) return;

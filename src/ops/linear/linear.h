@@ -37,6 +37,7 @@ struct LinearOptions {
   /// Whether sums may be rounded to bf16 on their way to the bias, which is quicker for more than eight rows.
   bool rounds_parts = false;
   WeightFormat format = WeightFormat::kBf16;
+  bool gelu = false;  // by tanh, in place of the gate's silu
 };
 
 /// A constant of `rows` by `cols` weights. Unless they are bf16, only `linear` and `gather_weights` can read

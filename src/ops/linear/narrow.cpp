@@ -18,7 +18,8 @@ int steps_in_chunk(Span rows, int cols, int most_steps) {
 template <int Rows, class Handler>
 void lower(Tasks<Handler>& tasks, const LinearOperands& operands, int most_steps) {
   const auto& [x, weight, y, options] = operands;
-  const NarrowArgs args{options.norm.eps, 1.0F / static_cast<float>(x.cols), options.gate, options.format};
+  const NarrowArgs args{options.norm.eps, 1.0F / static_cast<float>(x.cols), options.gate, options.format,
+                        options.gelu};
   const int slots = tasks.schedule().bulk_slots;
   const bool has_deep_ring =
       tasks.machine().shared_bytes >= kRoomySharedBytes && (slots == 0 || slots >= gpu::kNarrowTiles);
@@ -49,7 +50,8 @@ void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperan
     std::string variant;
     int most_steps = 0;
     formats::with_format(operands.options.format, [&]<class Format>() {
-      variant = handler_name<NarrowLinear<Rows, Format>>();
+      variant = operands.options.gelu ? handler_name<NarrowLinear<Rows, Format, true>>()
+                                      : handler_name<NarrowLinear<Rows, Format>>();
       most_steps = gpu::NarrowProduct<Rows, Format>::kMostSteps;
     });
     graph.add<NarrowLinear<Rows>>(

@@ -12,14 +12,16 @@ struct NarrowArgs {
   float inverse_cols;
   bool gate;
   WeightFormat format;
+  bool gelu;
 };
 
-template <int Rows, class Format = formats::Bf16>
+template <int Rows, class Format = formats::Bf16, bool Gelu = false>
 struct NarrowLinear {
-  static constexpr auto kName = "linear";
+  static constexpr auto kName = Gelu ? "linear_gelu" : "linear";
   static constexpr int kVariant = Rows;
   static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
   using OnCpu = NarrowLinear<1>;
+  using OnHost = NarrowLinear<Rows, Format>;
   using Args = NarrowArgs;
 
   /// Turns products into one pair of results.
@@ -43,7 +45,7 @@ struct NarrowLinear {
       const float norm = rms_factor(product.squares(row), args_.inverse_cols, args_.eps),
                   scale = is_normed_ ? norm : 1;
       const Pair value = first * scale + bias_;
-      return (args_.gate ? gated(value, up * scale + up_bias_) : value) + addend_;
+      return (args_.gate ? Gating<Gelu>{args_.gelu}(value, up * scale + up_bias_) : value) + addend_;
     }
 
    private:

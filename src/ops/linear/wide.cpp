@@ -62,11 +62,12 @@ void lower_product(Tasks<Handler>& tasks, const LinearOperands& operands, Value 
         const Span weight_rows = Span{tile, 1}.scaled(tiling.height).clipped(weight.rows);
         tasks.begin_share(added++ % tasks.cores());
         // The tensor cores read a whole tile of the slot, however few rows it has.
-        tasks.add({options.gate, options.format, options.norm.eps, 1.0F / static_cast<float>(x.cols)},
-                  operands.weights(weight_rows, k, gpu::kWideTileRows, chunk_cols),
-                  x.at(rows, k).in_groups(group).in_chunks(Rows, x_chunk_cols),
-                  squares.row_range(rows).in_groups(group), operands.row_factors(weight_rows),
-                  y.at(rows, cols.clipped(y.cols)));
+        tasks.add(
+            {options.gate, options.format, options.norm.eps, 1.0F / static_cast<float>(x.cols), options.gelu},
+            operands.weights(weight_rows, k, gpu::kWideTileRows, chunk_cols),
+            x.at(rows, k).in_groups(group).in_chunks(Rows, x_chunk_cols),
+            squares.row_range(rows).in_groups(group), operands.row_factors(weight_rows),
+            y.at(rows, cols.clipped(y.cols)));
       }
 }
 
@@ -120,8 +121,10 @@ WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value we
   }
   with_variant<16, 32, 64, 128, kMostRows>(x.rows, [&]<int Rows>() {
     std::string variant;
-    formats::with_format(product.options.format,
-                         [&]<class Format>() { variant = handler_name<WideProduct<Rows, Format>>(); });
+    formats::with_format(product.options.format, [&]<class Format>() {
+      variant = product.options.gelu ? handler_name<WideProduct<Rows, Format, true>>()
+                                     : handler_name<WideProduct<Rows, Format>>();
+    });
     graph.add<WideProduct<Rows>>(
         name, [=](auto& tasks) { lower_product<Rows>(tasks, product, norms.squares, tiling); }, variant);
   });
@@ -136,8 +139,11 @@ WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value we
   const auto lower = [=](auto& tasks) {
     lower_finish(tasks, operands, tiling, product.y, norms.next_gain, results, groups_addend);
   };
-  options.rounds_parts ? graph.add<FinishProduct<bf16>>(name, lower)
-                       : graph.add<FinishProduct<float>>(name, lower);
+  const auto add_finish = [&]<class Part>() {
+    options.gelu ? graph.add<FinishProduct<Part, true>>(name, lower)
+                 : graph.add<FinishProduct<Part>>(name, lower);
+  };
+  options.rounds_parts ? add_finish.operator()<bf16>() : add_finish.operator()<float>();
   return results;
 }
 

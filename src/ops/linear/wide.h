@@ -12,17 +12,19 @@ struct WideArgs {
   WeightFormat format;
   float eps;
   float inverse_cols;
+  bool gelu;
 };
 
 /// Up to 128 weight rows times up to `Rows` rows of x. If there are `squares`, x has been multiplied by an
 /// RMS norm's gain, and the even columns of a row of them add up to the sum of its squares before that.
-template <int Rows, class Format = formats::Bf16>
+template <int Rows, class Format = formats::Bf16, bool Gelu = false>
 struct WideProduct {
-  static constexpr auto kName = "product";
+  static constexpr auto kName = Gelu ? "product_gelu" : "product";
   static constexpr int kVariant = Rows;
   static constexpr bool kHasLargeTiles = true;
   static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
   using OnCpu = WideProduct<256>;
+  using OnHost = WideProduct<Rows, Format>;
   using Args = WideArgs;
   struct Scratch {
     gpu::GateExchange exchange;
@@ -43,7 +45,7 @@ struct WideProduct {
       gpu::WideSums<Rows> sums(weights, x, Format{});
       if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors);
       if (is_normed) core.sync(), sums.scale(scratch.norms);
-      if (args.gate) sums.gate(scratch.exchange, [](float gate, float up) { return silu(gate) * up; });
+      if (args.gate) sums.gate(scratch.exchange, Gating<Gelu>{args.gelu});
       sums.store(args.gate, y);
     } else {
       const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), {},
@@ -51,7 +53,8 @@ struct WideProduct {
       y.fill(core, [&](int row, int col) {
         if (col >= product.cols()) return Pair{0, 0};  // the last tile's padding
         const float norm = is_normed ? scratch.norms[row] : 1;
-        return result_pair([&](int at) { return product.pair(row, at) * norm; }, args.gate, col);
+        return result_pair([&](int at) { return product.pair(row, at) * norm; }, args.gate,
+                           Gating<Gelu>{args.gelu}, col);
       });
     }
   }

@@ -19,7 +19,7 @@ struct UpArgs {
 /// Goes along `cols` columns. `coefficients()` has `uses(tile, row)`, and `of(tile, part, row)`, the 16
 /// values by which the row multiplies the tile; it is called as late as can be.
 /// `base_at(col)` is the base product from that column on.
-template <int Rows, class Core, class Coefficients, class BaseAt>
+template <int Rows, class Core, bool Gelu, class Coefficients, class BaseAt>
 VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, Coefficients coefficients,
                            int cols, BaseAt base_at, const Sink& y) {
   using Up = std::conditional_t<Core::kIsGpu, GpuUp<Rows>, CpuUp<Rows>>;
@@ -36,7 +36,7 @@ VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, Coe
       tile += chunk.rows / kRankTile;
       matrices.release_tile();  // later, its fence would wait for the stores
     }
-    sums.finish(args.gate, open_y, args.gate ? col / 2 : col);
+    sums.finish(args.gate, Gating<Gelu>{}, open_y, args.gate ? col / 2 : col);
   }
 }
 
@@ -77,8 +77,9 @@ struct NarrowLoraDown {
 };
 
 /// Each of its tiles is used by one row. `reduced` is a single chunk, so that the task can begin without it.
+template <bool Gelu = false>
 struct NarrowLoraUp {
-  static constexpr auto kName = "lora_up";
+  static constexpr auto kName = Gelu ? "lora_up_gelu" : "lora_up";
   using Args = lora::UpArgs;
 
   template <class TilesOf>
@@ -113,7 +114,7 @@ struct NarrowLoraUp {
       rest.data = reinterpret_cast<const std::byte*>(base.at(0, col));
       return rest;
     };
-    lora::multiply_up<kNarrowRows, Core>(args, matrices, coefficients, base.cols, base_at, y);
+    lora::multiply_up<kNarrowRows, Core, Gelu>(args, matrices, coefficients, base.cols, base_at, y);
   }
 };
 
@@ -142,8 +143,9 @@ struct WideLoraDown {
 };
 
 /// One block of rows. `reduced` has the ranks of each part, side by side.
+template <bool Gelu = false>
 struct WideLoraUp {
-  static constexpr auto kName = "lora_up_block";
+  static constexpr auto kName = Gelu ? "lora_up_block_gelu" : "lora_up_block";
   using Args = lora::UpArgs;
 
   struct Coefficients {
@@ -161,7 +163,7 @@ struct WideLoraUp {
   VD_HANDLER void run(Core& /*core*/, const Args& args, Records<lora::TileUse> uses,
                       Stream<bf16, Core> matrices, Held<bf16> reduced, Stream<float, Core> base, Sink y) {
     const auto coefficients = [&] { return Coefficients{uses.data, reduced, reduced.cols / args.parts}; };
-    lora::multiply_up<lora::kBlockRows, Core>(
+    lora::multiply_up<lora::kBlockRows, Core, Gelu>(
         args, matrices, coefficients, base.cols(), [&](int /*col*/) { return base.next(); }, y);
   }
 };

@@ -71,8 +71,9 @@ struct Projection {
   }
 
   // A core finishes the columns whose base product it made, in one task if it can hold them.
+  template <class Handler>
   void add_narrow_up(Graph& graph, Value reduced, Value base, Value y) const {
-    graph.add<NarrowLoraUp>(name, [*this, reduced, base, y](Tasks<NarrowLoraUp>& tasks) {
+    graph.add<Handler>(name, [*this, reduced, base, y](Tasks<Handler>& tasks) {
       constexpr int kMostTiles = 32;
       for (int share = 0; const Span mine : narrow_shares(base.cols, tasks.cores())) {
         tasks.begin_share(share++);
@@ -107,8 +108,9 @@ struct Projection {
     return reduced;
   }
 
+  template <class Handler>
   void add_wide_up(Graph& graph, Value reduced, Value base, Value y) const {
-    graph.add<WideLoraUp>(name, [*this, reduced, base, y](Tasks<WideLoraUp>& tasks) {
+    graph.add<Handler>(name, [*this, reduced, base, y](Tasks<Handler>& tasks) {
       const int chunks = ceil_div(base.cols, kUpChunkCols);
       const int col_blocks = std::clamp(tasks.cores() / plan.blocks(), 1, chunks);
       for (int block = 0; block < plan.blocks(); ++block)
@@ -154,13 +156,15 @@ Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weigh
   }
   // Bias and addend commute with the adapters' term, so the base product keeps them.
   const Projection projection{name, x, options.norm, std::exchange(options.gate, false), plan, adapters};
+  const bool gelu = std::exchange(options.gelu, false);
   const size_t first_node = graph.nodes().size();
   const Value reduced =
       plan.is_narrow() ? projection.add_narrow_down(graph) : projection.add_wide_down(graph);
   const Value base = linear(graph, name + ".base", x, weight, options);
   const Value y = graph.result(name, x.rows, projection.y_cols({0, base.cols}).size);
   if (plan.is_narrow()) {
-    projection.add_narrow_up(graph, reduced, base, y);
+    gelu ? projection.add_narrow_up<NarrowLoraUp<true>>(graph, reduced, base, y)
+         : projection.add_narrow_up<NarrowLoraUp<>>(graph, reduced, base, y);
     graph.join_phase(first_node);
     const int cores = graph.machine().cores;
     if (const int apart = cores_for_factors(plan.factors(), weight.rows / kWeightGroup, cores); apart > 0) {
@@ -169,7 +173,8 @@ Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weigh
       graph.confine({down + 1, nodes - down - 1}, {0, cores - apart});
     }
   } else {
-    projection.add_wide_up(graph, reduced, base, y);
+    gelu ? projection.add_wide_up<WideLoraUp<true>>(graph, reduced, base, y)
+         : projection.add_wide_up<WideLoraUp<>>(graph, reduced, base, y);
   }
   return y;
 }

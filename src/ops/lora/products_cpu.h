@@ -30,11 +30,12 @@ class CpuUp {
       }
   }
 
-  void finish(bool gate, const Sink::Open& y, int y_col) const {
+  template <class Gated>
+  void finish(bool gate, Gated gated, const Sink::Open& y, int y_col) const {
     for (int row = 0; row < base_.rows; ++row) {
       const auto product = [&](int at) { return base_.pair(row, at) + load_pair(&sums_[row][at]); };
       for (int col = 0; col < (gate ? cols_.size / 2 : cols_.size); col += 2) {
-        const Pair values = result_pair(product, gate, col);
+        const Pair values = result_pair(product, gate, gated, col);
         y.write([&](const Writer& to) { to.put_pair(row, y_col + col, values); });
       }
     }

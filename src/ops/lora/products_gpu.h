@@ -117,7 +117,8 @@ class GpuUp {
   }
 
   /// Writes the result from `y_col` on.
-  VD_DEVICE void finish(bool gate, const Sink::Open& y, int y_col) const {
+  template <class Gated>
+  VD_DEVICE void finish(bool gate, Gated gated, const Sink::Open& y, int y_col) const {
     const int first_col = y_col + (gate ? col_ / 2 : col_) + pair_col();
     each_row([&](int half, int row) {
       const Pair low{low_[2 * half], low_[2 * half + 1]}, high{high_[2 * half], high_[2 * half + 1]};

@@ -79,6 +79,12 @@ Value slice(Graph& graph, const std::string& name, Value x, Region region) {
   return side_by_side(graph, name, rows.size, {{x, rows.begin, cols}});
 }
 
+Value slice_runs(Graph& graph, const std::string& name, Value x, Span cols, int runs) {
+  std::vector<Stretch> stretches(runs);
+  for (int run = 0; run < runs; ++run) stretches[run] = {x, 0, {x.cols / runs * run + cols.begin, cols.size}};
+  return side_by_side(graph, name, x.rows, stretches);
+}
+
 Value concat_rows(Graph& graph, const std::string& name, std::span<const Value> parts) {
   const Value y =
       graph.result(name, check_parts(graph, name, parts, &Value::cols, &Value::rows), parts[0].cols);

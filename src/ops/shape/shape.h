@@ -9,6 +9,8 @@
 namespace vdcores {
 
 Value slice(Graph& graph, const std::string& name, Value x, Region region);
+/// These columns of each of `runs` equal runs.
+Value slice_runs(Graph& graph, const std::string& name, Value x, Span cols, int runs);
 Value concat_rows(Graph& graph, const std::string& name, std::span<const Value> parts);
 /// Each part is cut into `runs` equal runs of columns, and the parts' runs alternate.
 Value concat_cols(Graph& graph, const std::string& name, std::span<const Value> parts, int runs = 1);

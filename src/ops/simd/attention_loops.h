@@ -5,11 +5,15 @@
 
 namespace vdcores::simd {
 
-template <class Set>
+/// Larger heads have loops of their own, since rows of values so far apart would compete for cache sets.
+template <class Set, int MostCols = 128>
 class AttentionLoops {
  public:
   static void attend(const PageAttention& job) {
     const Rows& queries = job.queries;
+    if constexpr (MostCols < kMostHeadCols)
+      if (queries.units * kUnitCols > MostCols)
+        return AttentionLoops<Set, kMostHeadCols + kLanes>::attend(job);
     alignas(Floats) Values values;
     widen_values(job, values);
     for (int first = 0; first < queries.count; first += kBatch) {
@@ -33,7 +37,7 @@ class AttentionLoops {
  private:
   using V = Vectors<Set>;
   using Floats = typename Set::Floats;
-  using Values = float[kGroupRows][kMostHeadCols];
+  using Values = float[kGroupRows][MostCols];
 
   static constexpr int kLanes = V::kLanes, kPageVectors = kGroupRows / kLanes;
   static constexpr int kMostMixed = 4, kBatch = kMostMixed * Set::kMostRows;

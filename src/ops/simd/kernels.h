@@ -52,7 +52,7 @@ struct PageAttention {
 };
 
 /// The most columns of a key.
-constexpr int kMostHeadCols = 128;
+constexpr int kMostHeadCols = 512;
 
 constexpr int kMostUnpackingRows = 8;
 

@@ -202,7 +202,7 @@ TEST_F(Config, RefusalsNameTheFileKeyAndValue) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {R"("model_type": "bert")", R"(model_type is "bert", but the supported types are )"},
       {R"("model_type": "\u001b[2J")", R"(model_type is "\x1b[2J")"},
-      {R"("num_local_experts": 8)", "num_local_experts is 8, but mixtures of experts"},
+      {R"("num_local_experts": 8)", "num_local_experts is 8, but this family has no experts"},
       {R"("architectures": ["LlamaForTokenClassification"])", R"(architectures[0] is "LlamaForToken)"},
       {R"("is_causal": false)", "is_causal is false, but only causal"},
       {R"("is_encoder_decoder": true)", "is_encoder_decoder is true"},
@@ -216,7 +216,7 @@ TEST_F(Config, RefusalsNameTheFileKeyAndValue) {
       {R"("rope_scaling": -Infinity)", "rope_scaling is -Infinity"},
       {R"("rope_theta": {"__float__": "Infinity"})", "rope_theta is Infinity"},
       {R"("model_type": "\" NaN \\", "x": NaN)", R"(model_type is "\" NaN \\", but)"},
-      {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
+      {R"("hidden_act": "relu2")", R"(hidden_act is "relu2")"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})",
        "rope_parameters.partial_rotary_factor is 0.5"},

@@ -155,7 +155,7 @@ TEST_P(KernelsTest, ARowsProductDoesNotDependOnTheOtherRows) {
 }
 
 TEST_P(KernelsTest, AttendsWithEveryHeadSizeAndGroup) {
-  for (int dim = 16; dim <= simd::kMostHeadCols; dim += 16)
+  for (int dim = 16; dim <= 256; dim += dim < kLargestSmallHead ? 16 : dim)
     for (const int group : {1, 2, 3, 4, 7, 16}) check_attention({.group = group, .dim = dim});
 }
 

@@ -1,0 +1,142 @@
+// How a compute core's warps share a piece of attention with heads of 256 or 512.
+#pragma once
+
+#include "ops/attention/large_softmax_gpu.h"
+#include "ops/attention/result.h"
+
+namespace vdcores::gpu {
+
+/// As `Attend`. With heads of 512, two warps work out the same scores, and each keeps half of the sums.
+template <int Dim, bool Fp8>
+class AttendLarge {
+  using Softmax = LargeSoftmax<Dim, Fp8>;
+  static constexpr int kColumnWarps = Dim / kLargeCols;
+  static constexpr int kChunkWarps = kLargestGroup / kLargeRows * kColumnWarps;
+  static constexpr int kPartials = kComputeWarps / kChunkWarps;
+  static_assert(kComputeWarps / kColumnWarps * kLargeRows == large_piece_rows(Dim));
+
+ public:
+  VD_SHARED static int spare_elements(const AttentionArgs& args) {
+    return kPartials * args.group * args.head_pitch();
+  }
+
+  VD_DEVICE AttendLarge(const AttentionArgs& args, const Piece& piece, const Sink& out)
+      : args_(args), piece_(piece), out_(out) {}
+
+  /// Teams of warps take the chunks in turn, and their results are joined. Every thread calls `next_gates()`
+  /// once the queries have been read, if there are gates.
+  template <class NextGates>
+  VD_DEVICE void token(const bf16* queries, const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare,
+                       Sinks sinks, NextGates next_gates) const {
+    const int warp = Core::uniform_warp(), lane = lane_index();
+    // With few heads, half of each team is idle. This leaves every scheduler a warp that is not.
+    const int seat = (warp + warp / 4 * kColumnWarps) % kChunkWarps;
+    const int first_head = seat / kColumnWarps * kLargeRows, first_col = seat % kColumnWarps * kLargeCols;
+    const int end = piece_.end, position = piece_.position;
+    const bf16* my_queries = queries + lesser(first_head + lane % 8, args_.group - 1) * args_.head_pitch() +
+                             lane / 8 % 2 * 16 + lane / 16 * 8;
+    Softmax softmax(args_.score_scale, first_col);
+    pages.deal<kChunkWarps>(kPartials, [&](int index, const bf16* chunk, auto release) {
+      if (const int begin = first_position(piece_, index); begin < end && first_head < args_.group) {
+        if (fresh != nullptr && position < begin + Softmax::kPositions)
+          Softmax::patch(chunk, position - begin, fresh);
+        softmax.add(chunk, end - 1 - begin, seen_by(args_, end, position, begin),
+                    [&](int step) { return ptx::load_matrices(my_queries + 32 * step); });
+      }
+      release();
+    });
+    const float total = softmax.total();
+    if (const int head = first_head + lane / 4; head < args_.group) {
+      bf16* to = spare + (warp / kChunkWarps * args_.group + head) * args_.head_pitch();
+      if (first_col == 0) *reinterpret_cast<Pair*>(to + Dim) = {softmax.top(), total};
+      softmax.each_sum([to = to + first_col + lane % 4 * 2](int offset, Pair sum) {
+        store_pair(to + offset, sum.first, sum.second);
+      });
+    }
+    Core::sync();
+    const Gates gates = args_.gated ? next_gates() : Gates{};
+    Core::each(args_.group * Dim / 2, [&](unsigned item) {
+      join(spare, static_cast<int>(item / (Dim / 2)), static_cast<int>(item % (Dim / 2) * 2), sinks, gates);
+    });
+  }
+
+  /// Several tokens. Each warp keeps eight of their query heads in registers, and goes through all chunks.
+  VD_DEVICE static void tokens(const AttentionArgs& args, const Piece& piece, Core::Stream<bf16>& queries,
+                               Core::Stream<bf16>& pages, const Sink& out, Sinks sinks) {
+    const int warp = Core::uniform_warp(), first_row = warp / kColumnWarps * kLargeRows;
+    const int rows = piece.queries.count * args.group, row = first_row + lane_index() / 4;
+    const int token = lesser(row, rows - 1) / args.group, head = lesser(row, rows - 1) - token * args.group;
+    const int first_col = warp % kColumnWarps * kLargeCols, col = lane_index() % 4 * 2;
+    // Calls `read(head)` with this lane's head, in the chunk that has it.
+    const auto pass_heads = [&](auto read) {
+      VD_NO_UNROLL
+      for (int first = 0; first < piece.queries.count; first += queries.chunk_rows()) {
+        const bf16* chunk = queries.front();
+        if (token >= first && token < first + queries.chunk_rows())
+          read(chunk + ((token - first) * args.group + head) * (Dim + 8) + col);
+        queries.pop();
+      }
+    };
+
+    ptx::Quad held[Softmax::kSteps] = {};
+    pass_heads([&](const bf16* from) {
+      const auto* words = reinterpret_cast<const uint32_t*>(from);
+      VD_UNROLL
+      for (int step = 0; step < Softmax::kSteps; ++step, words += 16)
+        held[step] = {words[0], words[8], words[4], words[12]};
+    });
+    Softmax softmax(args.score_scale, first_col);
+    VD_NO_UNROLL
+    for (int index = 0; !pages.empty(); ++index) {
+      const bf16* chunk = pages.front();
+      if (const int begin = first_position(piece, index); begin < piece.end && first_row < rows)
+        softmax.add(chunk, piece.end - 1 - begin, seen_by(args, piece.end, piece.position + token, begin),
+                    [&](int step) { return held[step]; });
+      pages.pop();
+    }
+    if (args.gated)
+      pass_heads([&](const bf16* gates) {
+        softmax.each_sum(
+            [&](int offset, Pair& sum) { sum = Gates::applied(gates + first_col + offset, sum); });
+      });
+
+    float top = softmax.top(), total = softmax.total();
+    if (row >= rows) return;
+    const float kept = sinks.absorb(head, top, total), factor = quotient(kept, total);
+    out.write([&](const Writer& any) {
+      any.specialized([&](const Writer& writer) {
+        const AttentionResult result{args, piece, writer};
+        if (first_col + col == 0) result.put_weight(token, head, top, total);
+        softmax.each_sum([&, to = writer.from(result.col_of(head) + first_col + col)](int offset, Pair sum) {
+          to.put_pair(piece.out_row + token, offset, sum * factor);
+        });
+      });
+    });
+  }
+
+ private:
+  /// Of folded pages, the chunks are all first halves and then all second halves.
+  VD_DEVICE static int first_position(const Piece& piece, int chunk) {
+    const bool is_second = folds_pages(Dim, Fp8) && chunk >= piece.pages.count;
+    return piece.begin +
+           (is_second ? (chunk - piece.pages.count) * kPageRows + kPageRows / 2 : chunk * kPageRows);
+  }
+
+  VD_DEVICE void join(const bf16* spare, int head, int col, Sinks sinks, const Gates& gates) const {
+    auto [sum, top, total] =
+        joined<kPartials>(spare + head * args_.head_pitch(), args_.group * args_.head_pitch(), Dim, col);
+    const float kept = sinks.absorb(head, top, total);
+    if (args_.gated) sum = Gates::applied(gates.at(0, head, col), sum);
+    out_.write([&, values = sum * quotient(kept, total), top = top, total = total](const Writer& writer) {
+      const AttentionResult result{args_, piece_, writer};
+      writer.put_pair(piece_.out_row, result.col_of(head) + col, values);
+      if (col == 0) result.put_weight(0, head, top, total);
+    });
+  }
+
+  const AttentionArgs& args_;
+  const Piece& piece_;
+  const Sink& out_;
+};
+
+}  // namespace vdcores::gpu

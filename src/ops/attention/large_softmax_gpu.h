@@ -1,0 +1,128 @@
+// The two products of attention for heads of 256 and 512. Sixteen query rows would need more sums than a
+// thread has registers, so a warp takes eight, and 256 columns of their results.
+#pragma once
+
+#include "ops/attention/softmax_gpu.h"
+
+namespace vdcores::gpu {
+
+constexpr int kLargeRows = 8, kLargeCols = 256;
+
+/// One warp's running softmax. A lane has a part of row lane / 4.
+template <int Dim, bool Fp8>
+class LargeSoftmax {
+  static constexpr int kUnits = Dim / 8, kOwnUnits = kLargeCols / 8, kUnitStride = kPageRows * 8;
+  static constexpr bool kFolded = folds_pages(Dim, Fp8);
+  /// A chunk has so many times eight positions, and its values lie so far from its keys.
+  static constexpr int kEights = kFolded ? 1 : 2, kToValues = Fp8       ? 0
+                                                              : kFolded ? 8 * 8
+                                                                        : kUnits * kUnitStride;
+
+ public:
+  static constexpr int kPositions = 8 * kEights;
+  /// The queries' part in a step is four units, in the order 0, 2, 1, 3.
+  static constexpr int kSteps = kUnits / 4;
+
+  VD_DEVICE LargeSoftmax(float score_scale, int first_col)
+      : scale_(score_scale * kLog2E), to_own_values_(kToValues + first_col / 8 * kUnitStride) {}
+
+  /// Takes in a chunk. Its rows after `last` may hold NaN, so that row stands in for them. This lane's row
+  /// sees the positions of `seen`, and `queries(step)` gives its operand.
+  template <class Queries>
+  VD_DEVICE void add(const bf16* chunk, int last, Span seen, Queries queries) {
+    const int lane = lane_index();
+    const bf16* rows[kEights];
+    VD_UNROLL
+    for (int eight = 0; eight < kEights; ++eight)
+      rows[eight] = chunk + lesser(8 * eight + lane % 8, last) * 8 + lane / 8 * kUnitStride;
+    // The MMA's upper eight rows have the first two units of a step, and its lower eight the other two. So
+    // half of each result is of use.
+    float upper[kEights][4] = {}, lower[kEights][4] = {};
+    VD_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const ptx::Quad q = queries(step);
+      VD_UNROLL
+      for (int eight = 0; eight < kEights; ++eight) {
+        const ptx::Quad k =
+            in_bf16<Fp8>(ptx::load_matrices(rows[eight] + 4 * step * kUnitStride), fp8_cache::kKey);
+        ptx::multiply_add(upper[eight], q, k.x, k.y);
+        ptx::multiply_add(lower[eight], q, k.z, k.w);
+      }
+    }
+    float scores[2 * kEights];
+    VD_UNROLL
+    for (int i = 0; i < 2 * kEights; ++i) {
+      const auto from_begin = static_cast<unsigned>(i / 2 * 8 + lane % 4 * 2 + i % 2 - seen.begin);
+      scores[i] = from_begin < static_cast<unsigned>(seen.size)
+                      ? upper[i / 2][i % 2] + lower[i / 2][2 + i % 2]
+                      : -INFINITY;
+    }
+    follow_largest(scores);
+    VD_UNROLL
+    for (int eight = 0; eight < kEights; ++eight) {
+      const float even = exp2f(scores[2 * eight] * scale_ - top_),
+                  odd = exp2f(scores[2 * eight + 1] * scale_ - top_);
+      total_ += even + odd;
+      // On the diagonal, the weights multiply two units of values at once.
+      const uint32_t pair = pack_pair(even, odd);
+      const ptx::Quad weights{pair, 0, 0, pair};
+      VD_UNROLL
+      for (int unit = 0; unit < kOwnUnits; unit += 4) {
+        const ptx::Quad v =
+            in_bf16<Fp8>(ptx::load_matrices_transposed(rows[eight] + to_own_values_ + unit * kUnitStride),
+                         fp8_cache::kValue);
+        ptx::multiply_add(sums_[unit / 2], weights, v.x, v.y);
+        ptx::multiply_add(sums_[unit / 2 + 1], weights, v.z, v.w);
+      }
+    }
+  }
+
+  /// Replaces a position of a chunk by a key and value, in the form that the cache has.
+  VD_DEVICE static void patch(const bf16* chunk, int position, const bf16* key_and_value) {
+    bf16* row = const_cast<bf16*>(chunk) + position * 8;
+    Team::each(Fp8 ? kUnits : 2 * kUnits, [&](int unit) {
+      *reinterpret_cast<ptx::Quad*>(row + unit % kUnits * kUnitStride + unit / kUnits * kToValues) =
+          reinterpret_cast<const ptx::Quad*>(key_and_value)[unit];
+    });
+    ptx::sync_warp();
+  }
+
+  /// Near the largest score.
+  VD_DEVICE float top() const { return top_ * (1 / kLog2E); }
+  /// Of exp(score - top). All lanes must call it.
+  VD_DEVICE float total() const { return combine_lanes<1, 4>(total_, Plus{}); }
+
+  /// Calls `f(offset, pair)` for every eighth column from lane % 4 * 2 on. `f` may change the pair.
+  template <class F>
+  VD_DEVICE void each_sum(F f) {
+    VD_UNROLL
+    for (int unit = 0; unit < kOwnUnits; ++unit) {
+      float* sum = sums_[unit / 2] + unit % 2 * 2;
+      Pair pair{sum[0], sum[1]};
+      f(unit * 8, pair);
+      sum[0] = pair.first, sum[1] = pair.second;
+    }
+  }
+
+ private:
+  /// Brings the sums so far to the scale of these scores, if they are much larger.
+  VD_DEVICE void follow_largest(const float (&scores)[2 * kEights]) {
+    float largest = scores[0];
+    VD_UNROLL
+    for (int i = 1; i < 2 * kEights; ++i) largest = fmaxf(largest, scores[i]);
+    const float highest = combine_lanes<1, 4>(largest, Largest{}) * scale_;
+    const bool moves = highest > top_ + kTopSlack;
+    if (!ptx::any_lane(moves)) return;
+    const float fade = moves ? exp2f(top_ - highest) : 1;
+    top_ = moves ? highest : top_;
+    total_ *= fade;
+    each_sum([&](int /*offset*/, Pair& sum) { sum = sum * fade; });
+  }
+
+  float scale_;  // to powers of two
+  int to_own_values_;
+  float sums_[kOwnUnits / 2][4] = {};
+  float top_ = kVeryNegative, total_ = 0;
+};
+
+}  // namespace vdcores::gpu
