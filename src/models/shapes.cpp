@@ -1,3 +1,5 @@
+// Well-known models, for use with random weights.
+
 #include <fmt/format.h>
 
 #include <array>
@@ -8,7 +10,8 @@
 namespace vdcores {
 namespace {
 
-struct NamedShape {
+/// A model whose layers are all alike, with attention and a gated MLP.
+struct PlainShape {
   std::string_view name;
   std::string_view family;
   int hidden, inner, layers, heads, kv_heads, head_dim, vocab, max_positions;
@@ -18,21 +21,21 @@ struct NamedShape {
 };
 
 // clang-format off
-constexpr std::array kShapes = {
+constexpr std::array kPlainShapes = {
     //                                        hidden  inner  layers heads kv  head  vocab   positions eps  theta tied
-    NamedShape{"smollm2-135m",      "llama",   576,   1536,  30,    9,    3,  64,   49152,  8192,    1e-5, 1e5, true},
-    NamedShape{"llama-3.2-1b",      "llama",   2048,  8192,  16,    32,   8,  64,   128256, 131072,  1e-5, 5e5, true, 32},
-    NamedShape{"llama-3.1-8b",      "llama",   4096,  14336, 32,    32,   8,  128,  128256, 131072,  1e-5, 5e5, false, 8},
-    NamedShape{"llama-3.3-70b",     "llama",   8192,  28672, 80,    64,   8,  128,  128256, 131072,  1e-5, 5e5, false, 8},
-    NamedShape{"qwen3-0.6b",        "qwen3",   1024,  3072,  28,    16,   8,  128,  151936, 40960,   1e-6, 1e6, true},
-    NamedShape{"qwen3-1.7b",        "qwen3",   2048,  6144,  28,    16,   8,  128,  151936, 40960,   1e-6, 1e6, true},
-    NamedShape{"qwen3-8b",          "qwen3",   4096,  12288, 36,    32,   8,  128,  151936, 40960,   1e-6, 1e6, false},
-    NamedShape{"qwen2.5-7b",        "qwen2",   3584,  18944, 28,    28,   4,  128,  152064, 32768,   1e-6, 1e6, false},
-    NamedShape{"mistral-small-24b", "mistral", 5120,  32768, 40,    32,   8,  128,  131072, 32768,   1e-5, 1e8, false},
+    PlainShape{"smollm2-135m",      "llama",   576,   1536,  30,    9,    3,  64,   49152,  8192,    1e-5, 1e5, true},
+    PlainShape{"llama-3.2-1b",      "llama",   2048,  8192,  16,    32,   8,  64,   128256, 131072,  1e-5, 5e5, true, 32},
+    PlainShape{"llama-3.1-8b",      "llama",   4096,  14336, 32,    32,   8,  128,  128256, 131072,  1e-5, 5e5, false, 8},
+    PlainShape{"llama-3.3-70b",     "llama",   8192,  28672, 80,    64,   8,  128,  128256, 131072,  1e-5, 5e5, false, 8},
+    PlainShape{"qwen3-0.6b",        "qwen3",   1024,  3072,  28,    16,   8,  128,  151936, 40960,   1e-6, 1e6, true},
+    PlainShape{"qwen3-1.7b",        "qwen3",   2048,  6144,  28,    16,   8,  128,  151936, 40960,   1e-6, 1e6, true},
+    PlainShape{"qwen3-8b",          "qwen3",   4096,  12288, 36,    32,   8,  128,  151936, 40960,   1e-6, 1e6, false},
+    PlainShape{"qwen2.5-7b",        "qwen2",   3584,  18944, 28,    28,   4,  128,  152064, 32768,   1e-6, 1e6, false},
+    PlainShape{"mistral-small-24b", "mistral", 5120,  32768, 40,    32,   8,  128,  131072, 32768,   1e-5, 1e8, false},
 };
 // clang-format on
 
-std::string config_text(const NamedShape& s) {
+std::string config_text(const PlainShape& s) {
   return fmt::format(
       R"({{"model_type": "{}", "hidden_size": {}, "intermediate_size": {}, "num_hidden_layers": {},
            "num_attention_heads": {}, "num_key_value_heads": {}, "head_dim": {}, "vocab_size": {},
@@ -44,19 +47,42 @@ std::string config_text(const NamedShape& s) {
       s.tied, s.theta, s.llama3_factor != 0 ? "llama3" : "default", s.llama3_factor);
 }
 
+struct NamedShape {
+  std::string name;
+  std::string config;  // as in a config.json
+};
+
+/// The others, without the keys that have their family's default.
+std::vector<NamedShape> other_shapes() {
+  return {
+      {"gemma-4-31b", R"({
+          "model_type": "gemma4_text", "hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60,
+          "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4,
+          "attention_k_eq_v": true, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
+          "max_position_embeddings": 262144, "final_logit_softcapping": 30, "eos_token_id": null})"},
+  };
+}
+
+std::vector<NamedShape> all_shapes() {
+  std::vector<NamedShape> shapes;
+  shapes.reserve(kPlainShapes.size());
+  for (const PlainShape& shape : kPlainShapes)
+    shapes.push_back({std::string(shape.name), config_text(shape)});
+  for (NamedShape& shape : other_shapes()) shapes.push_back(std::move(shape));
+  return shapes;
+}
+
 }  // namespace
 
 std::optional<ModelConfig> named_shape(std::string_view name) {
-  for (const NamedShape& shape : kShapes) {
-    if (shape.name == name) return parse_config(JsonValue::parse(config_text(shape), std::string(name)));
-  }
+  for (const NamedShape& shape : all_shapes())
+    if (shape.name == name) return parse_config(JsonValue::parse(shape.config, shape.name));
   return std::nullopt;
 }
 
 std::vector<std::string> shape_names() {
   std::vector<std::string> names;
-  names.reserve(kShapes.size());
-  for (const NamedShape& shape : kShapes) names.emplace_back(shape.name);
+  for (const NamedShape& shape : all_shapes()) names.push_back(shape.name);
   return names;
 }
 

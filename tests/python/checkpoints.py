@@ -23,6 +23,17 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "image_size": 28,
+    "patch_size": 14,
+    "position_embedding_size": 16,
+}
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 TAGGED_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }} in <tool_call>\n{% endfor %}"
@@ -44,18 +55,42 @@ def rope(kind, **options):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e4, **options}}
 
 
-def write_checkpoint(folder, family, *, dtype=torch.bfloat16, shard="20GB", device="cpu", **sizes):
-    """Weights are large enough for attention to be sharp, and no gain is 1 or bias 0."""
-    config = transformers.AutoConfig.for_model(family, **(TINY | sizes))
+def model_class(config):
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def load_model(folder, **options):
+    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+
+
+def write_checkpoint(
+    folder, family, *, dtype=torch.bfloat16, shard="20GB", device="cpu", seeing=None, **sizes
+):
+    """Weights are large enough for attention to be sharp, and no gain is 1 or bias 0.
+
+    `seeing` is the `model_type` of a model with a vision tower, of which `family` is to be the text.
+    """
+    config = whole = transformers.AutoConfig.for_model(family, **(TINY | sizes))
+    if seeing:
+        tied = config.tie_word_embeddings
+        whole = transformers.AutoConfig.for_model(
+            seeing, text_config=config, vision_config=dict(VISION), tie_word_embeddings=tied
+        )
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = model_class(whole).from_config(whole, dtype=dtype)
     # A deep stack of sharp attention is chaotic, and would leave no tolerance to fail.
     sharpness = 1.4 if config.num_hidden_layers <= 4 else 0.9
-    for name, weight in model.named_parameters():
-        if "norm" in name:
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in [*model.named_parameters(), *scalars]:
+        if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
+            weight.data.uniform_(0.5, 1.5).mul_(len(weight) ** -0.25)  # its scores have no other scale
+        elif family == "gemma3_text" and "norm" in name:
+            weight.data.uniform_(-0.5, 0.5)  # the gain is 1 + w
+        elif "norm" in name or name.endswith(("scale", "scalar")):
             weight.data.uniform_(0.5, 1.5)
-        elif name.endswith("bias"):
+        elif name.endswith("bias") or weight.dim() == 1:
             weight.data.normal_(std=0.5)
         else:
             gain = sharpness if "q_proj" in name or "k_proj" in name else 1
@@ -97,7 +132,7 @@ def write_adapter(folder, base, **options):
     peft = pytest.importorskip("peft")
     torch.manual_seed(options["r"])
     config = peft.LoraConfig(**({"target_modules": "all-linear", "lora_alpha": 8} | options))
-    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    model = peft.get_peft_model(load_model(base), config)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.15)
@@ -114,7 +149,7 @@ def random_tokens(length, seed, vocab_size=300):
 
 
 def reference_logits(folder, sequences, dtype, device="cpu", adapter=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    model = load_model(folder, dtype=dtype).to(device)
     if adapter:
         peft = pytest.importorskip("peft")
         model = peft.PeftModel.from_pretrained(

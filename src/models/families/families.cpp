@@ -15,7 +15,8 @@ namespace {
 
 struct Registry {
   Registry() {
-    for (const Family& family : {llama(), mistral(), qwen2(), qwen3()})
+    for (const Family& family :
+         {gemma3(), gemma4(), llama(), ministral3(), mistral(), phi3(), qwen2(), qwen3()})
       families[family.model_type] = std::make_shared<Family>(family);
   }
 
@@ -52,17 +53,19 @@ std::shared_ptr<const Family> family_of(const JsonValue& config) {
   const JsonValue model_type = config["model_type"];
   const std::string type = model_type ? model_type.string() : "";
   if (const auto found = families.find(type); found != families.end()) return found->second;
+  const JsonValue text_type = config["text_config"]["model_type"];
   std::set<std::string> types, text_types;
   for (const auto& [name, family] : families) {
     types.insert(name);
     if (family->multimodal_type.empty()) continue;
     types.insert(family->multimodal_type);
     if (family->multimodal_type != type) continue;
-    const JsonValue text_type = config["text_config"]["model_type"];
-    if (!text_type || text_type.string() == name) return family;
+    if (text_type && text_type.string() == name) return family;
     text_types.insert(name);
   }
-  (text_types.empty() ? model_type : config["text_config"]["model_type"])
+  // Of Mistral's two, transformers takes the last here.
+  if (!text_types.empty() && !text_type) return families.at(*text_types.rbegin());
+  (text_types.empty() ? model_type : text_type)
       .reject(fmt::format("the supported types are {}",
                           fmt::join(text_types.empty() ? types : text_types, ", ")));
 }

@@ -5,8 +5,12 @@
 
 namespace vdcores::graph {
 
+Family gemma3();
+Family gemma4();
 Family llama();
+Family ministral3();
 Family mistral();
+Family phi3();
 Family qwen2();
 Family qwen3();
 

@@ -7,6 +7,10 @@ namespace {
 
 constexpr auto kDefaults =
     R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})";
+constexpr auto kMinistralDefaults = R"({
+    "max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1,
+                        "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}})";
 
 Value logits(const Module& root, const Config& c, const Value& tokens) {
   const std::vector<int> windows = sliding_windows(c);
@@ -19,6 +23,7 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family mistral() { return {"mistral", kDefaults, logits}; }
+Family mistral() { return {"mistral", kDefaults, logits, "mistral3"}; }
+Family ministral3() { return {"ministral3", kMinistralDefaults, logits, "mistral3"}; }
 
 }  // namespace vdcores::graph

@@ -274,16 +274,18 @@ TEST_F(Config, NamesAnUnreadableFile) {
 
 TEST(NamedShape, HasThePublishedParameterCount) {
   const std::map<std::string, double> billions = {
-      {"smollm2-135m", 0.1345}, {"llama-3.2-1b", 1.236},      {"llama-3.1-8b", 8.03},
-      {"qwen3-0.6b", 0.596},    {"qwen3-1.7b", 1.72},         {"qwen3-8b", 8.19},
-      {"qwen2.5-7b", 7.616},    {"mistral-small-24b", 23.57}, {"llama-3.3-70b", 70.55}};
+      {"smollm2-135m", 0.1345}, {"llama-3.2-1b", 1.236}, {"llama-3.1-8b", 8.03}, {"qwen3-0.6b", 0.596},
+      {"qwen3-1.7b", 1.72},     {"qwen3-8b", 8.19},      {"qwen2.5-7b", 7.616},  {"mistral-small-24b", 23.57},
+      {"llama-3.3-70b", 70.55}, {"gemma-4-31b", 30.7}};
   for (const std::string& name : shape_names()) {
-    const ModelConfig c = named_shape(name).value_or(ModelConfig{});
-    const double layer = 2.0 * (c.heads + c.kv_heads) * c.head_dim + 3.0 * c.inner;
-    const double parameters = c.hidden * (c.layers * layer + (c.tied_embeddings ? 1 : 2) * c.vocab);
+    double parameters = 0;
+    for (const auto& [tensor, spec] : graph_of(named_shape(name).value_or(ModelConfig{})).weights())
+      parameters += 1.0 * spec.rows() * std::max(spec.cols, 1);
     EXPECT_NEAR(parameters / 1e9 / billions.at(name), 1, 1e-3) << name;
-    EXPECT_THAT(windows_of(c), testing::Each(0)) << name;
   }
+  for (const char* name :
+       {"mistral-small-24b", "qwen2.5-7b", "qwen3-8b"})  // whose families may have a window
+    EXPECT_THAT(windows_of(named_shape(name).value_or(ModelConfig{})), testing::Each(0)) << name;
   EXPECT_FALSE(named_shape("llama"));
 }
 
