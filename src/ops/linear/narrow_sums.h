@@ -17,6 +17,14 @@ namespace vdcores::gpu {
 constexpr int kWarpCols = 256;
 constexpr int kUnitCols = kUnitBytes / sizeof(bf16), kWarpUnits = kWarpCols / kUnitCols;
 
+/// Keeps the compiler from mixing constants into `offset`. Added last, they cost a load no instruction.
+VD_DEVICE int opaque(int offset) {
+#if !VD_HOST
+  asm("" : "+r"(offset));
+#endif
+  return offset;
+}
+
 /// Where the warps leave their sums. A tile's warps have neighbouring seats.
 template <int Rows>
 struct alignas(16) NarrowScratch {
@@ -49,17 +57,18 @@ class WarpWeights {
   template <bool Whole>
   VD_DEVICE void load(int lane, Span blocks = {0, kBlocks}) {
     if (!Whole) lane = lane_index();  // or all that follows from it is hoisted out of the loop, and spilled
-    const std::byte* row = chunk_ + lane % kWeightGroup * kUnitBytes;
-    const int second = lane / kWeightGroup * kApart;
+    const int skipped = first_col_ / formats::kBlockCols * Tiling::kBlockBytes +
+                        lane / kWeightGroup * kApart * formats::kTileUnitBytes;
+    const int last = last_col_ / kUnitCols * formats::kTileUnitBytes - skipped;
+    const std::byte* first = chunk_ + opaque(skipped + lane % kWeightGroup * kUnitBytes);
     VD_UNROLL
     for (int load = blocks.begin * Tiling::kBlockUnits / 2; load < blocks.end() * Tiling::kBlockUnits / 2;
          ++load) {
       const int unit = load / kApart * 2 * kApart + load % kApart;
-      int offset = (first_col_ / formats::kBlockCols + unit / Tiling::kBlockUnits) * Tiling::kBlockBytes +
-                   (unit % Tiling::kBlockUnits + second) * formats::kTileUnitBytes;
-      if (Tiling::kIsPlain && !Whole)
-        offset = lesser(offset, last_col_ / kUnitCols * formats::kTileUnitBytes);
-      const ptx::Quad four = ptx::load_matrices(row + offset);
+      const int offset = unit / Tiling::kBlockUnits * Tiling::kBlockBytes +
+                         unit % Tiling::kBlockUnits * formats::kTileUnitBytes;
+      const ptx::Quad four =
+          ptx::load_matrices(first + (Tiling::kIsPlain && !Whole ? lesser(offset, last) : offset));
       words_[0][unit] = four.x, words_[1][unit] = four.y;
       words_[0][unit + kApart] = four.z, words_[1][unit + kApart] = four.w;
     }
@@ -134,9 +143,12 @@ class NarrowSums {
     const int lane = Whole ? lane_ : lane_index(),
               units = (cols - col) / kUnitCols - Weights::unit_of(lane / 4 / kRows, 0);
     const int my_unit = Weights::unit_of(lane % 8 / kRows, lane / 8);  // whose address this lane gives
+    const bf16 *my_x = x + (my_unit * Rows + lane % kRows) * kUnitCols,
+               *my_gains = gains + (col + my_unit * kUnitCols);
+    const int last_gain = cols - col - (my_unit + 1) * kUnitCols;
     VD_UNROLL
     for (int load = 0; load < kRows; ++load) {
-      const int unit = my_unit + Weights::unit_of(0, 4 * load), gain_col = col + unit * kUnitCols;
+      const int skipped = Weights::unit_of(0, 4 * load) * kUnitCols;
       const auto kept = [&](int matrix, uint32_t pair) {
         return Whole || Weights::unit_of(0, 4 * load + matrix) < units ? pair : 0;
       };
@@ -144,11 +156,11 @@ class NarrowSums {
       VD_UNROLL
       for (int eight = 0; eight < kEights; ++eight) {
         Sums& sums = eights_[eight];
-        ptx::Quad b = ptx::load_matrices(x + (unit * Rows + 8 * eight + lane % kRows) * kUnitCols);
+        ptx::Quad b = ptx::load_matrices(my_x + (skipped * Rows + 8 * eight * kUnitCols));
         b = {kept(0, b.x), kept(1, b.y), kept(2, b.z), kept(3, b.w)};
         if (is_normed) {
           if (eight == 0)
-            gain = ptx::load_matrices(gains + (Whole ? gain_col : lesser(gain_col, cols - kUnitCols)));
+            gain = ptx::load_matrices(my_gains + (Whole ? skipped : lesser(skipped, last_gain)));
           // The diagonal of x times x holds the sums of squares. The lower rows of the MMA are not used.
           ptx::multiply_add(sums.squares[0], {b.x, b.y, b.y, b.w}, b.x, b.y);
           ptx::multiply_add(sums.squares[kEights == 1 ? 1 : 0], {b.z, b.y, b.w, b.w}, b.z, b.w);
