@@ -2,10 +2,11 @@
 
 Writes every raw line to FOLDER/results.jsonl as it comes, then a chart to FOLDER/speed.svg, and prints the
 table. That takes under 20 minutes. What failed may have been the baseline's best, so it is named after the
-table. A whole run that failed makes the exit status 1.
+table. A whole run that failed makes the exit status 1. The part `vllm` runs only if it is named.
 
     python bench/paper_table.py --output results
     python bench/paper_table.py --output results --parts table --models llama-3.2-1b --batches 1 8
+    python bench/paper_table.py --output results --parts vllm --vllm-python vllm-env/bin/python
 """
 
 import argparse
@@ -17,11 +18,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from html import escape
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from torch_baseline.command_line import SOME_VARIANT_FAILED, count
+from svg import picture, text
+from torch_baseline.command_line import SOME_VARIANT_FAILED, VLLM_FORMATS, count
 
 Line = dict[str, Any]
 Command = list[str]
@@ -37,6 +39,7 @@ EVEN = ",".join(["2160"] * 8)  # as many tokens
 RANKS = ["16", "8,16,32,64"]
 LORA_METHODS = ["bmm", "masked", "fused"]
 VARIANT_KEYS = ["model", "contexts", "ranks", "attention", "lora", "inductor"]
+OUR_OPTIONS = {"bf16": "none,packed12", "fp8": "fp8", "int4": "int4"}  # for each of vLLM's formats
 
 
 def runs_for(model: str, parts: list[str], batches: list[int]) -> tuple[list[Command], list[Command]]:
@@ -66,6 +69,18 @@ def runs_for(model: str, parts: list[str], batches: list[int]) -> tuple[list[Com
     return ours, theirs
 
 
+def runs_beside_vllm(args: argparse.Namespace) -> Iterator[tuple[Line, Command]]:
+    """The two engines take turns, so that the card is in the same state for both."""
+    batches, prompts = [*map(str, args.batches)], [*map(str, args.prefill)]
+    for model, weights in product(args.models, args.formats):
+        ours = [args.bench, "--json", "--device", "cuda", "--model", model, "--repeats", "3"]
+        ours += ["--quantization", OUR_OPTIONS[weights]]
+        for case in (["--batch", ",".join(batches)], ["--steps", "8", "--prefill", ",".join(prompts)]):
+            yield {"system": "vdcores", "beside_vllm": weights}, ours + case
+        theirs = [args.vllm_python, str(HERE / "vllm_decode.py"), "--model", model, "--format", weights]
+        yield {"system": "vllm"}, [*theirs, "--batches", *batches, "--prefill", *prompts]
+
+
 def lines_of(command: Command) -> list[Line]:
     """What a run prints, and a line with "failed" if it timed nothing or ended early."""
     run = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
@@ -88,10 +103,11 @@ def measure(args: argparse.Namespace) -> Iterator[Line]:
     print("compiling the baseline", file=sys.stderr)
     with ThreadPoolExecutor(args.jobs) as pool:
         pool.map(lines_of, [[*command, "--layers", "1"] for command in theirs])
-    runs = [("vdcores", run) for run in ours] + [("pytorch", run) for run in theirs]
-    for number, (system, run) in enumerate(runs, 1):
+    runs = [({"system": "vdcores"}, run) for run in ours] + [({"system": "pytorch"}, run) for run in theirs]
+    runs += runs_beside_vllm(args) if "vllm" in args.parts else ()
+    for number, (labels, run) in enumerate(runs, 1):
         print(f"{number} of {len(runs)}: {shlex.join(run)}", file=sys.stderr)
-        yield from (line | {"system": system} for line in lines_of(run))
+        yield from (line | labels for line in lines_of(run))
 
 
 def rows_of(lines: list[Line]) -> list[Line]:
@@ -104,7 +120,8 @@ def rows_of(lines: list[Line]) -> list[Line]:
         ]
         return min((line["ms_per_step"] for line in same if "error" not in line), default=None)
 
-    return [line | {"pytorch_ms": best(line)} for line in lines if line["system"] == "vdcores"]
+    own = (line for line in lines if line["system"] == "vdcores" and "beside_vllm" not in line)
+    return [line | {"pytorch_ms": best(line)} for line in own]
 
 
 def case_of(row: Line) -> str:
@@ -133,6 +150,21 @@ def print_means(rows: list[Line]) -> None:
         print(f"| {name} | {len(group)} | {lead:.3f} |")
 
 
+def print_beside_vllm(lines: list[Line]) -> None:
+    def timed(line: Line) -> tuple[str, float]:
+        if "ttft_ms" in line:
+            return f"First token of {line['prefill']}", line["ttft_ms"]
+        return f"Batch {line['batch']}", line["ms_per_step"]
+
+    peers = {(a["model"], a["format"], timed(a)[0]): timed(a)[1] for a in lines if a["system"] == "vllm"}
+    print("\n| Shape | Case | Our format | ms | vLLM's format | vLLM ms | Lead |\n" + "|---" * 7 + "|")
+    for line in (line for line in lines if "beside_vllm" in line):
+        case, ms = timed(line)
+        theirs = peers.get((line["model"], line["beside_vllm"], case))
+        peer = f"{theirs:.3f} | {theirs / ms:.2f}" if theirs else " | "
+        print(f"| {line['model']} | {case} | {line['format']} | {ms:.3f} | {line['beside_vllm']} | {peer} |")
+
+
 def print_failures(lines: list[Line]) -> None:
     for line in lines:
         if "failed" in line:
@@ -146,14 +178,12 @@ def chart(rows: list[Line]) -> str:
     """Two bars for each row: our share of the roof, and the baseline's."""
     left, width, pitch, top = 170, 480, 30, 52
     height = top + pitch * len(rows) + 8
-
-    def text(x: float, y: float, words: str, anchor: str = "start", colour: str = "#222") -> str:
-        return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
-
     shapes = [
-        '<rect width="100%" height="100%" fill="white"/>',
-        text(left, 18, f"Decoding in bf16, as a share of the memory roof; {rows[0]['device']}"),
-        text(left, 40, "■ VDCores", colour="#1f6fb5") + text(left + 90, 40, "■ PyTorch", colour="#777"),
+        text(
+            left, 18, f"Decoding, as a share of the memory roof of {rows[0]['format']}; {rows[0]['device']}"
+        ),
+        text(left, 40, "■ VDCores", colour="#1f6fb5")
+        + text(left + 90, 40, "■ PyTorch in bf16", colour="#777"),
         f'<path d="M{left + width} {top - 6}V{height - 8}" stroke="#222" stroke-dasharray="3"/>',
         text(left + width, 40, "roof", "middle"),
     ]
@@ -166,21 +196,34 @@ def chart(rows: list[Line]) -> str:
                 f'<rect x="{left}" y="{y + offset}" width="{length:.0f}" height="11" fill="{colour}"/>'
             )
         shapes.append(text(left + width + 8, y + 16, f"{row['pytorch_ms'] / row['ms_per_step']:.2f} times"))
-    size = f'width="{left + width + 90}" height="{height}"'
-    body = "\n".join(shapes)
-    font = 'font-family="sans-serif" font-size="13"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>\n{body}\n</svg>\n'
+    return picture(left + width + 90, height, shapes)
 
 
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--output", type=Path, required=True, metavar="FOLDER")
-    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="uneven and adapters run only the Llamas")
+    add(
+        "--parts",
+        nargs="+",
+        choices=[*PARTS, "vllm"],
+        default=PARTS,
+        help="uneven and adapters run only the Llamas",
+    )
     add("--models", nargs="+", default=MODELS)
     add("--batches", nargs="+", type=count, default=[1, 2, 4, 8])
     add("--bench", default=str(HERE.parent / "build" / "vdcores-bench"))
     add("--jobs", type=count, default=8, help="processes that compile the baseline")
+    add("--vllm-python", default=sys.executable, metavar="PATH", help="a Python that has vLLM")
+    add("--formats", nargs="+", choices=VLLM_FORMATS, default=VLLM_FORMATS, help="vLLM's")
+    add(
+        "--prefill",
+        nargs="+",
+        type=count,
+        default=[128, 2048, 8192],
+        metavar="N",
+        help="prompts, beside vLLM",
+    )
     args = parser.parse_args()
 
     results = args.output / RESULTS
@@ -188,7 +231,11 @@ def parse_args() -> argparse.Namespace:
         parser.error(f"{results} holds an earlier run; give another --output")
     if not shutil.which(args.bench):
         parser.error(f"{args.bench} is not a program; run `make build`, or give --bench")
-    if not any(runs_for(model, args.parts, args.batches)[0] for model in args.models):
+    if not shutil.which(args.vllm_python):
+        parser.error(f"--vllm-python: {args.vllm_python} is not a program")
+    if "vllm" not in args.parts and not any(
+        runs_for(model, args.parts, args.batches)[0] for model in args.models
+    ):
         parser.error("nothing to run: uneven and adapters run only the Llamas")
     try:
         args.output.mkdir(parents=True, exist_ok=True)
@@ -204,11 +251,14 @@ def main() -> int:
         for line in measure(args):
             lines.append(line)
             print(json.dumps(line), file=raw, flush=True)
-    rows = rows_of([line for line in lines if "failed" not in line])
-    print_table(rows)
+    timed = [line for line in lines if "failed" not in line]
+    if rows := rows_of(timed):
+        print_table(rows)
     if plain := [row for row in rows if row["pytorch_ms"] and not case_of(row)]:
         print_means(plain)
         (args.output / "speed.svg").write_text(chart(plain), "utf-8")
+    if "vllm" in args.parts:
+        print_beside_vllm(timed)
     print_failures(lines)
     all_ran = not any("failed" in line for line in lines)
     return 0 if all_ran and all(row["pytorch_ms"] or row["schedule"] for row in rows) else 1

@@ -1,6 +1,7 @@
-"""What the baseline's command shares with its callers. It needs no torch."""
+"""What the baselines' commands share with their callers. It needs no torch."""
 
 SOME_VARIANT_FAILED = 3  # an exit status
+VLLM_FORMATS = ["bf16", "fp8", "int4"]
 
 
 def count(text: str) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
@@ -11,6 +12,7 @@ import torch_decode
 
 CASE = {"model": "<shape>", "batch": 1, "contexts": [128], "ranks": []}
 OURS = CASE | {"system": "vdcores", "ms_per_step": 2.0, "roof_ms": 1.5, "schedule": "", "device": "a & b"}
+OURS |= {"format": "bf16"}
 
 
 def baseline(ms, **changes):
@@ -99,6 +101,29 @@ def test_a_failed_run_is_named_though_its_case_has_a_baseline(tmp_path, monkeypa
     assert capsys.readouterr().out.endswith("Failed with status -9: tuned\n")
 
 
+def test_each_of_our_formats_stands_beside_its_peer_in_vllm(tmp_path, monkeypatch, capsys):
+    def lines_of(command):
+        flags = dict(pairwise(command))
+        if weights := flags.get("--format"):
+            ms, line = {"bf16": 3.0, "fp8": 1.0}.get(weights), CASE | {"format": weights}
+            timed = [line | {"ms_per_step": ms}, line | {"prefill": 9, "ttft_ms": 8.0}]
+            return timed if ms else [{"failed": "int4", "status": 1}]
+        more = {"prefill": int(flags["--prefill"]), "ttft_ms": 5.0} if "--prefill" in flags else {}
+        return [OURS | more | {"format": name} for name in flags["--quantization"].split(",")]
+
+    monkeypatch.setattr(paper_table, "lines_of", lines_of)
+    flags = ["--output", str(tmp_path), "--parts", "vllm", "--models", "tiny", "--prefill", "9"]
+    monkeypatch.setattr("sys.argv", ["paper_table.py", *flags, "--bench", sys.executable])
+    assert paper_table.main() == 1
+    assert {
+        "| <shape> | Batch 1 | none | 2.000 | bf16 | 3.000 | 1.50 |",
+        "| <shape> | First token of 9 | packed12 | 5.000 | bf16 | 8.000 | 1.60 |",
+        "| <shape> | Batch 1 | fp8 | 2.000 | fp8 | 1.000 | 0.50 |",
+        "| <shape> | Batch 1 | int4 | 2.000 | int4 |  |  |",
+        "Failed with status 1: int4",
+    } <= set(capsys.readouterr().out.splitlines())
+
+
 def test_a_failed_variant_is_named(tmp_path, monkeypatch, capsys):
     failed = CASE | {"attention": "cudnn", "error": "out of memory\nand more"}
     assert run_table(tmp_path, monkeypatch, lambda: [baseline(3.0), failed]) == 0
@@ -120,6 +145,7 @@ def test_an_earlier_run_is_kept_if_it_timed_anything(tmp_path, monkeypatch, caps
         (["--bench", "absent"], "absent is not a program"),
         (["--parts", "uneven", "--models", "qwen3-8b"], "nothing to run"),
         (["--batches", "1,8"], "--batches: invalid"),
+        (["--vllm-python", "absent"], "absent is not a program"),
         (["--jobs", "0"], "--jobs: invalid"),
         (["--output", __file__], "--output: "),
     ],

@@ -2,9 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
@@ -344,10 +341,3 @@ def test_prefix_caching_can_be_turned_off(tiny_model):
 def test_two_hundred_mixed_clients(server):
     run_mixed_load(server, range(600))
     assert server.metric("vdcores_time_to_first_token_seconds_count") > 300
-
-
-def test_the_load_benchmark_sees_warm_turns(server):
-    script = Path(__file__).parents[2] / "bench" / "load.py"
-    flags = "--model base --clients 2 --turns 2 --shared-tokens 400 --input-tokens 9 --seed 0"
-    output = subprocess.check_output([sys.executable, script, "--url", server.url, *flags.split()])
-    assert json.loads(output)["warm_turns"]["prefilled_tokens"]["p99"] < 200

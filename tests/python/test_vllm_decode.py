@@ -1,0 +1,80 @@
+"""The script that times vLLM, against a stand-in whose clock is its own. vLLM itself needs a GPU."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from compressed_tensors import QuantizationConfig
+
+import vllm_decode
+
+
+class StandIn:
+    """A step admits one prompt, at 0.1 ms a token, and takes 1 ms for each sequence that runs."""
+
+    __version__, SamplingParams = "0", SimpleNamespace
+
+    def __init__(self):
+        self.llm_engine, self.now, self.waiting, self.running = self, 0.0, [], []
+
+    def LLM(self, folder, **options):
+        self.config, self.options = json.loads(Path(folder, "config.json").read_text()), options
+        return self
+
+    def add_request(self, name, prompt, params):
+        assert len(prompt["prompt_token_ids"]) + params.max_tokens <= self.options["max_model_len"]
+        self.waiting.append((len(prompt["prompt_token_ids"]), params.max_tokens))
+
+    def has_unfinished_requests(self):
+        return bool(self.waiting or self.running)
+
+    def step(self):
+        self.now += len(self.running) / 1000
+        if self.waiting:
+            prompt, tokens = self.waiting.pop()
+            self.now += prompt / 10_000
+            self.running.append(tokens)
+        outputs, self.running = self.running, [left - 1 for left in self.running if left > 1]
+        return outputs
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", vllm := StandIn())
+    monkeypatch.setattr(vllm_decode, "time", SimpleNamespace(perf_counter=lambda: vllm.now))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    return vllm
+
+
+def test_only_steps_of_the_whole_batch_count(vllm, capsys):
+    vllm_decode.main(["--model", "tiny", "--batches", "1", "50", "--prefill", "2000"])
+    one, fifty, prompt = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [one["ms_per_step"], fifty["ms_per_step"], prompt["ttft_ms"]] == pytest.approx([1, 50, 200])
+    assert (fifty["version"], fifty["contexts"], prompt["prefill"]) == (1, [128] * 50, 2000)
+    with pytest.raises(SystemExit, match="never ran all 70"):
+        vllm_decode.main(["--model", "tiny", "--batches", "70"])
+
+
+def test_each_format_is_asked_for(vllm):
+    asked = []
+    for weights in ("bf16", "fp8", "int4"):
+        vllm_decode.main(["--model", "tiny", "--format", weights])
+        asked.append((vllm.options["quantization"], "quantization_config" in vllm.config))
+    assert asked == [(None, False), ("fp8", False), (None, True)]
+    (group,) = QuantizationConfig.model_validate(vllm.config["quantization_config"]).config_groups.values()
+    assert (group.weights.num_bits, group.weights.group_size) == (4, 128)
+
+
+@pytest.mark.parametrize(("model", "billions"), [("llama-3.1-8b", 8.03), ("qwen3-30b-a3b", 30.53)])
+def test_a_shape_has_its_published_size(model, billions):
+    config = transformers.AutoConfig.for_model(**vllm_decode.config_of(model, "bf16", 256))
+    with torch.device("meta"):
+        built = transformers.AutoModelForCausalLM.from_config(config)
+    assert [type(built).__name__] == config.architectures
+    assert round(built.num_parameters() / 1e9, 2) == billions
