@@ -119,6 +119,7 @@ void bind_reply(nb::module_& module) {
       .def_ro("think_close", &Format::think_close)
       .def_ro("tags", &Format::tags)
       .def_ro("ends", &Format::ends)
+      .def_ro("efforts", &Format::efforts)
       .def_ro("always_may_think", &Format::always_may_think);
   nb::class_<Expected>(module, "ExpectedReply")
       .def("__init__", construct_expected, "tool_format"_a, "functions"_a, "must_call"_a, "may_think"_a,

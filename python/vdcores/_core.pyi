@@ -474,6 +474,7 @@ class ToolFormat:
     think_close: str
     tags: list[str]
     ends: list[str]
+    efforts: list[str]
     always_may_think: bool
 
 class ExpectedReply:

@@ -87,7 +87,7 @@ def read_typed(kinds: Mapping[str, type[T]], value: object, where: str) -> T:
     """Reads an object as the kind that its `type` names. The kind "" is for one that has no `type`."""
     if (name := validate(_Typed, value, where).type) not in kinds:
         known = ", ".join(filter(None, kinds))
-        raise InputError(f"{where}.type must be one of {known}, not {name!r:.40}")
+        raise InputError(f"{where}.type is not supported: {name!r:.40} is not one of {known}")
     result: T = validate(kinds[name], value, where)
     return result
 

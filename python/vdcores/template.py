@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vdcores import sandbox
-from vdcores._core import InputError, write_prompt
+from vdcores._core import InputError, format_of, write_prompt
 from vdcores.files import read_checkpoint_text, read_config, read_text
 from vdcores.messages import ExactNumbers, read_messages
 from vdcores.terminal import printable
@@ -19,7 +19,7 @@ from vdcores.tools import choose_tools
 
 Json = Mapping[str, Any]
 _LAST_WORDS = "QuiteTheLastWords"
-_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal")
+_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal", "none")
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,12 @@ class ChatTemplate:
             return ""
 
     def nearest_effort(self, effort: str) -> str:
-        """Some templates know only a few levels of effort, and raise an error at the others."""
-        if effort in _EFFORTS and "raise_exception" in self.source():
-            for level in sorted(_EFFORTS, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(effort))):
+        """Some models know only a few levels of effort. Most of their templates raise an error at others."""
+        known = format_of(self.source()).efforts
+        if effort in _EFFORTS and (known or "raise_exception" in self.source()):
+            for level in sorted(
+                known or _EFFORTS, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(effort))
+            ):
                 with suppress(InputError):
                     self.render([{"role": "user", "content": "Hello"}], None, {"reasoning_effort": level})
                     return level

@@ -43,6 +43,7 @@ class Format {
   /// Some checkpoints mark these as special, but a reply cannot be parsed without them.
   Strings tags = {"<think>", "</think>", "<tool_call>", "</tool_call>"};
   Strings ends;                   ///< tags that end a reply, which a checkpoint's list may lack
+  Strings efforts;                ///< the levels that the model knows, where its template takes any word
   std::string separator = "\n";   ///< between calls
   bool always_may_think = false;  ///< though neither the template nor the vocabulary has `think_close`
   bool has_tools_in_system_message = false;

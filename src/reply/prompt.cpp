@@ -177,9 +177,13 @@ class Probe {
       call = with_in_function(call, "name", new_mark(name, call["function"]["name"]));
       const Json arguments = call["function"]["arguments"];
       if (!arguments.is_set()) continue;
-      const Json value = new_mark("the arguments of " + name, arguments);
-      const bool is_object = arguments.kind() == Json::kObject;
-      call = with_in_function(call, "arguments", is_object ? Json::object({{"key", value}}) : value);
+      Json value = new_mark("the arguments of " + name, arguments);
+      if (arguments.kind() == Json::kObject) {
+        value = Json::object({{"key", value}});
+      } else if (arguments.kind() != Json::kString) {  // some templates show only objects and text
+        value = Json::array({value});
+      }
+      call = with_in_function(call, "arguments", value);
     }
     return calls.empty() ? message : message.with(kCalls, Json::array(std::move(calls)));
   }

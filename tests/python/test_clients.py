@@ -313,6 +313,51 @@ def test_messages_with_the_keys_that_claude_code_sends(claude, server):
     assert reply.usage.input_tokens == prompt_length(server, messages=shown)
 
 
+def test_a_deferred_tool_is_shown_once_a_search_has_found_it(claude):
+    """Claude Code searches for most of its tools."""
+    later = {"tools": [TOOL | {"defer_loading": True}]}
+    assert message_both_ways(claude, **later).content[0].text == ANSWER
+    search = {"type": "tool_use", "id": "1", "name": "search", "input": {}}
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "1",
+        "content": [{"type": "tool_reference", "tool_name": "weather"}],
+    }
+    messages = [*USER, {"role": "assistant", "content": [search]}, {"role": "user", "content": [found]}]
+    hosted = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    forced = {"tool_choice": {"type": "tool", "name": "weather"}}
+    for options in ({"messages": messages}, {"tools": [*later["tools"], hosted]}, forced):
+        assert message_both_ways(claude, **later | options).content[0].name == "weather"
+
+
+def test_a_system_message_may_set_the_effort_or_last_for_one_turn(claude):
+    def length(*messages, **options):
+        return claude.messages.count_tokens(model="base", messages=messages, **options).input_tokens
+
+    low = {"output_config": {"effort": "low"}}
+    assert length(*USER, {"role": "system", **low}) == length(*USER, **low) > length(*USER)
+    hint = {"role": "system", "content": "Hurry"}
+    brief, later = hint | {"clear_at": "next_user_message"}, [{"role": "assistant", "content": "So"}, *USER]
+    assert length(*USER, brief) == length(*USER, hint)
+    assert length(*USER, brief, *later) == length(*USER, *later) < length(*USER, hint, *later)
+
+
+def test_an_image_is_refused_in_each_api(client, claude):
+    def showing(kind):
+        return [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": kind}]}]
+
+    for kind, ask in {
+        "image_url": lambda messages: client.chat.completions.create(model="base", messages=messages),
+        "input_image": lambda messages: client.responses.create(model="base", input=messages),
+        "image": lambda messages: claude.messages.create(model="base", max_tokens=1, messages=messages),
+    }.items():
+        with pytest.raises(
+            (openai.BadRequestError, anthropic.BadRequestError), match="is not supported"
+        ) as refusal:
+            ask(showing(kind))
+        assert "[0].content[1]" in str(refusal.value) and kind in str(refusal.value)
+
+
 def test_messages_joins_turns_and_lets_the_context_end_a_reply(claude, server):
     joined = prompt_length(server, messages=[{"role": "user", "content": f"{QUESTION}\n{QUESTION}"}])
     assert claude.messages.count_tokens(model="base", messages=USER * 2).input_tokens == joined
@@ -331,8 +376,7 @@ def test_anthropics_errors_and_models(claude):
 
     assert refusal(anthropic.NotFoundError, model="other").type == "not_found_error"
     assert refusal(anthropic.AuthenticationError, claude.copy(api_key="a")).type == "authentication_error"
-    picture = [{"role": "user", "content": [{"type": "image"}]}]
-    assert "messages[0].content[0].type" in refusal(anthropic.BadRequestError, messages=picture).message
+    assert "messages[0].content" in refusal(anthropic.BadRequestError, messages=[{"role": "user"}]).message
     assert "container" in refusal(anthropic.BadRequestError, container="a").message
     assert [model.id for model in claude.models.list()] == ["base", "alias"]
 

@@ -189,6 +189,11 @@ TWO_CALLS += [said("tool", "1", tool_call_id="call_f"), said("tool", "2", tool_c
             "f[('arguments', '{\"cut')]",
         ),
         (
+            each_call("NAME{% set a = c.function.arguments %}{{ a if a is mapping or a is string }}"),
+            [calling("f", arguments="[1]")],
+            "f{'arguments': [1]}",
+        ),
+        (
             "{{ raise_exception('empty') if not m.content else '' }}" + PLAIN,
             [said("user", "a"), said("assistant", ""), said("user", "b")],
             "[user a][user b]",
@@ -273,8 +278,10 @@ def test_a_template_that_reads_thinking_only_from_parts(tmp_path):
 def test_an_effort_becomes_the_nearest_that_the_template_takes(tmp_path):
     source = "{{ raise_exception('no') if reasoning_effort not in ('low', 'medium', 'xhigh') else '' }}"
     picky = template(tmp_path, source + each_message(PLAIN))
-    efforts = [picky.nearest_effort(effort) for effort in ("minimal", "medium", "high", "max", "other")]
-    assert efforts == ["low", "medium", "xhigh", "xhigh", "other"]
+    asked = ("none", "minimal", "medium", "high", "max", "other")
+    assert [*map(picky.nearest_effort, asked)] == ["low", "low", "medium", "xhigh", "xhigh", "other"]
+    harmony = template(tmp_path, "<|channel|>" + each_message(PLAIN))
+    assert [*map(harmony.nearest_effort, asked)] == ["low", "low", "medium", "high", "high", "other"]
 
 
 def test_a_template_that_takes_no_marks_still_drops_nothing(tmp_path):

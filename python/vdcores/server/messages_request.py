@@ -1,5 +1,6 @@
 """Translates a request of Anthropic's Messages API into a conversation."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -40,10 +41,27 @@ class _ToolUse(Part):
     input: Object
 
 
+class _ToolReference(TextPart):
+    text: Text = Field(alias="tool_name")
+
+
 class _ToolResult(Part):
     tool_use_id: Text
     content: TextOrEntries = ""
     is_error: Flag = False
+
+    def lines(self, where: str, found_tools: set[str]) -> Iterator[str]:
+        if self.is_error:
+            yield "Error:"
+        for i, given in enumerate(_blocks_of(self.content)):
+            part = read_typed(_TEXTS | {"tool_reference": _ToolReference}, given, f"{where}[{i}]")
+            if is_reference := isinstance(part, _ToolReference):
+                found_tools.add(part.text)
+            yield f"The tool {part.text} can now be called." if is_reference else part.text
+
+
+def _blocks_of(content: str | list[Any]) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 _BLOCKS: dict[str, dict[str, type[Part]]] = {
@@ -58,14 +76,21 @@ _BLOCKS: dict[str, dict[str, type[Part]]] = {
 }
 
 
+class _TurnOptions(Schema):
+    effort: Effort | None = None
+
+
 class _Message(Part):
     role: Literal["user", "assistant", "system"]
-    content: TextOrEntries
+    content: TextOrEntries = Field(default=[])
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: _TurnOptions = _TurnOptions()
 
-    def add_to(self, turns: Turns, where: str) -> None:
-        blocks = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
+    def add_to(self, turns: Turns, where: str, found_tools: set[str]) -> None:
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise InputError(f"{where} is required")
         texts = []
-        for i, given in enumerate(blocks):
+        for i, given in enumerate(blocks := _blocks_of(self.content)):
             match block := read_typed(_BLOCKS[self.role], given, f"{where}[{i}]"):
                 case TextPart():
                     texts.append(block.text)
@@ -74,9 +99,8 @@ class _Message(Part):
                 case _ToolUse():
                     turns.call(block.id, block.name, block.input)
                 case _ToolResult():
-                    lines = texts_of(block.content, _TEXTS, f"{where}[{i}].content")
-                    turns.result(block.tool_use_id, ["Error:", *lines] if block.is_error else lines)
-        if texts or not blocks:  # after the results, which must follow their calls
+                    turns.result(block.tool_use_id, [*block.lines(f"{where}[{i}].content", found_tools)])
+        if texts or not (blocks or self.role == "system"):  # after the results, which must follow their calls
             turns.say(self.role, texts)
 
 
@@ -89,6 +113,7 @@ class _Function(Part):
     description: Text | None = None
     input_schema: Object
     strict: Flag = False
+    defer_loading: Flag = False
     input_examples: list[Any] | None = None
 
 
@@ -99,13 +124,12 @@ class _ToolChoice(Schema):
 
 
 class _ThinkingOptions(Schema):
-    ignored = frozenset({"display"})
+    ignored = frozenset({"display", "block_binding"})
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Annotated[int, integer(0)] | None = None
 
 
-class _OutputOptions(Schema):
-    effort: Effort | None = None
+class _OutputOptions(_TurnOptions):
     format: Object | None = None
 
 
@@ -163,8 +187,13 @@ class CountRequest(Generate):
         system = texts_of(self.system, _TEXTS, "system")
         if system := [text for text in system if text and not text.startswith(_BILLING_BLOCK)]:
             turns.say("system", system)
-        for i, message in enumerate(self.messages):
-            validate(_Message, message, f"messages[{i}]").add_to(turns, f"messages[{i}].content")
+        messages = [validate(_Message, message, f"messages[{i}]") for i, message in enumerate(self.messages)]
+        last_user = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+        effort, found_tools = self.output_config.effort, {self.tool_choice.name}
+        for i, message in enumerate(messages):
+            effort = message.output_config.effort or effort
+            if message.clear_at == "never" or i >= last_user:
+                message.add_to(turns, f"messages[{i}].content", found_tools)
         schema = None
         if form := self.output_config.format or self.output_format:
             schema = read_typed({"json_schema": SchemaFormat}, form, "output_config.format").definition
@@ -174,21 +203,26 @@ class CountRequest(Generate):
             owner, stop=self.stop_sequences, json_schema=schema, thinking_token_budget=budget
         )
         variables: Object = {"enable_thinking": self.thinking.type != "disabled"}
-        if self.output_config.effort not in (None, "high"):  # the API's default, which not all templates take
-            variables["reasoning_effort"] = self.output_config.effort
+        if effort not in (None, "high"):  # the API's default, which not all templates take
+            variables["reasoning_effort"] = effort
         options: Object = {"chat_template_kwargs": variables | self.chat_template_kwargs}
         if turns.messages and turns.messages[-1]["role"] == "assistant":  # the start of the reply
             options |= {"continue_final_message": True, "add_generation_prompt": False}
         choices: Object = {"any": "required", "tool": named_function(self.tool_choice.name)}
         choice = choices.get(self.tool_choice.type, self.tool_choice.type)
         parallel = not self.tool_choice.disable_parallel_tool_use
-        return _Conversation(turns.messages, params, self._functions() or None, choice, parallel, options)
+        tools = self._functions(found_tools) or None
+        return _Conversation(turns.messages, params, tools, choice, parallel, options)
 
-    def _functions(self) -> list[Object]:
-        functions = []
+    def _functions(self, found: set[str]) -> list[Object]:
+        """A deferred tool waits until a search has found it, unless that search is a hosted one."""
+        kinds = [validate(_Tool, tool, f"tools[{i}]").type for i, tool in enumerate(self.tools)]
+        defers, functions = not any(kind.startswith("tool_search_") for kind in kinds), []
         for i, tool in enumerate(self.tools):
-            if not validate(_Tool, tool, f"tools[{i}]").type.startswith(_HOSTED_TOOLS):
+            if not kinds[i].startswith(_HOSTED_TOOLS):
                 function = read_typed({"": _Function, "custom": _Function}, tool, f"tools[{i}]")
+                if defers and function.defer_loading and function.name not in found:
+                    continue
                 examples = {"examples": function.input_examples} if function.input_examples else {}
                 schema = function.input_schema | examples
                 functions.append(function_tool(function.name, function.description, schema, function.strict))

@@ -23,6 +23,7 @@ struct Harmony : Format {
   Harmony() {
     tags = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"};
     ends = {"<|return|>", "<|call|>"};
+    efforts = {"low", "medium", "high"};
     openers = {"<|start|>"};
     before_words = "<|start|>assistant<|channel|>commentary<|message|>";
     after_words = "<|end|>";
