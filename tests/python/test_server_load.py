@@ -154,7 +154,7 @@ def test_a_job_is_ended_when_its_client_leaves():
     def endless():
         started.set()
         try:
-            sandbox.run("render", 100, "{{ 9 ** (9 ** 9) }}", {})
+            sandbox.run("render", 100, "{{ 9 ** (9 ** 9) }}", {}, "[]", "null")
         except sandbox.LimitError as error:
             causes.append(str(error))
         ended.set()
