@@ -61,15 +61,23 @@ def measure(flags: argparse.Namespace, rate: float) -> Line:
         for due, *lengths in requests:
             time.sleep(max(0, start + due - time.perf_counter()))
             pending.append(pool.submit(ask, start + due, *lengths))
-    seconds = max(time.perf_counter() - start, flags.seconds)
     results = [future.result() for future in pending]
     replies = [result for result in results if isinstance(result, Reply)]
+    # A server fills up at the start and drains at the end, so those times would hide its throughput.
+    first, last = flags.seconds / 3, flags.seconds
+    tokens = sum(
+        reply.generated_tokens / len(reply.arrivals_ms)
+        for (due, _, _), reply in zip(requests, results, strict=True)
+        if isinstance(reply, Reply)
+        for ms in reply.arrivals_ms
+        if first <= due + ms / 1000 < last
+    )
     return {key: getattr(flags, key) for key in ("name", "model", *TRAFFIC)} | {
         "rate": rate,
         "requests": len(requests),
         "failed": len(results) - len(replies),
         "error": next((result for result in results if isinstance(result, str)), None),
-        "tokens_per_s": round(sum(reply.generated_tokens for reply in replies) / seconds, 1),
+        "tokens_per_s": round(tokens / (last - first), 1),
         "ttft_ms": percentiles(reply.ttft_ms for reply in replies),
         "gap_ms": percentiles(b - a for reply in replies for a, b in pairwise(reply.arrivals_ms)),
         "tpot_ms": percentiles(reply.tpot_ms for reply in replies if reply.generated_tokens > 1),
@@ -80,7 +88,7 @@ def panel(servers: dict[str, list[Line]], key: str, left: int) -> list[str]:
     """Throughput to the right, and time upwards in powers of ten."""
     top, width, height = 70, 340, 260
     lines = [line for own in servers.values() for line in own]
-    most = max(line["tokens_per_s"] for line in lines)
+    most = max(1, *(line["tokens_per_s"] for line in lines))
     powers = [math.log10(max(line[key][rank], 0.01)) for line in lines for rank in ("p50", "p99")]
     low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
 

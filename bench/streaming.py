@@ -54,7 +54,8 @@ def events(url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def complete(url: str, start: float, **options: Any) -> Reply:
     """Asks for exactly `max_tokens`, and times them from `start`. Any failure is an OSError."""
     body = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    arrivals, ids, usage = [], [], None
+    ids: list[int] = []
+    arrivals, usage = [], None
     for event in events(url.rstrip("/") + "/completions", body | options):
         usage = event.get("usage") or usage
         for choice in event["choices"]:

@@ -54,13 +54,18 @@ def test_a_rate_counts_every_gap_and_every_failure(monkeypatch):
     def complete(url, start, max_tokens, **options):
         if max_tokens == 1:
             raise OSError("full")
-        return Reply([7, 8, 9, 19], [], 0, 4)
+        return Reply([7, 8, 9, 19], [], 0, 8)
 
-    monkeypatch.setattr(serving, "traffic", lambda *_: [(0, 1, 4), (0, 1, 1), (0, 1, 4)])
+    monkeypatch.setattr(serving, "traffic", lambda *_: [(0, 1, 4), (0, 1, 1), (1.99, 1, 4)])
     monkeypatch.setattr(serving, "complete", complete)
-    line = serving.measure(sizes(seconds=8), 1)
-    assert [line[key] for key in ("requests", "failed", "error", "tokens_per_s")] == [3, 1, "full", 1]
-    assert [line[key]["p50"] for key in ("ttft_ms", "gap_ms", "tpot_ms")] == [7, 1, 4]
+    line = serving.measure(sizes(seconds=2), 1)
+    assert [line[key] for key in ("requests", "failed", "error", "tokens_per_s")] == [
+        3,
+        1,
+        "full",
+        4.5,
+    ]  # 6 tokens in 4/3 s
+    assert [line[key]["p50"] for key in ("ttft_ms", "gap_ms", "tpot_ms")] == [7, 1, 1.714]
     assert line["gap_ms"]["p99"] == 10
 
 
