@@ -8,6 +8,8 @@ namespace {
 
 // Where the first pool has no memory on the device, only this bounds the host's record of old prefixes.
 constexpr int kMostIdleNames = 1 << 17;
+// A chat's prompt may end with the start of the model's thinking, which the next turn's prompt leaves out.
+constexpr int kPassingTokens = 8;
 
 std::span<const Token, kPageTokens> page_of(std::span<const Token> tokens, int page) {
   return tokens.subspan(static_cast<size_t>(page) * kPageTokens).first<kPageTokens>();
@@ -108,9 +110,9 @@ std::optional<int> StatePool::acquire(Holdings& holdings, const Newcomer& newcom
     while (held.end() < end_in(pool)) held.ids.push_back(pool.pages.allocate());
   }
   if (has_blocks_ && shared > 0) copies_.retain(holdings.copy_to_restore = cached.copies[shared - 1]);
-  // Later sequences are likely to part from this one where it parted from an earlier one, or at its end.
+  // Later sequences are likely to part from this one where it parted from an earlier one, or near its end.
   const int matched = static_cast<int>(cached.pages.front().size()) * kPageTokens;
-  const int last_page_end = (length - 1) / kPageTokens * kPageTokens;
+  const int last_page_end = (length - kPassingTokens) / kPageTokens * kPageTokens;
   if (has_blocks_ && newcomer.shares) {
     if (start < matched && matched < last_page_end) holdings.saves.push_back({matched});
     if (start < last_page_end) holdings.saves.push_back({last_page_end});

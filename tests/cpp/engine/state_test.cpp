@@ -61,6 +61,15 @@ TEST(Blocks, SeveralChoicesComputeTheirPromptOnce) {
   for (RequestId id = 2; id <= 4; ++id) EXPECT_EQ(h.replies[id].last.cached_tokens, 192);
 }
 
+TEST(Blocks, ServeTheNextTurnAlthoughItDropsTheEndOfThePrompt) {
+  for (int length = 96; length < 112; ++length) {
+    Harness h({.has_blocks = true, .block_copies = 1});
+    const auto turn = random_tokens(length, 0);
+    cached_tokens(h, joined(turn, random_tokens(4, 1)));
+    EXPECT_GE(cached_tokens(h, joined(turn, random_tokens(30, 2))), 80) << length;
+  }
+}
+
 TEST(Blocks, AreSavedWherePromptsPart) {
   Harness h({.has_blocks = true, .block_copies = 4});
   const auto system = random_tokens(100, 0);
