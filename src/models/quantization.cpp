@@ -30,6 +30,7 @@ constexpr Choice kChoices[] = {
 /// How a graph reads each of its nodes.
 struct Uses {
   bool multiplied = false, looked_up = false, otherwise = false;
+  bool steers = false;  // a small weight whose errors would weigh far more than its bytes
 
   bool allow(WeightFormat format) const {
     return multiplied && !otherwise && !(looked_up && FormatInfo::of(format).group_cols > 0);
@@ -46,6 +47,9 @@ std::vector<Uses> uses_in(const ir::Graph& graph) {
       (node.is<ir::Linear>() && place == ir::Linear::kWeight ? use.multiplied
        : is_table                                            ? use.looked_up
                                                              : use.otherwise) = true;
+      const ir::Node& input = graph[node.inputs[place]];
+      if (node.is<ir::DeltaRule>() && place == ir::DeltaRule::kGates && input.is<ir::Linear>())
+        uses[input.inputs[ir::Linear::kWeight]].steers = true;
     }
   return uses;
 }
@@ -103,7 +107,7 @@ void Quantization::round_the_rest(ir::Graph& graph, ir::Id head) const {
   const std::vector<Uses> uses = uses_in(graph);
   for (ir::Id id = 0; id < graph.size(); ++id) {
     auto* weight = graph[id].as<ir::Weight>();
-    const WeightFormat wanted = id == head ? head_ : layers_;
+    const WeightFormat wanted = id == head || uses[id].steers ? head_ : layers_;
     if (weight != nullptr && weight->spec.format == WeightFormat::kBf16 && uses[id].allow(wanted))
       weight->spec.format = wanted;
   }

@@ -60,6 +60,10 @@ std::vector<NamedShape> other_shapes() {
           "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4,
           "attention_k_eq_v": true, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
           "max_position_embeddings": 262144, "final_logit_softcapping": 30, "eos_token_id": null})"},
+      {"qwen3.8-27b", R"({
+          "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64,
+          "num_attention_heads": 24, "linear_num_value_heads": 48, "max_position_embeddings": 262144,
+          "rope_theta": 1e7})"},
   };
 }
 

@@ -64,6 +64,13 @@ def load_model(folder, **options):
     return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
 
 
+def _align_keys_with_queries(delta_net):
+    """A first token's result is q . k times v, normed. Near q . k = 0, rounding would decide its sign."""
+    for weight in (delta_net.in_proj_qkv.weight, delta_net.conv1d.weight):
+        queries, keys = weight.data.split(delta_net.key_dim)[:2]
+        keys.mul_(0.4).add_(queries, alpha=0.9)
+
+
 def write_checkpoint(
     folder, family, *, dtype=torch.bfloat16, shard="20GB", device="cpu", seeing=None, **sizes
 ):
@@ -86,8 +93,10 @@ def write_checkpoint(
     for name, weight in [*model.named_parameters(), *scalars]:
         if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
             weight.data.uniform_(0.5, 1.5).mul_(len(weight) ** -0.25)  # its scores have no other scale
-        elif family == "gemma3_text" and "norm" in name:
+        elif family.startswith(("gemma3", "qwen3_5")) and "norm" in name and "linear_attn" not in name:
             weight.data.uniform_(-0.5, 0.5)  # the gain is 1 + w
+        elif name.endswith("A_log"):
+            weight.data.copy_(torch.linspace(-5, 0, len(weight)))  # some heads remember a whole sequence
         elif "norm" in name or name.endswith(("scale", "scalar")):
             weight.data.uniform_(0.5, 1.5)
         elif name.endswith("bias") or weight.dim() == 1:
@@ -96,6 +105,9 @@ def write_checkpoint(
             gain = sharpness if "q_proj" in name or "k_proj" in name else 1
             gain = 2 if "embed" in name or "lm_head" in name else gain
             weight.data.normal_(std=gain / weight.shape[1] ** 0.5)
+    for name, module in model.named_modules():
+        if name.endswith("linear_attn"):
+            _align_keys_with_queries(module)
     model.save_pretrained(folder, max_shard_size=shard)
     return folder
 

@@ -16,7 +16,7 @@ namespace {
 struct Registry {
   Registry() {
     for (const Family& family :
-         {gemma3(), gemma4(), llama(), ministral3(), mistral(), phi3(), qwen2(), qwen3()})
+         {gemma3(), gemma4(), llama(), ministral3(), mistral(), phi3(), qwen2(), qwen3(), qwen3_5()})
       families[family.model_type] = std::make_shared<Family>(family);
   }
 

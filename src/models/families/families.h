@@ -13,6 +13,7 @@ Family mistral();
 Family phi3();
 Family qwen2();
 Family qwen3();
+Family qwen3_5();
 
 /// The family for a config.json: the plugin's, a registered one, or one that is built in.
 std::shared_ptr<const Family> family_of(const JsonValue& config);

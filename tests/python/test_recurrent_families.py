@@ -1,0 +1,204 @@
+"""Qwen3.5, whose layers are mostly Gated DeltaNet, against transformers."""
+
+import functools
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import quantized_checkpoints as published
+from checkpoints import (
+    Reference,
+    edit_json,
+    heads,
+    make_tokenizer,
+    random_tokens,
+    rope,
+    write_adapter,
+    write_checkpoint,
+)
+from comparisons import check_against_solo, check_every_step_shape, emulated_logits, greedy, load
+from vdcores import LLM, InputError, SamplingParams, _core
+
+SEQUENCES = [random_tokens(length, length) for length in (70, 33, 17, 16, 15, 9, 2, 1)]
+RECURRENT, FULL = "linear_attention", "full_attention"
+
+
+def delta_heads(keys, values, key_dim, value_dim):
+    names = ["num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"]
+    return {
+        f"linear_{name}": size for name, size in zip(names, (keys, values, key_dim, value_dim), strict=True)
+    }
+
+
+def layers(*types):
+    return {"num_hidden_layers": len(types), "layer_types": list(types)}
+
+
+QUARTER = {"partial_rotary_factor": 0.25, "mrope_interleaved": True}
+USUAL = layers(RECURRENT, FULL) | heads(2, 1, 256) | rope("default", mrope_section=[11, 11, 10], **QUARTER)
+USUAL |= delta_heads(1, 2, 128, 128)
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256, mrope_section=[3, 3, 2], **QUARTER)
+ODD = {"linear_conv_kernel_dim": 3, "attention_bias": True, "tie_word_embeddings": True} | YARN
+SMALL = layers(RECURRENT, FULL) | heads(2, 1, 64) | rope("default", mrope_section=[3, 3, 2], **QUARTER)
+SMALL |= delta_heads(4, 8, 16, 16)
+CASES = {
+    "seeing": ("qwen3_5_text", USUAL | {"seeing": "qwen3_5"}),
+    "text": ("qwen3_5_text", SMALL | ODD | layers(RECURRENT, FULL, RECURRENT) | delta_heads(4, 8, 48, 32)),
+}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Gives a case's folder and its logits."""
+
+    @functools.cache
+    def write(case):
+        family, options = CASES[case]
+        folder = write_checkpoint(tmp_path_factory.mktemp(case), family, **options)
+        make_tokenizer().save(str(folder / "tokenizer.json"))
+        return folder, Reference(folder, SEQUENCES)
+
+    return write
+
+
+@pytest.fixture
+def copy_of(written, tmp_path):
+    return lambda case: shutil.copytree(written(case)[0], tmp_path / case)
+
+
+def listing(model, quantization="none"):
+    step = {"contexts": [1], "prefill": 0, "schedule": "", "on_notice": print, "cores": []}
+    return _core.inspect_model(str(model), machine="h100", graph=True, quantization=quantization, **step)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_random_checkpoint(case, device, written):
+    folder, reference = written(case)
+    check_every_step_shape(load(folder, device), reference, decoded=40)
+
+
+@pytest.mark.parametrize(("length", "rows"), [(5, 1), (20, 8)])
+def test_random_checkpoint_in_the_emulator(length, rows, written):
+    folder, reference = written("seeing")
+    reference.check(emulated_logits(folder, [tokens[:length] for tokens in SEQUENCES[:2]], rows))
+
+
+def test_layers_have_few_operators_and_fp8_spares_the_gates():
+    text = listing("qwen3.8-27b", "fp8")
+    for layer, count in ((2, 6), (3, 5)):
+        assert len(set(re.findall(rf"^model\.layers\.{layer}\.(\S+): rows x", text, re.MULTILINE))) == count
+    weights = dict(re.findall(r"^model\.layers\.2\.linear_attn\.(\S+)\.weight: (.*)", text, re.MULTILINE))
+    assert "fp8" in weights["in_proj_qkv+in_proj_z"] and "fp8" not in weights["in_proj_b+in_proj_a"]
+
+
+@pytest.mark.parametrize("case", ["seeing", "text"])
+def test_an_adapter(case, device, written, tmp_path):
+    folder, base = written(case)
+    modules = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "in_proj_qkv", "in_proj_z", "out_proj"]
+    targets = "all-linear" if case == "text" else modules
+    adapter = write_adapter(tmp_path, folder, r=8, target_modules=targets)
+    adapted = Reference(folder, SEQUENCES[1:2], adapter=adapter)
+    assert adapted.excess(base.exact[1:2]) > 8
+    engine = load(folder, device)
+    engine.load_adapter("a", str(adapter))
+    for rows in (1, 33):
+        without, with_it = engine.logits(SEQUENCES[:2], rows, ["", "a"])
+        base.check([without])
+        adapted.check([with_it])
+
+
+def test_fewer_bits(device, written):
+    """packed12 keeps the tolerance. fp8 has a sixteenth of bf16's precision, and gets as much more."""
+    folder, reference = written("seeing")
+    for rows in (1, 33):
+        reference.check(load(folder, device, quantization="packed12").logits(SEQUENCES[:2], rows))
+        for option in ("quantization", "kv_cache_dtype"):
+            logits = load(folder, device, **{option: "fp8"}).logits(SEQUENCES[:2], rows)
+            assert reference.excess(logits) < 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "ignore"),
+    [
+        (published.FP8_BLOCKS, ["re:.*in_proj_[ab]$"]),
+        (published.int4(32, symmetric=False), []),
+        (published.NVFP4, ["re:.*in_proj_(qkv|a)$"]),
+        (published.MXFP4, []),
+    ],
+    ids=["fp8", "int4", "nvfp4", "mxfp4"],
+)
+def test_a_quantized_checkpoint(settings, ignore, device, tmp_path):
+    """With nvfp4, products that would merge differ in their formats."""
+    folder, plain = published.write_compressed(
+        tmp_path, {"Linear": settings}, ["lm_head", *ignore], family="qwen3_5_text", **USUAL
+    )
+    assert "format=" in listing(folder, "auto")
+    engine, reference = load(folder, device), Reference(plain, SEQUENCES[1:3])
+    for rows in (1, 33):
+        reference.check(engine.logits(SEQUENCES[1:3], rows))
+
+
+def test_deterministic_logits_do_not_depend_on_the_steps(device, written):
+    engine = load(written("seeing")[0], device, deterministic=True)
+    assert (engine.logits(SEQUENCES[:1], 70)[0] == engine.logits(SEQUENCES[:3], 3)[0]).all()
+
+
+def test_state_survives_chunks_and_preemption(device, written):
+    folder = written("text")[0]
+    sizes = {"kv_cache_tokens": 192, "max_model_len": 128, "max_num_batched_tokens": 24}
+    llm = LLM(folder, device=device, poison_buffers=True, **sizes)
+    results = llm.generate([random_tokens(40, seed) for seed in range(4)], greedy(50))
+    assert llm._model.engine.stats().preemptions > 0
+    check_against_solo(results, folder, device)
+
+
+def test_choices_and_the_next_turn_reuse_a_prompt(device, written):
+    def replies(**options):
+        llm = LLM(written("text")[0], device=device, deterministic=True, kv_cache_tokens=1024, **options)
+        turn, thinking = random_tokens(62, 0), [5, 6, 7, 8]
+        (first,) = llm.generate(turn + thinking, SamplingParams(max_tokens=9, n=3, seed=1, ignore_eos=True))
+        (second,) = llm.generate(turn + first.outputs[0].token_ids + [9, *thinking], greedy(9))
+        return second.num_cached_tokens, [(o.token_ids, o.logprobs) for o in first.outputs + second.outputs]
+
+    cached, outputs = replies()
+    assert cached == 48 and outputs[0] != outputs[1]
+    assert replies(enable_prefix_caching=False, max_num_seqs=1) == (0, outputs)
+
+
+def test_the_file_as_it_is_published(written, copy_of):
+    """Some tensors are in fp32, those of `mtp` go unused, and only an interval gives the layers' types."""
+
+    def publish(tensors):
+        for name in [name for name in tensors if name.endswith(("A_log", "linear_attn.norm.weight"))]:
+            tensors[name] = tensors[name].float()
+        tensors["mtp.norm.weight"] = tensors["model.language_model.norm.weight"]
+
+    folder = copy_of("seeing")
+    published.edit_tensors(folder, publish)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    text |= {"layer_types": None, "full_attention_interval": 2, "output_gate_type": "swish"}
+    edit_json(folder / "config.json", text_config=text)
+    got, wanted = (load(each, "cpu").logits(SEQUENCES[1:2], 33) for each in (folder, written("seeing")[0]))
+    assert np.array_equal(got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("output_gate_type", "sigmoid"),
+        ("hidden_act", "gelu"),
+        ("attn_output_gate", False),
+        ("layer_types", [RECURRENT, FULL]),
+        ("layer_types", [RECURRENT, "sliding_attention", FULL]),
+        ("linear_num_key_heads", 0),
+        ("linear_value_head_dim", 2**31 - 1),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(key, value, copy_of):
+    folder = copy_of("text")
+    edit_json(folder / "config.json", **{key: value})
+    with pytest.raises(InputError, match=f"config.json: {key} is "):
+        load(folder, "cpu")
