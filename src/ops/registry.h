@@ -21,6 +21,7 @@
 #include "ops/sequence/handlers.h"
 #include "ops/shape/handlers.h"
 #include "ops/softmax.h"
+#include "ops/speculation/handlers.h"
 
 namespace vdcores {
 
@@ -59,6 +60,9 @@ using OtherHandlers = TypeList<
     // Choosing tokens
     SummarizeLogits, ChooseGreedily, sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice,
     sampling::JoinDraws,
+    // Speculation
+    speculation::SearchDraftLogits, speculation::ChooseDraft, sampling::ScoreDraftRows,
+    speculation::AcceptDrafts, speculation::CountAccepted,
     // General operators
     GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, AddNorm, LayerNorm,
     RotateHeads, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;

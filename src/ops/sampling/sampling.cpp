@@ -61,15 +61,17 @@ void draw_tokens(Graph& graph, const Tensors& tensors, int rows, int searches, i
   const Passes passes(graph, rows, tensors.logits.cols, searches > 0);
   const Value scores = graph.updated(tensors.scores), usages = graph.updated(tensors.usages);
   Value extremes = passes.records("extremes", Extremes::kWords), histograms;
-  passes.add<ScoreTokens>("score", [=](auto& tasks, const Slice& slice) {
+  const Value uncounted = tensors.carried ? tensors.carried : tensors.last_drawn;
+  const auto score = [=](auto& tasks, const Slice& slice) {
     const Gather slot{.list = slice.word(offsetof(TableRow, usages)), .record_words = kWordsOf<Run>};
     tasks.add({slice.tokens.begin, drawable}, slice.options(),
               Range::table(slice.word(offsetof(TableRow, entries))),
-              Range::table(slice.word(offsetof(TableRow, mask))), tensors.last_drawn.all(),
-              slice.of(tensors.logits), slice.of(tensors.usages).gathered(slot), slice.of(scores),
+              Range::table(slice.word(offsetof(TableRow, mask))), uncounted.all(), slice.of(tensors.logits),
+              slice.of(tensors.usages).gathered(slot), slice.of(scores),
               usages.col_range(slice.tokens).covering(Coverage::kSparse),
               slice.record(extremes, Extremes::kWords));
-  });
+  };
+  tensors.carried ? passes.add<ScoreDraftRows>("score", score) : passes.add<ScoreTokens>("score", score);
 
   const int rounds = searches * kRoundsPerSearch;
   for (int round = 0; round < rounds; ++round) {

@@ -30,6 +30,7 @@ struct Tensors {
   Value last_drawn;  // a column for each slot
   Value tokens;      // one row
   Value outcomes;    // rows of `Outcome`
+  Value carried;     // only for `ScoreDraftRows`: `tokens` as they were, and the drafts behind them
 };
 
 /// No row may need more than `searches` searches. Only tokens below `drawable` are drawn or ranked.
