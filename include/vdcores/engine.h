@@ -23,6 +23,19 @@ inline constexpr int kMaxLogitBiases = 300;
 inline constexpr int kMaxLoraRank = 256;
 inline constexpr int kMaxCacheSaltBytes = 1024;
 inline constexpr int kMaxBadWordTokens = 16384;  ///< In all of a request's bad words of several tokens.
+inline constexpr int kMaxSpeculativeTokens = 15;
+
+/// Has each step verify drafted tokens too, which changes no reply. See docs/speculation.md.
+struct SpeculativeConfig {
+  /// "ngram", "draft_model", "eagle3", "dflash" or "none". By default, the one that `model` is made for.
+  std::string method;
+  std::string model;               ///< The draft's folder, or a shape.
+  int num_speculative_tokens = 0;  ///< The most that are drafted for a sequence at once.
+  int prompt_lookup_min = 0;       ///< The tokens that "ngram" must match at least,
+  int prompt_lookup_max = 0;       ///< and those that it compares at most.
+
+  bool operator==(const SpeculativeConfig&) const = default;
+};
 
 /// A number left at 0 takes a default that suits the model and the device.
 struct EngineOptions {
@@ -46,6 +59,7 @@ struct EngineOptions {
   double device_timeout_s = 0;  ///< The deadline of one wait on the device.
   bool poison_buffers = false;  ///< Fills buffers with NaN, so that a missed dependency shows.
   bool deterministic = false;   ///< A request gives the same bits alone and in any batch.
+  SpeculativeConfig speculative_config;
   std::function<void(int64_t bytes_done, int64_t bytes_total)> on_progress;  ///< While weights load.
   std::function<void(const std::string&)> on_notice;  ///< What the user should be told, a line at a time.
   std::function<void(int kernels_done, int kernels_total)> on_compile;  ///< For those that the cache lacks.
@@ -116,6 +130,8 @@ struct Output {
   int cached_tokens = 0;      ///< Prompt tokens whose KV was reused.
   /// In the first output of a request that asked: one for each token of the prompt but the first.
   std::vector<PromptLogprob> prompt_logprobs;
+  int drafted_tokens = 0;   ///< For the request so far.
+  int accepted_tokens = 0;  ///< Those of them that were right.
 };
 
 struct ModelInfo {
@@ -161,8 +177,8 @@ class Engine {
   /// A paused request gives back its pages and waits, as for a reader that is slow. It then goes on with
   /// the same reply. Tokens that are on their way still come out. An id that has ended is ignored.
   void set_paused(RequestId id, bool paused);
-  /// Waits for one step of the batch, and leaves the next one running. A device fault is not thrown:
-  /// it ends the running requests with an error.
+  /// Waits for one step of the batch, and leaves the next one running. With speculation, a request may have
+  /// several outputs, in order. A device fault is not thrown: it ends the running requests with an error.
   std::vector<Output> step();
   /// True until every request has ended or paused, and given back what it held. Call `step` while it is.
   [[nodiscard]] bool has_work() const;

@@ -38,7 +38,8 @@ EngineCore::EngineCore(std::unique_ptr<Runner> runner, int vocab_size, std::vect
       request_limits_{state_.longest_sequence(),
                       options.tokenizer_size > 0 ? std::min(options.tokenizer_size, vocab_size) : vocab_size},
       adapters_(*runner_),
-      scheduler_(runner_->limits(), options.enable_prefix_caching, state_, adapters_),
+      scheduler_(runner_->limits(), options.enable_prefix_caching, state_, adapters_,
+                 runner_->draft_method()),
       seeds_(std::random_device{}()) {
   publish_stats();
 }
@@ -93,7 +94,8 @@ void EngineCore::advance() {
   }
   const bool queued_next = launch();
   collect();
-  if (queued_next) submit_masks();  // They depend on the tokens just collected.
+  // Drafts and masks depend on the tokens just collected.
+  if (queued_next || (scheduler_.speculates() && launch())) submit_masks();
 }
 
 void EngineCore::take_inbox() {
@@ -130,17 +132,19 @@ void EngineCore::submit_masks() {
   for (const Batch::Entry& entry : batch(in_flight_ - 1).entries) {
     if (!entry.masked) continue;
     Sequence* sequence = entry.sequence;
-    masks_.resize(masks_.size() + words);
-    const std::span<uint32_t> mask = std::span(masks_).last(words);
-    if (!sequence->ended) fill_mask(*sequence, mask);
-    if (sequence->ended) mask[0] = 1;  // The device must draw something, though nobody reads it.
+    for (int ahead = 0; ahead <= entry.drafts; ++ahead) {
+      masks_.resize(masks_.size() + words);
+      const std::span<uint32_t> mask = std::span(masks_).last(words);
+      if (!sequence->ended) fill_mask(*sequence, mask, ahead);
+      if (sequence->ended) mask[0] = 1;  // The device must draw something, though nobody reads it.
+    }
   }
   runner_->submit_masks(masks_);
 }
 
-void EngineCore::fill_mask(Sequence& sequence, std::span<uint32_t> mask) {
+void EngineCore::fill_mask(Sequence& sequence, std::span<uint32_t> mask, int ahead) {
   try {
-    sequence.filter.fill(sequence.tokens, mask);
+    sequence.filter.fill(sequence.tokens, mask, ahead);
   } catch (const Error& error) {
     scheduler_.fail(sequence, error.what());
   }

@@ -40,6 +40,8 @@ class EngineCore {
   AdapterPool& adapters() { return adapters_; }
   /// For benchmarks, while the engine has no work.
   Runner& runner() { return *runner_; }
+  /// The same. See `Scheduler::force_accepts`.
+  void force_accepts(int count) { scheduler_.force_accepts(count); }
 
  private:
   struct Order {
@@ -53,7 +55,7 @@ class EngineCore {
   bool launch();
   void collect();
   void submit_masks();
-  void fill_mask(Sequence& sequence, std::span<uint32_t> mask);
+  void fill_mask(Sequence& sequence, std::span<uint32_t> mask, int ahead);
   void record_fault(const DeviceError& error);
   void publish_stats();
   /// The batch that is `index` steps behind the oldest in flight.

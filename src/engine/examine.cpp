@@ -8,6 +8,7 @@
 #include "engine/runner/device_runner.h"
 #include "engine/runner/program_cache.h"
 #include "engine/runner/step_writer.h"
+#include "engine/speculation/methods.h"
 #include "ops/backends/backends.h"
 #include "ops/linear/linear.h"
 #include "trace/inspect.h"
@@ -16,15 +17,18 @@
 namespace vdcores {
 namespace {
 
-/// A greedy step in which every sequence has pages of its own.
+/// A greedy step in which every sequence has pages of its own, and if it decodes, the longest draft.
 class MadeUpStep {
  public:
-  MadeUpStep(const ModelConfig& config, const StepCase& wanted) : tokens_(std::max(wanted.prefill, 1)) {
+  MadeUpStep(const ModelConfig& config, const StepCase& wanted, const DraftMethod* method)
+      : tokens_(std::max(wanted.prefill, 1)) {
     const std::vector<int> positions = wanted.prefill > 0 ? std::vector{0} : wanted.contexts;
     require(!positions.empty() && positions.size() <= kMaxNumSeqs, "a step has 1 to {} sequences, not {}",
             kMaxNumSeqs, positions.size());
-    const int rows = static_cast<int>(tokens_.size());
-    for (int row = 0; row < rows; ++row) tokens_[row] = row % config.vocab;
+    for (int row = 0; row < std::ssize(tokens_); ++row) tokens_[row] = row % config.vocab;
+    const int drafts = method != nullptr && wanted.prefill == 0 ? method->traits().most_drafts : 0;
+    const int rows = static_cast<int>(tokens_.size()) + drafts;
+    step_.prepares_drafts = drafts > 0;
     for (const int position : positions) {
       require(position >= 0 && int64_t{position} + rows <= config.max_positions,
               "the step needs {} positions, but the model has {}", int64_t{position} + rows,
@@ -35,10 +39,13 @@ class MadeUpStep {
       step_.sequences.push_back({.tokens = tokens_,
                                  .position = position,
                                  .pages = pages,
-                                 .sampled_rows = 1,
+                                 .sampled_rows = 1 + drafts,
                                  .sampling = &sampling_,
-                                 .slot = sequences()});
+                                 .slot = sequences(),
+                                 .drafts = made_up_drafts(drafts)});
     }
+    require(drafts == 0 || this->rows() <= kMostVerifiedRows, "a step with drafts has up to {} rows, not {}",
+            kMostVerifiedRows, this->rows());
   }
   MadeUpStep(const MadeUpStep&) = delete;
   MadeUpStep& operator=(const MadeUpStep&) = delete;
@@ -56,12 +63,21 @@ class MadeUpStep {
 
   const Step& step() const { return step_; }
   int sequences() const { return static_cast<int>(step_.sequences.size()); }
-  int rows() const { return sequences() * static_cast<int>(tokens_.size()); }
+  int rows() const { return sequences() * step_.sequences.front().rows(); }
+  int samples() const { return sequences() * step_.sequences.front().sampled_rows; }
   int pages() const { return page_count_; }
 
  private:
+  std::span<const Token> made_up_drafts(int count) {
+    std::vector<Token>& drafts = drafts_.emplace_back(count);
+    for (int index = 0; index < count; ++index)
+      drafts[index] = index == 0 ? draft_after_sample(sequences()) : draft_of_slot(sequences(), index);
+    return drafts;
+  }
+
   SamplingParams sampling_{.temperature = 0};
   std::vector<Token> tokens_;
+  std::vector<std::vector<Token>> drafts_;
   std::vector<std::vector<PageId>> pages_;
   int page_count_ = 1;  // page 0 is the runner's
   Step step_;
@@ -104,15 +120,18 @@ graph::Profile trace_model(const std::string& model, const StepCase& step, const
 }
 
 std::string inspect_step(const ModelSource& source, const StepCase& step, const Machine& machine,
-                         const EngineOptions& options, const std::vector<int>& cores) {
+                         EngineOptions options, const std::vector<int>& cores) {
+  options.speculative_config = none_unless_asked(options.speculative_config);
   const ModelConfig& config = source.config;
-  const MadeUpStep made_up(config, step);
   const bool is_gpu = machine.name != "cpu";
+  const std::shared_ptr<DraftMethod> method = open_draft_method(source, options, is_gpu);
+  const MadeUpStep made_up(config, step, method.get());
   const Schedule schedule = schedule_of(options);
-  const auto model = served_model(source, options, is_gpu);
+  const auto model = served_model(source, options, is_gpu, method.get());
   const StepTensors tensors(*model, row_bucket(std::max(made_up.rows(), kNarrowRows + 1), is_gpu),
-                            row_bucket(made_up.sequences(), is_gpu));
-  const ProgramFacts facts{model, tensors, machine, schedule, {.pages = made_up.pages()}, config.vocab};
+                            row_bucket(made_up.samples(), is_gpu), method.get());
+  const ProgramFacts facts{model,        tensors, machine,       schedule, {.pages = made_up.pages()},
+                           config.vocab, 0,       made_up.rows()};
   StepWriter writer(facts, made_up.step(), is_gpu);
 
   std::string text;
@@ -131,7 +150,8 @@ std::string inspect_step(const ModelSource& source, const StepCase& step, const 
 
 Timeline trace_step(const ModelSource& model, const StepCase& step, std::unique_ptr<Backend> backend,
                     EngineOptions options) {
-  MadeUpStep made_up(model.config, step);
+  options.speculative_config = none_unless_asked(options.speculative_config);
+  MadeUpStep made_up(model.config, step, open_draft_method(model, options, backend->is_gpu()).get());
   options.max_num_seqs = made_up.sequences();
   options.max_num_batched_tokens = made_up.rows();
   options.kv_cache_tokens = int64_t{made_up.pages()} * kPageTokens;

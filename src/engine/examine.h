@@ -33,7 +33,7 @@ graph::Profile trace_model(const std::string& model, const StepCase& step, const
 
 /// Compiles and verifies the step's programs for `machine`, and reads no weights. `cores` are listed.
 std::string inspect_step(const ModelSource& source, const StepCase& step, const Machine& machine,
-                         const EngineOptions& options, const std::vector<int>& cores);
+                         EngineOptions options, const std::vector<int>& cores);
 
 /// Runs the step until the device is warm, and returns the last run. Its KV cache holds zeros.
 Timeline trace_step(const ModelSource& model, const StepCase& step, std::unique_ptr<Backend> backend,

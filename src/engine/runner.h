@@ -17,6 +17,8 @@
 namespace vdcores {
 
 inline constexpr int kMaxStepsInFlight = 2;
+/// Beyond so many rows, one more costs about what it gives.
+inline constexpr int kMostVerifiedRows = 64;
 inline constexpr int kNone = -1;
 
 /// Page 0 takes the KV of padding rows, and is never given to a sequence.
@@ -34,10 +36,18 @@ constexpr int first_page_in_window(int window, int position) {
 /// The most pages that one token reads.
 constexpr int pages_in_window(int window) { return pages_for(window - 1) + 1; }
 
+/// Estimates of what a step takes, in reads of the model's weights.
+struct StepCosts {
+  std::vector<float> of_rows;    ///< By their number, without attention.
+  float of_position = 0;         ///< That a sequence attends to.
+  float of_position_again = 0;   ///< That a draft's row does.
+  std::vector<float> of_drafts;  ///< Of making and accepting them, by the length of the longest.
+};
+
 struct RunnerLimits {
   int pages = 0;          ///< Of the layers without a window, page 0 included.
   int max_rows = 0;       ///< Tokens in a step.
-  int max_sequences = 0;  ///< Sequences in a step, and samples in a step.
+  int max_sequences = 0;  ///< Sequences in a step, and samples in a step without drafts.
   int max_model_len = 0;
   int adapter_slots = 0;
   int max_lora_rank = 0;
@@ -53,6 +63,11 @@ struct RunnerLimits {
   bool keeps_every_position = true;  ///< If not, `pages` take no memory and only name prefixes.
   bool has_blocks = false;           ///< Each slot has state of a fixed size.
   int block_copies = 0;              ///< Room for so many copies of a slot's blocks, numbered from 1.
+
+  int max_verified_rows = 0;  ///< In a step with drafts, and its samples. 0 without speculation.
+  StepCosts costs;            ///< Of steps up to that size.
+
+  [[nodiscard]] int max_samples() const { return std::max(max_sequences, max_verified_rows); }
 };
 
 /// One sequence's part of a step.
@@ -71,27 +86,45 @@ struct StepSequence {
   PageId copy_to_save = kNone;  ///< After the step.
 
   // The rest, but for `slot`, matters only when a row is sampled.
-  /// The first sampled rows draw nothing, but score these tokens. At most one row follows them.
+  /// The first sampled rows draw nothing, but score these tokens. The others follow them.
   std::span<const Token> scored_tokens;
   const SamplingParams* sampling = nullptr;  ///< Checked. `top_k` is 0 or below the vocabulary's size.
   uint64_t seed = 0;
-  int draw = 0;  ///< With `seed`, fixes the random numbers. It counts the tokens drawn before.
+  int draw = 0;  ///< With `seed`, fixes the random numbers. It counts the tokens before the first draw.
   bool masked = false;
 
   /// Names the blocks and the penalty state, and is below `max_sequences`. When `slot_is_new`, the runner
-  /// rebuilds the state from `history`, which is then complete. The runner adds each token that it samples.
+  /// rebuilds the state from `history`, which is then complete. The runner adds each token that stands.
   int slot = 0;
   bool slot_is_new = false;
   std::span<const Token> history;  ///< The prompt, then the generated tokens that the host has seen.
   int prompt_tokens = 0;
 
-  [[nodiscard]] int rows() const { return previous_sample == kNone ? static_cast<int>(tokens.size()) : 1; }
+  /// From `DraftMethod::guess`. Each has a sampled row after that of the one new token. The rows of those
+  /// that are not accepted leave no trace once the next step starts at the first of them.
+  std::span<const Token> drafts;
+  Token next_token = 0;              ///< The one after `tokens`, if their last row draws none.
+  bool follows_whole_draft = false;  ///< Its step before had drafts, and all were accepted.
+
+  [[nodiscard]] int rows() const {
+    return static_cast<int>((previous_sample == kNone ? tokens.size() : 1) + drafts.size());
+  }
+  [[nodiscard]] int draws() const { return sampled_rows - static_cast<int>(scored_tokens.size()); }
 };
 
+/// One with drafts has only sequences of one known token and their drafts, and is alone in flight.
 struct Step {
   std::vector<StepSequence> sequences;
-  bool has_masks = false;     ///< Some sequence is `masked`, so `submit_masks` follows.
-  bool keeps_logits = false;  ///< `read_logits` follows.
+  bool has_masks = false;        ///< Some sequence is `masked`, so `submit_masks` follows.
+  bool keeps_logits = false;     ///< `read_logits` follows.
+  bool prepares_drafts = false;  ///< The next step may have drafts. Every row of this one draws.
+  int forced_accepts = kNone;    ///< For benchmarks: so many of each sequence's drafts count as right.
+
+  [[nodiscard]] int longest_draft() const {
+    size_t longest = 0;
+    for (const StepSequence& sequence : sequences) longest = std::max(longest, sequence.drafts.size());
+    return static_cast<int>(longest);
+  }
 };
 
 struct Sample {
@@ -99,9 +132,14 @@ struct Sample {
   float logprob = 0;
   std::array<TokenLogprob, kMaxTopLogprobs> top;  ///< As many as were asked for, likeliest first.
   int rank = 0;                                   ///< Of a scored token.
+  /// In the first of a sequence that has drafts: how many equal the token drawn before them, from the first
+  /// on.
+  int accepted = 0;
 };
 
 constexpr int mask_words(int vocab_size) { return (vocab_size + 31) / 32; }
+
+class DraftMethod;
 
 /// Runs steps in the order submitted. One thread at a time calls it, except where noted.
 ///
@@ -114,11 +152,13 @@ class Runner {
   virtual ~Runner() = default;
 
   [[nodiscard]] virtual const RunnerLimits& limits() const = 0;
+  /// Null without speculation.
+  [[nodiscard]] virtual DraftMethod* draft_method() const = 0;
 
   /// Queues a step and copies what it needs. At most `kMaxStepsInFlight` are uncollected.
   virtual void submit(const Step& step) = 0;
-  /// Lets the newest step sample. `masks` has `mask_words(vocab)` words for each masked sequence, in step
-  /// order. It comes before the next `submit`, and usually after the `collect` of the step before.
+  /// Lets the newest step sample. `masks` has `mask_words(vocab)` words for each draw of a masked sequence,
+  /// in step order. It comes before the next `submit`, and usually after the `collect` of the step before.
   virtual void submit_masks(std::span<const uint32_t> masks) = 0;
   /// Waits for the oldest step. Its samples stay valid until the next `submit` or `collect`.
   virtual std::span<const Sample> collect() = 0;
@@ -141,6 +181,8 @@ class Runner {
   virtual void set_schedule(const std::string& schedule) = 0;
   /// The weights and KV that a decode step over these contexts must read, without adapters or padding.
   [[nodiscard]] virtual int64_t bytes_per_step(std::span<const int> contexts) const = 0;
+  /// The weights that a draft network reads for a round with so many drafts.
+  [[nodiscard]] virtual int64_t bytes_per_draft(int /*drafts*/) const { return 0; }
   /// Times a plain read of that many bytes of device memory.
   virtual double read_roof_ms(int64_t bytes) = 0;
 };

@@ -18,11 +18,13 @@ int unsampled_rows(const Sequence& sequence) { return sequence.first_sampled_row
 
 }  // namespace
 
-Scheduler::Scheduler(const RunnerLimits& limits, bool cache_prefixes, StatePool& state, AdapterPool& adapters)
+Scheduler::Scheduler(const RunnerLimits& limits, bool cache_prefixes, StatePool& state, AdapterPool& adapters,
+                     DraftMethod* draft_method)
     : limits_(limits),
       cache_prefixes_(cache_prefixes && state.can_share()),
       state_(state),
       adapters_(adapters),
+      draft_planner_(draft_method, limits),
       free_slots_(std::min(limits.max_sequences, limits.max_rows)) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
@@ -55,7 +57,14 @@ void Scheduler::fail(Sequence& sequence, const std::string& error) {
   end(sequence, FinishReason::kError, error);
 }
 
+void Scheduler::force_accepts(int count) {
+  forced_accepts_ = count;
+  draft_planner_.draft_in_full();
+}
+
 bool Scheduler::plan(Step& step, Batch& batch) {
+  // Until a step with drafts has ended, nobody knows where its sequences go on.
+  if (steps_in_flight_ > 0 && last_step_has_drafts_) return false;
   step.sequences.clear();
   step.has_masks = false;
   batch.entries.clear();
@@ -64,17 +73,35 @@ bool Scheduler::plan(Step& step, Batch& batch) {
   retire();
   if (!reserve_next_pages()) return false;
   admit();
+  decodes_.clear();
   prefills_.clear();
-  for (Sequence* sequence : running_) {
-    if (is_decoding(sequence)) {
-      append(*sequence, 1, step, batch);
-    } else if (sequence->needs_step()) {
-      prefills_.push_back(sequence);
-    }
-  }
+  for (Sequence* sequence : running_)
+    if (sequence->needs_step()) (is_decoding(sequence) ? decodes_ : prefills_).push_back(sequence);
+  if (speculates() && !plan_drafts(step)) return false;
+  for (Sequence* sequence : decodes_) append(*sequence, 1, step, batch);
   plan_prefills(step, batch);
   if (batch.entries.empty()) return false;
+  last_step_has_drafts_ = step.prepares_drafts && step.longest_draft() > 0;
+  last_step_prepared_drafts_ = step.prepares_drafts;
   ++steps_in_flight_;
+  return true;
+}
+
+// Gives the decoding sequences their drafts, as far as there are pages to spare. Returns false if they are
+// worth waiting for the step in flight.
+bool Scheduler::plan_drafts(Step& step) {
+  step.forced_accepts = forced_accepts_;
+  step.prepares_drafts = prefills_.empty() && std::ranges::none_of(decodes_, &Sequence::has_rows_to_score) &&
+                         draft_planner_.choose(decodes_);
+  const bool drafts =
+      step.prepares_drafts && (last_step_prepared_drafts_ || !draft_planner_.needs_preparing());
+  if (drafts && steps_in_flight_ > 0) return false;
+  for (Sequence* sequence : decodes_) {
+    const int end = sequence->position + 1, wanted = drafts ? static_cast<int>(sequence->drafts.size()) : 0;
+    const int spare = static_cast<int>(running_.size()) - 1;
+    sequence->drafts.resize(wanted > 0 ? state_.extend(sequence->holdings, end, end + wanted, spare) - end
+                                       : 0);
+  }
   return true;
 }
 
@@ -114,6 +141,10 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
   } else {
     part.tokens = std::span(sequence.tokens).subspan(sequence.position, rows);
   }
+  const int drafts = static_cast<int>(sequence.drafts.size());
+  part.drafts = sequence.drafts;
+  if (!draws) part.next_token = sequence.tokens[end];
+  part.follows_whole_draft = std::exchange(sequence.took_whole_draft, false);
   part.position = sequence.position;
   part.adapter_slot = sequence.adapter_slot;
   part.sampling = &sequence.sampling;
@@ -126,7 +157,7 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
     part.scored_tokens = std::span(sequence.tokens).subspan(sequence.scored_rows + 1, scored);
     sequence.scored_rows += scored;
   }
-  part.sampled_rows = scored + (draws ? 1 : 0);
+  part.sampled_rows = scored + (draws ? 1 : 0) + drafts;
   batch.samples += part.sampled_rows;
   if (draws) {
     part.seed = sequence.seed;
@@ -136,9 +167,9 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
     part.history = sequence.tokens;
     part.prompt_tokens = sequence.prompt_tokens;
     step.has_masks |= part.masked;
-    sequence.last_sample = batch.samples - 1;
+    sequence.last_sample = batch.samples - 1 - drafts;
   }
-  batch.entries.push_back({&sequence, end, scored, draws, part.masked});
+  batch.entries.push_back({&sequence, end, drafts, scored, draws, part.masked});
   sequence.position = end;
   ++sequence.steps_in_flight;
 }
@@ -149,16 +180,29 @@ void Scheduler::complete(const Batch& batch, std::span<const Sample> samples) {
   for (const Batch::Entry& entry : batch.entries) {
     Sequence& sequence = *entry.sequence;
     --sequence.steps_in_flight;
-    // A sequence that ended may have run a token that the host never took.
-    const int known = std::min(entry.end, sequence.length());
+    take_samples(entry, samples);
+    samples = samples.subspan(entry.scored_rows + (entry.draws ? 1 : 0) + entry.drafts);
+
+    // A sequence that ended may have run a token that the host never took. A draft model has yet to run the
+    // last token of a draft.
+    const int end = entry.drafts > 0 ? sequence.position - (sequence.took_whole_draft ? 1 : 0) : entry.end;
+    const int known = std::min(end, sequence.length());
     if (cache_prefixes_)
       state_.publish(sequence.holdings, sequence.cache_salt, std::span(sequence.tokens).first(known));
     state_.trim(sequence.holdings, known);
-
-    for (const Sample& sample : samples.first(entry.scored_rows)) record_score(sequence, sample);
-    if (entry.draws) emit(sequence, samples[entry.scored_rows]);
-    samples = samples.subspan(entry.scored_rows + (entry.draws ? 1 : 0));
   }
+}
+
+void Scheduler::take_samples(const Batch::Entry& entry, std::span<const Sample> samples) {
+  Sequence& sequence = *entry.sequence;
+  for (const Sample& sample : samples.first(entry.scored_rows)) record_score(sequence, sample);
+  if (!entry.draws) return;
+  const int accepted = entry.drafts > 0 ? samples.front().accepted : 0;
+  if (speculates()) sequence.draft_record.add(entry.drafts, accepted);
+  sequence.position += accepted;
+  sequence.last_sample += accepted;
+  sequence.took_whole_draft = entry.drafts > 0 && accepted == entry.drafts;
+  for (const Sample& sample : samples.subspan(entry.scored_rows, 1 + accepted)) emit(sequence, sample);
 }
 
 void Scheduler::abandon_steps(const std::string& error) {
@@ -204,6 +248,8 @@ Output& Scheduler::new_output(const Sequence& sequence) {
   Output& output = outputs_.emplace_back();
   output.request_id = sequence.id;
   output.cached_tokens = sequence.cached_tokens;
+  output.drafted_tokens = sequence.draft_record.drafted();
+  output.accepted_tokens = sequence.draft_record.accepted();
   return output;
 }
 
@@ -227,6 +273,8 @@ void Scheduler::park(Sequence& sequence) {
 
 void Scheduler::vacate(Sequence& sequence) {
   state_.release(sequence.holdings);
+  sequence.drafts.clear();
+  sequence.took_whole_draft = false;
   free_slots_.push_back(std::exchange(sequence.slot, kNone));
 }
 

@@ -11,6 +11,7 @@
 #include "engine/request_queue.h"
 #include "engine/runner.h"
 #include "engine/sequence.h"
+#include "engine/speculation/draft_planner.h"
 #include "engine/state_pool.h"
 
 namespace vdcores {
@@ -19,7 +20,8 @@ namespace vdcores {
 struct Batch {
   struct Entry {
     Sequence* sequence;
-    int end;  ///< The position after its last row.
+    int end;  ///< The position after its last row, but for drafts.
+    int drafts;
     int scored_rows;
     bool draws;
     bool masked;
@@ -35,14 +37,16 @@ struct Batch {
 /// run longest is never preempted.
 class Scheduler {
  public:
-  Scheduler(const RunnerLimits& limits, bool cache_prefixes, StatePool& state, AdapterPool& adapters);
+  Scheduler(const RunnerLimits& limits, bool cache_prefixes, StatePool& state, AdapterPool& adapters,
+            DraftMethod* draft_method);
 
   void add(Sequence sequence);
   void cancel(RequestId id);
   void set_paused(RequestId id, bool paused);
   void fail(Sequence& sequence, const std::string& error);
 
-  /// Fills the next step, with at most one other in flight. Returns false if it must stay empty for now.
+  /// Fills the next step, with at most one other in flight. Returns false if it must stay empty for now,
+  /// as when it is to have drafts, which must follow the tokens of the one in flight.
   bool plan(Step& step, Batch& batch);
   /// Takes the samples of the oldest step in flight.
   void complete(const Batch& batch, std::span<const Sample> samples);
@@ -50,6 +54,11 @@ class Scheduler {
   void abandon_steps(const std::string& error);
   /// Frees what ended and paused sequences hold, once no step in flight names them.
   void retire();
+
+  [[nodiscard]] bool speculates() const { return draft_planner_.speculates(); }
+  /// For benchmarks: every draft is as long as it may be, and so many of its tokens count as right.
+  /// With `kNone`, for tests, only those do that are.
+  void force_accepts(int count);
 
   std::vector<Output> take_outputs();
   [[nodiscard]] bool empty() const { return sequences_.empty(); }
@@ -75,9 +84,11 @@ class Scheduler {
   [[nodiscard]] bool still_lacks_pages(const Sequence& sequence) const;
   bool start(Sequence& sequence);
 
+  bool plan_drafts(Step& step);
   void plan_prefills(Step& step, Batch& batch);
   void append(Sequence& sequence, int rows, Step& step, Batch& batch);
 
+  void take_samples(const Batch::Entry& entry, std::span<const Sample> samples);
   bool fails_on(Sequence& sequence, const Sample& sample);
   void record_score(Sequence& sequence, const Sample& sample);
   void emit(Sequence& sequence, const Sample& sample);
@@ -90,6 +101,7 @@ class Scheduler {
   bool cache_prefixes_;
   StatePool& state_;
   AdapterPool& adapters_;
+  DraftPlanner draft_planner_;
 
   std::unordered_map<RequestId, Sequence> sequences_;
   RequestQueue waiting_;
@@ -98,10 +110,12 @@ class Scheduler {
   std::vector<StatePool::Demand> demands_;
   std::vector<Sequence*> running_;  // The oldest first.
   std::vector<Sequence*> ended_;    // Until no step in flight names them.
-  std::vector<Sequence*> prefills_;
+  std::vector<Sequence*> decodes_, prefills_;
   std::vector<int> free_slots_;
   std::vector<Output> outputs_;
   int steps_in_flight_ = 0;
+  bool last_step_has_drafts_ = false, last_step_prepared_drafts_ = false;
+  int forced_accepts_ = kNone;
   int64_t preemptions_ = 0;
 };
 

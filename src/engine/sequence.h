@@ -7,6 +7,7 @@
 
 #include "engine/adapter_pool.h"
 #include "engine/runner.h"
+#include "engine/speculation/draft_record.h"
 #include "engine/state_pool.h"
 #include "engine/token_filter.h"
 
@@ -50,10 +51,14 @@ struct Sequence {
   Holdings holdings;
   int position = 0;  ///< Tokens whose state exists, or will when the steps in flight have run.
   int steps_in_flight = 0;
-  int last_sample = kNone;  ///< Its index in the last step that sampled it.
+  int last_sample = kNone;  ///< Its index in the last step that sampled it, of its newest token.
 
   int scored_rows = 0;  ///< Those of the steps in flight included. Row i scores token i + 1.
   std::vector<PromptLogprob> prompt_logprobs;  ///< Until the first output takes them.
+
+  std::vector<Token> drafts;      ///< For the step that is being planned.
+  bool took_whole_draft = false;  ///< In its last step.
+  DraftRecord draft_record;
 
   [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }
   /// Known tokens that a step has yet to take. The last token of all is never run. At 0 the next token, if

@@ -67,7 +67,7 @@ bool TokenFilter::applies_to(int draw) const {
          (draw == 0 && !bad_beginnings_.empty());
 }
 
-void TokenFilter::fill(std::span<const Token> tokens, std::span<uint32_t> mask) {
+void TokenFilter::fill(std::span<const Token> tokens, std::span<uint32_t> mask, int ahead) {
   if (own_mask_) {
     call_own_mask(tokens, mask);
   } else {
@@ -76,7 +76,7 @@ void TokenFilter::fill(std::span<const Token> tokens, std::span<uint32_t> mask) 
   }
   std::ranges::transform(allowed_, mask, mask.begin(), std::bit_and{});
   bar_ends_of_words(tokens, mask);
-  const int draw = static_cast<int>(tokens.size()) - prompt_tokens_;
+  const int draw = static_cast<int>(tokens.size()) - prompt_tokens_ + ahead;
   if (draw == 0)
     for (const Token token : bad_beginnings_) bar(token, mask);
   require(allows_any(mask), "no token can follow: bad_words or allowed_token_ids bar all that are possible");

@@ -19,9 +19,11 @@ class TokenFilter {
 
   /// Whether the reply's token with this index needs a mask.
   [[nodiscard]] bool applies_to(int draw) const;
+  /// Whether a mask depends on nothing but the token's index, so that it can be made for a draft's row.
+  [[nodiscard]] bool can_look_ahead() const { return !own_mask_ && bad_words_.empty(); }
   /// Sets the bits of the tokens that may follow `tokens`, which are the prompt and the reply so far, in a
-  /// clear mask. Throws `Error` if there are none.
-  void fill(std::span<const Token> tokens, std::span<uint32_t> mask);
+  /// clear mask. With `ahead`, so many drafts come between. Throws `Error` if there are none.
+  void fill(std::span<const Token> tokens, std::span<uint32_t> mask, int ahead = 0);
 
  private:
   struct BadWord {

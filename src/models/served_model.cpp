@@ -62,22 +62,14 @@ bool can_take_adapters(const ir::Graph& graph, const ir::Node& product) {
          });
 }
 
-SequenceStates states_of(const ir::Graph& graph) {
-  SequenceStates states;
-  for (const ir::Node& node : graph.nodes) {
-    if (!node.is<ir::Attention, ir::Previous, ir::DeltaRule>()) continue;
-    const ir::Node& state = graph[node.inputs[1]];
-    if (!state.is<ir::State>()) continue;  // it is borrowed
-    const auto* attention = node.as<ir::Attention>();
-    states.push_back(
-        {.name = state.name,
-         .kind = attention != nullptr ? SequenceState::Kind::kPaged : SequenceState::Kind::kBlock,
-         .dtype = state.layout.dtype,
-         .cols = state.layout.cols,
-         .window = attention != nullptr && attention->window < kNoWindow ? attention->window : 0,
-         .rows = attention != nullptr ? 1 : state.layout.rows});
-  }
-  return states;
+Id input_of_layer(const ir::Graph& graph, const ModelConfig& config, int layer) {
+  const std::string norm =
+      layer < config.layers ? fmt::format("model.layers.{}.input_layernorm", layer) : "model.norm";
+  const auto node = std::ranges::find(graph.nodes, norm, &ir::Node::name);
+  require(node != graph.nodes.end() && node->is<ir::RmsNorm>(),
+          "the draft does not fit the model: it reads the input of {}, which the family '{}' does not have",
+          norm, config.family->model_type);
+  return node->inputs.front();
 }
 
 std::map<WeightFormat, int64_t> streamed_by_format(const ir::Graph& graph) {
@@ -112,8 +104,29 @@ ir::Graph graph_of(const ModelConfig& config) {
   return graph;
 }
 
-ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions, const Quantization& quantization)
+SequenceStates states_of(const ir::Graph& graph) {
+  SequenceStates states;
+  for (const ir::Node& node : graph.nodes) {
+    if (!node.is<ir::Attention, ir::Previous, ir::DeltaRule>()) continue;
+    const ir::Node& state = graph[node.inputs[1]];
+    if (!state.is<ir::State>()) continue;  // it is borrowed
+    const auto* attention = node.as<ir::Attention>();
+    states.push_back(
+        {.name = state.name,
+         .kind = attention != nullptr ? SequenceState::Kind::kPaged : SequenceState::Kind::kBlock,
+         .dtype = state.layout.dtype,
+         .cols = state.layout.cols,
+         .window = attention != nullptr && attention->window < kNoWindow ? attention->window : 0,
+         .rows = attention != nullptr ? 1 : state.layout.rows});
+  }
+  return states;
+}
+
+ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions, const Quantization& quantization,
+                         std::span<const int> read_layers)
     : graph(graph_of(config)) {
+  for (size_t index = 0; const int layer : read_layers)
+    graph.outputs.push_back({features_name(index++), input_of_layer(graph, config, layer)});
   quantization.keep_stored(graph);
   passes::fuse(graph, fusions);
   const Id head = find_head(graph, config.family->model_type);
@@ -167,13 +180,14 @@ void ServedModel::keep_in_bf16(const std::string& weight) {
 
 ir::Graph ServedModel::layers() const {
   ir::Graph part = graph;
-  part.outputs = {{"hidden", hidden}};
+  part.outputs.front() = {"hidden", hidden};
   part.keep_outputs();
   return part;
 }
 
 ir::Graph ServedModel::head(const std::string& saved, const Layout& layout) const {
   ir::Graph part = graph;
+  part.outputs.resize(1);
   const Id table = part.add({saved, ir::State{}, {}, layout});
   const auto rows =
       static_cast<Id>(std::ranges::find_if(part.nodes, &ir::Node::is<ir::Indices>) - part.nodes.begin());
@@ -182,7 +196,7 @@ ir::Graph ServedModel::head(const std::string& saved, const Layout& layout) cons
   return part;
 }
 
-int64_t ServedModel::streamed_bytes() const {
+int64_t streamed_bytes_of(const ir::Graph& graph) {
   int64_t total = 0;
   for (const auto& [format, bytes] : streamed_by_format(graph)) total += bytes;
   return total;

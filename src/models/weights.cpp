@@ -154,8 +154,7 @@ class Mover {
 }  // namespace
 
 DeviceWeights::DeviceWeights(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
-                             const Progress& progress) {
-  std::set<std::string> used;
+                             const Progress& progress, std::set<std::string> used) {
   for (const auto& [name, spec] : specs) {
     check(spec, source);
     for (const WeightPart& part : spec.parts) used.insert(part.name);

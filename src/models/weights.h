@@ -18,9 +18,10 @@ using Progress = std::function<void(int64_t bytes_done, int64_t bytes_total)>;
 /// The one copy of a model's weights.
 class DeviceWeights {
  public:
-  /// Checks every tensor's shape and that all will fit, then moves them a piece at a time.
+  /// Checks every tensor's shape and that all will fit, then moves them a piece at a time. The source
+  /// may have tensors that the specs do not name only if they are `used` elsewhere.
   DeviceWeights(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
-                const Progress& progress);
+                const Progress& progress, std::set<std::string> used = {});
 
   /// Null for an unknown name.
   std::byte* find(const std::string& name) const;

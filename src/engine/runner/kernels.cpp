@@ -6,6 +6,8 @@
 #include "engine/runner/program_cache.h"
 #include "engine/runner/sampler.h"
 #include "engine/runner/sizing.h"
+#include "engine/runner/speculator.h"
+#include "engine/speculation/methods.h"
 #include "engine/validation.h"
 #include "ops/backends/backends.h"
 #include "ops/formats/round_weights.h"
@@ -15,14 +17,24 @@
 namespace vdcores {
 
 std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_ptr<const ServedModel>& model,
-                                   const EngineOptions& options, const Machine& machine) {
-  const RunnerLimits limits = choose_step_limits(config, options, true);
+                                   const EngineOptions& options, const Machine& machine,
+                                   const DraftMethod* method) {
+  RunnerLimits limits = choose_step_limits(config, options, true);
   const Schedule schedule = schedule_of(options);
+  if (method != nullptr) choose_speculation_limits(*model, *method, schedule, true, limits);
   const StepTensors tensors(*model, row_bucket(std::max(limits.max_rows, kNarrowRows + 1), true),
-                            row_bucket(limits.max_sequences, true));
+                            row_bucket(limits.max_samples(), true), method);
   // The sizes of the pools, and an adapter's rank, change no handler.
-  const ProgramFacts facts{model, tensors, machine, schedule, {.pages = 2}, config.vocab, 1};
-  std::vector<ProgramKey> keys = gpu_program_keys(facts, limits.max_rows, limits.max_sequences);
+  const ProgramFacts facts{model,
+                           tensors,
+                           machine,
+                           schedule,
+                           {.pages = 2},
+                           config.vocab,
+                           1,
+                           limits.max_verified_rows,
+                           method != nullptr ? method->traits().network : nullptr};
+  std::vector<ProgramKey> keys = gpu_program_keys(facts, limits.max_rows, limits.max_samples());
   if (options.enable_lora && !plugin().changes_models) {
     const std::vector<ProgramKey> adapted = with_adapters(keys, 1);
     keys.insert(keys.begin(), adapted.begin(), adapted.end());
@@ -30,7 +42,10 @@ std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_
 
   std::vector<KernelSpec> all(keys.size()), distinct;
   parallel_for(keys.size(), [&](size_t index) { all[index] = kernel_of_step(facts, keys[index]); });
-  std::ranges::copy(Sampler::kernels(tensors.logits, machine, facts.schedule), std::back_inserter(all));
+  std::ranges::copy(
+      Sampler::kernels(tensors.logits, machine, facts.schedule, method != nullptr ? kDraftPlacesEnd : 0),
+      std::back_inserter(all));
+  if (method != nullptr) all.push_back(Acceptor::kernel(facts));
   for (const KernelSpec& spec : all)
     if (std::ranges::count(distinct, spec) == 0) distinct.push_back(spec);
   return distinct;
@@ -45,8 +60,9 @@ std::vector<KernelReport> fill_kernel_cache(const ModelSource& model, const Engi
 
   gpu::KernelCompiler compiler(gpu::Nvrtc::find(machine ? 0 : gpu::driver_version()), {target.architecture},
                                all_handlers());
-  const std::vector<KernelSpec> specs =
-      kernels_of(model.config, served_model(model, options, true), options, target);
+  const std::shared_ptr<DraftMethod> method = open_draft_method(model, options, true);
+  const std::vector<KernelSpec> specs = kernels_of(
+      model.config, served_model(model, options, true, method.get()), options, target, method.get());
   for (const KernelSpec& spec : specs) compiler.begin(compiler.source_of(spec));
   for (const JobSpec& job : rounding_jobs()) compiler.begin(gpu::KernelCompiler::source_of(job));
   compiler.finish(options.on_compile);

@@ -12,7 +12,8 @@ namespace vdcores {
 
 /// For every step that these options allow, the slowest to compile first.
 std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_ptr<const ServedModel>& model,
-                                   const EngineOptions& options, const Machine& machine);
+                                   const EngineOptions& options, const Machine& machine,
+                                   const DraftMethod* method);
 
 struct KernelReport {
   KernelSpec spec;

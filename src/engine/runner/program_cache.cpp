@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/parallel.h"
+#include "models/draft_network.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores {
@@ -27,16 +28,37 @@ AttentionMode prompt_mode(const Schedule& schedule) {
   return schedule.deterministic ? AttentionMode::kOrdered : AttentionMode::kCausal;
 }
 
+// Each variant would be another kernel to compile, so a GPU has few: a draft's short passes always split.
+ProgramKey draft_key(const ProgramFacts& facts, int graph, int rows, bool is_gpu) {
+  const bool decodes = facts.draft->graphs()[graph].role == DraftRole::kDraftsFromOneRow;
+  const int fewest = is_gpu && !decodes ? std::min(kNarrowRows, facts.tensors.logits.rows) : 1;
+  const int bucket = row_bucket(std::max(rows, fewest), is_gpu);
+  return {Stage::kDraft,
+          {bucket, decodes ? AttentionMode::kDecode : AttentionMode::kCausal,
+           is_gpu && bucket <= kMostVerifiedRows},
+          graph};
+}
+
 std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows, int max_samples) {
   std::vector<ProgramKey> keys;
   const int most_rows = row_bucket(greater(max_rows, kNarrowRows + 1), true);
   for (int rows = 1; rows <= most_rows; rows = row_bucket(rows + 1, true)) {
     const bool is_sampled = rows <= row_bucket(max_samples, true);
+    const bool is_verified = facts.verified_rows > 0 && rows <= row_bucket(facts.verified_rows, true);
+    for (int graph = 0; facts.draft && graph < std::ssize(facts.draft->graphs()); ++graph) {
+      const DraftRole role = facts.draft->graphs()[graph].role;
+      const bool is_needed = role == DraftRole::kFeeds ||
+                             (is_verified && (role == DraftRole::kDrafts || rows < facts.verified_rows));
+      if (const ProgramKey key = draft_key(facts, graph, rows, true); is_needed && key.shape.rows == rows)
+        keys.push_back(key);
+    }
     if (is_sampled) keys.push_back({Stage::kHead, {rows}});
     for (const bool splits : {false, true}) {
       if (splits && facts.schedule.deterministic) continue;
       if (rows <= most_decode_rows(facts.machine, facts.schedule) && is_sampled)
         keys.push_back({Stage::kWhole, {rows, AttentionMode::kDecode, splits}});
+      if (rows > 1 && rows <= most_decode_rows(facts.machine, facts.schedule) && is_verified)
+        keys.push_back({Stage::kWhole, {rows, AttentionMode::kCausal, splits}});
       if (rows > kNarrowRows && (!splits || rows <= kMostSplitRows))
         keys.push_back({Stage::kLayers, {rows, prompt_mode(facts.schedule), splits}});
     }
@@ -48,7 +70,7 @@ std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows
 std::vector<ProgramKey> with_adapters(const std::vector<ProgramKey>& plain, int rank) {
   std::vector<ProgramKey> keys;
   for (ProgramKey key : plain) {
-    if (key.stage == Stage::kHead) continue;
+    if (key.stage == Stage::kHead || key.stage == Stage::kDraft) continue;
     for (const int depth : LoraPlan::depths_for(key.shape.rows, ceil_div(rank, lora::kRankTile))) {
       key.shape.lora_depth = depth;
       keys.push_back(key);

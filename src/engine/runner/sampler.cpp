@@ -23,12 +23,8 @@ bool has_penalties(const SamplingParams& params) {
   return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
 }
 
-int draws_of(const StepSequence& sequence) {
-  return sequence.sampled_rows - static_cast<int>(sequence.scored_tokens.size());
-}
-
 bool draws_plainly(const StepSequence& sequence) {
-  if (draws_of(sequence) == 0) return true;
+  if (sequence.draws() == 0) return true;
   const SamplingParams& params = *sequence.sampling;
   return params.temperature == 0 && !sequence.masked && !has_penalties(params) && params.logit_bias.empty() &&
          params.top_logprobs == 0;
@@ -42,16 +38,16 @@ uint64_t scramble(uint64_t bits) {
   return bits ^ bits >> 31;
 }
 
-sampling::Options options_of(const StepSequence& sequence) {
+sampling::Options options_of(const StepSequence& sequence, int ahead) {
   const SamplingParams& params = *sequence.sampling;
   const bool is_random = params.temperature > 0, penalized = has_penalties(params);
-  const uint64_t noise = scramble(scramble(sequence.seed) + static_cast<uint64_t>(sequence.draw));
+  const std::array<uint32_t, 2> noise = noise_of(sequence, ahead);
   return {.temperature = params.temperature,
           .coldness = is_random ? 1 / params.temperature : 0,
           .top_k = is_random ? params.top_k : 0,
           .top_p = is_random && params.top_p < 1 ? params.top_p : 0,
           .min_p_reach = -std::log(params.min_p),
-          .noise = {static_cast<uint32_t>(noise), static_cast<uint32_t>(noise >> 32)},
+          .noise = {noise[0], noise[1]},
           .ranked = params.top_logprobs,
           .biases = static_cast<int32_t>(params.logit_bias.size()),
           .penalized = penalized ? 1 : 0,
@@ -90,14 +86,15 @@ struct Layouts {
   Layout scores, usages, tokens, outcomes;
 };
 
-void add_draws(Graph& graph, const Layout& logits, int rows, int searches, int drawable) {
+void add_draws(Graph& graph, const Layout& logits, int rows, int searches, int drawable, int draft_places) {
   const Layouts layouts(logits);
-  const sampling::Tensors tensors{.logits = graph.state("logits", logits),
-                                  .scores = graph.state("scores", layouts.scores),
-                                  .usages = graph.state("usages", layouts.usages),
-                                  .last_drawn = graph.state("last_drawn", layouts.tokens),
-                                  .tokens = graph.state("chosen", layouts.tokens),
-                                  .outcomes = graph.argument("outcomes", layouts.outcomes)};
+  sampling::Tensors tensors{.logits = graph.state("logits", logits),
+                            .scores = graph.state("scores", layouts.scores),
+                            .usages = graph.state("usages", layouts.usages),
+                            .last_drawn = graph.state("last_drawn", layouts.tokens),
+                            .tokens = graph.state("chosen", layouts.tokens),
+                            .outcomes = graph.argument("outcomes", layouts.outcomes)};
+  if (draft_places > 0) tensors.carried = graph.state("carried", {DType::kI32, 1, draft_places});
   sampling::draw_tokens(graph, tensors, rows, searches, drawable);
 }
 
@@ -107,6 +104,15 @@ bool needs_sampler(const Step& step) {
   return std::ranges::any_of(step.sequences, [](const StepSequence& sequence) {
     return !sequence.scored_tokens.empty() || !draws_plainly(sequence);
   });
+}
+
+bool counts_after_accepting(const StepSequence& sequence) {
+  return has_penalties(*sequence.sampling) && !sequence.slot_is_new;
+}
+
+std::array<uint32_t, 2> noise_of(const StepSequence& sequence, int ahead) {
+  const uint64_t key = scramble(scramble(sequence.seed) + static_cast<uint64_t>(sequence.draw + ahead));
+  return {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)};
 }
 
 Sampler::Sampler(Backend& backend, const Source& source, const Schedule& schedule)
@@ -119,31 +125,46 @@ Sampler::Sampler(Backend& backend, const Source& source, const Schedule& schedul
 
 std::shared_ptr<Executable> Sampler::load(const Key& key) const {
   Graph graph(backend_.machine(), schedule_);
-  add_draws(graph, source_.layout, key.rows, key.searches, source_.drawable);
-  const std::map<std::string, std::byte*> addresses{{"logits", source_.logits},
-                                                    {"scores", scores_.get()},
-                                                    {"usages", usages_.get()},
-                                                    {"last_drawn", last_drawn_.get()},
-                                                    {"chosen", source_.chosen}};
+  add_draws(graph, source_.layout, key.rows, key.searches, source_.drawable,
+            key.verifies ? source_.draft_places : 0);
   return backend_.load(VerifiedProgram(compile(graph)),
-                       [&](const Tensor& tensor) { return addresses.at(tensor.name); });
+                       [this](const Tensor& tensor) { return address_of(tensor); });
+}
+
+speculation::AcceptanceTensors Sampler::declare_shared(Graph& graph, const Layout& logits, int draft_places) {
+  const Layouts layouts(logits);
+  return {.carried = graph.state("carried", {DType::kI32, 1, draft_places}),
+          .usages = graph.state("usages", layouts.usages),
+          .last_drawn = graph.state("last_drawn", layouts.tokens)};
+}
+
+std::byte* Sampler::address_of(const Tensor& tensor) const {
+  const std::map<std::string, std::byte*> addresses{
+      {"logits", source_.logits},        {"scores", scores_.get()},  {"usages", usages_.get()},
+      {"last_drawn", last_drawn_.get()}, {"chosen", source_.chosen}, {"carried", source_.chosen}};
+  return addresses.at(tensor.name);
 }
 
 std::vector<KernelSpec> Sampler::kernels(const Layout& logits, const Machine& machine,
-                                         const Schedule& schedule) {
+                                         const Schedule& schedule, int draft_places) {
   std::vector<KernelSpec> specs;
-  for (int searches = 0; searches <= sampling::kMostSearches; ++searches) {
-    Graph graph(machine, schedule);
-    add_draws(graph, logits, 1, searches, logits.cols);
-    specs.push_back(KernelSpec::of(graph.nodes(), graph.machine()));
-  }
+  for (int searches = 0; searches <= sampling::kMostSearches; ++searches)
+    for (const int places : {0, draft_places}) {
+      Graph graph(machine, schedule);
+      add_draws(graph, logits, 1, searches, logits.cols, places);
+      specs.push_back(KernelSpec::of(graph.nodes(), graph.machine()));
+    }
   return specs;
 }
 
 void Sampler::load_all() {
   std::vector<Key> keys;
   for (int rows = 1; rows <= source_.layout.rows; rows = row_bucket(rows + 1, backend_.is_gpu()))
-    for (int searches = 0; searches <= sampling::kMostSearches; ++searches) keys.push_back({rows, searches});
+    for (int searches = 0; searches <= sampling::kMostSearches; ++searches) {
+      keys.push_back({rows, searches});
+      if (source_.draft_places > 0 && rows > 1 && rows <= kMostVerifiedRows)
+        keys.push_back({rows, searches, true});
+    }
   std::vector<std::shared_ptr<Executable>> loaded(keys.size());
   parallel_for(keys.size(), [&](size_t index) { loaded[index] = load(keys[index]); });
   for (size_t index = 0; index < keys.size(); ++index) {
@@ -164,7 +185,9 @@ Buffer Sampler::allocate_outcomes() const {
 void Sampler::prepare(const Step& step) {
   int samples = 0;
   for (const StepSequence& sequence : step.sequences) samples += sequence.sampled_rows;
-  key_ = {.rows = row_bucket(samples, backend_.is_gpu())};
+  key_ = {
+      .rows = row_bucket(samples, backend_.is_gpu()),
+      .verifies = step.longest_draft() > 0 && std::ranges::any_of(step.sequences, counts_after_accepting)};
   require(samples > 0 && key_.rows <= source_.layout.rows,
           "a step of {} samples is beyond the sampler's limits", samples);
 
@@ -173,11 +196,12 @@ void Sampler::prepare(const Step& step) {
   table_.reset(layout);
   masked_rows_.clear();
   for (int row = 0; const StepSequence& sequence : step.sequences) {
-    require(draws_of(sequence) >= 0, "a step's sequence scores more tokens than it samples");
+    require(sequence.draws() >= 0, "a step's sequence scores more tokens than it samples");
     for (const Token token : sequence.scored_tokens)
       write_scored_row(row++, token, sequence.sampling->prompt_logprobs.value_or(0));
-    if (!draws_plainly(sequence)) write_row(row, sequence);
-    row += draws_of(sequence);
+    if (!draws_plainly(sequence))
+      for (int ahead = 0; ahead < sequence.draws(); ++ahead) write_row(row + ahead, sequence, ahead);
+    row += sequence.draws();
   }
 }
 
@@ -187,12 +211,13 @@ void Sampler::write_scored_row(int row, Token token, int ranked) {
   table_.set(row * kTableRowWords, TableRow{.options = {.ranked = ranked, .forced = token + 1}});
 }
 
-void Sampler::write_row(int row, const StepSequence& sequence) {
-  const sampling::Options options = options_of(sequence);
+void Sampler::write_row(int row, const StepSequence& sequence, int ahead) {
+  const sampling::Options options = options_of(sequence, ahead);
   // The verifier cannot see what a table points at.
-  require(draws_of(sequence) == 1 && options.slot >= 0 && options.slot < source_.layout.rows &&
-              options.ranked >= 0 && options.ranked <= kMaxTopLogprobs,
-          "a step's sequence draws more than one token, or has a slot or top_logprobs out of range");
+  require(sequence.draws() == 1 + std::ssize(sequence.drafts) && options.slot >= 0 &&
+              options.slot < source_.layout.rows && options.ranked >= 0 && options.ranked <= kMaxTopLogprobs,
+          "a step's sequence draws more than one token beside its drafts, or has a slot or top_logprobs out "
+          "of range");
   key_.searches = std::max(key_.searches, options.searches());
   if (sequence.masked) masked_rows_.push_back(row);
 
@@ -200,7 +225,13 @@ void Sampler::write_row(int row, const StepSequence& sequence) {
   for (const auto& [token, bias] : sequence.sampling->logit_bias)
     entries.push_back({token, bit_cast<int32_t>(bias)});
   if (options.is_new != 0) append_usages(sequence, entries);
+  const bool counts_later = key_.verifies && counts_after_accepting(sequence);
+  if (counts_later) {
+    entries.push_back({sequence.tokens.front(), 0});
+    for (const Token draft : sequence.drafts.first(ahead)) entries.push_back({draft, 0});
+  }
   TableRow record{.options = options, .entries = append_list<Entry>(table_, entries)};
+  if (counts_later) record.options.penalized = 0;  // or each of its rows would claim to have drawn last
   const Run usages[] = {{options.slot, 1, 0}};
   if (options.penalized != 0 && options.is_new == 0) record.usages = append_list<Run>(table_, usages);
   table_.set(row * kTableRowWords, record);

@@ -4,7 +4,9 @@
 
 #include "compiler/compiler.h"
 #include "compiler/graph/expand.h"
+#include "models/draft_network.h"
 #include "ops/greedy.h"
+#include "ops/speculation/speculation.h"
 
 namespace vdcores {
 namespace {
@@ -19,12 +21,53 @@ ir::Graph graph_of_stage(const ProgramFacts& facts, Stage stage) {
   return graph;
 }
 
+/// The table begins with a `DraftChoice` for each row. What a draft says changes no reply, so it need not be
+/// deterministic.
+Expansion expand_draft(const ProgramFacts& facts, const ProgramKey& key) {
+  const StepTensors& tensors = facts.tensors;
+  const DraftNetwork& network = *facts.draft;
+  ir::Graph pass = network.graph_beside(*facts.model, key.draft_graph);
+  for (ir::Node& node : pass.nodes) {
+    if (!node.is<ir::State>()) continue;
+    const auto cache = std::ranges::find(network.states(), node.name, &SequenceState::name);
+    node.layout =
+        cache != network.states().end() ? facts.state.layout_of(*cache) : tensors.for_drafts.at(node.name);
+  }
+  Schedule schedule = facts.schedule;
+  schedule.deterministic = false;
+  Expansion step(facts.machine, schedule, key.shape);
+  step.carry_indices_in(StepTensors::kChosen, tensors.carried, tensors.first_computed);
+  const bool drafts = network.graphs()[key.draft_graph].role != DraftRole::kFeeds;
+  if (drafts) step.format.layout.reserve(key.shape.rows * kWordsOf<speculation::DraftChoice>);
+  step.format.tokens = step.format.layout.words();
+  const std::vector<Value> results = expand(std::move(pass), step);
+  if (!drafts) return step;
+
+  Graph& graph = step.tasks;
+  const Value logits = results.front();
+  const Value ids = network.files().token_ids.empty()
+                        ? Value{}
+                        : graph.constant(DraftNetwork::kTokenIds, {DType::kF32, 1, logits.cols});
+  speculation::choose_drafts(graph, logits, ids, 0, facts.drawable_tokens, step.carried);
+  graph.export_to(logits, graph.state(StepTensors::kLogits, tensors.logits));
+  if (results.size() > 1)
+    graph.export_to(results[1],
+                    graph.state(DraftNetwork::kState, tensors.for_drafts.at(DraftNetwork::kState)));
+  return step;
+}
+
 Expansion expand_step(const ProgramFacts& facts, const ProgramKey& key) {
+  if (key.stage == Stage::kDraft) return expand_draft(facts, key);
   const StepTensors& tensors = facts.tensors;
   Expansion step(facts.machine, facts.schedule, key.shape);
-  step.carry_indices_in(StepTensors::kChosen, tensors.carried, tensors.chosen.cols);
-  const Value result = expand(graph_of_stage(facts, key.stage), step, facts.lora_tiles).front();
+  step.carry_indices_in(StepTensors::kChosen, tensors.carried, tensors.first_computed);
+  const std::vector<Value> results = expand(graph_of_stage(facts, key.stage), step, facts.lora_tiles);
+  const Value result = results.front();
   Graph& graph = step.tasks;
+  for (size_t index = 1; index < results.size(); ++index) {
+    const std::string name = ServedModel::features_name(index - 1);
+    graph.export_to(results[index], graph.state(name, tensors.for_drafts.at(name)));
+  }
   if (key.stage == Stage::kLayers) {
     graph.export_to(result, graph.state(StepTensors::kHidden, tensors.hidden));
     return step;
@@ -45,24 +88,39 @@ Schedule schedule_of(const EngineOptions& options) {
   return schedule;
 }
 
-std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options,
-                                          bool is_gpu) {
+std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options, bool is_gpu,
+                                          const DraftMethod* method) {
+  const DraftNetwork* draft = network_of(method);
   const std::string& kv = options.kv_cache_dtype;
   const bool is_fp8 = kv == "fp8" || kv == "fp8_e4m3";
   require(is_fp8 || kv == "auto" || kv == "bfloat16",
           "kv_cache_dtype must be auto, bfloat16 or fp8, not '{}'", kv);
   auto served = std::make_shared<ServedModel>(model.config, schedule_of(options).fusions,
-                                              Quantization(options.quantization, *model.weights, is_gpu));
+                                              Quantization(options.quantization, *model.weights, is_gpu),
+                                              draft != nullptr ? draft->target_layers() : std::vector<int>{});
   if (is_fp8) served->cache_in_fp8();
+  if (method != nullptr) served->make_room_for_drafts(method->traits().most_drafts);
   return served;
 }
 
-StepTensors::StepTensors(const ServedModel& model, int max_rows, int max_samples)
+StepTensors::StepTensors(const ServedModel& model, int max_rows, int max_samples, const DraftMethod* method)
     : hidden{DType::kBf16, max_rows, model.hidden_cols()},
       logits{DType::kF32, max_samples, model.vocab()},
       chosen{DType::kI32, 1, max_samples},
-      carried{DType::kI32, 1, max_samples + model.graph.computed_indices(std::max(max_rows, max_samples))},
-      logprobs{DType::kF32, max_samples, 2} {}
+      first_computed(method != nullptr ? kDraftPlacesEnd : max_samples),
+      carried{DType::kI32, 1, first_computed + model.graph.computed_indices(std::max(max_rows, max_samples))},
+      logprobs{DType::kF32, max_samples, 2} {
+  const DraftNetwork* draft = network_of(method);
+  if (draft == nullptr) return;
+  for (size_t index = 0; index < draft->target_layers().size(); ++index)
+    for_drafts[ServedModel::features_name(index)] = {DType::kBf16, max_rows, draft->feature_cols()};
+  if (draft->state_cols() > 0)
+    for_drafts[DraftNetwork::kState] = {DType::kBf16, max_samples, draft->state_cols()};
+  // A pass may have a row more for each sequence than its step.
+  for (const DraftNetwork::Graph& pass : draft->graphs())
+    carried.cols =
+        std::max(carried.cols, first_computed + pass.graph.computed_indices(max_rows + kMaxNumSeqs));
+}
 
 StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
   Expansion step = expand_step(facts, key);

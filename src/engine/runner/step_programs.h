@@ -1,9 +1,12 @@
 // The programs that make up a model's steps.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 
 #include "compiler/graph/step_format.h"
+#include "engine/speculation/method.h"
 #include "isa/program.h"
 #include "models/served_model.h"
 #include "runtime/kernel_spec.h"
@@ -12,14 +15,16 @@
 namespace vdcores {
 
 enum class Stage : uint8_t {
-  kWhole,   // tokens to chosen tokens, for a few sequences of one row each
+  kWhole,   // tokens to chosen tokens, for a few rows that are all sampled
   kLayers,  // tokens to hidden states
   kHead,    // the hidden states that are sampled, to chosen tokens
+  kDraft,   // a pass of the draft network
 };
 
 struct ProgramKey {
   Stage stage = Stage::kWhole;
   StepShape shape;
+  int draft_graph = 0;
 
   auto operator<=>(const ProgramKey&) const = default;
 };
@@ -28,21 +33,25 @@ struct ProgramKey {
 Schedule schedule_of(const EngineOptions& options);
 
 /// The model as an engine with these options runs it.
-std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options,
-                                          bool is_gpu);
+std::shared_ptr<ServedModel> served_model(const ModelSource& model, const EngineOptions& options, bool is_gpu,
+                                          const DraftMethod* method = nullptr);
 
 /// The tensors through which programs hand results to each other and to the host.
 struct StepTensors {
-  StepTensors(const ServedModel& model, int max_rows, int max_samples);
+  StepTensors(const ServedModel& model, int max_rows, int max_samples, const DraftMethod* method = nullptr);
 
   // State.
   static constexpr auto kHidden = "hidden", kLogits = "logits", kChosen = "chosen";
   Layout hidden;
   Layout logits;
-  Layout chosen;   // each sample's token, which the next step can take without the host
-  Layout carried;  // all of the state `kChosen`: those tokens, then the indices that a step computes
+  Layout chosen;  // each sample's token, which the next step can take without the host
+  int first_computed;
+  Layout
+      carried;  // all of the state `kChosen`: those tokens, any drafts, and the indices that a step computes
   // The arguments of a program that chooses: `chosen` again, then this.
   Layout logprobs;
+  /// More state, by name: what a draft network reads of the model, and what its passes hand on.
+  std::map<std::string, Layout> for_drafts;
 };
 
 /// All that fixes a model's programs.
@@ -53,7 +62,9 @@ struct ProgramFacts {
   Schedule schedule;
   StateCounts state;
   int drawable_tokens = 0;
-  int lora_tiles = 0;  // in each of the adapters' pools
+  int lora_tiles = 0;     // in each of the adapters' pools
+  int verified_rows = 0;  // at most, in a step with drafts
+  std::shared_ptr<const DraftNetwork> draft;
 };
 
 struct StepProgram {

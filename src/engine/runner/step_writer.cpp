@@ -1,17 +1,12 @@
 #include "engine/runner/step_writer.h"
 
 #include <algorithm>
-#include <optional>
-#include <utility>
 
 #include "engine/runner/program_cache.h"
-#include "engine/runner/state_memory.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores {
 namespace {
-
-static_assert(kPageTokens == kPageRows);
 
 auto is_below(int limit) {
   return [limit](int index) { return index >= 0 && index < limit; };
@@ -35,6 +30,9 @@ void check(const ProgramFacts& facts, const StepSequence& sequence) {
               (sequence.previous_sample == kNone ||
                is_below(facts.tensors.chosen.cols)(sequence.previous_sample)),
           "a step has a token outside the vocabulary of {}", facts.model->vocab());
+  for (const Token draft : sequence.drafts)
+    require(draft < facts.model->vocab() && ~draft < kDraftPlacesEnd,
+            "a step has a draft that is neither a token nor a place for one");
 }
 
 bool should_split(const ProgramFacts& facts, std::span<const AttentionSequence> sequences) {
@@ -46,12 +44,12 @@ bool should_split(const ProgramFacts& facts, std::span<const AttentionSequence> 
 }  // namespace
 
 StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu, const AdapterSlots* adapters)
-    : step_(step), state_(facts.state), is_gpu_(is_gpu) {
+    : step_(step), rows_(facts.state, step.sequences.size()), is_gpu_(is_gpu) {
   int rows = 0;
+  sampled_rows_.reserve(step.sequences.size());
   for (const StepSequence& sequence : step.sequences) {
     check(facts, sequence);
-    sequences_.push_back(
-        {.rows = sequence.rows(), .position = sequence.position, .block = block_of_slot(sequence.slot)});
+    rows_.add(sequence, sequence.position, sequence.rows(), static_cast<int>(sequence.drafts.size()));
     if (sequence.adapter_slot != kNone) add_adapter(adapters, sequence.adapter_slot, {rows, sequence.rows()});
     rows += sequence.rows();
     for (int row = rows - sequence.sampled_rows; row < rows; ++row) sampled_rows_.push_back(row);
@@ -59,13 +57,21 @@ StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu,
   require(rows > 0 && rows <= facts.tensors.hidden.rows && samples() <= facts.tensors.chosen.cols,
           "a step of {} rows and {} samples is beyond the runner's limits", rows, samples());
 
-  const bool decodes = rows <= most_decode_rows(facts.machine, facts.schedule) &&
-                       rows == std::ssize(sequences_) && rows == samples();
-  const int bucket = row_bucket(decodes ? rows : std::max(rows, kNarrowRows + 1), is_gpu);
-  if (decodes) sequences_.resize(bucket, {.rows = 1});
-  layers_key_ = {decodes ? Stage::kWhole : Stage::kLayers,
+  const bool verifies = step.longest_draft() > 0;
+  const auto is_known_token = [](const StepSequence& s) {
+    return s.tokens.size() == 1 && s.draws() == s.rows();
+  };
+  require(!verifies || (rows <= facts.verified_rows && std::ranges::all_of(step.sequences, is_known_token)),
+          "a step with drafts has too many rows, or a sequence that does not draw from one known token");
+
+  const bool is_whole = rows <= most_decode_rows(facts.machine, facts.schedule) && rows == samples() &&
+                        (verifies || rows == std::ssize(step.sequences));
+  const bool decodes = is_whole && !verifies;
+  const int bucket = row_bucket(is_whole ? rows : std::max(rows, kNarrowRows + 1), is_gpu);
+  if (decodes) rows_.pad_to(bucket);
+  layers_key_ = {is_whole ? Stage::kWhole : Stage::kLayers,
                  {bucket, decodes ? AttentionMode::kDecode : prompt_mode(facts.schedule),
-                  bucket <= kMostSplitRows && should_split(facts, sequences_)}};
+                  bucket <= kMostSplitRows && should_split(facts, rows_.attending())}};
   int& depth = layers_key_.shape.lora_depth;
   for (const auto& [kind, tiles] : lora_tiles_) depth = std::max(depth, LoraPlan::depth_for(bucket, tiles));
 }
@@ -79,34 +85,14 @@ void StepWriter::add_adapter(const AdapterSlots* adapters, int slot, Span rows) 
   }
 }
 
-void StepWriter::list_pages(int pool, StepTable& table) {
-  constexpr PageId kPaddingPages[] = {0};
-  for (size_t index = 0; index < sequences_.size(); ++index) {
-    int& offset = sequences_[index].pages;
-    if (index >= step_.sequences.size()) {
-      offset = table.append<PageId>(kPaddingPages);
-    } else if (const StepSequence& sequence = step_.sequences[index]; pool < 0) {
-      offset = table.append(sequence.pages);
-    } else {
-      offset = table.append(sequence.window_pages[pool]) -
-               first_page_in_window(state_.windows[pool].window, sequence.position);
-    }
-  }
-}
-
 void StepWriter::write_layers(const StepFormat& format, StepTable& table) {
   format.begin(table);
   for (int word = format.tokens; const StepSequence& sequence : step_.sequences) {
     if (sequence.previous_sample != kNone) table.set(word++, ~sequence.previous_sample);
     for (const Token token : sequence.tokens) table.set(word++, token);
+    for (const Token draft : sequence.drafts) table.set(word++, draft);
   }
-  std::optional<int> listed_pool;
-  for (const auto& [key, plan] : format.attention) {
-    const int pool = state_.pool_of(plan.shape().window);
-    if (std::exchange(listed_pool, pool) != pool) list_pages(pool, table);
-    plan.write(sequences_, table);
-  }
-  format.write_rows(sequences_, table);
+  rows_.write(format, table);
   for (const auto& [kind, plan] : format.lora) plan.write(lora_tiles_.at(kind), table);
 }
 

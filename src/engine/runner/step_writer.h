@@ -7,6 +7,7 @@
 
 #include "engine/runner.h"
 #include "engine/runner/adapter_slots.h"
+#include "engine/runner/row_writer.h"
 #include "engine/runner/step_programs.h"
 #include "graph/step_table.h"
 
@@ -32,13 +33,11 @@ class StepWriter {
 
  private:
   void add_adapter(const AdapterSlots* adapters, int slot, Span rows);
-  void list_pages(int pool, StepTable& table);
 
   const Step& step_;
-  const StateCounts& state_;
+  RowWriter rows_;
   bool is_gpu_;
   ProgramKey layers_key_;
-  std::vector<AttentionSequence> sequences_;  // with those that pad a decode step
   std::vector<int> sampled_rows_;
   std::map<std::string, std::vector<Span>> lora_tiles_;  // by kind of projection, then by row
 };

@@ -6,6 +6,7 @@
 #include <set>
 #include <source_location>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "engine/toy_model.h"
@@ -20,8 +21,9 @@ void expect(bool holds, std::source_location where = std::source_location::curre
 
 }  // namespace
 
-FakeRunner::FakeRunner(RunnerLimits limits)
+FakeRunner::FakeRunner(RunnerLimits limits, std::shared_ptr<DraftMethod> method)
     : limits_(std::move(limits)),
+      method_(std::move(method)),
       kv_(static_cast<size_t>(limits_.pages) * kPageTokens),
       blocks_(limits_.max_sequences),
       block_copies_(limits_.block_copies + 1),
@@ -37,7 +39,10 @@ void FakeRunner::submit(const Step& step) {
   }
   expect(queue_.size() < kMaxStepsInFlight);
   expect(queue_.empty() || !queue_.back().awaits_masks);
-  QueuedStep queued{.awaits_masks = step.has_masks, .keeps_logits = step.keeps_logits};
+  QueuedStep queued{.awaits_masks = step.has_masks,
+                    .keeps_logits = step.keeps_logits,
+                    .has_drafts = step.longest_draft() > 0};
+  expect(queue_.empty() || (!queue_.back().has_drafts && !queued.has_drafts));
   StepShape shape{.steps_ahead = static_cast<int>(queue_.size())};
   int samples = 0;
   std::set<int> slots;
@@ -52,6 +57,9 @@ void FakeRunner::submit(const Step& step) {
                             part.sampling->top_logprobs,
                             part.sampling->prompt_logprobs.value_or(0),
                             {part.scored_tokens.begin(), part.scored_tokens.end()}});
+    expect(!queued.has_drafts || (part.tokens.size() == 1 && part.draws() == part.rows()));
+    std::ranges::copy(part.drafts, std::back_inserter(queued.parts.back().tokens));
+    shape.drafts += queued.parts.back().drafts = static_cast<int>(part.drafts.size());
     for (const auto pages : part.window_pages)
       queued.parts.back().window_pages.emplace_back(pages.begin(), pages.end());
     highest_page = std::max(highest_page, std::ranges::max(part.pages));
@@ -61,7 +69,8 @@ void FakeRunner::submit(const Step& step) {
     ++shape.sequences;
   }
   expect(shape.rows > 0 && shape.rows <= limits_.max_rows);
-  expect(std::max(shape.sequences, samples) <= limits_.max_sequences);
+  expect(shape.sequences <= limits_.max_sequences);
+  expect(samples <= (queued.has_drafts ? limits_.max_verified_rows : limits_.max_sequences));
   expect(step.has_masks == std::ranges::any_of(step.sequences, &StepSequence::masked));
   shapes.push_back(shape);
   queue_.push_back(std::move(queued));
@@ -171,9 +180,9 @@ void FakeRunner::run(const Part& part, std::span<const Sample> previous, std::sp
   uint64_t& penalties = penalties_.at(fields.slot);
   if (fields.slot_is_new)
     penalties = std::accumulate(part.history.begin(), part.history.end(), uint64_t{0}, toy::mix);
-  const std::span<const uint32_t> mask = masks.first(fields.masked ? mask_words(toy::kVocab) : 0);
-  masks = masks.subspan(mask.size());
 
+  const size_t first_draw = samples_.size() + part.scored_tokens.size();
+  std::vector<std::pair<uint64_t, uint64_t>> after_draws;  // The context, and the penalties.
   uint64_t context = 0;
   for (int position = 0; position < fields.position; ++position)
     context = toy::mix(context, entry(part, position));
@@ -185,15 +194,24 @@ void FakeRunner::run(const Part& part, std::span<const Sample> previous, std::sp
     const int index = row - (part.rows - fields.sampled_rows);
     if (index < 0) continue;
     const bool is_scored = index < std::ssize(part.scored_tokens);
+    const std::span<const uint32_t> mask =
+        masks.first(fields.masked && !is_scored ? mask_words(toy::kVocab) : 0);
+    masks = masks.subspan(mask.size());
+    const int draw = fields.draw + static_cast<int>(after_draws.size());
     Sample& sample = samples_.emplace_back();
     sample.token =
-        is_scored ? part.scored_tokens[index] : toy::draw(context, penalties, fields.seed, fields.draw, mask);
+        is_scored ? part.scored_tokens[index] : toy::draw(context, penalties, fields.seed, draw, mask);
     sample.logprob = -toy::logit(context, sample.token);
     for (Token top = 0; top < (is_scored ? part.prompt_logprobs : part.top_logprobs); ++top)
       sample.top.at(top) = {top, -toy::logit(context, top)};
-    if (!is_scored) penalties = toy::mix(penalties, sample.token);
+    if (!is_scored) after_draws.emplace_back(context, penalties = toy::mix(penalties, sample.token));
     sampled_contexts_.push_back(context);
   }
+  if (part.drafts == 0) return;
+  int& accepted = samples_[first_draw].accepted;
+  while (accepted < part.drafts && part.tokens[accepted + 1] == samples_[first_draw + accepted].token)
+    ++accepted;
+  std::tie(blocks_.at(fields.slot), penalties) = after_draws[accepted];
 }
 
 void FakeRunner::read_logits(int sample, std::span<float> logits) {

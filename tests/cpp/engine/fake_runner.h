@@ -2,11 +2,13 @@
 
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
 
 #include "engine/runner.h"
+#include "engine/speculation/method.h"
 
 namespace vdcores {
 
@@ -20,6 +22,7 @@ class FakeRunner final : public Runner {
     int sequences = 0;
     int device_tokens = 0;
     int steps_ahead = 0;  ///< In flight when it was submitted.
+    int drafts = 0;
   };
 
   /// An adapter's folder is any string, but these fail.
@@ -27,9 +30,10 @@ class FakeRunner final : public Runner {
   static constexpr const char* kUnreadableFolder = "unreadable";
   static constexpr const char* kFaultingFolder = "faulting";
 
-  explicit FakeRunner(RunnerLimits limits);
+  explicit FakeRunner(RunnerLimits limits, std::shared_ptr<DraftMethod> method = nullptr);
 
   const RunnerLimits& limits() const override { return limits_; }
+  DraftMethod* draft_method() const override { return method_.get(); }
   void submit(const Step& step) override;
   void submit_masks(std::span<const uint32_t> masks) override;
   std::span<const Sample> collect() override;
@@ -62,12 +66,14 @@ class FakeRunner final : public Runner {
     int prompt_logprobs = 0;
     std::vector<Token> scored_tokens;
     std::vector<std::vector<PageId>> window_pages;
+    int drafts = 0;  // The last of `tokens`.
   };
   struct QueuedStep {
     std::vector<Part> parts;
     std::vector<uint32_t> masks;
     bool awaits_masks = false;
     bool keeps_logits = false;
+    bool has_drafts = false;
   };
   struct AdapterSlot {
     AdapterHandle adapter = kNone;
@@ -83,6 +89,7 @@ class FakeRunner final : public Runner {
   void run(const Part& part, std::span<const Sample> previous, std::span<const uint32_t>& masks);
 
   RunnerLimits limits_;
+  std::shared_ptr<DraftMethod> method_;
   std::vector<uint64_t> kv_;
   std::vector<std::vector<uint64_t>> window_kv_;
   std::vector<uint64_t> blocks_, block_copies_;

@@ -3,20 +3,51 @@
 namespace vdcores {
 namespace {
 
-Engine fake_engine(const Sizes& sizes, const EngineOptions& options, FakeRunner*& runner) {
-  auto owned =
-      std::make_unique<FakeRunner>(RunnerLimits{.pages = sizes.pages + 1,
-                                                .max_rows = sizes.max_rows,
-                                                .max_sequences = sizes.max_sequences,
-                                                .max_model_len = sizes.max_model_len,
-                                                .adapter_slots = sizes.adapter_slots,
-                                                .device = "fake",
-                                                .max_rows_while_decoding = sizes.max_rows_while_decoding,
-                                                .max_idle_pages = sizes.max_idle_pages,
-                                                .windows = sizes.windows,
-                                                .keeps_every_position = sizes.keeps_every_position,
-                                                .has_blocks = sizes.has_blocks,
-                                                .block_copies = sizes.block_copies});
+class ReplyAsDraft final : public DraftMethod {
+ public:
+  ReplyAsDraft(const Harness& harness, int most_drafts) : DraftMethod({most_drafts}), harness_(harness) {}
+
+  float guess(const Sequence& sequence, int most, std::vector<Token>& drafts) override {
+    const std::vector<Token>& reply = harness_.replies.at(sequence.id).expected;
+    for (int index = sequence.length() - sequence.prompt_tokens; std::ssize(drafts) < most; ++index) {
+      const Token right = index < std::ssize(reply) ? reply[index] : 0;
+      drafts.push_back(harness_.spoils(sequence.id, index) ? (right + 1) % toy::kVocab : right);
+    }
+    return 0.6F;
+  }
+
+ private:
+  const Harness& harness_;
+};
+
+/// As on a GPU: eight rows cost what one does.
+StepCosts fake_costs(int rows, int drafts) {
+  StepCosts costs{.of_drafts = std::vector(drafts + 1, 0.1F)};
+  costs.of_drafts.front() = 0;
+  for (int row = 0; row <= rows; ++row)
+    costs.of_rows.push_back(1 + 0.05F * static_cast<float>(std::max(0, row - 8)));
+  return costs;
+}
+
+Engine fake_engine(const Sizes& sizes, const EngineOptions& options, const Harness& harness,
+                   FakeRunner*& runner) {
+  const int verified_rows = sizes.most_drafts > 0 ? std::min(sizes.max_rows, 24) : 0;
+  auto owned = std::make_unique<FakeRunner>(
+      RunnerLimits{.pages = sizes.pages + 1,
+                   .max_rows = sizes.max_rows,
+                   .max_sequences = sizes.max_sequences,
+                   .max_model_len = sizes.max_model_len,
+                   .adapter_slots = sizes.adapter_slots,
+                   .device = "fake",
+                   .max_rows_while_decoding = sizes.max_rows_while_decoding,
+                   .max_idle_pages = sizes.max_idle_pages,
+                   .windows = sizes.windows,
+                   .keeps_every_position = sizes.keeps_every_position,
+                   .has_blocks = sizes.has_blocks,
+                   .block_copies = sizes.block_copies,
+                   .max_verified_rows = verified_rows,
+                   .costs = fake_costs(verified_rows, sizes.most_drafts)},
+      sizes.most_drafts > 0 ? std::make_shared<ReplyAsDraft>(harness, sizes.most_drafts) : nullptr);
   runner = owned.get();
   return EngineCore::wrap(
       std::make_unique<EngineCore>(std::move(owned), toy::kVocab, std::vector{toy::kEos}, options));
@@ -25,7 +56,7 @@ Engine fake_engine(const Sizes& sizes, const EngineOptions& options, FakeRunner*
 }  // namespace
 
 Harness::Harness(const Sizes& sizes, const EngineOptions& options)
-    : engine(fake_engine(sizes, options, runner)) {}
+    : engine(fake_engine(sizes, options, *this, runner)) {}
 
 void Harness::load_adapter(const std::string& name, const std::string& folder) {
   engine.load_adapter(name, folder);

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -27,6 +28,7 @@ struct Sizes {
   bool keeps_every_position = true;
   bool has_blocks = false;
   int block_copies = 0;
+  int most_drafts = 0;  ///< They are the reply's own tokens, but for those that `Harness::spoils` picks.
 };
 
 inline std::vector<Token> random_tokens(int count, uint64_t seed) {
@@ -87,6 +89,10 @@ class Harness {
   int steps = 0;
   /// Whether `finish` lets requests have ended by an error.
   bool expects_errors = false;
+  /// Whether the draft of a request's token with this index is wrong.
+  std::function<bool(RequestId id, int index)> spoils = [](RequestId id, int index) {
+    return toy::mix(id, index) % 4 == 0;
+  };
 
  private:
   std::map<std::string, std::string> folders_;

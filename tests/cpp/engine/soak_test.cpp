@@ -110,5 +110,26 @@ TEST(Soak, WindowsAndBlocksHoldWhatEachRowNeeds) {
   }
 }
 
+TEST(Soak, RejectedDraftsLeaveNoTrace) {
+  std::vector<Sizes> models(3, cramped());
+  models[1].windows = {{1, 9}, {20, 11}};
+  models[2].has_blocks = true;
+  models[2].block_copies = 6;
+  for (uint64_t seed = 0; Sizes& sizes : models) {
+    sizes.most_drafts = 7;
+    Soak soak(++seed, sizes);
+    soak.run(1500);
+    int drafted = 0, accepted = 0, cache_hits = 0;
+    for (const auto& [id, reply] : soak.h.replies) {
+      drafted += reply.last.drafted_tokens, accepted += reply.last.accepted_tokens;
+      cache_hits += reply.last.cached_tokens > 0 ? 1 : 0;
+    }
+    EXPECT_GT(accepted, 2000) << seed;
+    EXPECT_GT(drafted - accepted, 2000) << seed;
+    EXPECT_GT(cache_hits, 20) << seed;
+    EXPECT_GT(soak.h.engine.stats().preemptions, 5) << seed;
+  }
+}
+
 }  // namespace
 }  // namespace vdcores

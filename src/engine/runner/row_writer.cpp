@@ -1,0 +1,74 @@
+#include "engine/runner/row_writer.h"
+
+#include <bit>
+#include <optional>
+#include <utility>
+
+#include "engine/runner/state_memory.h"
+
+namespace vdcores {
+
+static_assert(kPageTokens == kPageRows);
+
+RowWriter::RowWriter(const StateCounts& state, size_t sequences, Sight sight) : state_(state), sight_(sight) {
+  sequences_.reserve(std::bit_ceil(sequences));
+  owners_.reserve(sequences);
+}
+
+void RowWriter::add(const StepSequence& owner, int position, int rows, int drafts) {
+  sequences_.push_back(
+      {.rows = rows, .position = position, .block = block_of_slot(owner.slot), .drafts = drafts});
+  owners_.push_back(&owner);
+  has_drafts_ |= !owner.drafts.empty();
+}
+
+// A draft's rows attend one by one. As a prompt, they would leave a long context to a few warps.
+std::span<const AttentionSequence> RowWriter::attending() {
+  if (sight_ == Sight::kNothing) return {};
+  if (!has_drafts_) return sequences_;
+  attending_.clear();
+  for (const AttentionSequence& sequence : sequences_)
+    for (int row = 0; row < sequence.rows; ++row)
+      attending_.push_back(
+          {.rows = 1,
+           .position = sequence.position + (sight_ == Sight::kAllRows ? sequence.rows - 1 : row),
+           .pages = sequence.pages});
+  return attending_;
+}
+
+void RowWriter::list_pages(int pool, StepTable& table) {
+  constexpr PageId kPaddingPages[] = {0};
+  for (size_t index = 0; index < sequences_.size(); ++index) {
+    int& offset = sequences_[index].pages;
+    if (index >= owners_.size()) {
+      offset = table.append<PageId>(kPaddingPages);
+    } else if (const StepSequence& owner = *owners_[index]; pool < 0) {
+      offset = table.append(owner.pages);
+    } else {
+      offset = table.append(owner.window_pages[pool]) -
+               first_page_in_window(state_.windows[pool].window, owner.position);
+    }
+  }
+}
+
+// Rows that attend from other positions than their own are still turned and appended at their own.
+void RowWriter::place_rows(const AttentionPlan& plan, StepTable& table) const {
+  for (int row = 0; const AttentionSequence& sequence : sequences_)
+    for (int position = sequence.position; position < sequence.position + sequence.rows; ++position) {
+      const PageId page = table.words()[sequence.pages + position / kPageRows];
+      table.set(plan.row_place(row++), RowPlace{position, page * kPageRows + position % kPageRows});
+    }
+}
+
+void RowWriter::write(const StepFormat& format, StepTable& table) {
+  std::optional<int> listed_pool;
+  for (const auto& [key, plan] : format.attention) {
+    const int pool = state_.pool_of(plan.shape().window);
+    if (std::exchange(listed_pool, pool) != pool) list_pages(pool, table);
+    plan.write(attending(), table);
+    if (sight_ != Sight::kCausal) place_rows(plan, table);
+  }
+  format.write_rows(sequences_, table);
+}
+
+}  // namespace vdcores

@@ -1,0 +1,133 @@
+#include "engine/runner/speculator.h"
+
+#include <algorithm>
+
+#include "compiler/compiler.h"
+#include "engine/runner/row_writer.h"
+#include "models/draft_network.h"
+#include "ops/linear/linear.h"
+
+namespace vdcores {
+namespace {
+
+/// Fitted to Llama-3.1-8B's plain steps on an H100, and to SmolLM2-135M's decoding and prefill on a CPU.
+float cost_of_rows(int rows, bool is_gpu) {
+  const auto bucket = static_cast<float>(row_bucket(rows, is_gpu));
+  if (!is_gpu) return 0.8F + 0.2F * bucket;
+  return rows <= kNarrowRows ? 0.994F + 0.006F * bucket : 1.17F + 0.0036F * bucket;
+}
+
+speculation::DraftChoice choice_of(const StepSequence& sequence, const DraftPass::Row& row) {
+  if (row.draft >= 0) return {};
+  const float temperature = sequence.sampling->temperature;
+  const auto [low, high] = noise_of(sequence, row.ahead);
+  return {row.draft, temperature > 0 ? 1 / temperature : 0, {low, high}};
+}
+
+Graph accepting_graph(const ProgramFacts& facts) {
+  Graph graph(facts.machine, facts.schedule);
+  speculation::AcceptanceTensors tensors =
+      Sampler::declare_shared(graph, facts.tensors.logits, kDraftPlacesEnd);
+  tensors.accepted = graph.argument("accepted", facts.tensors.chosen);
+  speculation::accept_drafts(graph, tensors);
+  return graph;
+}
+
+}  // namespace
+
+int64_t bytes_of_drafting(const ServedModel& model, const DraftMethod& method, int drafts) {
+  const std::vector<Token> tokens(1 + drafts);
+  const Step step{.sequences = {{.tokens = std::span(tokens).first(1),
+                                 .sampled_rows = 1 + drafts,
+                                 .drafts = std::span(tokens).last(drafts)}},
+                  .prepares_drafts = drafts > 0};
+  int64_t bytes = 0;
+  for (const std::vector<DraftPass>& passes : {method.before(step), method.after(step)})
+    for (const DraftPass& pass : passes)
+      bytes += streamed_bytes_of(network_of(&method)->graph_beside(model, pass.graph));
+  return bytes;
+}
+
+void choose_speculation_limits(const ServedModel& model, const DraftMethod& method, const Schedule& schedule,
+                               bool is_gpu, RunnerLimits& limits) {
+  // Estimates: what a GPU reads while the host takes its turn, and what attention in two operators adds.
+  constexpr float kBytesOfTurn = 120e6F, kShareOfAttention = 0.04F, kShareOfRereading = 0.6F;
+  limits.max_verified_rows = std::min(
+      {kMostVerifiedRows, limits.max_rows, limits.max_sequences * (1 + method.traits().most_drafts)});
+  const auto weight_bytes = static_cast<float>(model.streamed_bytes());
+  const auto relative = [&](int64_t bytes) { return static_cast<float>(bytes) / weight_bytes; };
+  StepCosts& costs = limits.costs;
+  for (int rows = 0; rows <= limits.max_verified_rows; ++rows)
+    costs.of_rows.push_back(
+        cost_of_rows(std::max(rows, schedule.deterministic ? kNarrowRows + 1 : 1), is_gpu));
+  for (const SequenceState& state : model.states)
+    if (state.kind == SequenceState::Kind::kPaged && state.window == 0)
+      costs.of_position += relative(int64_t{state.cols} * size_of(state.dtype));
+  costs.of_position_again = kShareOfRereading * costs.of_position;
+  const float of_round = is_gpu ? kShareOfAttention + kBytesOfTurn / weight_bytes : 0;
+  for (int drafts = 0; drafts <= method.traits().most_drafts; ++drafts)
+    costs.of_drafts.push_back(relative(bytes_of_drafting(model, method, drafts)) +
+                              (drafts > 0 ? of_round : 0));
+}
+
+PreparedRun prepare_draft_pass(const DraftPass& pass, ProgramCache& programs, bool is_gpu) {
+  const ProgramFacts& facts = programs.facts();
+  const DraftNetwork::Graph& graph = facts.draft->graphs()[pass.graph];
+  int rows = 0;
+  for (const DraftPass::Part& part : pass.parts) rows += static_cast<int>(part.rows.size());
+  const ProgramKey key = draft_key(facts, pass.graph, rows, is_gpu);
+  const auto& [executable, format] = programs.get(key);
+
+  PreparedRun run{executable};
+  format.begin(run.table);
+  const StateCounts state{facts.state.pages};
+  RowWriter writer(state, pass.parts.size(), pass.sight);
+  const int inputs = format.tokens + (graph.reads_tokens ? key.shape.rows : 0);
+  for (int index = 0; const DraftPass::Part& part : pass.parts) {
+    writer.add(*part.sequence, part.position, static_cast<int>(part.rows.size()));
+    for (const DraftPass::Row& row : part.rows) {
+      if (graph.role != DraftRole::kFeeds)
+        run.table.set(index * kWordsOf<speculation::DraftChoice>, choice_of(*part.sequence, row));
+      if (graph.reads_tokens) run.table.set(format.tokens + index, row.token);
+      if (graph.reads_rows) run.table.set(inputs + index, row.input);
+      ++index;
+    }
+  }
+  if (key.shape.mode == AttentionMode::kDecode) writer.pad_to(key.shape.rows);
+  writer.write(format, run.table);
+  return run;
+}
+
+Acceptor::Acceptor(Backend& backend, const ProgramFacts& facts, const Sampler& sampler)
+    : program_(backend.load(VerifiedProgram(compile(accepting_graph(facts))),
+                            [&](const Tensor& tensor) { return sampler.address_of(tensor); })) {}
+
+KernelSpec Acceptor::kernel(const ProgramFacts& facts) {
+  const Graph graph = accepting_graph(facts);
+  return KernelSpec::of(graph.nodes(), graph.machine());
+}
+
+PreparedRun Acceptor::prepare(const Step& step, std::byte* accepted) const {
+  std::vector<Token> tokens;
+  std::vector<speculation::Verified> drafted, penalized;
+  for (const StepSequence& sequence : step.sequences) {
+    const speculation::Verified rows{.usages = {sequence.slot, 1, 0},
+                                     .first_row = static_cast<int32_t>(tokens.size()),
+                                     .drafts = static_cast<int32_t>(sequence.drafts.size()),
+                                     .forced = step.forced_accepts};
+    if (rows.drafts > 0) drafted.push_back(rows);
+    if (counts_after_accepting(sequence)) penalized.push_back(rows);
+    tokens.push_back(sequence.tokens.front());
+    tokens.insert(tokens.end(), sequence.drafts.begin(), sequence.drafts.end());
+  }
+  PreparedRun run{.executable = program_, .arguments = {accepted}};
+  TableLayout layout;
+  layout.reserve(speculation::AcceptanceTable::kWords);
+  run.table.reset(layout);
+  run.table.set_list<Token>(speculation::AcceptanceTable::kTokens, tokens);
+  run.table.set_list<speculation::Verified>(speculation::AcceptanceTable::kDrafted, drafted);
+  run.table.set_list<speculation::Verified>(speculation::AcceptanceTable::kPenalized, penalized);
+  return run;
+}
+
+}  // namespace vdcores

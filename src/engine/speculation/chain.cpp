@@ -1,0 +1,70 @@
+#include "engine/speculation/chain.h"
+
+#include <algorithm>
+
+#include "engine/sequence.h"
+
+namespace vdcores {
+namespace {
+
+/// The first link runs after each step on all its rows, so it need not know how many drafts were accepted.
+/// While it does, the host learns that, and queues the next round from the right row on.
+class ChainedMethod final : public DraftMethod {
+ public:
+  ChainedMethod(const std::shared_ptr<DraftNetwork>& network, const Chain& chain, int most_drafts)
+      : DraftMethod({.most_drafts = most_drafts, .needs_preparing = true, .network = network}) {
+    const auto first = [&](const DraftInputs& in) { return chain.link(in, chain.start(in)); };
+    feeding_ = network->add(DraftRole::kFeeds, first);
+    first_ = network->add(DraftRole::kDrafts, first);
+    later_ = network->add(DraftRole::kDraftsFromOneRow,
+                          [&](const DraftInputs& in) { return chain.link(in, in.state); });
+  }
+
+  float guess(const Sequence& sequence, int most, std::vector<Token>& drafts) override {
+    const float chance = DraftMethod::guess(sequence, most, drafts);
+    drafts.front() = draft_after_sample(sequence.last_sample);
+    return chance;
+  }
+
+  [[nodiscard]] std::vector<DraftPass> before(const Step& step) const override {
+    std::vector<DraftPass> passes(std::max(0, step.longest_draft() - 1), {later_});
+    for (const StepSequence& sequence : step.sequences) {
+      const auto drafts = sequence.drafts;
+      for (int index = 1, input = 0; index < std::ssize(drafts); ++index) {
+        if (index == 1) input = sample_before_draft(drafts.front());
+        std::vector<DraftPass::Part>& parts = passes[index - 1].parts;
+        parts.push_back(
+            {&sequence, sequence.position + index - 1, {{drafts[index - 1], input, drafts[index], index}}});
+        input = static_cast<int>(parts.size()) - 1;
+      }
+    }
+    return passes;
+  }
+
+  [[nodiscard]] std::vector<DraftPass> after(const Step& step) const override {
+    DraftPass pass{step.prepares_drafts ? first_ : feeding_};
+    for (int input = 0, sample = 0; const StepSequence& sequence : step.sequences) {
+      std::vector<DraftPass::Row>& rows =
+          pass.parts.emplace_back(DraftPass::Part{&sequence, sequence.position}).rows;
+      for (int next = 1; next <= sequence.rows() - sequence.draws(); ++next)
+        rows.push_back(
+            {next < std::ssize(sequence.tokens) ? sequence.tokens[next] : sequence.next_token, input++});
+      sample += static_cast<int>(sequence.scored_tokens.size());
+      for (int draw = 0; draw < sequence.draws(); ++draw, ++sample)
+        rows.push_back({~sample, input++, draft_after_sample(sample), draw + 1});
+    }
+    return {pass};
+  }
+
+ private:
+  int feeding_, first_, later_;
+};
+
+}  // namespace
+
+std::shared_ptr<DraftMethod> chained_method(const std::shared_ptr<DraftNetwork>& network, const Chain& chain,
+                                            int most_drafts) {
+  return std::make_shared<ChainedMethod>(network, chain, most_drafts);
+}
+
+}  // namespace vdcores

@@ -1,0 +1,238 @@
+// Rounds of speculation on every back end, against the same engine without them.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <map>
+
+#include "speculation/draft_folder.h"
+#include "support/devices.h"
+#include "support/engines.h"
+#include "vdcores/recurrent.h"
+
+namespace vdcores::testing {
+namespace {
+
+using Replies = std::vector<std::vector<Output>>;
+
+std::vector<Token> tokens_of(const std::vector<Output>& reply) {
+  std::vector<Token> tokens;
+  for (const Output& output : reply) tokens.push_back(output.token.value_or(-1));
+  return tokens;
+}
+
+class Rounds : public DeviceTest {
+ protected:
+  /// Drafts are as long as they may be, since the costs of so small a model would often allow none.
+  Replies generate(const std::vector<Request>& requests, const SpeculativeConfig& config) {
+    EngineOptions options = options_;
+    options.speculative_config = config;
+    options.poison_buffers = true;
+    auto core = std::make_unique<EngineCore>(make_runner(model_, options, std::move(backend_)),
+                                             model_.config.vocab, std::vector<Token>{}, options);
+    SetUp();
+    core->force_accepts(forced_accepts_);
+    Engine engine = EngineCore::wrap(std::move(core));
+    return replies_to(engine, requests);
+  }
+
+  /// Logits differ in their last bits between steps of different shapes, unless the engine is deterministic.
+  /// The seeds here bring no two tokens so close that it matters.
+  Replies expect_same_replies(const std::vector<Request>& requests, const SpeculativeConfig& config) {
+    const Replies plain = generate(requests, {}), drafted = generate(requests, config);
+    const float tolerance = options_.deterministic ? 0 : 0.05F;
+    for (size_t index = 0; index < requests.size(); ++index) {
+      SCOPED_TRACE(index);
+      EXPECT_EQ(tokens_of(drafted[index]), tokens_of(plain[index]));
+      for (size_t step = 0; step < plain[index].size() && !HasFailure(); ++step) {
+        const Output &got = drafted[index][step], &expected = plain[index][step];
+        EXPECT_NEAR(got.logprob, expected.logprob, tolerance) << step;
+        EXPECT_TRUE(std::ranges::equal(
+            got.top_logprobs, expected.top_logprobs,
+            [&](const auto& a, const auto& b) { return std::abs(a.logprob - b.logprob) <= tolerance; }));
+      }
+    }
+    return drafted;
+  }
+
+  static void expect_some_right_and_some_wrong(const Replies& replies) {
+    int drafted = 0, accepted = 0;
+    for (const auto& reply : replies)
+      drafted += reply.back().drafted_tokens, accepted += reply.back().accepted_tokens;
+    EXPECT_GT(accepted, 0);
+    EXPECT_LT(accepted, drafted);
+  }
+
+  [[nodiscard]] Request request(int prompt_tokens, SamplingParams sampling) const {
+    sampling.max_tokens = GetParam() == Device::kEmulator ? 10 : 24;
+    sampling.seed = prompt_tokens;
+    return {random_tokens(prompt_tokens, shape_.vocab, prompt_tokens), std::move(sampling)};
+  }
+
+  /// A draft has the same noise as the model, so the hotter the draws, the more often it is right.
+  void expect_network_changes_nothing(const DraftFolder& folder, const std::string& method) {
+    const SpeculativeConfig config{method, folder.path(), 3};
+    expect_some_right_and_some_wrong(expect_same_replies(
+        {request(13, {.temperature = 4}), request(35, {.temperature = 3, .presence_penalty = 1})}, config));
+  }
+
+  int forced_accepts_ = kNone;
+  TinyShape shape_{.layers = 1, .vocab = 48};
+  ModelSource model_ = tiny_model(shape_);
+  EngineOptions options_{.max_num_seqs = 4, .max_num_batched_tokens = 32, .kv_cache_tokens = 1024};
+};
+
+TEST_P(Rounds, TheModelAsItsOwnDraftIsAlwaysRight) {
+  const DraftFolder folder = DraftFolder::model(shape_);
+  model_ = open_model(folder.path());
+  const Replies replies = expect_same_replies(
+      {request(11, {.temperature = 0}), request(14, {.temperature = 1})}, {"draft_model", folder.path(), 3});
+  for (const auto& reply : replies) {
+    EXPECT_GE(reply.back().drafted_tokens, 6);
+    EXPECT_EQ(reply.back().accepted_tokens, reply.back().drafted_tokens);
+  }
+}
+
+TEST_P(Rounds, DraftsThatAreNeverRightLeaveNoTrace) {
+  // Where a lookup finds nothing, a full draft is of token 0.
+  const SamplingParams sampling{
+      .temperature = 0, .frequency_penalty = 2, .top_logprobs = 2, .bad_words = {{0}}};
+  const Replies replies =
+      expect_same_replies({request(12, sampling)}, {.method = "ngram", .prompt_lookup_min = 30});
+  EXPECT_GT(replies[0].back().drafted_tokens, 20);
+  EXPECT_EQ(replies[0].back().accepted_tokens, 0);
+}
+
+TEST_P(Rounds, PenaltiesCountTheDraftsBeforeARowAndKeepOnlyThoseAccepted) {
+  // Among so few tokens a lookup is often right, and each count decides draws.
+  const std::map<Token, float> few = {{3, 30}, {20, 30}, {47, 30}};
+  expect_some_right_and_some_wrong(expect_same_replies(
+      {request(9, {.temperature = 0, .frequency_penalty = 2, .logit_bias = few}),
+       request(10, {.top_k = 2, .repetition_penalty = 1.1F, .frequency_penalty = 1, .logit_bias = few}),
+       request(11, {.temperature = 0, .allowed_token_ids = {{5, 6}}})},
+      {.method = "ngram", .num_speculative_tokens = 4, .prompt_lookup_min = 1}));
+}
+
+TEST_P(Rounds, WindowsMoveOnlyByWhatWasAccepted) {
+  model_ = tiny_model(shape_ = {.family = "qwen3", .vocab = 48, .window = 6});
+  expect_some_right_and_some_wrong(expect_same_replies({request(17, {.allowed_token_ids = {{5, 6}}})},
+                                                       {.method = "ngram", .prompt_lookup_min = 1}));
+}
+
+graph::Value recurrent_logits(const graph::Module& root, const graph::Config& c, const graph::Value& tokens) {
+  const graph::Value x = causal_conv(root["conv"], root["embed"].embed(tokens, c.vocab, c.hidden), 3);
+  const graph::Value y = gated_delta_rule(root["delta"], root["qkv"].linear(x, 64), root["z"].linear(x, 32),
+                                          root["b"].linear(x, 2), root["a"].linear(x, 2),
+                                          {.key_heads = 1, .value_heads = 2, .key_dim = 16, .value_dim = 16});
+  return root["lm_head"].linear(root["norm"].rms_norm(x + root["out"].linear(y, c.hidden), c.eps), c.vocab);
+}
+
+TEST_P(Rounds, RecurrentStateGoesOnFromTheLastRowThatStands) {
+  graph::register_family({.model_type = "recurrent", .logits = recurrent_logits});
+  model_ = tiny_model(shape_ = {.family = "recurrent", .vocab = 48});
+  const SamplingParams few{.temperature = 9, .allowed_token_ids = {{5, 6}}};
+  expect_some_right_and_some_wrong(
+      expect_same_replies({request(7, few), request(9, few)},
+                          {.method = "ngram", .num_speculative_tokens = 3, .prompt_lookup_min = 1}));
+}
+
+TEST_P(Rounds, Eagle3) { expect_network_changes_nothing(DraftFolder::eagle3(shape_), "eagle3"); }
+
+TEST_P(Rounds, Dflash) { expect_network_changes_nothing(DraftFolder::dflash(shape_), "dflash"); }
+
+TEST_P(Rounds, ADeterministicReplyKeepsEveryBit) {
+  options_.deterministic = true;
+  expect_network_changes_nothing(DraftFolder::eagle3(shape_), "eagle3");
+}
+
+VD_TEST_ON_EVERY_DEVICE(Rounds);
+
+class ManyRounds : public Rounds {};
+
+TEST_P(ManyRounds, TheLongestDraftsOfSeveralSequencesFitAStep) {
+  options_.max_num_batched_tokens = 64;
+  const DraftFolder folder = DraftFolder::eagle3(shape_);
+  std::vector<Request> requests;
+  for (const int length : {3, 8, 15, 16}) requests.push_back(request(length, {.temperature = 20}));
+  const Replies replies = expect_same_replies(requests, {"eagle3", folder.path(), kMaxSpeculativeTokens});
+  for (const auto& reply : replies) EXPECT_GE(reply.back().drafted_tokens, kMaxSpeculativeTokens);
+}
+
+// Its own draft is right only if the cached pages have the draft's KV too, up to their last row.
+TEST_P(ManyRounds, ALaterTurnReusesThePagesOfRounds) {
+  const DraftFolder folder = DraftFolder::model(shape_);
+  model_ = open_model(folder.path());
+  options_.max_num_seqs = 1;
+  std::vector<Request> turns = {request(11, {}), request(11, {})};
+  turns[0].sampling.max_tokens = 23;  // so that a whole draft ends the second page
+  const std::vector<Token> reply = tokens_of(generate({turns[0]}, {}).front());
+  turns[1].prompt_token_ids.insert(turns[1].prompt_token_ids.end(), reply.begin(), reply.end());
+  const Output last = expect_same_replies(turns, {"draft_model", folder.path(), 3})[1].back();
+  EXPECT_EQ(last.cached_tokens, 32);
+  EXPECT_GT(last.drafted_tokens, 12);
+  EXPECT_EQ(last.accepted_tokens, last.drafted_tokens);
+}
+
+// The pool is so small that sequences are preempted.
+TEST_P(ManyRounds, EveryMethodKeepsEveryBitOfAMixedBatch) {
+  model_ = tiny_model(shape_ = {.family = "qwen3", .vocab = 48, .window = 20});
+  options_.deterministic = true;
+  options_.kv_cache_tokens = 144;
+  std::vector<Request> requests = {
+      request(35, {.temperature = 3, .top_p = 0.9F, .top_logprobs = 3}),
+      request(35, {.temperature = 0, .repetition_penalty = 1.3F}),
+      request(7, {.temperature = 4, .top_k = 20, .frequency_penalty = 0.5F, .prompt_logprobs = 1}),
+      request(12, {.temperature = 4, .stop_token_ids = {1, 2, 3, 4, 5, 6}, .min_tokens = 9}),
+      request(14, {.temperature = 4, .bad_words = {{1, 2}}}),
+      request(15, {.allowed_token_ids = {{7, 8}}})};
+  requests[4].token_mask = [](std::span<const Token> drawn, std::span<uint32_t> mask) {
+    std::ranges::fill(mask, drawn.empty() || drawn.back() % 2 == 0 ? 0xAAAAAAAA : 0x55555555);
+  };
+  const DraftFolder model = DraftFolder::model(shape_), eagle = DraftFolder::eagle3(shape_),
+                    dflash = DraftFolder::dflash(shape_);
+  for (const SpeculativeConfig& config : {SpeculativeConfig{"ngram"},
+                                          {"draft_model", model.path()},
+                                          {"eagle3", eagle.path()},
+                                          {"dflash", dflash.path()}}) {
+    SCOPED_TRACE(config.method);
+    expect_some_right_and_some_wrong(expect_same_replies(requests, config));
+  }
+}
+
+// The third token is drawn by the row of a draft or by a later step, as the draft was right or wrong.
+TEST_P(ManyRounds, TokensFollowTheModelsDistribution) {
+  constexpr int kReplies = 800;
+  const std::vector<Token> prompt = {1, 2, 3}, allowed = {1, 2, 3};
+  std::vector<Request> requests;
+  for (int seed = 0; seed < kReplies; ++seed)
+    requests.push_back({prompt, {.max_tokens = 3, .seed = seed, .allowed_token_ids = allowed}});
+  const auto chi_square = [&](const Replies& replies) {
+    std::map<std::vector<Token>, int> counts;
+    for (const auto& reply : replies) ++counts[tokens_of(reply)];
+    double sum = 0;
+    for (int number = 0; number < 27; ++number) {
+      std::vector<Token> text = prompt;
+      for (const int unit : {9, 3, 1}) text.push_back(allowed[number / unit % 3]);
+      const std::vector<float> logits = plain_logits(model_, text, Precision::kFloat);
+      double expected = kReplies;
+      for (size_t place = prompt.size(); place < text.size(); ++place) {
+        const auto weight = [&](Token token) { return std::exp(logits[(place - 1) * shape_.vocab + token]); };
+        expected *= weight(text[place]) / (weight(1) + weight(2) + weight(3));
+      }
+      sum += std::pow(counts[{text.begin() + 3, text.end()}] - expected, 2) / expected;
+    }
+    return sum;
+  };
+  constexpr double kRare = 54;  // which 26 degrees of freedom exceed once in a thousand
+  const SpeculativeConfig config{.method = "ngram", .prompt_lookup_min = 1};
+  const Replies replies = generate(requests, config);
+  expect_some_right_and_some_wrong(replies);
+  EXPECT_LT(chi_square(replies), kRare);
+  forced_accepts_ = 1;  // Accepting wrong drafts would show.
+  EXPECT_GT(chi_square(generate(requests, config)), kRare);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, ManyRounds, ::testing::Values(Device::kCpu));
+INSTANTIATE_TEST_SUITE_P(Gpu, ManyRounds, ::testing::Values(Device::kGpu));
+
+}  // namespace
+}  // namespace vdcores::testing
