@@ -22,6 +22,8 @@ struct Plan {
   std::vector<std::string> quantizations = {"auto"};  ///< Each model is loaded with each.
   std::string kv_cache_dtype = "auto";
   bool deterministic = false;
+  std::string speculative_config;  ///< JSON, or empty.
+  std::optional<int> accept;       ///< So many drafts of each round count as right.
   std::vector<Case> cases;
   std::vector<int> ranks = {16};  ///< Dealt over the adapters in turn.
   int steps = 64;
@@ -42,6 +44,7 @@ struct Result {
   std::string weight_format;
   std::vector<int> contexts;  ///< As they really were.
   double ms_per_step = 0;
+  double tokens_per_step = 1;  ///< Of each sequence.
   int64_t bytes_per_step = 0;
   double roof_ms = 0;
   int64_t host_bytes = 0;  ///< By how much the heap had grown since the model was loaded.

@@ -6,6 +6,7 @@
 
 #include "base/require.h"
 #include "engine/examine.h"
+#include "engine/speculation/config.h"
 #include "graph/schedule.h"
 #include "models/quantization.h"
 #include "ops/backends/backends.h"
@@ -35,6 +36,10 @@ class Command {
     app.add_option("--schedule", options.schedule, "Schedule options, or a schedule file");
     app.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto or fp8");
     app.add_flag("--deterministic", options.deterministic, "The same bits alone and in any batch");
+    app.add_option_function<std::string>(
+        "--speculative-config",
+        [this](const std::string& json) { options.speculative_config = parse_speculative_config(json); },
+        "A round with a full draft");
     app.add_option("--quantization", options.quantization, "How the weights are held")
         ->check(CLI::IsMember(Quantization::options()))
         ->capture_default_str();

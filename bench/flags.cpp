@@ -88,6 +88,11 @@ void declare_flags(CLI::App& app, Plan& plan, Axes& axes) {
       ->default_str("auto");
   app.add_option("--kv-cache-dtype", plan.kv_cache_dtype, "auto or fp8")->capture_default_str();
   app.add_flag("--deterministic", plan.deterministic, "The same bits alone and in any batch");
+  app.add_option("--speculative-config", plan.speculative_config,
+                 R"(Drafts tokens, as with {"method": "ngram"})");
+  app.add_option("--accept", plan.accept, "Time rounds with full drafts, of which so many count as right")
+      ->check(CLI::Range(0, kMaxSpeculativeTokens))
+      ->needs("--speculative-config");
   list("--batch", axes.batches, "Batch sizes, such as 1,2,4,8", CLI::Range(1, kMaxNumSeqs))->default_str("1");
   list("--context", axes.even_contexts, "Tokens in each sequence at the start", length)->default_str("128");
   app.add_option("--contexts", axes.context_lists, "One uneven batch, such as 16384,128,128; repeatable");
@@ -102,11 +107,13 @@ void declare_flags(CLI::App& app, Plan& plan, Axes& axes) {
   list("--sampling", axes.samplings, "Ways to draw tokens",
        CLI::IsMember({"greedy", "top-p", "top-p-peaked", "mask"}))
       ->default_str("greedy");
-  app.add_flag("--churn", axes.churn, "Run each case again, with a cached sequence replaced on every step");
+  app.add_flag("--churn", axes.churn, "Run each case again, with a cached sequence replaced on every step")
+      ->excludes("--accept");
   list("--prefill", axes.prefills, "Also time the first token of a new prompt of this length", length);
   app.add_option("--stall", plan.stall,
                  "Also time the batch's longest wait while a prompt of this length prefills")
-      ->check(length);
+      ->check(length)
+      ->excludes("--speculative-config");
   app.add_option("--schedule", axes.schedules, "Schedule options; repeatable, to run each case under each");
   app.add_option("--device", plan.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   app.add_option("--threads", plan.threads, "Threads of the CPU back end")

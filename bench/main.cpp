@@ -11,6 +11,8 @@
 #include "cases.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/engine_core.h"
+#include "engine/speculation/config.h"
+#include "engine/speculation/methods.h"
 #include "examine.h"
 #include "host_only.h"
 #include "random_adapters.h"
@@ -23,12 +25,14 @@ void notify(const std::string& text) { fmt::print(stderr, "vdcores-bench: {}\n",
 
 /// An engine just large enough for every case. Throws if one does not fit the model.
 EngineOptions options_for(const Plan& plan, const std::string& model, const ModelConfig& config) {
-  EngineOptions options{.device = plan.device,
-                        .kv_cache_dtype = plan.kv_cache_dtype,
-                        .max_num_batched_tokens = plan.max_num_batched_tokens,
-                        .threads = plan.threads,
-                        .deterministic = plan.deterministic,
-                        .on_notice = notify};
+  EngineOptions options{
+      .device = plan.device,
+      .kv_cache_dtype = plan.kv_cache_dtype,
+      .max_num_batched_tokens = plan.max_num_batched_tokens,
+      .threads = plan.threads,
+      .deterministic = plan.deterministic,
+      .speculative_config = none_unless_asked(parse_speculative_config(plan.speculative_config)),
+      .on_notice = notify};
   options.on_compile = [told = false](int /*done*/, int total) mutable {
     if (!std::exchange(told, true)) notify(fmt::format("compiling {} GPU kernels", total));
   };
@@ -36,7 +40,7 @@ EngineOptions options_for(const Plan& plan, const std::string& model, const Mode
   for (const Case& one : plan.cases) {
     const int prompt = std::max(one.prefill, plan.stall);
     const int context = std::ranges::max(one.contexts);
-    const int needed = std::max(prompt, context + plan.steps) + 1;
+    const int needed = std::max(prompt, context + plan.steps * most_tokens_per_step(plan)) + 1;
     require(needed <= config.max_positions, "a case needs {} positions, but {} has {}", needed, model,
             config.max_positions);
     const int longest = std::min(std::max(prompt, context) + growth_of(plan), config.max_positions);
@@ -72,13 +76,15 @@ class ModelBench {
 
   Result measure(const Case& one) {
     if (std::exchange(schedule_, one.schedule) != one.schedule) runner_->set_schedule(one.schedule);
-    Workload workload(engine_, one, plan_.steps, next_prompt_seed_);
+    if (plan_.accept) check_forced_rounds(one);
+    Workload workload(engine_, one, plan_, next_prompt_seed_);
     Result result{
         .model = model_, .device = engine_.info().device, .weight_format = engine_.info().weight_format};
     result.ms_per_step = median_of(plan_.repeats, [&] { return workload.ms_per_step(); });
     result.contexts = workload.contexts();
+    result.tokens_per_step = workload.tokens_per_step();
     result.host_bytes = workload.heap_while_running() - heap_when_loaded_;
-    result.bytes_per_step = mean_bytes_per_step(one, result.contexts);
+    result.bytes_per_step = mean_bytes_per_step(one, result);
     result.roof_ms = median_of(plan_.repeats, [&] { return runner_->read_roof_ms(result.bytes_per_step); });
     if (one.prefill > 0) result.ttft_ms = median_of(plan_.repeats, [&] { return workload.ttft_ms(); });
     // The worst of all runs, the first included, since a user would wait for a compilation too.
@@ -108,16 +114,33 @@ class ModelBench {
                                            ? open_engine(model_, options)
                                            : open_host_only(config, plan_.host_only, options);
     runner_ = &core->runner();
+    if (plan_.accept) core->force_accepts(*plan_.accept);
     return EngineCore::wrap(std::move(core));
   }
 
-  [[nodiscard]] int64_t mean_bytes_per_step(const Case& one, std::vector<int> contexts) const {
+  [[nodiscard]] int most_drafts() const {
+    return runner_->draft_method() != nullptr ? runner_->draft_method()->traits().most_drafts : 0;
+  }
+
+  void check_forced_rounds(const Case& one) const {
+    const int drafts = most_drafts(), most_rows = runner_->limits().max_verified_rows;
+    require(drafts > 0 && plan_.accept <= drafts, "--accept is {}, but {} tokens are drafted",
+            plan_.accept.value_or(0), drafts);
+    require(std::ssize(one.contexts) * (1 + drafts) <= most_rows,
+            "--accept: {} sequences with {} drafts each are more than the {} rows that a step verifies",
+            one.contexts.size(), drafts, most_rows);
+    require(one.sampling != "mask", "--accept: a request with a token mask gets no draft");
+  }
+
+  [[nodiscard]] int64_t mean_bytes_per_step(const Case& one, const Result& result) const {
+    std::vector<int> contexts = result.contexts;
     const int adapters_read = std::min(one.adapters, static_cast<int>(contexts.size()));
     for (int& context : std::span(contexts).first(contexts.size() - (one.churn ? 1 : 0))) {
-      context += plan_.steps / 2;
+      context += static_cast<int>(plan_.steps * result.tokens_per_step) / 2;
     }
-    return std::accumulate(adapter_bytes_.begin(), adapter_bytes_.begin() + adapters_read,
-                           runner_->bytes_per_step(contexts));
+    return std::accumulate(
+        adapter_bytes_.begin(), adapter_bytes_.begin() + adapters_read,
+        runner_->bytes_per_step(contexts) + runner_->bytes_per_draft(plan_.accept ? most_drafts() : 0));
   }
 
   const Plan& plan_;

@@ -46,6 +46,11 @@ void print_json(const Plan& plan, const Case& measured, const Result& result) {
                                  {"adapters", measured.adapters},
                                  {"ranks", ranks_of(plan, measured)}};
   if (plan.deterministic) line["deterministic"] = true;
+  if (!plan.speculative_config.empty())
+    line.update({{"speculative_config", nlohmann::ordered_json::parse(plan.speculative_config)},
+                 {"ms_per_round", result.ms_per_step},
+                 {"tokens_per_round", result.tokens_per_step}});
+  if (plan.accept) line["forced_accepts"] = *plan.accept;
   if (!plan.host_only.empty()) line["host_bytes"] = result.host_bytes;
   if (result.ttft_ms) line.update({{"prefill", measured.prefill}, {"ttft_ms", *result.ttft_ms}});
   if (result.stall_ms) line.update({{"stall", plan.stall}, {"stall_ms", *result.stall_ms}});
@@ -58,6 +63,12 @@ std::vector<std::string> notes_on(const Plan& plan, const Case& measured, const 
   if (measured.adapters > 0) notes.push_back("adapter ranks " + run_lengths(ranks_of(plan, measured)));
   if (plan.kv_cache_dtype != "auto") notes.push_back("KV in " + plan.kv_cache_dtype);
   if (plan.deterministic) notes.emplace_back("deterministic");
+  if (plan.accept) {
+    notes.push_back(
+        fmt::format("rounds with {} drafts forced to be accepted, so not a real speed", *plan.accept));
+  } else if (!plan.speculative_config.empty()) {
+    notes.push_back(fmt::format("{:.2f} tokens a round", result.tokens_per_step));
+  }
   if (measured.churn) notes.emplace_back("churn");
   if (result.ttft_ms)
     notes.push_back(fmt::format("first token of {} in {:.2f} ms", measured.prefill, *result.ttft_ms));
@@ -74,7 +85,8 @@ void print_row(const Plan& plan, const Case& measured, const Result& result, boo
   }
   const auto batch = static_cast<double>(result.contexts.size());
   fmt::print("{:>5}  {:<18} {:>9.3f} {:>9.0f} {:>8.3f} {:>9.3f} {:>7.1f}%  {}\n", result.contexts.size(),
-             run_lengths(result.contexts), result.ms_per_step, 1e3 * batch / result.ms_per_step,
+             run_lengths(result.contexts), result.ms_per_step,
+             1e3 * batch * result.tokens_per_step / result.ms_per_step,
              static_cast<double>(result.bytes_per_step) / 1e9, result.roof_ms,
              100 * result.roof_ms / result.ms_per_step, fmt::join(notes_on(plan, measured, result), "; "));
 }

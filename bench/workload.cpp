@@ -35,25 +35,35 @@ void allow_every_other_token(std::span<const Token> /*generated*/, std::span<uin
 
 }  // namespace
 
-int growth_of(const Plan& plan) { return std::max(plan.steps, plan.stall / kPageTokens) + kSpareTokens; }
+int most_tokens_per_step(const Plan& plan) {
+  return plan.speculative_config.empty() ? 1 : 1 + plan.accept.value_or(kMaxSpeculativeTokens);
+}
 
-Workload::Workload(Engine& engine, const Case& measured, int steps, uint64_t& next_prompt_seed)
-    : engine_(engine), case_(measured), steps_(steps), next_prompt_seed_(next_prompt_seed) {}
+int growth_of(const Plan& plan) {
+  return std::max(plan.steps * most_tokens_per_step(plan), plan.stall / kPageTokens) + kSpareTokens;
+}
+
+Workload::Workload(Engine& engine, const Case& measured, const Plan& plan, uint64_t& next_prompt_seed)
+    : engine_(engine), case_(measured), plan_(plan), next_prompt_seed_(next_prompt_seed) {}
 
 double Workload::ms_per_step() {
   start_batch(case_.churn);
+  const size_t least = contexts_.size() * (1 + plan_.accept.value_or(0));
+  size_t all_tokens = 0;
   const Clock::time_point start = Clock::now();
-  for (int i = 0; i < steps_; ++i) {
+  for (int i = 0; i < plan_.steps; ++i) {
     const size_t tokens = step().size();
-    require(tokens == contexts_.size(),
+    all_tokens += tokens;
+    require(tokens >= least,
             "a timed step gave {} tokens to a batch of {}: the case does not fit the model's context or "
             "--max-num-batched-tokens",
             tokens, contexts_.size());
   }
   const double ms = ms_since(start);
+  tokens_per_step_ = static_cast<double>(all_tokens) / static_cast<double>(plan_.steps * contexts_.size());
   heap_while_running_ = heap_bytes();
   stop_batch();
-  return ms / steps_;
+  return ms / plan_.steps;
 }
 
 double Workload::ttft_ms() {
@@ -110,7 +120,7 @@ void Workload::start_batch(bool churn) {
   for (int i = 0; i < std::ssize(case_.contexts); ++i) {
     int prompt_tokens = case_.contexts[i] - lead_in + 1;
     if (churn && i + 1 == std::ssize(case_.contexts)) {
-      prompt_tokens = (case_.contexts[i] + steps_ / 2) / kPageTokens * kPageTokens + 1;
+      prompt_tokens = (case_.contexts[i] + plan_.steps / 2) / kPageTokens * kPageTokens + 1;
     }
     engine_.add(requests.emplace_back(request(i, prompt_tokens, i)));
   }
@@ -128,8 +138,9 @@ void Workload::start_batch(bool churn) {
     batch_.push_back(engine_.add(std::move(request)));
   }
   const auto is_behind = [&](RequestId id) { return generated[id] < lead_in; };
-  // An idle engine plans two steps at once, and the second has no visitor.
-  for (int steps = 0; (churn && steps < 2) || std::ranges::any_of(batch_, is_behind); ++steps) {
+  // An idle engine plans two steps at once, and the second has no visitor. The first has no drafts.
+  for (int steps = 0; ((churn || plan_.accept) && steps < 2) || std::ranges::any_of(batch_, is_behind);
+       ++steps) {
     for (const Output& output : step()) ++generated[output.request_id];
   }
   for (size_t i = 0; i < batch_.size(); ++i) contexts_[i] += generated[batch_[i]];

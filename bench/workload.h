@@ -12,6 +12,7 @@ namespace vdcores::bench {
 
 inline std::string adapter_name(int index) { return std::to_string(index); }
 
+int most_tokens_per_step(const Plan& plan);
 /// Tokens that a sequence may add to its context during one measurement.
 int growth_of(const Plan& plan);
 
@@ -20,7 +21,7 @@ int growth_of(const Plan& plan);
 class Workload {
  public:
   /// `next_prompt_seed` counts the prompts that must miss the prefix cache, across workloads.
-  Workload(Engine& engine, const Case& measured, int steps, uint64_t& next_prompt_seed);
+  Workload(Engine& engine, const Case& measured, const Plan& plan, uint64_t& next_prompt_seed);
 
   double ms_per_step();
   double ttft_ms();
@@ -29,6 +30,8 @@ class Workload {
 
   /// Where the sequences stood when `ms_per_step` started its clock.
   [[nodiscard]] const std::vector<int>& contexts() const { return contexts_; }
+  /// What each sequence got from those steps, on average.
+  [[nodiscard]] double tokens_per_step() const { return tokens_per_step_; }
   /// The process's heap when `ms_per_step` stopped its clock.
   [[nodiscard]] int64_t heap_while_running() const { return heap_while_running_; }
 
@@ -42,11 +45,12 @@ class Workload {
 
   Engine& engine_;
   const Case& case_;
-  int steps_;
+  const Plan& plan_;
   uint64_t& next_prompt_seed_;
   std::vector<RequestId> batch_;
   std::optional<Request> visitor_;  // Joins before each step, for one token.
   std::vector<int> contexts_;
+  double tokens_per_step_ = 1;
   int64_t heap_while_running_ = 0;
 };
 
