@@ -74,6 +74,7 @@ check-aarch64: .venv/build.stamp
 # Ray asks the clouds' metadata addresses where it is running, so it gets a network of loopback alone.
 check-slow-tests: test-setup
 	$(PIP) --group release
+	$(PIP) --no-deps --group references
 	$(BIN)/pytest -m release -k 'not replicas'
 	unshare --map-root-user --net sh -c \
 	    'ip link set lo up && HF_HUB_OFFLINE=1 $(BIN)/pytest -m release -k replicas'

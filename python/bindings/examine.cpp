@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "engine/speculation/config.h"
 #include "graph/schedule.h"
 
 namespace nb = nanobind;
@@ -22,24 +23,26 @@ void bind_examine(nb::module_& module) {
       "inspect_model",
       [](const std::string& model, const Numbers& contexts, int prefill, const std::string& schedule,
          const std::string& quantization, const std::string& kv_cache_dtype, bool deterministic,
-         const Notice& on_notice, const std::string& machine, const Numbers& cores, bool graph) {
+         const std::string& speculative_config, const Notice& on_notice, const std::string& machine,
+         const Numbers& cores, bool graph) {
         return inspect_model(model, {contexts, prefill},
                              {.quantization = quantization,
                               .kv_cache_dtype = kv_cache_dtype,
                               .schedule = schedule,
                               .deterministic = deterministic,
+                              .speculative_config = parse_speculative_config(speculative_config),
                               .on_notice = on_notice},
                              {machine, cores, graph});
       },
       "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "quantization"_a,
-      "kv_cache_dtype"_a = "auto", "deterministic"_a = false, "on_notice"_a, "machine"_a, "cores"_a,
-      "graph"_a, without_gil);
+      "kv_cache_dtype"_a = "auto", "deterministic"_a = false, "speculative_config"_a = "", "on_notice"_a,
+      "machine"_a, "cores"_a, "graph"_a, without_gil);
   module.def(
       "trace_model",
       [](const std::string& model, const Numbers& contexts, int prefill, const std::string& schedule,
          const std::string& quantization, const std::string& kv_cache_dtype, bool deterministic,
-         const Notice& on_notice, const std::string& device, int threads, const std::string& title,
-         double window_us) {
+         const std::string& speculative_config, const Notice& on_notice, const std::string& device,
+         int threads, const std::string& title, double window_us) {
         return trace_model(model, {contexts, prefill},
                            {.device = device,
                             .quantization = quantization,
@@ -47,12 +50,13 @@ void bind_examine(nb::module_& module) {
                             .threads = threads,
                             .schedule = schedule,
                             .deterministic = deterministic,
+                            .speculative_config = parse_speculative_config(speculative_config),
                             .on_notice = on_notice},
                            {title, window_us});
       },
       "model"_a, nb::kw_only(), "contexts"_a, "prefill"_a, "schedule"_a, "quantization"_a,
-      "kv_cache_dtype"_a = "auto", "deterministic"_a = false, "on_notice"_a, "device"_a, "threads"_a,
-      "title"_a, "window_us"_a, without_gil);
+      "kv_cache_dtype"_a = "auto", "deterministic"_a = false, "speculative_config"_a = "", "on_notice"_a,
+      "device"_a, "threads"_a, "title"_a, "window_us"_a, without_gil);
   module.def(
       "save_schedule",
       [](const std::string& schedule, const std::string& path) { Schedule::parse(schedule).save(path); },

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "checkpoint/checkpoint.h"
+#include "engine/speculation/config.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -20,6 +21,7 @@ std::vector<KernelReport> fill_cache(const std::string& model, const std::option
                                      std::string device, std::string quantization, std::string kv_cache_dtype,
                                      int max_num_seqs, int max_num_batched_tokens, bool enable_lora,
                                      std::string schedule, bool deterministic,
+                                     const std::string& speculative_config,
                                      decltype(EngineOptions::on_compile) on_compile) {
   const EngineOptions options{.device = std::move(device),
                               .quantization = std::move(quantization),
@@ -29,6 +31,7 @@ std::vector<KernelReport> fill_cache(const std::string& model, const std::option
                               .enable_lora = enable_lora,
                               .schedule = std::move(schedule),
                               .deterministic = deterministic,
+                              .speculative_config = parse_speculative_config(speculative_config),
                               .on_compile = std::move(on_compile)};
   const nb::gil_scoped_release no_gil;
   return fill_kernel_cache(open_structure(model), options,
@@ -51,7 +54,7 @@ void bind_kernels(nb::module_& module) {
   module.def("fill_kernel_cache", fill_cache, "model"_a, "machine"_a.none(), nb::kw_only(),
              "device"_a = "auto", "quantization"_a = "auto", "kv_cache_dtype"_a = "auto",
              "max_num_seqs"_a = 0, "max_num_batched_tokens"_a = 0, "enable_lora"_a = false, "schedule"_a = "",
-             "deterministic"_a = false, "on_compile"_a = nb::none());
+             "deterministic"_a = false, "speculative_config"_a = "", "on_compile"_a = nb::none());
 }
 
 }  // namespace vdcores

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/require.h"
+#include "engine/speculation/config.h"
 #include "vdcores/engine.h"
 
 NB_MAKE_OPAQUE(std::vector<vdcores::PromptLogprob>)
@@ -91,8 +92,9 @@ void construct(Engine* self, const std::string& model, std::string device, std::
                nb::handle max_num_batched_tokens, nb::handle kv_cache_tokens, double gpu_memory_utilization,
                bool enable_prefix_caching, nb::handle threads, nb::handle max_loras, nb::handle max_lora_rank,
                bool enable_lora, nb::handle tokenizer_size, std::string schedule, double device_timeout_s,
-               bool poison_buffers, bool deterministic, decltype(EngineOptions::on_progress) on_progress,
-               decltype(EngineOptions::on_notice) on_notice, decltype(EngineOptions::on_compile) on_compile) {
+               bool poison_buffers, bool deterministic, const std::string& speculative_config,
+               decltype(EngineOptions::on_progress) on_progress, decltype(EngineOptions::on_notice) on_notice,
+               decltype(EngineOptions::on_compile) on_compile) {
   const EngineOptions options{
       .device = std::move(device),
       .quantization = std::move(quantization),
@@ -112,6 +114,7 @@ void construct(Engine* self, const std::string& model, std::string device, std::
       .device_timeout_s = device_timeout_s,
       .poison_buffers = poison_buffers,
       .deterministic = deterministic,
+      .speculative_config = parse_speculative_config(speculative_config),
       .on_progress = std::move(on_progress),
       .on_notice = std::move(on_notice),
       .on_compile = std::move(on_compile)};
@@ -213,7 +216,9 @@ void bind_results(nb::module_& module) {
       .def_prop_ro("finish_reason", finish_reason_of)
       .def_ro("error", &Output::error)
       .def_ro("device_fault", &Output::device_fault)
-      .def_ro("cached_tokens", &Output::cached_tokens);
+      .def_ro("cached_tokens", &Output::cached_tokens)
+      .def_ro("drafted_tokens", &Output::drafted_tokens)
+      .def_ro("accepted_tokens", &Output::accepted_tokens);
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def_ro("vocab_size", &ModelInfo::vocab_size)
       .def_ro("max_model_len", &ModelInfo::max_model_len)
@@ -250,7 +255,8 @@ void bind_engine(nb::module_& module) {
            "enable_prefix_caching"_a = options.enable_prefix_caching, "threads"_a = 0, "max_loras"_a = 0,
            "max_lora_rank"_a = 0, "enable_lora"_a = false, "tokenizer_size"_a = 0, "schedule"_a = "",
            "device_timeout_s"_a = 0.0, "poison_buffers"_a = false, "deterministic"_a = false,
-           "on_progress"_a = nb::none(), "on_notice"_a = nb::none(), "on_compile"_a = nb::none())
+           "speculative_config"_a = "", "on_progress"_a = nb::none(), "on_notice"_a = nb::none(),
+           "on_compile"_a = nb::none())
       .def("add", add, "prompt_token_ids"_a, nb::kw_only(), "max_tokens"_a = nb::none(),
            "temperature"_a = sampling.temperature, "top_k"_a = sampling.top_k, "top_p"_a = sampling.top_p,
            "min_p"_a = sampling.min_p, "seed"_a = nb::none(),

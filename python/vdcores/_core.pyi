@@ -44,6 +44,10 @@ class Output:
     def device_fault(self) -> bool: ...
     @property
     def cached_tokens(self) -> int: ...
+    @property
+    def drafted_tokens(self) -> int: ...
+    @property
+    def accepted_tokens(self) -> int: ...
 
 class ModelInfo:
     @property
@@ -110,6 +114,7 @@ class Engine:
         device_timeout_s: float = 0.0,
         poison_buffers: bool = False,
         deterministic: bool = False,
+        speculative_config: str = "",
         enable_lora: bool = False,
         on_compile: Callable[[int, int], None] | None = None,
         on_progress: Callable[[int, int], None] | None = None,
@@ -332,6 +337,7 @@ def fill_kernel_cache(
     enable_lora: bool = False,
     schedule: str = "",
     deterministic: bool = False,
+    speculative_config: str = "",
     on_compile: Callable[[int, int], None] | None = None,
 ) -> list[KernelReport]: ...
 
@@ -437,6 +443,7 @@ def inspect_model(
     quantization: str,
     kv_cache_dtype: str = "auto",
     deterministic: bool = False,
+    speculative_config: str = "",
     on_notice: Callable[[str], object],
     machine: str,
     cores: Sequence[int],
@@ -451,6 +458,7 @@ def trace_model(
     quantization: str,
     kv_cache_dtype: str = "auto",
     deterministic: bool = False,
+    speculative_config: str = "",
     on_notice: Callable[[str], object],
     device: str,
     threads: int,

@@ -14,7 +14,7 @@ from vdcores.family import load_named_families
 from vdcores.generation_config import GenerationConfig
 from vdcores.hub import resolve_adapter, resolve_model, resolve_tokenizer
 from vdcores.kernels import compile_progress
-from vdcores.options import check_model_options
+from vdcores.options import check_model_options, speculation_as_text
 from vdcores.outputs import CompletionOutput, Delta, RequestOutput
 from vdcores.preparation import Preparer, Request
 from vdcores.terminal import notice
@@ -76,6 +76,9 @@ class Model(Preparer):
         self._jobs: dict[int, Job] = {}
         size = self.tokenizer.size if self.has_tokenizer else 0
         options.setdefault("enable_lora", bool(adapters))
+        options["speculative_config"] = speculation_as_text(
+            options.get("speculative_config"), self._downloads
+        )
         self.engine = load_engine(self.folder, tokenizer_size=size, **options)
         self.info = self.engine.info
         if not self.folder.is_dir():
@@ -127,7 +130,10 @@ class Model(Preparer):
                 self.deliver([output, *early])
 
     def _pass_on(self, job: Job, output: _core.Output) -> None:
-        delta = job.choices[output.request_id].push(output)
+        choice = job.choices[output.request_id]
+        choice.output.drafted_tokens = output.drafted_tokens
+        choice.output.accepted_tokens = output.accepted_tokens
+        delta = choice.push(output)
         if delta.index == 0:
             job.result.num_cached_tokens = output.cached_tokens
         if delta.finish_reason:

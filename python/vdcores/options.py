@@ -1,5 +1,6 @@
 """The options of a model, which are both `LLM`'s keywords and the engine flags."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, get_type_hints
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator
 from vdcores._core import MAX_TOP_LOGPROBS, InputError
 from vdcores.checks import Flag, Integer, Number, Text, checked_as, integer, validate
 from vdcores.files import without_nulls
+from vdcores.hub import resolve_model
 
 
 def _as_text(value: object) -> str:
@@ -50,6 +52,7 @@ class Options(TypedDict, total=False):
     device_timeout_s: Number
     poison_buffers: Flag
     deterministic: Flag
+    speculative_config: _Settings
 
 
 _EITHER = (False, True)
@@ -91,6 +94,17 @@ def check_options(options: Mapping[str, object], table: type) -> dict[str, Any]:
     if unknown := options.keys() - kinds.keys():
         raise InputError(f"there is no option {min(unknown)}; there are {', '.join(kinds)}")
     return {name: validate(kinds[name], value, name) for name, value in without_nulls({**options}).items()}
+
+
+def speculation_as_text(config: Mapping[str, Any] | None, downloads: str | None = None) -> str:
+    """For the engine, which checks it. A draft that a hub id names is downloaded."""
+    resolved = dict(config or {})
+    if isinstance(draft := resolved.get("model"), str | Path) and draft != "":
+        resolved["model"] = str(resolve_model(draft, resolved.pop("revision", None), downloads))
+    try:
+        return json.dumps(resolved)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"speculative_config: {error}") from None
 
 
 def check_model_options(options: Mapping[str, object]) -> dict[str, Any]:

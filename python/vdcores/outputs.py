@@ -46,6 +46,8 @@ class CompletionOutput:
     tpot_ms: float = 0.0
     stop_reason: str | int | None = None  # the request's stop string or token that ended it
     cumulative_logprob: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def finished(self) -> bool:
         return self.finish_reason is not None

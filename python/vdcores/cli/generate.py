@@ -116,4 +116,6 @@ def _report(model: Model, result: RequestOutput) -> dict[str, Any]:
         "device": model.info.device,
         "ttft_ms": round(output.ttft_ms, 3),
         "tpot_ms": round(output.tpot_ms, 3),
+        "drafted_tokens": output.drafted_tokens,
+        "accepted_tokens": output.accepted_tokens,
     } | {key: value for key, value in optional.items() if value}

@@ -36,6 +36,7 @@ def add_step_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--quantization", default="auto", metavar="Q", help="how weights are held (auto)")
     parser.add_argument("--kv-cache-dtype", default="auto", metavar="T", help="auto or fp8")
     parser.add_argument("--deterministic", action="store_true", help="the same bits in any batch")
+    parser.add_argument("--speculative-config", default="", metavar="JSON", help="a round with a full draft")
 
 
 def step_options(flags: Namespace) -> dict[str, Any]:
@@ -50,5 +51,6 @@ def step_options(flags: Namespace) -> dict[str, Any]:
         "quantization": flags.quantization,
         "kv_cache_dtype": flags.kv_cache_dtype,
         "deterministic": flags.deterministic,
+        "speculative_config": flags.speculative_config,
         "on_notice": notice,
     }

@@ -21,14 +21,16 @@ class Metrics(Collector):
         self._first = self._histogram("time_to_first_token", "From queueing to the first token")
         self._next = self._histogram("time_per_output_token", "A reply's mean time a token")
         self._tokens = self._counter("tokens", "Tokens of ended requests", "kind")
+        self._drafted = self._counter("drafted_tokens", "Drafts that were verified")
+        self._accepted = self._counter("accepted_tokens", "Drafts that were right")
         self._replies = self._counter("replies", "Ended replies", "finish_reason")
         self.refusals = self._counter("refusals", "Requests answered with an error", "status")
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(f"vdcores_{name}_seconds", text, buckets=_SECONDS, registry=self.registry)
 
-    def _counter(self, name: str, text: str, label: str) -> Counter:
-        return Counter(f"vdcores_{name}", text, [label], registry=self.registry)
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"vdcores_{name}", text, labels, registry=self.registry)
 
     def record(self, result: RequestOutput) -> None:
         self._tokens.labels("prompt").inc(len(result.prompt_token_ids))
@@ -37,6 +39,8 @@ class Metrics(Collector):
             reason = output.finish_reason or ("error" if result.error else "cancelled")
             self._replies.labels(reason).inc()
             self._tokens.labels("generated").inc(len(output.token_ids))
+            self._drafted.inc(output.drafted_tokens)
+            self._accepted.inc(output.accepted_tokens)
             if output.token_ids:
                 self._first.observe(output.ttft_ms / 1000)
             if len(output.token_ids) > 1:
