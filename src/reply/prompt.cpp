@@ -123,7 +123,7 @@ class Probe {
 
   /// The mildest wording under which all is shown, or else the conversation as it is.
   Trial fit(const Format& format) const {
-    const Trial plain = attempt({});
+    Trial plain = attempt({});
     if (plain.is_whole()) return plain;
     for (const bool as_parts : {false, true}) {
       Wording wording{.as_parts = as_parts};

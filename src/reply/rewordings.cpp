@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <span>
 
@@ -203,10 +204,12 @@ Messages results_in_order(Messages messages) {
     for (const Json& call : (*turn)[kCalls].items()) places.emplace(call["id"].dump(), places.size());
     const auto first = turn + 1;
     turn = std::find_if_not(first, messages.end(), is_result);
-    std::ranges::stable_sort(first, turn, {}, [&](const Json& result) {
+    std::multimap<size_t, Json> sorted;
+    for (const Json& result : Run(first, turn)) {
       const auto place = places.find(result[kResultId].dump());
-      return place == places.end() ? places.size() : place->second;
-    });
+      sorted.emplace(place == places.end() ? places.size() : place->second, result);
+    }
+    std::ranges::transform(sorted, first, [](const auto& entry) { return entry.second; });
   }
   return messages;
 }
