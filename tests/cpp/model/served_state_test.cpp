@@ -52,7 +52,7 @@ class ServedState : public DeviceTest {
         engine_on(std::move(backend_), model,
                   {.max_num_seqs = 3, .max_num_batched_tokens = 12, .kv_cache_tokens = 80, .max_loras = 1});
     std::vector<Reply> replies;
-    for (const int length : {14, 15, 13, 33, 33}) {
+    for (const int length : {14, 15, 13, 40, 40}) {
       replies.push_back({random_tokens(length, kVocab, length)});
       engine.add({replies.back().tokens, {.max_tokens = kReply, .seed = replies.size()}});
     }
@@ -66,7 +66,7 @@ class ServedState : public DeviceTest {
         reply.cached_tokens = output.cached_tokens;
       }
     }
-    EXPECT_EQ(replies.back().cached_tokens, 32);  // so its first token depends on the restored blocks
+    EXPECT_EQ(replies.back().cached_tokens, 32);  // so its first tokens depend on the restored blocks
     preemptions_ = engine.stats().preemptions;
     return replies;
   }
