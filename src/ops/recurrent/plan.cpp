@@ -1,6 +1,7 @@
 #include "ops/recurrent/plan.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "base/require.h"
@@ -41,7 +42,8 @@ void DeltaPlan::write(std::span<const AttentionSequence> sequences, StepTable& t
   const auto cost = [](const delta::Piece& piece) {
     return piece.block.count * (2 + ceil_div(piece.rows, delta::kTileRows));
   };
-  std::ranges::stable_sort(pieces, std::greater{}, cost);
+  std::ranges::sort(pieces, {},
+                    [&](const delta::Piece& one) { return std::pair{-cost(one), one.first_row}; });
   std::vector<std::vector<delta::Piece>> lanes(lanes_);
   std::vector<int> costs(lanes_);
   for (const delta::Piece& piece : pieces) {
