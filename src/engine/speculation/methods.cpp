@@ -17,11 +17,9 @@ struct NamedMethod {
   std::shared_ptr<DraftMethod> (*open)(const MethodSetting&);
 };
 
-constexpr NamedMethod kMethods[] = {{"none", false, nullptr},
-                                    {"ngram", false, open_ngram},
-                                    {"draft_model", true, open_draft_model},
-                                    {"eagle3", true, open_eagle3},
-                                    {"dflash", true, open_dflash}};
+constexpr NamedMethod kMethods[] = {
+    {"none", false, nullptr},      {"ngram", false, open_ngram}, {"draft_model", true, open_draft_model},
+    {"eagle3", true, open_eagle3}, {"mtp", false, open_mtp},     {"dflash", true, open_dflash}};
 
 /// Of an engine that is asked for nothing. Benchmarks and listings never take it.
 constexpr auto kDefaultMethod = "none";
@@ -31,7 +29,8 @@ const NamedMethod& method_of(const SpeculativeConfig& config) {
   require(has_files || !config.method.empty() || config.num_speculative_tokens == 0,
           "speculative_config needs a method or a model");
   const std::string of_files = has_files ? method_of_files(config.model) : kDefaultMethod;
-  const std::string& name = config.method.empty() ? of_files : config.method;
+  std::string name = config.method.empty() ? of_files : config.method;
+  if (name == "qwen3_next_mtp" || name == "qwen3_5_mtp") name = "mtp";  // vLLM's older names
   const auto* method = std::ranges::find(kMethods, name, &NamedMethod::name);
   require(method != std::end(kMethods), "speculative_config: the method must be one of {}, not '{}'",
           fmt::join(kMethods | std::views::transform(&NamedMethod::name), ", "), printable(name));

@@ -33,6 +33,7 @@ struct MethodSetting {
 std::shared_ptr<DraftMethod> open_ngram(const MethodSetting& setting);
 std::shared_ptr<DraftMethod> open_draft_model(const MethodSetting& setting);
 std::shared_ptr<DraftMethod> open_eagle3(const MethodSetting& setting);
+std::shared_ptr<DraftMethod> open_mtp(const MethodSetting& setting);
 std::shared_ptr<DraftMethod> open_dflash(const MethodSetting& setting);
 
 }  // namespace vdcores
