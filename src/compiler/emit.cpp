@@ -48,12 +48,15 @@ class CoreEmitter {
     if (route.tensor < 0 || input.local >= 0) return input;
 
     const bool held = kind == PortKind::kHeld;
+    const int table = range.gather && range.gather->in_local_table ? plan_.local_table_of(task) : -1;
     const Load load{.tensor = route.tensor,
                     .region = route.copied.value_or(range.region),
                     .gather = range.gather,
+                    .table = table,
                     .link = route.link,
                     .counter = route.counter,
-                    .after = earliest_start(route, plan_.schedule_of(task)),
+                    .after = greater(earliest_start(route, plan_.schedule_of(task)),
+                                     table >= 0 ? complete_after_.at(table) : 0),
                     .chunk_rows = range.chunk_rows,
                     .chunk_cols = range.chunk_cols,
                     .held_offset = held ? 0 : -1};
@@ -104,7 +107,7 @@ void mark_single_reads(Program& program) {
   std::vector<int64_t> bytes_read(program.tensors.size());
   for (const CoreStreams& streams : program.cores)
     for (const Load& load : streams.flow(Flow::kBulk))
-      if (!load.gather) bytes_read[load.tensor] += program.bytes_of(load);
+      if (!load.gather || load.table >= 0) bytes_read[load.tensor] += program.bytes_of(load);
   for (CoreStreams& streams : program.cores)
     for (Load& load : streams.flow(Flow::kBulk))
       load.read_once =

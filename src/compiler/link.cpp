@@ -42,6 +42,7 @@ class Linker {
     for (PlannedTask& task : plan_.tasks) choose_flows(task);
     reserve_stores();
     for (PlannedTask& task : plan_.tasks) route_inputs(task);
+    for (const PlannedTask& task : plan_.tasks) check_local_tables(task);
     groups_.assign(plan_);
   }
 
@@ -99,7 +100,7 @@ class Linker {
   }
 
   // External tensors go on the bulk flow and computed values on the small one, but each of a task's
-  // streams needs a flow to itself.
+  // streams needs a flow to itself. Many small copies that cannot run ahead would only hold up the weights.
   void choose_flows(PlannedTask& task) const {
     const std::vector<PortInfo>& ports = plan_.ports_of(task);
     task.routes.resize(ports.size() - task.outputs.size());
@@ -107,7 +108,9 @@ class Linker {
     for (size_t port = 0; port < task.routes.size(); ++port) {
       const Range& range = task.spec.ports[port];
       if (range.value < 0) continue;
-      Flow flow = info(range).external >= 0 && !picks_rows(range) ? Flow::kBulk : Flow::kSmall;
+      const bool is_late =
+          ports[port].kind == PortKind::kHeld && range.gather && range.gather->in_local_table;
+      Flow flow = info(range).external >= 0 && !picks_rows(range) && !is_late ? Flow::kBulk : Flow::kSmall;
       if (ports[port].kind == PortKind::kStream) {
         if (streaming[static_cast<int>(flow)]) flow = flow == Flow::kBulk ? Flow::kSmall : Flow::kBulk;
         require(!std::exchange(streaming[static_cast<int>(flow)], true), "{} has more than {} streams",
@@ -121,6 +124,26 @@ class Linker {
     for (size_t port = 0; port < task.routes.size(); ++port)
       if (const Range& range = task.spec.ports[port]; range.value >= 0)
         task.routes[port] = route(task, plan_.ports_of(task)[port], range, task.routes[port].flow);
+  }
+
+  void check_local_tables(const PlannedTask& task) const {
+    const std::vector<PortInfo>& ports = plan_.ports_of(task);
+    for (size_t port = 0; port < task.routes.size(); ++port) {
+      const Gather gather = task.spec.ports[port].gather.value_or(Gather{});
+      require(!gather.in_local_table || plan_.local_table_of(task) >= 0,
+              "{} gathers by a local table, and has none", name_of(task));
+      require(ports[port].follows_local_list == (gather.in_local_table && gather.list >= 0),
+              "{} must read by `Streams` just the ranges that a local table lists", name_of(task));
+      require(!ports[port].is_local_table ||
+                  (task.routes[port].link == Link::kLocal && !task.routes[port].copied),
+              "{} needs a local table that one earlier task of its core has written", name_of(task));
+    }
+    for (size_t output = 0; output < task.outputs.size(); ++output) {
+      const std::vector<Store>& stores = task.outputs[output].stores;
+      require(!ports[task.routes.size() + output].is_local_table ||
+                  (stores.size() == 1 && plan_.program.tensors[stores[0].tensor].storage == Storage::kLocal),
+              "{} writes a local table, which tasks of its core must read, and no others", name_of(task));
+    }
   }
 
   Route route(const PlannedTask& task, const PortInfo& port, const Range& range, Flow flow) {

@@ -26,7 +26,8 @@ std::optional<Route> LocalLinks::route(const PlannedTask& task, const PortInfo& 
   const auto is_here = [&](const Source* source) {
     return source->coverage == Coverage::kAll && plan_.tasks[source->task].core == task.core;
   };
-  if (!plan_.allows_fusion(task) || !plan_.can_be_local(range) || !std::ranges::all_of(sources, is_here))
+  if (!(port.is_local_table || plan_.allows_fusion(task)) || !plan_.can_be_local(range) ||
+      !std::ranges::all_of(sources, is_here))
     return {};
   const auto is_in_place = [&](const Region& box) {
     return port.kind == PortKind::kHeld && box == range.region;
@@ -55,7 +56,7 @@ std::optional<Route> LocalLinks::route(const PlannedTask& task, const PortInfo& 
            std::ranges::includes(kept.sources, sources);
   };
   auto kept = std::ranges::find_if(siblings, serves);
-  if (!has_room(task, siblings, kept != siblings.end() ? *kept : wanted)) return {};
+  if (!port.is_local_table && !has_room(task, siblings, kept != siblings.end() ? *kept : wanted)) return {};
   if (kept == siblings.end()) {
     if (!spare_stores_.take(sources)) return {};
     add_tensor(range, wanted);

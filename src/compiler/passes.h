@@ -54,6 +54,13 @@ struct Plan {
     return range.value >= 0 && !range.gather && graph.values()[range.value].external < 0;
   }
 
+  /// The tensor behind a task's `LocalTable`, once it is linked; or -1.
+  int local_table_of(const PlannedTask& task) const {
+    for (size_t port = 0; port < task.routes.size(); ++port)
+      if (ports_of(task)[port].is_local_table) return task.routes[port].tensor;
+    return -1;
+  }
+
   int add_tensor(Tensor tensor) {
     program.tensors.push_back(std::move(tensor));
     return static_cast<int>(program.tensors.size()) - 1;

@@ -16,6 +16,8 @@ struct PortInfo {
   bool is_output = false;
   PortKind kind = PortKind::kHeld;
   DType dtype = DType::kF32;
+  bool is_local_table = false;  // or its sink
+  bool follows_local_list = false;
 };
 
 struct Node {
@@ -107,9 +109,14 @@ class Graph {
   template <class Port>
   static constexpr PortInfo describe_port() {
     if constexpr (kIsOutput<Port>) {
-      return {.is_output = true, .dtype = std::is_same_v<Port, IndexSink> ? DType::kI32 : DType::kF32};
+      return {.is_output = true,
+              .dtype = std::is_same_v<Port, Sink> ? DType::kF32 : DType::kI32,
+              .is_local_table = std::is_same_v<Port, LocalTableSink>};
     } else {
-      return {.kind = Port::kKind, .dtype = kDTypeOf<typename Port::Element>};
+      return {.kind = Port::kKind,
+              .dtype = kDTypeOf<typename Port::Element>,
+              .is_local_table = std::is_same_v<Port, LocalTable>,
+              .follows_local_list = requires { Port::kFollowsLocalList; }};
     }
   }
 

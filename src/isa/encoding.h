@@ -23,7 +23,7 @@ constexpr int kCounterWords = 8;  // a sector each, so that polls of one do not 
 
 /// Copies segments: some columns of one row group or, in a gather, of one row.
 struct alignas(16) Load {
-  enum Flags : uint8_t { kListed = 1, kIndexed = 2, kEvictFirst = 4 };
+  enum Flags : uint8_t { kListed = 1, kIndexed = 2, kEvictFirst = 4, kInLocalTable = 8 };
 
   uint64_t address;        // of the first column in row 0
   uint32_t pitch;          // between the source's row groups
@@ -39,6 +39,7 @@ struct alignas(16) Load {
   uint16_t arrivals;
   uint16_t chunk_segments;
   uint16_t column_bytes;  // what one of `Run::column` adds to the address
+  uint16_t table_unit;    // where a local table begins in held memory
   uint8_t base;
   Link link;
   uint8_t flags;
@@ -51,7 +52,7 @@ struct alignas(16) Load {
 static_assert(sizeof(Load) == 64);
 
 struct Input {
-  int32_t rows;  // or records; -1 where a list decides
+  int32_t rows;  // or records; -1 for a list in the step table, and ~i for one at word i of a local table
   int32_t cols;
   uint32_t offset;  // into held memory or the step table; of a plain stream, its count of chunks
   uint32_t load;    // its place in `flow`

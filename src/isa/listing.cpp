@@ -11,8 +11,9 @@ std::string slice(Span span, int limit) {
 
 std::string rows_of(const Load& load, int limit) {
   if (!load.gather) return slice(load.region.rows, limit);
-  if (load.is_listed()) return fmt::format("list@{}", load.gather->list);
-  return fmt::format("table[{}:{}]", load.region.rows.begin, load.region.rows.end());
+  const char* whose = load.table >= 0 ? "local " : "";
+  if (load.is_listed()) return fmt::format("{}list@{}", whose, load.gather->list);
+  return fmt::format("{}table[{}:{}]", whose, load.region.rows.begin, load.region.rows.end());
 }
 
 std::string describe(const Program& program, const CoreStreams& streams, const TaskInput& input) {

@@ -18,6 +18,9 @@
 // A `Stream<T, Core>` has `has_next()` and `next()`, which shows every thread the next tile of the
 // range until it is called again, or until `release_tile()`. A range that is gathered by a list is a
 // series of runs, and `next_run()` opens each. Whatever a handler leaves unread is skipped for it.
+//
+// If the list is in the task's `LocalTable`, the port is `Streams<T, Core>`, whose `next()` returns a
+// `Stream` for each run. Each must have ended before the next begins.
 #pragma once
 
 #include <atomic>
@@ -80,6 +83,8 @@ struct Held : Tile<T> {
 
 template <class T, class Core>
 using Stream = typename Core::template Stream<T>;
+template <class T, class Core>
+using Streams = typename Core::template Streams<T>;
 
 /// Entries of the step table.
 template <class T>
@@ -93,6 +98,20 @@ struct Records {
   VD_DEVICE const T& operator[](int index) const { return data[index]; }
   VD_DEVICE const T* begin() const { return data; }
   VD_DEVICE const T* end() const { return data + size; }
+};
+
+/// One row of words that an earlier task of this core has written. The task's gathers may follow it instead
+/// of the step table, so a core can decide what it loads without a trip through global memory.
+struct LocalTable : Tile<int32_t> {
+  using Element = int32_t;
+  static constexpr PortKind kKind = PortKind::kHeld;
+
+  VD_DEVICE const int32_t* words() const { return reinterpret_cast<const int32_t*>(data); }
+  /// The records behind the `ListHead` at word `head`.
+  template <class T>
+  VD_DEVICE Records<T> list(int head) const {
+    return {reinterpret_cast<const T*>(words() + words()[head]), words()[head + 1]};
+  }
 };
 
 /// The addresses of one run on one core.
@@ -183,6 +202,13 @@ class Writer {
     return moved;
   }
 
+  /// A writer whose first element is this one's at an even `col`.
+  VD_DEVICE Writer moved_to(int row, int col) const {
+    Writer moved = *this;
+    moved.row_ += row, moved.col_ += col;
+    return moved;
+  }
+
   /// Calls `put(writer)`, apart for the writers whose type the compiler then knows, and that they are not
   /// polled. That triples the code, and takes the branches out of a long series of stores.
   template <class Put>
@@ -220,6 +246,8 @@ class Writer {
   }
 
  private:
+  friend struct LocalTableSink;
+
   VD_DEVICE std::byte* at(int row, int col) const {
     const auto down = static_cast<uint32_t>(row_ + row), across = static_cast<uint32_t>(col_ + col)
                                                                   << (is_bf16_ ? 1 : 2);
@@ -349,6 +377,13 @@ struct IndexSink : OutputPort {
   VD_DEVICE void put(int row, int col, int32_t value) const {
     write([&](const Writer& writer) { writer.put_one(row, col, value); });
   }
+};
+
+/// An output that only `LocalTable`s read. It so has one place, in this core's shared memory.
+struct LocalTableSink : OutputPort {
+  using OutputPort::OutputPort;
+
+  VD_DEVICE int32_t* words() const { return reinterpret_cast<int32_t*>(writer(0).at(0, 0)); }
 };
 
 }  // namespace vdcores

@@ -12,7 +12,7 @@ Layout Program::chunk_layout(const Load& load) const {
 
 int64_t Program::bytes_of(const Load& load) const {
   Layout moved = chunk_layout(load);
-  moved.rows = load.is_listed() ? moved.group : load.region.rows.size;
+  moved.rows = load.is_listed() && load.table < 0 ? moved.group : load.region.rows.size;
   moved.cols = load.region.cols.size;
   return moved.bytes();
 }

@@ -43,6 +43,9 @@ struct Gather {
   /// If this run computes the indices: the element of `Program::carried` that holds the first. The others
   /// follow it, and the step table must point at them.
   int computed_at = -1;
+  /// The task's `LocalTable` stands in for the step table. The rows of such a load with a list are only an
+  /// estimate of how many it moves.
+  bool in_local_table = false;
 };
 
 /// A memory micro-op: brings a region of a tensor into ring slots or held memory. With a local link,
@@ -51,6 +54,7 @@ struct Load {
   int tensor = -1;
   Region region;
   std::optional<Gather> gather;
+  int table = -1;  // the local tensor, for a gather that is `in_local_table`
 
   Link link = Link::kNone;
   int counter = -1;
@@ -168,7 +172,7 @@ struct Program {
 
   /// The layout of a load's chunks, or of all of it if it is held.
   Layout chunk_layout(const Load& load) const;
-  /// What a load moves; for a listed gather, what each row or row group of a run does.
+  /// What a load moves; for a list in the step table, what each row or row group of a run does.
   int64_t bytes_of(const Load& load) const;
   /// Names a task in messages.
   std::string describe(int core, int task) const;

@@ -18,6 +18,10 @@ struct AbstractCore {
     using Element = T;
     static constexpr PortKind kKind = PortKind::kStream;
   };
+  template <class T>
+  struct Streams : Stream<T> {
+    static constexpr bool kFollowsLocalList = true;
+  };
 };
 
 template <class Port>

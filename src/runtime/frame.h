@@ -109,33 +109,44 @@ class RunList {
   int left_ = 0;
 };
 
+VD_DEVICE bool is_in_local_table(const code::Load& load) {
+  return (load.flags & code::Load::kInLocalTable) != 0;
+}
+
+/// The words that direct a load, on the core whose held memory this is.
+VD_DEVICE const int32_t* table_of(const Frame& frame, const std::byte* held_memory, const code::Load& load) {
+  return is_in_local_table(load)
+             ? reinterpret_cast<const int32_t*>(held_memory + load.table_unit * kUnitBytes)
+             : frame.table;
+}
+
 /// Calls `visit(run)` for each run of a load while it returns true, and returns whether it always did.
 template <class Visit>
-VD_DEVICE bool each_run(const Frame& frame, const code::Load& load, Visit visit) {
+VD_DEVICE bool each_run(const int32_t* table, const code::Load& load, Visit visit) {
   const bool listed = (load.flags & code::Load::kListed) != 0;
-  RunList runs = listed ? RunList(frame.table, load.first, load.run_word) : RunList();
+  RunList runs = listed ? RunList(table, load.first, load.run_word) : RunList();
   Run run = only_run(load);
   for (bool pending = !listed; pending || !runs.empty(); pending = false) {
-    if (listed) run = runs.pop(frame.table, load.record_words);
+    if (listed) run = runs.pop(table, load.record_words);
     if (!visit(run)) return false;
   }
   return true;
 }
 
-/// For a local link this is an offset into held memory, which each core has its own of.
-/// The row or row group that a word of the step table names.
-VD_DEVICE uint32_t looked_up(const Frame& frame, const code::Load& load, int word) {
-  int32_t index = frame.table[word];
+/// The row or row group that a word of the table names.
+VD_DEVICE uint32_t looked_up(const Frame& frame, const int32_t* table, const code::Load& load, int word) {
+  int32_t index = table[word];
   if (index < 0) index = frame.carried[~index];
   // A carried index was made on the device, where the host could not check it.
   return lesser(static_cast<uint32_t>(index), load.last_segment);
 }
 
-VD_DEVICE const std::byte* segment_address(const Frame& frame, const code::Load& load, const Run& run,
-                                           int segment) {
+/// For a local link this is an offset into held memory, which each core has its own of.
+VD_DEVICE const std::byte* segment_address(const Frame& frame, const int32_t* table, const code::Load& load,
+                                           const Run& run, int segment) {
   const bool indexed = (load.flags & code::Load::kIndexed) != 0;
   const int row =
-      indexed ? static_cast<int>(looked_up(frame, load, run.first + segment)) : run.first + segment;
+      indexed ? static_cast<int>(looked_up(frame, table, load, run.first + segment)) : run.first + segment;
   const uint64_t offset = byte_offset(row, 0, load.row_shift, uint64_t{load.pitch}) +
                           static_cast<uint64_t>(run.column) * load.column_bytes;
   return reinterpret_cast<const std::byte*>(reinterpret_cast<uintptr_t>(frame.bases.of[load.base]) +

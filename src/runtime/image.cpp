@@ -81,9 +81,10 @@ class Encoder {
     encoded.segments = ceil_div(rows.size, chunk.group);
     encoded.chunk_segments = ceil_div(chunk.rows, chunk.group);
     encoded.last_segment = ceil_div(source.rows, chunk.group) - 1;
-    encoded.flags = (load.is_listed() ? code::Load::kListed : 0) |
-                    (gather.indexed ? code::Load::kIndexed : 0) |
-                    (load.read_once ? code::Load::kEvictFirst : 0);
+    encoded.flags =
+        (load.is_listed() ? code::Load::kListed : 0) | (gather.indexed ? code::Load::kIndexed : 0) |
+        (load.read_once ? code::Load::kEvictFirst : 0) | (load.table >= 0 ? code::Load::kInLocalTable : 0);
+    encoded.table_unit = load.table >= 0 ? program_.tensors[load.table].offset / kUnitBytes : 0;
     encoded.record_words = gather.record_words;
     encoded.run_word = gather.run_word;
     encoded.link = load.link;
@@ -123,8 +124,8 @@ class Encoder {
         encoded.offset = load->held_offset;
         encoded.barrier = load->barrier;
       } else if (load->gather && load->is_listed()) {
-        encoded.rows = -1;
-        encoded.offset = load->gather->list;
+        encoded.rows = load->table >= 0 ? ~load->gather->list : -1;
+        encoded.offset = load->table >= 0 ? program_.tensors[load->table].offset : load->gather->list;
         encoded.record_words = load->gather->record_words;
         encoded.run_word = load->gather->run_word;
       } else {

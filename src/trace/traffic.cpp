@@ -10,7 +10,7 @@ namespace vdcores::trace {
 
 int64_t bytes_read(const Program& program, const Load& load, std::span<const int32_t> table) {
   if (load.link == Link::kLocal) return 0;
-  if (!load.gather || !load.is_listed()) return program.bytes_of(load);
+  if (!load.gather || !load.is_listed() || load.table >= 0) return program.bytes_of(load);
   if (table.empty()) return 0;
   const auto word = [&](int64_t offset) {
     require(offset >= 0 && offset < std::ssize(table),

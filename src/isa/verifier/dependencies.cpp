@@ -61,7 +61,10 @@ class DependencyCheck {
     }
     for_each_task(program_, [&](const CoreStreams& streams, const Task& task, const TaskCheck& check) {
       for (const TaskInput& input : task.inputs) {
-        if (const Load* load = streams.load_of(input)) check_load(*load, check);
+        const Load* load = streams.load_of(input);
+        if (load != nullptr) check_load(*load, check);
+        if (load != nullptr && load->table >= 0)
+          check_local(load->table, whole(program_.tensors[load->table]), load->after, check);
         if (input.local >= 0)
           check_local(input.local, whole(program_.tensors[input.local]), check.task.index, check);
       }

@@ -95,6 +95,24 @@ void check_load(const Program& program, const TaskInput& input, const Load& load
   }
 }
 
+// The task's own hold on the table is what keeps it in place for the load.
+void check_local_table(const Program& program, const Task& task, const Load& load, const TaskCheck& check) {
+  const std::string& name = program.tensors[load.tensor].name;
+  check((load.table >= 0) == (load.gather && load.gather->in_local_table),
+        "and its load of '{}' disagree on a table", name);
+  if (load.table < 0) return;
+  check(is_index(load.table, program.tensors) &&
+            std::ranges::count(task.inputs, load.table, &TaskInput::local) > 0,
+        "gathers '{}' by a local table that it does not hold", name);
+  const Layout& table = program.tensors[load.table].layout;
+  const Span words =
+      load.is_listed()
+          ? Span{load.gather->list, kWordsOf<ListHead>}
+          : Span{load.region.rows.begin, ceil_div(load.region.rows.size, program.chunk_layout(load).group)};
+  check(table.dtype == DType::kI32 && table.rows == 1 && is_within(words, table.cols),
+        "gathers '{}' by words that its local table does not have", name);
+}
+
 // Without run-ahead a bulk load stands still until it is urgent, so a later task must not decide that.
 void check_urgency(const Program& program, int core) {
   const CoreStreams& streams = program.cores[core];
@@ -164,7 +182,10 @@ void check_form(const Program& program) {
     check(program.nodes[task.node].scratch_bytes <= program.shared.scratch_bytes, "has too little scratch");
     for (const TaskInput& input : task.inputs) {
       check(input.load < std::ssize(streams.flow(input.flow)), "takes a load that does not exist");
-      if (const Load* load = streams.load_of(input)) check_load(program, input, *load, check);
+      if (const Load* load = streams.load_of(input)) {
+        check_load(program, input, *load, check);
+        check_local_table(program, task, *load, check);
+      }
       check(input.local < 0 || (input.kind == PortKind::kHeld && is_index(input.local, program.tensors) &&
                                 program.tensors[input.local].storage == Storage::kLocal),
             "has a local link to no local tensor");

@@ -15,6 +15,8 @@ class Core {
 
   template <class T>
   class Stream;
+  template <class T>
+  class Streams;
 
   /// `memory` has `frame.shared_bytes` less the rings.
   Core(const Frame& frame, int index, std::byte* memory)
@@ -73,6 +75,9 @@ class Core {
   const code::Load& load_of(const code::Input& input) const {
     return frame_.loads[streams_.flows[static_cast<int>(input.flow)].first + input.load];
   }
+  const int32_t* table_of(const code::Load& load) const {
+    return vdcores::table_of(frame_, bases_.of[code::kHeldMemory], load);
+  }
 
   template <class T>
   Tile<T> held(const code::Input& input) const {
@@ -98,7 +103,7 @@ class Core {
   }
 
   const std::byte* address(const code::Load& load, const Run& run, int segment) const {
-    const std::byte* found = segment_address(frame_, load, run, segment);
+    const std::byte* found = segment_address(frame_, table_of(load), load, run, segment);
     return load.link == Link::kLocal ? bases_.of[code::kHeldMemory] + reinterpret_cast<uintptr_t>(found)
                                      : found;
   }
@@ -126,6 +131,9 @@ class Core::Stream {
     if (input.rows < 0) runs_ = RunList(core.frame().table, input.offset, input.run_word);
     if (input.rows > 0) run_ = only_run(load());
   }
+  /// Of one run of a local list.
+  Stream(const Core& core, const code::Input& input, const Run& run)
+      : core_(core), input_(input), run_(run), rows_(run.count << input.group_shift) {}
 
   int rows() const { return rows_; }
   int cols() const { return input_.cols; }
@@ -185,6 +193,27 @@ class Core::Stream {
   int rows_;
   int row_ = 0, col_ = 0;          // of the next tile
   std::vector<std::byte> picked_;  // a row that was picked out of its group
+};
+
+template <class T>
+class Core::Streams {
+ public:
+  using Element = T;
+  static constexpr PortKind kKind = PortKind::kStream;
+
+  Streams(const Core& core, const code::Input& input)
+      : core_(core),
+        input_(input),
+        table_(core.table_of(core.load_of(input))),
+        runs_(table_, ~input.rows, input.run_word) {}
+
+  Stream<T> next() { return {core_, input_, runs_.pop(table_, input_.record_words)}; }
+
+ private:
+  const Core& core_;
+  const code::Input& input_;
+  const int32_t* table_;
+  RunList runs_;
 };
 
 }  // namespace vdcores::cpu

@@ -29,9 +29,10 @@ bool VirtualCore::is_written(const code::Load& load) const {
   if (load.link == Link::kCounter)
     return has_reached(load_acquire(counter_word(frame_, load.counter)), counter_target(frame_, load));
   if (load.link != Link::kPolled) return true;
-  return each_run(frame_, load, [&](const Run& run) {
+  const int32_t* table = core_.table_of(load);
+  return each_run(table, load, [&](const Run& run) {
     for (int segment = 0; segment < run.count; ++segment) {
-      const std::byte* data = segment_address(frame_, load, run, segment);
+      const std::byte* data = segment_address(frame_, table, load, run, segment);
       for (uint32_t byte = 0; byte < load.segment_bytes; byte += sizeof(uint32_t))
         if (load_acquire(data + byte_offset(0, static_cast<int>(byte), load.row_shift, 0)) == kUnwritten)
           return false;
@@ -70,7 +71,7 @@ bool VirtualCore::prefetch() {
   const size_t end =
       std::min({prefetched_bytes_ + kStepBytes, size_t{load.pitch} * load.segments, kMostBytes});
   if (prefetched_bytes_ >= end) return false;
-  const std::byte* data = segment_address(frame_, load, {static_cast<int32_t>(load.first)}, 0);
+  const std::byte* data = segment_address(frame_, frame_.table, load, {static_cast<int32_t>(load.first)}, 0);
   for (; prefetched_bytes_ < end; prefetched_bytes_ += kLineBytes)
     __builtin_prefetch(data + prefetched_bytes_, 0, 2);
   return true;

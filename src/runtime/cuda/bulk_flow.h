@@ -9,7 +9,7 @@ namespace vdcores::gpu {
 template <Copies How>
 class BulkFlow : FlowReader {
  public:
-  VD_DEVICE BulkFlow(const Frame& frame, bool may_trace) : FlowReader(frame, may_trace, Flow::kBulk) {}
+  VD_DEVICE BulkFlow(const Frame& frame, FlowFeatures features) : FlowReader(frame, features, Flow::kBulk) {}
 
   VD_DEVICE void run() {
     const code::Load* loads = frame_.loads + extent_.first;
@@ -31,15 +31,16 @@ class BulkFlow : FlowReader {
 
   VD_DEVICE bool execute(const code::Load& load) {
     stamp(&LoadStamp::reached);
+    if (How == Copies::kBulk && has_local_list(load)) overtake(load.after);
     if (!all(await_turn(load.after) && await_counter(load))) return false;
     stamp(&LoadStamp::ready);
     const auto eviction =
         (load.flags & code::Load::kEvictFirst) != 0 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
-    const bool goes_on = each_run(frame_, load, [&](const Run& run) {
+    const bool goes_on = each_run(table_of(load), load, [&](const Run& run) {
       ChunkWalk chunk(frame_, load, run);
       if (is_held(load)) {
-        copy_chunk<How>(frame_, load, chunk, eviction, held_data(frame_, load), held_place(load),
-                        load.parity);
+        copy_chunk<How>(frame_, table_of(load), load, chunk, eviction, held_data(frame_, load),
+                        held_place(load), load.parity);
         return true;
       }
       // Decoding's weights get a loop of their own, without the branches that other loads need.
@@ -55,10 +56,14 @@ class BulkFlow : FlowReader {
           }
         });
       return stream(load, chunk, [&](std::byte* to, Place& place, uint32_t lap) {
-        copy_chunk<How>(frame_, load, chunk, eviction, to, place, lap);
+        copy_chunk<How>(frame_, table_of(load), load, chunk, eviction, to, place, lap);
       });
     });
     stamp(&LoadStamp::issued);
+    if (has_local_list(load)) {
+      if constexpr (How == Copies::kByLanes) ptx::sync_warp();
+      leave_list(kSmallWarps);
+    }
     return goes_on;
   }
 
@@ -85,22 +90,59 @@ class BulkFlow : FlowReader {
     for (uint32_t left = frame_.prefetched; left > 0; --left, ahead.advance()) {
       if (ahead.has_ended() || ahead.is_indexed() || ptx::barrier_test(&place.empty, next_.parity() ^ 1))
         return;
-      VD_NO_UNROLL
-      for (uint32_t segment = 0; segment < ahead.segments(); ++segment)
-        ptx::bulk_prefetch(ahead.plain_source(segment), ahead.bytes());
+      send_to_l2(ahead);
       ptx::sleep_ns(kGapNs);
     }
+  }
+
+  VD_DEVICE static void send_to_l2(const ChunkWalk& chunk) {
+    VD_NO_UNROLL
+    for (uint32_t segment = 0; segment < chunk.segments(); ++segment)
+      ptx::bulk_prefetch(chunk.plain_source(segment), chunk.bytes());
+  }
+
+  // Memory is idle until `after` tasks have ended and written the list. Meanwhile the next weights that need
+  // no list go to L2. Polls set the pace, since a sleep would delay the list's first chunk.
+  VD_DEVICE void overtake(uint32_t after) {
+    constexpr uint32_t kFarthest = 8, kPollsPerChunk = 12;
+    const auto is_over = [&] {
+      return ptx::load_shared_relaxed(&control().tasks_done) >= after || is_aborted();
+    };
+    const code::Load* known = frame_.loads + (extent_.first + index_);
+    const code::Load* last = known + lesser(kFarthest, extent_.count - 1 - index_);
+    do {
+      if (known++ == last || frame_.prefetched == 0 || is_over()) return;
+    } while ((known->flags & (code::Load::kListed | code::Load::kIndexed)) != 0 || is_held(*known) ||
+             known->link != Link::kNone);
+    ChunkWalk ahead(frame_, *known, only_run(*known));
+    VD_NO_UNROLL
+    for (uint32_t left = frame_.prefetched; left > 0 && !ahead.has_ended(); --left, ahead.advance()) {
+      VD_NO_UNROLL
+      for (uint32_t polls = 0; polls < kPollsPerChunk || in_flight_ > 0; ++polls) {
+        if (is_over()) return;
+        count_landed(oldest_has_landed());
+      }
+      send_to_l2(ahead);
+    }
+  }
+
+  VD_DEVICE bool oldest_has_landed() const {
+    return ptx::barrier_test(&control().places[landed_.slot].full, landed_.parity());
+  }
+
+  VD_DEVICE void count_landed(bool has_landed) {
+    const uint32_t landed = has_landed && in_flight_ > 0 ? 1 : 0;
+    landed_.step(landed);
+    in_flight_ -= landed;
   }
 
   // The three reads go out together. Whatever is in flight delays every poll, so the queue is shallower
   // until the compute core has been fed.
   VD_DEVICE bool has_room(const code::Load& load, const ChunkWalk& chunk, Place& place) {
     const bool is_urgent = ptx::load_shared_relaxed(&control().small_loads_begun) >= load.urgent_at;
-    const bool oldest_has_landed = ptx::barrier_test(&control().places[landed_.slot].full, landed_.parity());
+    const bool has_landed = oldest_has_landed();
     const bool is_free = ptx::barrier_test(&place.empty, next_.parity() ^ 1);
-    const uint32_t landed = oldest_has_landed && in_flight_ > 0 ? 1 : 0;
-    landed_.step(landed);
-    in_flight_ -= landed;
+    count_landed(has_landed);
     if (in_flight_ == 0 && !is_free && !is_urgent && may_prefetch_) [[unlikely]]
       prefetch(chunk, place);
     return is_free && in_flight_ < (is_urgent ? frame_.urgent_in_flight : frame_.ahead_in_flight);

@@ -49,6 +49,8 @@ class Core {
 
   template <class T>
   class Stream;
+  template <class T>
+  class Streams;
 
   VD_DEVICE Core(const Frame& frame, bool may_trace) : frame_(frame), may_trace_(may_trace) {}
 

@@ -66,6 +66,8 @@ struct Control {
   uint32_t small_loads_begun;
   uint32_t tasks_done;
   uint32_t aborted;
+  uint32_t
+      lists_left[kMemoryWarps];    // one more than the last load whose local list a warp has read to its end
   uint32_t waited_ns[1 + kFlows];  // by the running task, when traced: for held ranges, for each flow
 };
 static_assert(sizeof(Control) <= code::kControlBytes && code::kControlBytes % 128 == 0);

@@ -32,19 +32,20 @@ class ChunkWalk {
   VD_DEVICE uint32_t spacing() const { return piece_bytes_; }
 
   /// Where this chunk's part of one of its segments begins.
-  VD_DEVICE const std::byte* source(const Frame& frame, const code::Load& load, uint32_t segment) const {
+  VD_DEVICE const std::byte* source(const Frame& frame, const int32_t* table, const code::Load& load,
+                                    uint32_t segment) const {
     if (!is_indexed()) return plain_source(segment);
-    return origin_ +
-           uint64_t{pitch_} * looked_up(frame, load, indices_ + static_cast<int32_t>(segment_ + segment));
+    return origin_ + uint64_t{pitch_} *
+                         looked_up(frame, table, load, indices_ + static_cast<int32_t>(segment_ + segment));
   }
   VD_DEVICE const std::byte* plain_source(uint32_t segment = 0) const {
     return origin_ + uint64_t{pitch_} * (segment_ + segment);
   }
 
   /// The same, for a load that picks single rows out of their groups.
-  VD_DEVICE const std::byte* picked_source(const Frame& frame, const code::Load& load, const Run& run,
-                                           uint32_t segment) const {
-    return segment_address(frame, load, run, static_cast<int>(segment_ + segment)) +
+  VD_DEVICE const std::byte* picked_source(const Frame& frame, const int32_t* table, const code::Load& load,
+                                           const Run& run, uint32_t segment) const {
+    return segment_address(frame, table, load, run, static_cast<int>(segment_ + segment)) +
            ((load.segment_bytes - bytes_left_) << load.row_shift);
   }
 
@@ -100,8 +101,9 @@ VD_DEVICE void copy_by_lanes(std::byte* to, const std::byte* from, uint32_t byte
 
 /// Starts to copy the current chunk to `to`. Its landing completes lap `lap` of `place`.
 template <Copies How>
-VD_DEVICE void copy_chunk(const Frame& frame, const code::Load& load, const ChunkWalk& chunk,
-                          ptx::Eviction eviction, std::byte* to, Place& place, uint32_t lap) {
+VD_DEVICE void copy_chunk(const Frame& frame, const int32_t* table, const code::Load& load,
+                          const ChunkWalk& chunk, ptx::Eviction eviction, std::byte* to, Place& place,
+                          uint32_t lap) {
   const uint32_t segments = chunk.segments(), bytes = chunk.bytes(), spacing = chunk.spacing();
   if constexpr (How == Copies::kBulk) {
     begin_landing(place, lap, segments * bytes);
@@ -115,12 +117,12 @@ VD_DEVICE void copy_chunk(const Frame& frame, const code::Load& load, const Chun
     }
     VD_NO_UNROLL
     for (; segment < segments; ++segment)
-      ptx::bulk_copy(to + segment * spacing, chunk.source(frame, load, segment), bytes, &place.full,
+      ptx::bulk_copy(to + segment * spacing, chunk.source(frame, table, load, segment), bytes, &place.full,
                      eviction);
   } else {
     VD_NO_UNROLL
     for (uint32_t segment = 0; segment < segments; ++segment, to += spacing)
-      copy_by_lanes(to, chunk.source(frame, load, segment), bytes, eviction);
+      copy_by_lanes(to, chunk.source(frame, table, load, segment), bytes, eviction);
     ptx::async_copy_hold(&place.full);
     end_landing(place, lap);
   }
@@ -144,12 +146,18 @@ VD_DEVICE std::byte* held_data(const Frame& frame, const code::Load& load) {
   return ptx::shared_memory() + (frame.held_offset + load.held_offset);
 }
 
+/// What a kernel's flows are compiled for. It passes constants, so the code for the rest is left out.
+struct FlowFeatures {
+  bool may_trace;
+  bool has_local_tables;
+};
+
 /// A position in a flow.
 class FlowReader {
  protected:
-  VD_DEVICE FlowReader(const Frame& frame, bool may_trace, Flow flow)
+  VD_DEVICE FlowReader(const Frame& frame, FlowFeatures features, Flow flow)
       : frame_(frame),
-        may_trace_(may_trace),
+        features_(features),
         flow_(static_cast<int>(flow)),
         extent_(frame.cores[ptx::block_index()].flows[flow_]),
         next_(Cursor::start_of(frame.rings[flow_])) {}
@@ -177,16 +185,31 @@ class FlowReader {
     return true;
   }
 
+  VD_DEVICE const int32_t* table_of(const code::Load& load) const {
+    return features_.has_local_tables
+               ? vdcores::table_of(frame_, ptx::shared_memory() + frame_.held_offset, load)
+               : frame_.table;
+  }
+
+  VD_DEVICE bool has_local_list(const code::Load& load) const {
+    return features_.has_local_tables && is_in_local_table(load) && (load.flags & code::Load::kListed) != 0;
+  }
+
+  /// Lets the current load's task end; see `Core::Streams`. `warp` counts from the small flow's first.
+  VD_DEVICE void leave_list(int warp) const {
+    ptx::store_shared_release(&control().lists_left[warp], index_ + 1);
+  }
+
   VD_DEVICE Place& next_place() const { return control().places[flow_ * kMaxSlots + next_.slot]; }
 
   /// All lanes store, since a flag for the one that leads would take a register throughout.
   VD_DEVICE void stamp(uint64_t LoadStamp::* moment) const {
-    if (may_trace_ && frame_.load_stamps != nullptr) [[unlikely]]
+    if (features_.may_trace && frame_.load_stamps != nullptr) [[unlikely]]
       frame_.load_stamps[extent_.first + index_].*moment = ptx::global_time_ns();
   }
 
   const Frame& frame_;
-  const bool may_trace_;
+  const FlowFeatures features_;
   const int flow_;
   const code::Extent extent_;
   uint32_t index_ = 0;  // of the current load

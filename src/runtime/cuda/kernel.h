@@ -36,6 +36,7 @@ VD_DEVICE void set_up_control(const Frame& frame, int warp) {
     shared.small_loads_begun = 0;
     shared.tasks_done = 0;
     shared.aborted = 0;
+    for (uint32_t& left : shared.lists_left) left = 0;
   }
   ptx::fence_async_shared();
 }
@@ -44,6 +45,16 @@ VD_DEVICE void set_up_control(const Frame& frame, int warp) {
 template <class... Handler>
 constexpr bool has_large_tiles(TypeList<Handler...> /*handlers*/) {
   return (requires { Handler::kHasLargeTiles; } || ...);
+}
+
+template <class... Port>
+constexpr bool has_local_table(TypeList<Port...> /*ports*/) {
+  return (std::is_same_v<Port, LocalTable> || ...);
+}
+
+template <class... Handler>
+constexpr bool has_local_tables(TypeList<Handler...> /*handlers*/) {
+  return (has_local_table(PortsOf<Handler, Core>{}) || ...);
 }
 
 /// A kernel passes constants for the flags. Even asking whether a run is traced costs 1 to 3%.
@@ -64,12 +75,14 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
     return;
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
+  constexpr bool kLocalTables = has_local_tables(Handlers{});
+  const FlowFeatures features{may_trace, kLocalTables};
   if (warp < kComputeWarps + kSmallWarps) {
-    SmallFlow<kLargeTiles ? 4 : 16>(frame, may_trace, bulk_copies, warp - kComputeWarps).run();
+    SmallFlow<kLargeTiles ? 4 : 16>(frame, features, bulk_copies, warp - kComputeWarps).run();
   } else if (!bulk_copies) {
-    BulkFlow<Copies::kByLanes>(frame, may_trace).run();
+    BulkFlow<Copies::kByLanes>(frame, features).run();
   } else if (ptx::elect_one()) {  // the other lanes leave: waiting, they would take turns with this one
-    BulkFlow<Copies::kBulk>(frame, may_trace).run();
+    BulkFlow<Copies::kBulk>(frame, features).run();
   }
 }
 

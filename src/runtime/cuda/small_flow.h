@@ -10,8 +10,8 @@ namespace vdcores::gpu {
 template <int MostDepth>
 class SmallFlow : FlowReader {
  public:
-  VD_DEVICE SmallFlow(const Frame& frame, bool may_trace, bool bulk_copies, int warp)
-      : FlowReader(frame, may_trace, Flow::kSmall),
+  VD_DEVICE SmallFlow(const Frame& frame, FlowFeatures features, bool bulk_copies, int warp)
+      : FlowReader(frame, features, Flow::kSmall),
         bulk_copies_(bulk_copies),
         window_(control().small_loads[warp]),
         mine_(kEveryThird << warp) {}
@@ -49,7 +49,8 @@ class SmallFlow : FlowReader {
   VD_DEVICE bool execute(const code::Load& load) {
     const bool held = is_held(load);
     is_first_chunk_ = true;
-    const bool goes_on = each_run(frame_, load, [&](const Run& run) {
+    if (has_local_list(load) && ptx::any_lane(!await_turn(load.after))) return false;
+    const bool goes_on = each_run(table_of(load), load, [&](const Run& run) {
       VD_NO_UNROLL
       for (ChunkWalk chunk(frame_, load, run); !chunk.has_ended(); chunk.advance()) {
         if (is_mine(held ? load.barrier : next_.slot) && !serve(load, run, chunk)) return false;
@@ -59,6 +60,10 @@ class SmallFlow : FlowReader {
       return true;
     });
     if (is_mine(0)) count_if_first();  // of a load that had no chunks
+    if (has_local_list(load)) {
+      ptx::sync_warp();
+      if (lane_index() == 0) leave_list(ptx::thread_index() / ptx::kWarpSize - kComputeWarps);
+    }
     return goes_on;
   }
 
@@ -96,9 +101,11 @@ class SmallFlow : FlowReader {
       if (ptx::any_lane(!goes_on)) return false;
       if (is_first_chunk_) stamp(&LoadStamp::ready);
       if (!bulk_copies_) {
-        copy_chunk<Copies::kByLanes>(frame_, load, chunk, ptx::Eviction::kNormal, to, place, lap);
+        copy_chunk<Copies::kByLanes>(frame_, table_of(load), load, chunk, ptx::Eviction::kNormal, to, place,
+                                     lap);
       } else if (ptx::elect_one()) {
-        copy_chunk<Copies::kBulk>(frame_, load, chunk, ptx::Eviction::kNormal, to, place, lap);
+        copy_chunk<Copies::kBulk>(frame_, table_of(load), load, chunk, ptx::Eviction::kNormal, to, place,
+                                  lap);
       }
     }
     count_if_first();
@@ -125,7 +132,7 @@ class SmallFlow : FlowReader {
     const int units = static_cast<int>(chunk.bytes() / kUnitBytes),
               segments = static_cast<int>(chunk.segments());
     if (segments == 1 && load.row_shift == 0) {
-      const auto* from = reinterpret_cast<const ptx::Quad*>(chunk.source(frame_, load, 0));
+      const auto* from = reinterpret_cast<const ptx::Quad*>(chunk.source(frame_, table_of(load), load, 0));
       const auto source = [&](int unit) { return from + unit; };
       const auto target = [&](int unit) { return to + unit; };
       if constexpr (MostDepth > 8)
@@ -136,8 +143,8 @@ class SmallFlow : FlowReader {
         load.link == Link::kPolled, segments * units,
         [&](int unit) {
           const int segment = segments == 1 ? 0 : unit / units;
-          const auto* from =
-              reinterpret_cast<const ptx::Quad*>(chunk.picked_source(frame_, load, run, segment));
+          const auto* from = reinterpret_cast<const ptx::Quad*>(
+              chunk.picked_source(frame_, table_of(load), load, run, segment));
           return from + ((unit - segment * units) << load.row_shift);
         },
         [&](int unit) {

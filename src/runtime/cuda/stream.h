@@ -44,6 +44,16 @@ class Core::Stream {
     }
   }
 
+  /// Of one run of a local list.
+  VD_DEVICE Stream(Core& core, const code::Input& input, const Run& run)
+      : core_(core),
+        input_(input),
+        flow_(static_cast<int>(input.flow)),
+        lane_(lane_index()),
+        at_(kept_cursor(uniform_warp())) {
+    open(run);
+  }
+
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
@@ -202,6 +212,49 @@ class Core::Stream {
   bool is_showing_ = false;   // `next` has handed out the current chunk
   bool is_closed_ = false;
   int row_ = 0, col_ = 0;  // of the next tile
+};
+
+/// After a run that was dealt, the warps must meet before they begin the next, as they would between tasks.
+template <class T>
+class Core::Streams {
+ public:
+  using Element = T;
+  static constexpr PortKind kKind = PortKind::kStream;
+
+  VD_DEVICE Streams(Core& core, const code::Input& input) : core_(core), input_(input) {}
+
+  Streams(const Streams&) = delete;
+  Streams& operator=(const Streams&) = delete;
+
+  VD_DEVICE ~Streams() {
+    VD_NO_UNROLL
+    while (taken_ < head().count) next();
+    // A warp of the flow that has no chunk to deliver may still be reading the list. The task keeps it in
+    // place.
+    if (uniform_warp() != kComputeWarps - 1) return;
+    const uint32_t* left =
+        &control()
+             .lists_left[input_.flow == Flow::kBulk ? kSmallWarps : lesser(lane_index(), kSmallWarps - 1)];
+    VD_NO_UNROLL
+    while (ptx::any_lane(ptx::load_shared_acquire(left) <= input_.load && !is_aborted())) {
+    }
+  }
+
+  VD_DEVICE Stream<T> next() {
+    ptx::sync_warp();  // one lane has kept the cursor of the stream before
+    const int32_t* run = table() + head().offset + taken_++ * input_.record_words + input_.run_word;
+    return {core_, input_, {run[0], run[1], run[2]}};
+  }
+
+ private:
+  VD_DEVICE const int32_t* table() const {
+    return reinterpret_cast<const int32_t*>(ptx::shared_memory() + core_.frame_.held_offset + input_.offset);
+  }
+  VD_DEVICE ListHead head() const { return {table()[~input_.rows], table()[~input_.rows + 1]}; }
+
+  Core& core_;
+  const code::Input& input_;
+  int taken_ = 0;  // all else is read anew for each run, since registers are scarce
 };
 
 }  // namespace vdcores::gpu
