@@ -388,6 +388,7 @@ void bind_operators(nb::module_& module) {
 namespace vdcores {
 
 void bind_family(nb::module_& module);
+void bind_experts(nb::module_& module);
 void bind_examine(nb::module_& module);
 
 void bind_graph(nb::module_& module) {
@@ -397,6 +398,7 @@ void bind_graph(nb::module_& module) {
   graph::bind_program(module);
   graph::bind_operators(module);
   bind_family(module);
+  bind_experts(module);
   bind_examine(module);
 }
 

@@ -302,6 +302,26 @@ def attend(
     name: str = "",
 ) -> Value: ...
 def attend_again(q: Value, earlier: Value, *, name: str = "") -> Value: ...
+def experts(
+    x: Value,
+    logits: Value,
+    gate: Value,
+    up: Value,
+    down: Value,
+    *,
+    gate_bias: Value | None = None,
+    up_bias: Value | None = None,
+    down_bias: Value | None = None,
+    name: str = "",
+    chosen: int,
+    renormalize: bool = True,
+    logit_scale: float = 1.0,
+    scales: Value | None = None,
+    activation: str = "silu",
+    sharpness: float = 1.0,
+    limit: float = 0.0,
+    up_offset: float = 0.0,
+) -> Value: ...
 def top_k(x: Value, k: int, *, name: str = "") -> tuple[Value, Value]: ...
 def where(condition: Value, if_true: Value | float, if_false: Value | float, *, name: str = "") -> Value: ...
 def slice(x: Value, begin: int, end: int, *, axis: int = 1, name: str = "") -> Value: ...
@@ -409,6 +429,22 @@ def self_attention(
     score_scale: float = 0,
 ) -> Value: ...
 def gated_mlp(m: Module, config: Config, x: Value, bias: bool = False) -> Value: ...
+def expert_mlps(
+    m: Module,
+    x: Value,
+    logits: Value,
+    inner: int,
+    *,
+    bias: bool = False,
+    chosen: int,
+    renormalize: bool = True,
+    logit_scale: float = 1.0,
+    scales: Value | None = None,
+    activation: str = "silu",
+    sharpness: float = 1.0,
+    limit: float = 0.0,
+    up_offset: float = 0.0,
+) -> Value: ...
 def language_head(root: Module, config: Config, x: Value) -> Value: ...
 def decoder(
     root: Module, config: Config, tokens: Value, layer: Callable[[Module, int, Value], Value]

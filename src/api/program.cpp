@@ -31,6 +31,12 @@ struct Variant {
 
 ir::Graph fused_graph(ir::Graph graph, const Schedule& schedule) {
   check_readers_of_formats(graph);
+  // An operator may have taken a rearranged copy of a weight in its place.
+  std::vector<ir::Id> roots;
+  for (ir::Id id = 0; id < graph.size(); ++id)
+    if (!graph[id].is<ir::Weight>()) roots.push_back(id);
+  for (const ir::Output& output : graph.outputs) roots.push_back(output.value);
+  graph.keep(roots);
   passes::fuse(graph, schedule.fusions, schedule.rules);
   return graph;
 }

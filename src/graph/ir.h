@@ -11,6 +11,7 @@
 
 #include "graph/tiling.h"
 #include "graph/weight_spec.h"
+#include "ops/experts/node.h"
 #include "ops/recurrent/node.h"
 #include "vdcores/graph.h"
 
@@ -195,9 +196,9 @@ struct Result {
 };
 
 using Op =
-    std::variant<Input, Indices, Constant, State, Weight, Literal, Linear, Attention, Matmul, RmsNorm,
-                 AddNorm, HeadNorm, LayerNorm, Softmax, Rope, Previous, DeltaRule, Gather, Argmax, TopK, Map,
-                 Where, Reduce, Slice, Concat, Reshape, Transpose, Copy, Update, Call, Result>;
+    std::variant<Input, Indices, Constant, State, Weight, Literal, Linear, Experts, Attention, Matmul,
+                 RmsNorm, AddNorm, HeadNorm, LayerNorm, Softmax, Rope, Previous, DeltaRule, Gather, Argmax,
+                 TopK, Map, Where, Reduce, Slice, Concat, Reshape, Transpose, Copy, Update, Call, Result>;
 
 struct Node {
   std::string name;

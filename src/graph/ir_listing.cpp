@@ -67,6 +67,17 @@ class CallWriter {
     attribute("tile", op.wide->height);
     attribute("k_splits", op.wide->parts, 1);
   }
+  void write(const Experts& op) {
+    inputs({"", "", "gain=", "bias=", "add=", "down=", "down_bias=", "logits=", "scales="});
+    attribute("chosen", op.chosen);
+    attribute("renormalize", op.renormalize, true);
+    attribute("logit_scale", op.logit_scale, 1.0F);
+    attribute("eps", op.eps);
+    attribute("slope", op.gate.slope, 1.0F);
+    attribute("cubic", op.gate.cubic);
+    attribute("limit", op.gate.limit, INFINITY);
+    attribute("up_offset", op.gate.offset);
+  }
   void write(const Attention& op) {
     inputs({"", "", "", "q_gain=", "k_gain=", "sinks="});
     attribute("heads", op.heads);

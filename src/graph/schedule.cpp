@@ -37,7 +37,9 @@ std::vector<Option> operator_options(Schedule& s) {
           {"run_ahead", &s.run_ahead},
           {"poll_early", &s.poll_early},
           {"small_chunk_bytes", &s.small_chunk_bytes, 0, 1 << 16},
-          {"narrow_rows", &s.narrow_rows, 0, 32}};
+          {"narrow_rows", &s.narrow_rows, 0, 32},
+          {"expert_rows", &s.expert_rows, 0, 256},
+          {"sum_experts", &s.sum_experts}};
 }
 
 std::vector<Option> all_options(Schedule& s) {

@@ -39,6 +39,8 @@ struct Schedule {
   bool poll_early = false;
   int small_chunk_bytes = 0;
   int narrow_rows = 0;
+  int expert_rows = 0;
+  bool sum_experts = true;
 
   bool polled_links = true;
   bool local_links = true;

@@ -44,11 +44,13 @@ std::vector<Uses> uses_in(const ir::Graph& graph) {
       if (node.inputs[place] == ir::kAbsent) continue;
       Uses& use = uses[node.inputs[place]];
       const bool is_table = node.is<ir::Gather>() && graph[node.inputs[1]].is<ir::Indices>();
-      (node.is<ir::Linear>() && place == ir::Linear::kWeight ? use.multiplied
-       : is_table                                            ? use.looked_up
-                                                             : use.otherwise) = true;
-      const ir::Node& input = graph[node.inputs[place]];
-      if (node.is<ir::DeltaRule>() && place == ir::DeltaRule::kGates && input.is<ir::Linear>())
+      const bool is_factor = node.is<ir::Experts>()
+                                 ? place == ir::Experts::kGateUp || place == ir::Experts::kDown
+                                 : node.is<ir::Linear>() && place == ir::Linear::kWeight;
+      (is_factor ? use.multiplied : is_table ? use.looked_up : use.otherwise) = true;
+      const bool steers = (node.is<ir::DeltaRule>() && place == ir::DeltaRule::kGates) ||
+                          (node.is<ir::Experts>() && place == ir::Experts::kLogits);
+      if (const ir::Node& input = graph[node.inputs[place]]; steers && input.is<ir::Linear>())
         uses[input.inputs[ir::Linear::kWeight]].steers = true;
     }
   return uses;

@@ -5,6 +5,7 @@
 #include "ops/add_norm.h"
 #include "ops/attention/general_handlers.h"
 #include "ops/copy.h"
+#include "ops/experts/handlers.h"
 #include "ops/formats/formats.h"
 #include "ops/formats/gather.h"
 #include "ops/greedy.h"
@@ -68,6 +69,7 @@ using OtherHandlers = TypeList<
     RotateHeads, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;
 
 using BuiltInHandlers = decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) +
-                                 GeneralAttentionOf<64, 256, 512, kAnyHeads>{} + OtherHandlers{});
+                                 GeneralAttentionOf<64, 256, 512, kAnyHeads>{} +
+                                 experts::handlers_in(formats::All{}) + OtherHandlers{});
 
 }  // namespace vdcores

@@ -38,6 +38,9 @@ bool surely_reads_in_place(const ir::Graph& graph, const ir::Node& node, size_t 
   if (id == ir::kAbsent || !graph[id].is_external()) return true;
   const ir::Node& input = graph[id];
   if (!graph.is_model || (plugin().changes_models && !node.is<ir::Gather>())) return false;
+  if (node.is<ir::Experts>())
+    return input.is<ir::Weight>() && place != ir::Experts::kX && place != ir::Experts::kAdd &&
+           place != ir::Experts::kLogits;
   if (input.form() == graph::Form::kPacked)
     return node.is<ir::Gather>() || (node.is<ir::Linear>() && place == ir::Linear::kWeight);
   if (node.is<ir::Linear>())

@@ -24,6 +24,8 @@ struct Expansion {
   StepFormat format;
   Value carried;
   int next_carried = 0;
+  Value expert_tally;  // optional state, with a row for each `ir::Experts`; see `ExpertOperands::tally`
+  int next_tally = 0;
   std::map<ir::Id, int> first_index;  // of each `ir::Indices`, in the step table
 };
 

@@ -6,6 +6,7 @@
 #include "compiler/graph/passes.h"
 #include "ops/add_norm.h"
 #include "ops/copy.h"
+#include "ops/experts/experts.h"
 #include "ops/formats/gather.h"
 #include "ops/greedy.h"
 #include "ops/layer_norm.h"
@@ -41,6 +42,27 @@ class NodeExpander {
     const auto [y, gained, squares] =
         wide_linear(tasks_, name_, in_[kX], in_[kWeight], options, *op.wide, {in_[kSquares], in_[kNextGain]});
     return {y, gained, squares};
+  }
+
+  Results operator()(const ir::Experts& op) const {
+    using enum ir::Experts::Place;
+    StepFormat& format = to_.format;
+    const bool may_be_padded = graph_.is_model && in_[kX].rows == to_.shape.rows;
+    if (may_be_padded && format.live_rows < 0) format.live_rows = format.layout.reserve(1);
+    return {mix_of_experts(tasks_, name_,
+                           {in_[kX],
+                            in_[kLogits],
+                            {in_[kGateUp], in_[kGateUpBias], input(kGateUp).format()},
+                            {in_[kDown], in_[kDownBias], input(kDown).format()},
+                            op.chosen,
+                            op.renormalize,
+                            op.logit_scale,
+                            op.gate,
+                            {in_[kGain], op.eps},
+                            in_[kScales],
+                            in_[kAdd],
+                            may_be_padded ? format.live_rows : -1,
+                            to_.expert_tally.row_range({to_.next_tally++, 1})})};
   }
 
   Results operator()(const ir::Attention& op) const {

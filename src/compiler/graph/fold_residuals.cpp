@@ -1,4 +1,4 @@
-// linear(x, w) + r  ->  linear(x, w, add=r)
+// linear(x, w) + r  ->  linear(x, w, add=r), and likewise for experts
 
 #include <algorithm>
 
@@ -17,7 +17,7 @@ void fold_residuals(Rewriter& graph, ir::Id id) {
   for (const auto& [product, addend] : {std::pair{later, earlier}, std::pair{earlier, later}}) {
     const auto* linear = graph.read_once<Linear>(product);
     // Adapters add their term before a gate, and after an addend.
-    if (linear == nullptr || linear->gate) continue;
+    if (linear != nullptr ? linear->gate : graph.read_once<ir::Experts>(product) == nullptr) continue;
     ir::Node fused = graph[product];
     const Layout& shape = graph[addend].layout;
     if (shape.rows != fused.layout.rows || shape.cols != fused.layout.cols ||

@@ -11,6 +11,10 @@
 
 namespace vdcores::passes {
 
+// Passes that fold a norm or an addend take experts for a product.
+static_assert(int{ir::Experts::kX} == ir::Linear::kX && int{ir::Experts::kGain} == ir::Linear::kGain &&
+              int{ir::Experts::kAdd} == ir::Linear::kAdd);
+
 // These hold for any number of rows and any machine, so they run once and decide how weights are packed.
 void fold_biases(Rewriter& graph, ir::Id id);
 void fold_rope(Rewriter& graph, ir::Id id);

@@ -41,6 +41,7 @@ struct StepFormat {
   std::map<delta::Shape, DeltaPlan> delta;
   std::map<std::string, LoraPlan> lora;  // by kind of projection
   std::vector<ComputedIndices> computed;
+  int live_rows = -1;  // a word with the count of rows that are not padding, if an operator asks
   Span
       row_blocks;  // for each row, the row of state that precedes its sequence; empty unless an operator asks
   int row_records = 0;  // a `RowInSequence` for each of those

@@ -23,10 +23,11 @@ class NarrowProduct {
   using Scratch = NarrowScratch<Rows>;
   static constexpr int kMostSteps = formats::Bf16::kWords / Format::kWords;
 
-  /// `factors` has the last units of each tile, if the format has any.
+  /// `factors` has the last units of each tile, if the format has any. Products that follow each other in
+  /// one task alternate between two `Scratch`es, so that none waits until the last one's sums have been read.
   VD_DEVICE NarrowProduct(Core& core, Core::Stream<bf16>& weights, Core::Stream<bf16>& x,
-                          const Held<bf16>& gain, const Tile<bf16>& factors = {})
-      : scratch_(*core.scratch<Scratch>()) {
+                          const Held<bf16>& gain, const Tile<bf16>& factors = {}, int scratch = 0)
+      : scratch_(core.scratch<Scratch>()[scratch]) {
     // Chunks go down the tiles, then along k. Fewer tiles than teams leave several teams to each.
     const int tiles = ceil_div(weights.rows(), Tiling::kStoredRows), sharing = tiles == 1   ? kTeams
                                                                                : tiles == 2 ? kTeams / 2

@@ -15,6 +15,11 @@ inline Range in_narrow_chunks(const Range& weights) {
   return weights.in_groups(kWeightGroup).in_chunks(kWeightGroup, gpu::kNarrowChunkCols);
 }
 
+/// All of x, for a product of up to `rows` rows.
+Range narrow_x_chunks(const TaskList& tasks, Value x, int rows);
+/// The columns in a chunk of a task's weights, which then has the bulk slots that they need.
+int narrow_chunk_cols(TaskList& tasks, int weight_rows, const Range& x, WeightFormat format);
+
 /// Every core gets an equal run of tiles, and takes a few at a time along all of k. A task costs about 2 us
 /// however little it does, so there are as few as the tiles allow; starting on the early half of x in a task
 /// of its own gained nothing. Calls `add(weight_rows, all_of_x)` for each task.
@@ -22,10 +27,7 @@ template <int Rows, class Add>
 void each_narrow_task(TaskList& tasks, int weight_rows, Value x, Add add) {
   constexpr int kMostPlainTiles = 32;  // in a task without tensor cores, which norms x anew
   const Schedule& schedule = tasks.schedule();
-  const int default_bytes = Rows <= 2 ? 4096 : 8192;
-  const int x_chunk_bytes = schedule.small_chunk_bytes > 0 ? schedule.small_chunk_bytes : default_bytes;
-  const int x_chunk_cols = round_up(ceil_div(x_chunk_bytes, Rows * 2), gpu::kNarrowChunkCols);
-  const Range all_of_x = x.all().in_groups(x_group(tasks.machine(), Rows)).in_chunks(Rows, x_chunk_cols);
+  const Range all_of_x = narrow_x_chunks(tasks, x, Rows);
   tasks.need_scratch(sizeof(typename gpu::NarrowProduct<Rows>::Scratch));
 
   const int most = tasks.machine().tensor_cores ? gpu::kNarrowTiles : kMostPlainTiles;

@@ -23,6 +23,10 @@ struct LinearOperands {
 
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands);
 
+/// The chunks of x, and the columns in one of the weights, for a wide product's tiles of `rows` rows.
+Range wide_x_chunks(const Machine& machine, const Range& x, int rows);
+int wide_chunk_cols(WeightFormat format, int rows);
+
 /// Calls `add.template operator()<V>()` for the first variant V that is at least `rows`, or the last.
 template <int Variant, int... Larger, class Add>
 void with_variant(int rows, Add add) {

@@ -35,20 +35,13 @@ void lower_finish(Tasks<Handler>& tasks, const LinearOperands& operands, const W
     }
 }
 
-/// A chunk is a copy for each tile, and where memory bounds the product, issuing those must not.
-int chunk_cols_for(const FormatInfo& format, int rows) {
-  if (format.is_plain() || (format.words == 3 && rows > 64)) return gpu::kWideChunkCols;
-  return format.words == 1 ? 2 * formats::kBlockCols : formats::kBlockCols;
-}
-
 // Tasks that run at the same time share their weights, which so come from memory once.
 template <int Rows, class Handler>
 void lower_product(Tasks<Handler>& tasks, const LinearOperands& operands, Value squares,
                    const WideTiling& tiling) {
   const auto& [x, weight, y, options] = operands;
   const int group = x_group(tasks.machine(), Rows);
-  const int x_chunk_cols = greater(gpu::kWideChunkCols, kChunkBytes / (Rows * 2));
-  const int chunk_cols = chunk_cols_for(FormatInfo::of(options.format), Rows);
+  const int chunk_cols = wide_chunk_cols(options.format, Rows);
   const int k_step = options.format == WeightFormat::kBf16 ? chunk_cols : formats::kBlockCols;
   const Span k_steps{0, ceil_div(x.cols, k_step)};
   tasks.need_scratch(sizeof(typename Handler::Scratch));
@@ -65,13 +58,24 @@ void lower_product(Tasks<Handler>& tasks, const LinearOperands& operands, Value 
         tasks.add(
             {options.gate, options.format, options.norm.eps, 1.0F / static_cast<float>(x.cols), options.gelu},
             operands.weights(weight_rows, k, gpu::kWideTileRows, chunk_cols),
-            x.at(rows, k).in_groups(group).in_chunks(Rows, x_chunk_cols),
-            squares.row_range(rows).in_groups(group), operands.row_factors(weight_rows),
-            y.at(rows, cols.clipped(y.cols)));
+            wide_x_chunks(tasks.machine(), x.at(rows, k), Rows), squares.row_range(rows).in_groups(group),
+            operands.row_factors(weight_rows), y.at(rows, cols.clipped(y.cols)));
       }
 }
 
 }  // namespace
+
+Range wide_x_chunks(const Machine& machine, const Range& x, int rows) {
+  return x.in_groups(x_group(machine, rows))
+      .in_chunks(rows, greater(gpu::kWideChunkCols, kChunkBytes / (rows * 2)));
+}
+
+// A chunk is a copy for each tile, and where memory bounds the product, issuing those must not.
+int wide_chunk_cols(WeightFormat format, int rows) {
+  const FormatInfo info = FormatInfo::of(format);
+  if (info.is_plain() || (info.words == 3 && rows > 64)) return gpu::kWideChunkCols;
+  return info.words == 1 ? 2 * formats::kBlockCols : formats::kBlockCols;
+}
 
 int narrow_rows(const Machine& machine, const Schedule& schedule) {
   if (schedule.deterministic) return 0;  // the two products sum in different orders

@@ -1,0 +1,365 @@
+#include "ops/experts/experts.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <memory>
+#include <numeric>
+
+#include "ops/experts/handlers.h"
+#include "ops/linear/narrow_tasks.h"
+#include "ops/rms_norm.h"
+
+namespace vdcores {
+namespace experts {
+namespace {
+
+/// What is decided before any row is routed.
+class Arrangement {
+ public:
+  Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands);
+
+  int cores() const { return static_cast<int>(sms_.size()); }
+  /// Of the blocks together, however the rows choose.
+  int most_rows() const { return most_blocks_ * block_rows; }
+  /// The tiles that a core has in a product under uniform routing.
+  int usual_tiles(int product) const { return ceil_div(usual_blocks_ * common_.tiles[product], cores()); }
+  /// The columns of the result that a core mixes.
+  Span own_cols(int core) const;
+
+  /// Calls `add(plan)` for each core, whose tasks stay with its table.
+  template <class Add>
+  void each_core(TaskList& tasks, Add add) const {
+    for (int core = 0; core < cores(); ++core) {
+      tasks.pin_to(sms_[core]);
+      add(plans[core]);
+    }
+  }
+
+  bool is_narrow = false;
+  int block_rows = 0;
+  std::vector<Plan> plans;
+
+ private:
+  int choose_block_rows(const Schedule& schedule, int rows) const;
+  void deal(int rows, int hidden);
+
+  std::vector<int> sms_;
+  Plan common_{};
+  int most_blocks_ = 0, usual_blocks_ = 0, row_blocks_ = 0, col_blocks_ = 0;
+};
+
+Arrangement::Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands) {
+  constexpr int kPlainTiles = 32;  // in a unit without tensor cores
+  const Machine& machine = graph.machine();
+  const Schedule schedule = graph.schedule().of(name);
+  sms_ = schedule.sms;
+  for (int core = 0; schedule.sms.empty() && core < machine.cores; ++core) sms_.push_back(core);
+
+  const int rows = operands.x.rows, experts = operands.logits.cols, chosen = operands.chosen;
+  // Without tensor cores, a row that has not chosen an expert is not free.
+  is_narrow = rows <= lesser(narrow_rows(machine, schedule), machine.tensor_cores ? kNarrowRows : 1);
+  common_.experts = static_cast<int16_t>(experts);
+  common_.chosen = static_cast<uint8_t>(chosen);
+  common_.cores = static_cast<int16_t>(cores());
+  block_rows = choose_block_rows(schedule, rows);
+  common_.block_shift = static_cast<uint8_t>(std::countr_zero(static_cast<unsigned>(block_rows)));
+  common_.unit_tiles = !machine.tensor_cores ? kPlainTiles
+                       : is_narrow           ? gpu::kNarrowTiles
+                                             : gpu::kWideTileRows / kWeightGroup;
+  common_.groups_blocks = machine.tensor_cores;
+  common_.renormalizes = operands.renormalize;
+  common_.logit_scale = operands.logit_scale;
+  common_.is_summed = is_narrow && rows == 1 && machine.tensor_cores && schedule.sum_experts &&
+                      chosen % kSummedAtOnce == 0 && kUnitsInTask * kSummedAtOnce % chosen == 0;
+
+  const int choices = rows * chosen, distinct = lesser(experts, choices);
+  most_blocks_ = is_narrow ? distinct : distinct + (choices - distinct) / block_rows;
+  usual_blocks_ = greater(choices / block_rows,
+                          static_cast<int>(std::lround(distinct_if_uniform(experts, chosen, rows))));
+  for (const Product product : {kGateUp, kDown}) {
+    const ExpertProduct& weights = product == kGateUp ? operands.gate_up : operands.down;
+    const int tiles = weights.weight.rows / experts / kWeightGroup;
+    const auto units =
+        ceil_div<int64_t>(int64_t{most_blocks_} * ceil_div<int>(tiles, common_.unit_tiles), cores());
+    require(tiles <= INT16_MAX && units <= INT16_MAX,
+            "{}: {} rows of experts this large are too many for {} cores", name, rows, cores());
+    common_.tiles[product] = static_cast<int16_t>(tiles);
+    common_.units[product] = static_cast<int16_t>(units);
+    common_.holds_terms[product] = weights.bias || FormatInfo::of(weights.format).has_row_factor;
+  }
+  deal(rows, operands.x.cols);
+}
+
+// An expert that needs a second block is read twice, so there is room for twice the average.
+int Arrangement::choose_block_rows(const Schedule& schedule, int rows) const {
+  constexpr int kFewest = 16, kEnough = 128, kMost = 256;
+  const int average = ceil_div(rows * common_.chosen, int{common_.experts});
+  const int wanted = schedule.expert_rows > 0 ? schedule.expert_rows
+                     : average >= kMost       ? kMost
+                                              : std::min({2 * average, rows, kEnough});
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(is_narrow ? rows : greater(wanted, kFewest))));
+}
+
+void Arrangement::deal(int rows, int hidden) {
+  constexpr int kFewestCols = 128;
+  row_blocks_ = lesser(rows, cores());
+  col_blocks_ = lesser(cores() / row_blocks_, ceil_div(hidden, kFewestCols));
+  plans.assign(cores(), common_);
+  for (int core = 0; core < cores(); ++core) {
+    plans[core].core = static_cast<int16_t>(core);
+    if (!common_.is_summed && core < row_blocks_ * col_blocks_)
+      plans[core].own = Span{0, rows}.part(core % row_blocks_, row_blocks_);
+  }
+  if (!common_.is_summed) return;
+  // As `linear` is cut and placed, so that the residual stays on its core.
+  const std::vector<Span> shares = narrow_shares(hidden, cores());
+  for (size_t share = 0; share < shares.size(); ++share)
+    plans[share * cores() / shares.size()].own = shares[share];
+  for (Plan& plan : plans)
+    plan.units[kDown] = static_cast<int16_t>(plan.own.size * plan.chosen / kSummedAtOnce);
+}
+
+Span Arrangement::own_cols(int core) const {
+  return Span{0, common_.tiles[kDown]}.part(core / row_blocks_, col_blocks_).scaled(kWeightGroup);
+}
+
+constexpr Gather kByLocalIndices{.indexed = true, .in_local_table = true};
+
+Gather by_units(int list, size_t run_byte, bool indexed = false) {
+  return {list, kWordsOf<Unit>, static_cast<int>(run_byte / sizeof(int32_t)), indexed, true, -1, true};
+}
+
+/// The inputs of one task of a product.
+struct ProductRanges {
+  int list = 0;
+  Span units;
+  Range weights, x, bias, factors;
+};
+
+/// Adds the operators, whose lowerings each keep a copy of it.
+class Lowering {
+ public:
+  Lowering(Graph& graph, const std::string& name, const ExpertOperands& operands)
+      : in_(operands), at_(std::make_shared<Arrangement>(graph, name, operands)) {
+    const int words = std::ranges::max(at_->plans, {}, &Plan::words).words();
+    table_ = graph.result(name + ".route", at_->cores(), round_up(words, 4));
+    if (in_.tally.value >= 0) {
+      new_tally_ = in_.tally;
+      new_tally_.value = graph
+                             .updated({in_.tally.value, graph.values()[in_.tally.value].rows,
+                                       graph.values()[in_.tally.value].cols})
+                             .id;
+    }
+  }
+
+  Value add_to(Graph& graph, const std::string& name) {
+    Value x = in_.x;
+    if (at_->is_narrow) {
+      in_.x.rows == 1 ? route<1>(graph, name + ".route") : route<kNarrowRows>(graph, name + ".route");
+    } else {
+      if (in_.norm.gain)
+        x = rms_norm(graph, name + ".norm", x, std::exchange(in_.norm.gain, {}), in_.norm.eps);
+      sort(graph, name);
+      x = spread(graph, name + ".spread", x);
+    }
+    const Value inner = multiply(graph, name + ".gate_up", kGateUp, x);
+    if (at_->plans.front().is_summed) return sum(graph, name, inner);
+    return mix(graph, name, multiply(graph, name + ".down", kDown, inner));
+  }
+
+ private:
+  Range table_of(const Plan& plan) const { return table_.row_range({plan.core, 1}); }
+  Range live_rows() const {
+    return in_.live_rows >= 0 && in_.x.rows > 1 ? Range::table(in_.live_rows, 1) : Range{};
+  }
+  /// The last core keeps the tally, since it has the fewest units.
+  static Range on_last(const Plan& plan, const Range& range) {
+    return plan.core + 1 == plan.cores ? range : Range{};
+  }
+
+  template <int Rows>
+  void route(Graph& graph, const std::string& name) const {
+    graph.add<RouteFewRows<Rows>>(name, [*this](auto& tasks) {
+      tasks.need_scratch(SortedBlocks::scratch_words(in_.logits.cols) * int{sizeof(int32_t)} +
+                         Choices::scratch_bytes(in_.x.rows, in_.logits.cols, in_.chosen));
+      at_->each_core(tasks, [&](const Plan& plan) {
+        tasks.add(plan, in_.logits.all(), in_.scales.all(), live_rows(), on_last(plan, in_.tally),
+                  table_of(plan), on_last(plan, new_tally_));
+      });
+    });
+  }
+
+  void sort(Graph& graph, const std::string& name) const {
+    const int width = choice_words(in_.chosen);
+    const Value experts = graph.result(name + ".chosen", 1, in_.x.rows * width),
+                weights = graph.result(name + ".weights", 1, in_.x.rows * width);
+    graph.add<ChooseExperts>(name + ".choose", [*this, width, experts, weights](auto& tasks) {
+      const int rows = std::clamp(kChunkBytes / 2 / (in_.logits.cols * int{sizeof(float)}), 1, kRankedRows);
+      tasks.need_scratch(Choices::scratch_bytes(rows, in_.logits.cols, in_.chosen));
+      at_->each_core(tasks, [&](const Plan& plan) {
+        if (plan.own.size == 0 || at_->own_cols(plan.core).begin > 0) return;
+        tasks.add({in_.chosen, {in_.renormalize, in_.logit_scale}},
+                  in_.logits.row_range(plan.own).in_chunks(rows, in_.logits.cols), in_.scales.all(),
+                  experts.col_range(plan.own.scaled(width)), weights.col_range(plan.own.scaled(width)));
+      });
+    });
+    graph.add<SortChoices>(name + ".route", [*this, width, experts, weights](auto& tasks) {
+      tasks.need_scratch(SortedBlocks::scratch_words(in_.logits.cols) * int{sizeof(int32_t)});
+      at_->each_core(tasks, [&](const Plan& plan) {
+        const auto own = [&](Value all) {
+          return plan.own.size > 0 ? all.col_range(plan.own.scaled(width)) : Range{};
+        };
+        tasks.add(plan, experts.all().in_chunks(1, lesser<int>(experts.cols, kChunkBytes / sizeof(int32_t))),
+                  own(experts), own(weights), live_rows(), on_last(plan, in_.tally), table_of(plan),
+                  on_last(plan, new_tally_));
+      });
+    });
+  }
+
+  // All cores take the same columns at about the same time, so their scattered stores meet in L2.
+  Value spread(Graph& graph, const std::string& name, Value x) const {
+    const Value blocks = graph.result(name, at_->most_rows(), x.cols);
+    graph.add<SpreadRows>(name, [*this, x, blocks](auto& tasks) {
+      constexpr int kChunkRows = 16, kChunkCols = kChunkBytes / kChunkRows / sizeof(bf16);
+      at_->each_core(tasks, [&](const Plan& plan) {
+        if (plan.own.size == 0) return;
+        const Span cols = at_->own_cols(plan.core);
+        tasks.add({in_.chosen}, table_of(plan), x.at(plan.own, cols).in_chunks(kChunkRows, kChunkCols),
+                  blocks.col_range(cols).covering(Coverage::kSparse));
+      });
+    });
+    return blocks;
+  }
+
+  /// Calls `add(plan, ranges)` for each task of a product, whose blocks have `Rows` rows.
+  template <int Rows, class Add>
+  void each_task(TaskList& tasks, Product product, Value x, Add add) const {
+    const auto& [weight, bias, format] = product == kGateUp ? in_.gate_up : in_.down;
+    const LinearOperands operands{.weight = weight, .options = {.format = format}};
+    Range blocks;
+    int chunk_rows = kWeightGroup, chunk_cols = 0;
+    if constexpr (Rows <= kNarrowRows) {
+      blocks = narrow_x_chunks(tasks, x, Rows);
+      chunk_cols = narrow_chunk_cols(tasks, gpu::kNarrowTiles * kWeightGroup, blocks, format);
+    } else {
+      blocks = wide_x_chunks(tasks.machine(), x.all(), Rows);
+      chunk_rows = gpu::kWideTileRows, chunk_cols = wide_chunk_cols(format, Rows);
+    }
+    at_->each_core(tasks, [&](const Plan& plan) {
+      for (int task = 0; task < plan.tasks(product); ++task) {
+        ProductRanges ranges{plan.heads_at(product) + task * kWordsOf<ListHead>,
+                             Span{task, 1}.scaled(plan.units_in_task(product)).clipped(plan.units[product])};
+        const Span tiles = ranges.units.scaled(plan.unit_tiles);
+        const bool is_summed = plan.is_summed && product == kDown;
+        const int usual_tiles = is_summed ? tiles.size : tiles.overlap({0, at_->usual_tiles(product)});
+        ranges.weights =
+            operands.weights({0, usual_tiles * kWeightGroup}, {0, x.cols}, chunk_rows, chunk_cols)
+                .gathered(by_units(ranges.list, offsetof(Unit, weights), is_summed));
+        ranges.x = blocks.gathered(by_units(ranges.list, offsetof(Unit, x)));
+        ranges.x.region.rows = {0, ceil_div<int>(usual_tiles, plan.unit_tiles) * Rows};
+
+        const int numbers = plan.tiles_at(product) + tiles.begin;
+        ranges.bias = bias.row_range({numbers, tiles.size}).gathered(kByLocalIndices);
+        ranges.factors = operands.row_factors({0, tiles.size * kWeightGroup}).gathered(kByLocalIndices);
+        ranges.factors.region.rows.begin = numbers;
+        ranges.factors.gather->whole_groups = true;
+        for (Range* terms : {&ranges.bias, &ranges.factors})
+          if (terms->value < 0) *terms = {};
+        add(plan, ranges);
+      }
+    });
+  }
+
+  Value multiply(Graph& graph, const std::string& name, Product product, Value x) const {
+    const bool is_gated = product == kGateUp;
+    const WeightFormat format = (is_gated ? in_.gate_up : in_.down).format;
+    const Value y = graph.result(name, at_->most_rows(), (is_gated ? in_.down : in_.gate_up).weight.cols);
+    // A lone row fills all its blocks, so they can be polled for.
+    const Range results = y.all().covering(at_->block_rows == 1 ? Coverage::kScattered : Coverage::kSparse);
+    const bool is_deterministic = graph.schedule().deterministic;
+    with_variant<1, 2, 4, kNarrowRows, 16, 32, 64, 128, 256>(at_->block_rows, [&]<int Rows>() {
+      const std::string variant = formats::with_format(
+          format, []<class Format>() { return handler_name<ProductFor<Rows, Format>>(); });
+      const auto lower = [*this, product, x, results, is_gated, format, is_deterministic](auto& tasks) {
+        tasks.need_scratch(sizeof(typename ProductFor<Rows>::Scratch));
+        each_task<Rows>(tasks, product, x, [&](const Plan& plan, const ProductRanges& ranges) {
+          tasks.add({in_.gate, in_.norm.eps, 1.F / static_cast<float>(x.cols), ranges.list, format,
+                     plan.unit_tiles, is_gated, is_deterministic},
+                    table_of(plan), ranges.weights, ranges.x, is_gated ? in_.norm.gain.all() : Range{},
+                    ranges.bias, ranges.factors, results);
+        });
+      };
+      graph.add<NarrowExperts<1>>(name, lower, variant);
+    });
+    return y;
+  }
+
+  Value sum(Graph& graph, const std::string& name, Value inner) const {
+    const Value y = graph.result(name, 1, in_.x.cols);
+    const auto lower = [*this, inner, y](auto& tasks) {
+      tasks.need_scratch(sizeof(SummedExperts<>::Scratch));
+      each_task<kSummedAtOnce>(tasks, kDown, inner, [&](const Plan& plan, const ProductRanges& ranges) {
+        const int in_tile = in_.chosen / kSummedAtOnce;
+        const Span tiles{plan.own.begin + ranges.units.begin / in_tile, ranges.units.size / in_tile},
+            cols = tiles.scaled(kWeightGroup);
+        tasks.add({ranges.list, plan.weights_at(), in_.chosen, tiles.begin, in_.down.format}, table_of(plan),
+                  ranges.weights, ranges.x, in_.add.col_range(cols), ranges.bias, ranges.factors,
+                  y.col_range(cols));
+      });
+    };
+    graph.add<SummedExperts<>>(name, lower, formats::with_format(in_.down.format, []<class Format>() {
+                                 return handler_name<SummedExperts<Format>>();
+                               }));
+    return y;
+  }
+
+  Value mix(Graph& graph, const std::string& name, Value results) const {
+    const Value y = graph.result(name, in_.x.rows, in_.x.cols);
+    graph.add<MixExperts>(name, [*this, results, y](auto& tasks) {
+      const int chunk_bytes = at_->is_narrow ? kChunkBytes / 4 : kChunkBytes;
+      const int width = chunk_bytes / greater(in_.chosen * int{sizeof(bf16)}, int{sizeof(float)}) /
+                        kWeightGroup * kWeightGroup;
+      at_->each_core(tasks, [&](const Plan& plan) {
+        if (plan.own.size == 0) return;
+        const Span all_cols = at_->own_cols(plan.core);
+        for (int col = all_cols.begin; col < all_cols.end(); col += width) {
+          const Span cols = Span{col, width}.clipped(all_cols.end());
+          // A second stream would be on the bulk flow, where the next weights would wait behind it.
+          const Range addend = in_.add.at(plan.own, cols);
+          const bool is_held = plan.own.size == 1;
+          tasks.add({in_.chosen, plan.weights_at()}, table_of(plan),
+                    results.at({Plan::kPlaces, plan.own_choices()}, cols)
+                        .in_chunks(in_.chosen, cols.size)
+                        .gathered(kByLocalIndices),
+                    is_held ? Range{} : addend.in_chunks(1, cols.size), is_held ? addend : Range{},
+                    y.at(plan.own, cols));
+        }
+      });
+    });
+    return y;
+  }
+
+  template <int Rows, class Format = formats::Bf16>
+  using ProductFor =
+      std::conditional_t<Rows <= kNarrowRows, NarrowExperts<Rows, Format>, WideExperts<Rows, Format>>;
+
+  ExpertOperands in_;
+  std::shared_ptr<const Arrangement> at_;
+  Value table_;  // a row for each core
+  Range new_tally_;
+};
+
+}  // namespace
+}  // namespace experts
+
+Value mix_of_experts(Graph& graph, const std::string& name, const ExpertOperands& operands) {
+  return experts::Lowering(graph, name, operands).add_to(graph, name);
+}
+
+double distinct_if_uniform(int experts, int chosen, int rows) {
+  return experts * (1 - std::pow(1 - static_cast<double>(chosen) / experts, rows));
+}
+
+}  // namespace vdcores

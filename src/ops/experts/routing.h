@@ -1,0 +1,134 @@
+// The handlers that turn a router's logits into each core's table. Every core does that for itself, which
+// saves the hop that would tell it.
+#pragma once
+
+#include "ops/experts/blocks.h"
+#include "ops/experts/choice.h"
+
+namespace vdcores::experts {
+
+/// The rows that are not padding. The step table has their count, or 0 for all.
+VD_DEVICE int live_rows(const Records<int32_t>& stated, int rows) {
+  return stated.size > 0 && stated[0] > 0 ? lesser(stated[0], rows) : rows;
+}
+
+/// For up to `Rows` rows, which are one or eight. All rows of x then meet each chosen expert: that costs a
+/// product nothing, and they need not be sorted.
+template <int Rows>
+struct RouteFewRows {
+  static constexpr auto kName = "route";
+  static constexpr int kVariant = Rows;
+  using Args = Plan;
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Plan& plan, Held<float> logits, Held<bf16> scales,
+                      Records<int32_t> live, Held<int32_t> tally, LocalTableSink table, IndexSink new_tally) {
+    logits.rows = Rows == 1 ? 1 : live_rows(live, logits.rows);
+    int32_t *scratch = core.template scratch<int32_t>(), *words = table.words();
+    const auto fill_table = [&](const Choices& choices, const auto& blocks, auto place_of) {
+      const Lister lister(plan, blocks, logits.rows, words);
+      core.each_team(lister.kJobs + 1, [&](auto& team, int job) {
+        if (job < lister.kJobs) return lister.run(team, job, tally, new_tally);
+        team.each(plan.own_choices(), [&](int index) {
+          const int own_row = Rows == 1 ? 0 : index / plan.chosen, rank = index - own_row * plan.chosen;
+          const int row = Rows == 1 ? 0 : plan.own.begin + own_row;
+          const bool is_live = row < logits.rows;
+          words[Plan::kPlaces + index] = is_live ? place_of(row, rank) : 0;
+          words[plan.weights_at() + index] =
+              is_live ? bit_cast<int32_t>(
+                            choices.weight(row, rank, {plan.renormalizes, plan.logit_scale}, scales))
+                      : 0;
+        });
+      });
+    };
+
+    if constexpr (Rows == 1) {
+      const Choices choices(core, logits, plan.chosen, scratch);
+      fill_table(choices, LoneBlocks{choices.experts(), plan.chosen},
+                 [](int /*row*/, int rank) { return rank; });
+    } else {
+      const SortedBlocks blocks(core, plan, scratch);
+      const Choices choices(core, logits, plan.chosen, scratch + SortedBlocks::scratch_words(plan.experts));
+      core.each(logits.rows * plan.chosen,
+                [&](int index) { blocks.count(core, choices.experts()[index], false); });
+      blocks.arrange(core);
+      fill_table(choices, blocks, [&](int row, int rank) {
+        return blocks.first_row_of(choices.experts()[row * plan.chosen + rank]) + row;
+      });
+    }
+  }
+};
+
+/// Between cores, a row's choices fill whole units. The places that are left over hold no expert.
+VD_SHARED constexpr int choice_words(int chosen) { return round_up(chosen, 4); }
+
+/// The first of two steps for many rows. Both outputs are one row, and the weights are bits.
+struct ChooseExperts {
+  static constexpr auto kName = "choose_experts";
+  struct Args {
+    int chosen;
+    Weighting weighting;
+  };
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& args, Stream<float, Core> logits, Held<bf16> scales,
+                      IndexSink experts, IndexSink weights) {
+    const int width = choice_words(args.chosen);
+    while (logits.has_next()) {
+      const Tile<float> tile = logits.next();
+      const Choices choices(core, tile, args.chosen, core.template scratch<int32_t>());
+      core.each(tile.rows, width, [&](int row, int rank) {
+        const int at = (tile.first_row + row) * width + rank;
+        const bool is_used = rank < args.chosen;
+        experts.put(0, at, is_used ? choices.experts()[row * args.chosen + rank] : -1);
+        weights.put(0, at,
+                    is_used ? bit_cast<int32_t>(choices.weight(row, rank, args.weighting, scales)) : 0);
+      });
+      core.sync();
+    }
+  }
+};
+
+/// The second: a counting sort of all choices by expert, of which a core keeps the places of its own.
+struct SortChoices {
+  static constexpr auto kName = "sort_choices";
+  using Args = Plan;
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Plan& plan, Stream<int32_t, Core> experts, Held<int32_t> own_experts,
+                      Held<int32_t> own_weights, Records<int32_t> live, Held<int32_t> tally,
+                      LocalTableSink table, IndexSink new_tally) {
+    const int width = choice_words(plan.chosen), rows = live_rows(live, experts.cols() / width);
+    const int own_rows = greater(0, lesser(plan.own.size, rows - plan.own.begin));
+    const SortedBlocks blocks(core, plan, core.template scratch<int32_t>());
+    int32_t* words = table.words();
+    core.each(plan.own.size, plan.chosen, [&](int row, int rank) {
+      words[Plan::kPlaces + row * plan.chosen + rank] = 0;
+      words[plan.weights_at() + row * plan.chosen + rank] =
+          row < own_rows ? own_weights.values()[row * width + rank] : 0;
+    });
+    if (core.leads()) words[Plan::kLiveRows] = own_rows;
+    core.sync();
+
+    while (experts.has_next()) {
+      const Tile<int32_t> tile = experts.next();
+      core.each(lesser(tile.cols, rows * width - tile.first_col), [&](int col) {
+        if (const int32_t expert = tile(0, col); expert >= 0 && expert < plan.experts)
+          blocks.count(core, expert, tile.first_col + col < plan.own.begin * width);
+      });
+    }
+    blocks.arrange(core);
+
+    core.each(plan.experts, [&](int expert) {
+      int place = blocks.first_row_of(expert) + blocks.earlier_rows_of(expert);
+      for (int row = 0; row < own_rows; ++row)
+        for (int rank = 0; rank < plan.chosen; ++rank)
+          if (own_experts.values()[row * width + rank] == expert)
+            words[Plan::kPlaces + row * plan.chosen + rank] = place++;
+    });
+    const Lister lister(plan, blocks, 0, words);
+    core.each_team(lister.kJobs, [&](auto& team, int job) { lister.run(team, job, tally, new_tally); });
+  }
+};
+
+}  // namespace vdcores::experts
