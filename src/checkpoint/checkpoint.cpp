@@ -119,21 +119,27 @@ std::vector<std::string> Checkpoint::names() const {
   return names;
 }
 
-void Checkpoint::check(std::string_view name, int64_t rows, int64_t cols) const {
-  const SafetensorsFile& file = file_of(name);
-  const StoredTensor& tensor = file.tensors().find(name)->second;
-  if (!tensor.converts_to_bf16()) {
-    refuse("{}: tensor {} has type {}, but only BF16, F16 and F32 can be read", file.path().string(),
-           printable(name), printable(tensor.dtype));
+const StoredTensor& Checkpoint::tensor(std::string_view name) const {
+  return file_of(name).tensors().find(name)->second;
+}
+
+void Checkpoint::check_shape(std::string_view name, const std::vector<int64_t>& expected) const {
+  const StoredTensor& stored = tensor(name);
+  if (!stored.converts_to_bf16()) {
+    refuse("{}: tensor {} has type {}, but only BF16, F16 and F32 can be read", file_of(name).path().string(),
+           printable(name), printable(stored.dtype));
   }
   // A convolution's weight has an extent of 1 between its two, and a lone number may have none.
-  std::vector<int64_t> shape = tensor.shape.empty() ? std::vector<int64_t>{1} : tensor.shape;
+  std::vector<int64_t> shape = stored.shape.empty() ? std::vector<int64_t>{1} : stored.shape;
   if (shape.size() == 3 && shape[1] == 1) shape.erase(shape.begin() + 1);
-  const std::vector expected = rows == 1 && shape.size() != 2 ? std::vector{cols} : std::vector{rows, cols};
   if (shape != expected) {
-    refuse("{}: tensor {} has shape {}, but the model needs {}", file.path().string(), printable(name),
-           tensor.shape, expected);
+    refuse("{}: tensor {} has shape {}, but the model needs {}", file_of(name).path().string(),
+           printable(name), stored.shape, expected);
   }
+}
+
+void Checkpoint::check(std::string_view name, int64_t rows, int64_t cols) const {
+  check_shape(name, rows == 1 && tensor(name).shape.size() < 2 ? std::vector{cols} : std::vector{rows, cols});
 }
 
 void Checkpoint::read_rows(std::string_view name, int64_t rows, int64_t cols, int64_t first_row,

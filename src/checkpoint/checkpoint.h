@@ -15,6 +15,7 @@
 namespace vdcores {
 
 class SafetensorsFile;
+struct StoredTensor;
 
 inline constexpr std::string_view kHeadWeight = "lm_head.weight";
 
@@ -75,6 +76,10 @@ class Checkpoint final : public WeightSource {
   std::vector<std::string> names() const;
   /// Throws `InputError` if there is no such tensor.
   const SafetensorsFile& file_of(std::string_view name) const;
+  const StoredTensor& tensor(std::string_view name) const;
+  /// As `check`, for any number of extents.
+  void check_shape(std::string_view name, const std::vector<int64_t>& expected) const;
+  const std::filesystem::path& path() const { return path_; }
   /// Says which types are rounded to bf16, if all tensors but the `exact` ones are.
   std::vector<std::string> conversion_notices(const std::set<std::string>& exact) const;
 
@@ -90,7 +95,9 @@ class Checkpoint final : public WeightSource {
 /// A value depends only on the seed, the tensor's name and shape, and its place.
 class RandomWeights final : public WeightSource {
  public:
-  explicit RandomWeights(uint64_t seed = 0) : seed_(seed) {}
+  /// The matrices of experts pass for being stored in `experts`, which is bf16 or has four bits.
+  explicit RandomWeights(uint64_t seed = 0, WeightFormat experts = WeightFormat::kBf16)
+      : seed_(seed), experts_(experts) {}
 
   bool contains(std::string_view /*name*/) const override { return true; }
   void check(std::string_view /*name*/, int64_t /*rows*/, int64_t /*cols*/) const override {}
@@ -99,11 +106,14 @@ class RandomWeights final : public WeightSource {
   void read_codes(std::string_view name, WeightFormat format, int64_t rows, int64_t cols, int64_t first_row,
                   int64_t count, QuantizedRows& out) const override;
   bool is_random() const override { return true; }
+  std::vector<std::string> quantization() const override;
+  WeightFormat format_of(std::string_view name) const override;
 
  private:
   uint64_t key_of(std::string_view name) const;
 
   uint64_t seed_;
+  WeightFormat experts_;
 };
 
 struct ModelSource {

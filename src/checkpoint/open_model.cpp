@@ -6,6 +6,7 @@
 #include "base/require.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/quantized/quantized_checkpoint.h"
+#include "checkpoint/stacked_experts.h"
 
 namespace vdcores {
 namespace {
@@ -50,6 +51,7 @@ ModelSource model_of(ModelConfig config, const std::optional<Scheme>& scheme,
   }
   ModelSource model{std::move(config), files};
   if (scheme) model.weights = std::make_shared<QuantizedCheckpoint>(files, *scheme);
+  model.weights = with_stacked_experts(files, std::move(model.weights));
   if (model.config.tied_embeddings)
     model.config.tied_embeddings = !has_own_head(*model.weights, model.config);
   return model;
@@ -70,8 +72,12 @@ ModelSource open_model(const std::string& folder_or_shape) {
     return model_of(std::move(config), scheme,
                     std::make_shared<Checkpoint>(folder_or_shape, weights_stem(folder_or_shape)));
   }
-  if (auto shape = named_shape(folder_or_shape))
-    return {std::move(*shape), std::make_shared<RandomWeights>()};
+  if (auto shape = named_shape(folder_or_shape)) {
+    // Of the shapes, only gpt-oss is published in fewer bits.
+    const JsonValue stated = (*shape->json)["quantization_config"];
+    const WeightFormat experts = stated ? schemes::mxfp4(stated).usual_format : WeightFormat::kBf16;
+    return {std::move(*shape), std::make_shared<RandomWeights>(0, experts)};
+  }
   require(!fs::exists(folder_or_shape, ignored),
           "{}: is a file, but a model is a folder with config.json and safetensors weights", folder_or_shape);
   refuse("{}: is neither a folder nor one of the shapes {}", folder_or_shape, fmt::join(shape_names(), ", "));

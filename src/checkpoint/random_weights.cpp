@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/stacked_experts.h"
 
 namespace vdcores {
 namespace {
@@ -56,6 +57,15 @@ uint64_t RandomWeights::key_of(std::string_view name) const {
   uint64_t key = seed_;
   for (const char letter : name) key = random_word(key, static_cast<unsigned char>(letter));
   return key;
+}
+
+std::vector<std::string> RandomWeights::quantization() const {
+  if (experts_ == WeightFormat::kBf16) return {};
+  return {FormatInfo::of(experts_).name};
+}
+
+WeightFormat RandomWeights::format_of(std::string_view name) const {
+  return is_of_experts(name) && name.ends_with(".weight") ? experts_ : WeightFormat::kBf16;
 }
 
 void RandomWeights::read_codes(std::string_view name, WeightFormat format, int64_t /*rows*/, int64_t cols,

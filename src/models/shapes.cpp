@@ -47,6 +47,14 @@ std::string config_text(const PlainShape& s) {
       s.tied, s.theta, s.llama3_factor != 0 ? "llama3" : "default", s.llama3_factor);
 }
 
+std::string gpt_oss_text(int layers, int experts) {
+  return fmt::format(
+      R"({{"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64,
+           "vocab_size": 201088, "num_hidden_layers": {}, "num_local_experts": {},
+           "quantization_config": {{"quant_method": "mxfp4"}}}})",
+      layers, experts);
+}
+
 struct NamedShape {
   std::string name;
   std::string config;  // as in a config.json
@@ -64,6 +72,12 @@ std::vector<NamedShape> other_shapes() {
           "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64,
           "num_attention_heads": 24, "linear_num_value_heads": 48, "max_position_embeddings": 262144,
           "rope_theta": 1e7})"},
+      {"qwen3-30b-a3b", R"({
+          "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32,
+          "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "rope_theta": 1e6,
+          "norm_topk_prob": true})"},
+      {"gpt-oss-20b", gpt_oss_text(24, 32)},
+      {"gpt-oss-120b", gpt_oss_text(36, 128)},
   };
 }
 

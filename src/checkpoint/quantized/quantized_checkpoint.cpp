@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/require.h"
+#include "checkpoint/stacked_experts.h"
 
 namespace vdcores {
 namespace {
@@ -32,7 +33,10 @@ class PresumedWeights final : public WeightSource {
   }
   std::vector<std::string> quantization() const override { return names_; }
   WeightFormat format_of(std::string_view name) const override {
-    return name.find("layers.") != std::string_view::npos ? format_ : WeightFormat::kBf16;
+    // Routers are published in bf16, and so is all of gpt-oss but its experts.
+    const bool is_plain = name.find("layers.") == std::string_view::npos || name.ends_with(".gate.weight") ||
+                          (names_.front() == "mxfp4" && !is_of_experts(name));
+    return is_plain ? WeightFormat::kBf16 : format_;
   }
 
  private:

@@ -21,6 +21,9 @@ class Siblings {
 
   /// Empty if there is no such tensor.
   std::string dtype(const std::string& ending) const;
+  const std::vector<int64_t>& shape(const std::string& ending) const {
+    return files_.tensor(stem_ + ending).shape;
+  }
   bool has(const std::string& ending) const { return files_.contains(stem_ + ending); }
   StoredTable take(const std::string& ending, DTypes dtypes, Arrangement arrangement = {});
   StoredTable take_scales(const std::string& ending, Arrangement arrangement = {});

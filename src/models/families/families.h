@@ -7,13 +7,16 @@ namespace vdcores::graph {
 
 Family gemma3();
 Family gemma4();
+Family gpt_oss();
 Family llama();
 Family ministral3();
 Family mistral();
+Family mixtral();
 Family phi3();
 Family qwen2();
 Family qwen3();
 Family qwen3_5();
+Family qwen3_moe();
 
 /// The family for a config.json: the plugin's, a registered one, or one that is built in.
 std::shared_ptr<const Family> family_of(const JsonValue& config);
