@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/runner.h"
+
 namespace vdcores::bench {
 
 struct Case {
@@ -48,6 +50,7 @@ struct Result {
   int64_t bytes_per_step = 0;
   double roof_ms = 0;
   int64_t host_bytes = 0;  ///< By how much the heap had grown since the model was loaded.
+  std::optional<ExpertUse> experts;
   std::optional<double> ttft_ms;
   std::optional<double> stall_ms;
 };

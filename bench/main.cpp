@@ -80,7 +80,13 @@ class ModelBench {
     Workload workload(engine_, one, plan_, next_prompt_seed_);
     Result result{
         .model = model_, .device = engine_.info().device, .weight_format = engine_.info().weight_format};
-    result.ms_per_step = median_of(plan_.repeats, [&] { return workload.ms_per_step(); });
+    const auto take_experts = [&] {
+      if (plan_.host_only.empty())
+        result.experts = runner_->take_expert_use(static_cast<int>(one.contexts.size()) *
+                                                  (1 + (plan_.accept ? most_drafts() : 0)));
+    };
+    result.ms_per_step = median_of(plan_.repeats, [&] { return workload.ms_per_step(take_experts); });
+    take_experts();
     result.contexts = workload.contexts();
     result.tokens_per_step = workload.tokens_per_step();
     result.host_bytes = workload.heap_while_running() - heap_when_loaded_;
@@ -138,9 +144,9 @@ class ModelBench {
     for (int& context : std::span(contexts).first(contexts.size() - (one.churn ? 1 : 0))) {
       context += static_cast<int>(plan_.steps * result.tokens_per_step) / 2;
     }
-    return std::accumulate(
-        adapter_bytes_.begin(), adapter_bytes_.begin() + adapters_read,
-        runner_->bytes_per_step(contexts) + runner_->bytes_per_draft(plan_.accept ? most_drafts() : 0));
+    return std::accumulate(adapter_bytes_.begin(), adapter_bytes_.begin() + adapters_read,
+                           runner_->bytes_per_step(contexts) + result.experts.value_or(ExpertUse{}).bytes +
+                               runner_->bytes_per_draft(plan_.accept ? most_drafts() : 0));
   }
 
   const Plan& plan_;

@@ -46,6 +46,9 @@ void print_json(const Plan& plan, const Case& measured, const Result& result) {
                                  {"adapters", measured.adapters},
                                  {"ranks", ranks_of(plan, measured)}};
   if (plan.deterministic) line["deterministic"] = true;
+  if (result.experts)
+    line.update(
+        {{"distinct_experts", result.experts->distinct}, {"uniform_experts", result.experts->uniform}});
   if (!plan.speculative_config.empty())
     line.update({{"speculative_config", nlohmann::ordered_json::parse(plan.speculative_config)},
                  {"ms_per_round", result.ms_per_step},
@@ -69,6 +72,9 @@ std::vector<std::string> notes_on(const Plan& plan, const Case& measured, const 
   } else if (!plan.speculative_config.empty()) {
     notes.push_back(fmt::format("{:.2f} tokens a round", result.tokens_per_step));
   }
+  if (result.experts)
+    notes.push_back(fmt::format("{:.1f} experts a layer, and {:.1f} at random", result.experts->distinct,
+                                result.experts->uniform));
   if (measured.churn) notes.emplace_back("churn");
   if (result.ttft_ms)
     notes.push_back(fmt::format("first token of {} in {:.2f} ms", measured.prefill, *result.ttft_ms));

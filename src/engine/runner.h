@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -141,6 +142,12 @@ constexpr int mask_words(int vocab_size) { return (vocab_size + 31) / 32; }
 
 class DraftMethod;
 
+struct ExpertUse {
+  double distinct = 0;  // experts that a layer's rows chose
+  double uniform = 0;   // as many as they would have chosen at random
+  int64_t bytes = 0;    // of the chosen ones, in all layers
+};
+
 /// Runs steps in the order submitted. One thread at a time calls it, except where noted.
 ///
 /// Any method may throw `DeviceError`. Unless it is `is_loaded`, every step in flight is then lost, and the
@@ -179,8 +186,12 @@ class Runner {
 
   /// Compiles later steps with these schedule options. Weights and KV stay.
   virtual void set_schedule(const std::string& schedule) = 0;
-  /// The weights and KV that a decode step over these contexts must read, without adapters or padding.
+  /// The weights and KV that a decode step over these contexts must read, without experts, adapters or
+  /// padding.
   [[nodiscard]] virtual int64_t bytes_per_step(std::span<const int> contexts) const = 0;
+  /// Averages over the steps since the last call, which had `rows` rows each. Nothing for a model without
+  /// experts.
+  virtual std::optional<ExpertUse> take_expert_use(int /*rows*/) { return {}; }
   /// The weights that a draft network reads for a round with so many drafts.
   [[nodiscard]] virtual int64_t bytes_per_draft(int /*drafts*/) const { return 0; }
   /// Times a plain read of that many bytes of device memory.

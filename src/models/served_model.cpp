@@ -1,11 +1,13 @@
 #include "models/served_model.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "api/builder.h"
 #include "base/require.h"
 #include "compiler/graph/passes.h"
+#include "ops/experts/experts.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores {
@@ -72,6 +74,11 @@ Id input_of_layer(const ir::Graph& graph, const ModelConfig& config, int layer) 
   return node->inputs.front();
 }
 
+int64_t bytes_of_weight(const ir::Node& weight) {
+  const Layout layout = weight.as<ir::Weight>()->spec.stored_layout();
+  return int64_t{layout.rows} * layout.cols * size_of(layout.dtype);
+}
+
 std::map<WeightFormat, int64_t> streamed_by_format(const ir::Graph& graph) {
   std::set<Id> streamed;
   for (const ir::Node& node : graph.nodes)
@@ -79,10 +86,7 @@ std::map<WeightFormat, int64_t> streamed_by_format(const ir::Graph& graph) {
       if (input != ir::kAbsent && graph[input].is<ir::Weight>() && !node.is<ir::Gather>())
         streamed.insert(input);
   std::map<WeightFormat, int64_t> bytes{{WeightFormat::kBf16, 0}};
-  for (const Id id : streamed) {
-    const Layout layout = graph[id].as<ir::Weight>()->spec.stored_layout();
-    bytes[graph[id].format()] += int64_t{layout.rows} * layout.cols * size_of(layout.dtype);
-  }
+  for (const Id id : streamed) bytes[graph[id].format()] += bytes_of_weight(graph[id]);
   return bytes;
 }
 
@@ -134,10 +138,14 @@ ServedModel::ServedModel(const ModelConfig& config, const Fusions& fusions, cons
   quantization.round_the_rest(graph, graph[head].inputs[ir::Linear::kWeight]);
   weights = graph.weights();
   states = states_of(graph);
+  std::set<Id> routers;
+  for (const ir::Node& node : graph.nodes)
+    if (node.is<ir::Experts>()) routers.insert(node.inputs[ir::Experts::kLogits]);
   // What follows may run apart, on the sampled rows alone and without adapters.
   for (Id id = 0; id <= hidden; ++id) {
     ir::Node& node = graph[id];
-    if (auto* linear = node.as<ir::Linear>(); linear != nullptr && can_take_adapters(graph, node)) {
+    if (auto* linear = node.as<ir::Linear>();
+        linear != nullptr && !routers.contains(id) && can_take_adapters(graph, node)) {
       linear->takes_adapters = true;
       projections.insert(passes::projection_of(graph, node));
     }
@@ -196,9 +204,30 @@ ir::Graph ServedModel::head(const std::string& saved, const Layout& layout) cons
   return part;
 }
 
-int64_t streamed_bytes_of(const ir::Graph& graph) {
+std::vector<Mixture> mixtures_of(const ir::Graph& graph) {
+  using enum ir::Experts::Place;
+  std::vector<Mixture> mixtures;
+  for (const ir::Node& node : graph.nodes) {
+    if (!node.is<ir::Experts>()) continue;
+    Mixture& mixture = mixtures.emplace_back(
+        Mixture{graph[node.inputs[kLogits]].layout.cols, node.as<ir::Experts>()->chosen});
+    for (const auto place : {kGateUp, kGateUpBias, kDown, kDownBias})
+      if (node.inputs[place] != ir::kAbsent)
+        mixture.expert_bytes += bytes_of_weight(graph[node.inputs[place]]) / mixture.experts;
+  }
+  return mixtures;
+}
+
+double Mixture::distinct_if_uniform(int rows) const {
+  return vdcores::distinct_if_uniform(experts, chosen, rows);
+}
+
+int64_t streamed_bytes_of(const ir::Graph& graph, int rows) {
   int64_t total = 0;
   for (const auto& [format, bytes] : streamed_by_format(graph)) total += bytes;
+  for (const Mixture& mixture : mixtures_of(graph))
+    total -= std::llround((mixture.experts - mixture.distinct_if_uniform(rows)) *
+                          static_cast<double>(mixture.expert_bytes));
   return total;
 }
 

@@ -19,8 +19,18 @@ ir::Graph graph_of(const ModelConfig& config);
 
 /// What a fused graph keeps for each sequence.
 SequenceStates states_of(const ir::Graph& graph);
+/// One `ir::Experts` of a graph.
+struct Mixture {
+  int experts = 0, chosen = 0;
+  int64_t expert_bytes = 0;
+
+  double distinct_if_uniform(int rows) const;
+};
+std::vector<Mixture> mixtures_of(const ir::Graph& graph);
+
 /// What a run reads of the weights. Of a table that is only looked up in, that is next to nothing.
-int64_t streamed_bytes_of(const ir::Graph& graph);
+/// Of experts, it counts as many as `rows` choose if all are equally likely.
+int64_t streamed_bytes_of(const ir::Graph& graph, int rows = 1);
 
 struct ServedModel {
   /// Throws `InputError` for a graph in which one token could see another sequence's. The inputs of
@@ -44,7 +54,7 @@ struct ServedModel {
   int vocab() const { return graph[graph.outputs.front().value].layout.cols; }
   int hidden_cols() const { return graph[hidden].layout.cols; }
 
-  int64_t streamed_bytes() const { return streamed_bytes_of(graph); }
+  int64_t streamed_bytes(int rows = 1) const { return streamed_bytes_of(graph, rows); }
   /// The name of the format that most of those bytes are in.
   const char* main_format() const;
 

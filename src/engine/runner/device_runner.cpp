@@ -1,6 +1,7 @@
 #include "engine/runner/device_runner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include "engine/runner/speculator.h"
 #include "engine/runner/state_memory.h"
 #include "engine/runner/step_writer.h"
+#include "engine/runner/weights_fit.h"
 #include "engine/speculation/methods.h"
 #include "ops/backends/backends.h"
 #include "ops/linear/linear.h"
@@ -46,6 +48,7 @@ class DeviceRunner final : public Runner {
     sampler_->set_schedule(facts().schedule);
   }
   int64_t bytes_per_step(std::span<const int> contexts) const override;
+  std::optional<ExpertUse> take_expert_use(int rows) override;
   int64_t bytes_per_draft(int drafts) const override;
   double read_roof_ms(int64_t bytes) override { return backend_->read_roof_ms(bytes); }
 
@@ -136,6 +139,7 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   const StepTensors tensors(*model_, row_bucket(std::max(limits_.max_rows, kNarrowRows + 1), is_gpu),
                             row_bucket(limits_.max_samples(), is_gpu), method_.get());
   for (const auto& [name, layout] : tensors.for_drafts) add_state(name, layout, poison);
+  if (tensors.tally.rows > 0) add_state(StepTensors::kTally, tensors.tally, false);
   add_state(StepTensors::kHidden, tensors.hidden, poison);
   std::byte* logits = add_state(StepTensors::kLogits, tensors.logits, poison);
   std::byte* chosen = add_state(StepTensors::kChosen, tensors.carried, false);
@@ -170,6 +174,7 @@ DeviceWeights DeviceRunner::load_weights(const ModelSource& model, const EngineO
       backend_->begin_compiling(
           kernels_of(model.config, model_, options, backend_->machine(), method_.get()));
   };
+  refuse_unless_weights_fit(model, options, *model_, *backend_);
   begin_compiling();
   DeviceWeights weights(model_->weights, *model.weights, *backend_, options.on_progress);
   const std::set<std::string>& kept = weights.kept_in_bf16();
@@ -333,7 +338,7 @@ void DeviceRunner::read_logits(int sample, std::span<float> logits) {
 }
 
 int64_t DeviceRunner::bytes_per_step(std::span<const int> contexts) const {
-  int64_t bytes = model_->streamed_bytes();
+  int64_t bytes = model_->streamed_bytes(0);
   for (const SequenceState& state : model_->states)
     for (const int context : contexts) {
       const int positions = state.window > 0 ? std::min(context, state.window) : context;
@@ -341,6 +346,26 @@ int64_t DeviceRunner::bytes_per_step(std::span<const int> contexts) const {
       bytes += int64_t{rows} * state.cols * size_of(state.dtype);
     }
   return bytes;
+}
+
+std::optional<ExpertUse> DeviceRunner::take_expert_use(int rows) {
+  const std::vector<Mixture> mixtures = mixtures_of(model_->graph);
+  if (mixtures.empty()) return {};
+  const Layout& layout = facts().tensors.tally;
+  std::byte* tally = state_.at(StepTensors::kTally).get();
+  ExpertUse use;
+  for (int layer = 0; const Mixture& mixture : mixtures) {
+    struct {
+      uint32_t distinct = 0, steps = 0;
+    } counted;
+    backend_->download(&counted, tally + layout.offset(layer++, 0), sizeof counted);
+    const double distinct = static_cast<double>(counted.distinct) / std::max(counted.steps, 1U);
+    use.distinct += distinct / layout.rows;
+    use.uniform += mixture.distinct_if_uniform(rows) / layout.rows;
+    use.bytes += std::llround(distinct * static_cast<double>(mixture.expert_bytes));
+  }
+  backend_->fill(tally, 0, layout.bytes());
+  return use;
 }
 
 int64_t DeviceRunner::bytes_per_draft(int drafts) const {

@@ -69,6 +69,10 @@ void RowWriter::write(const StepFormat& format, StepTable& table) {
     if (sight_ != Sight::kCausal) place_rows(plan, table);
   }
   format.write_rows(sequences_, table);
+  if (format.live_rows < 0) return;
+  int32_t rows = 0;
+  for (size_t index = 0; index < owners_.size(); ++index) rows += sequences_[index].rows;
+  table.set(format.live_rows, rows);
 }
 
 }  // namespace vdcores

@@ -59,7 +59,8 @@ void choose_speculation_limits(const ServedModel& model, const DraftMethod& meth
   StepCosts& costs = limits.costs;
   for (int rows = 0; rows <= limits.max_verified_rows; ++rows)
     costs.of_rows.push_back(
-        cost_of_rows(std::max(rows, schedule.deterministic ? kNarrowRows + 1 : 1), is_gpu));
+        cost_of_rows(std::max(rows, schedule.deterministic ? kNarrowRows + 1 : 1), is_gpu) +
+        relative(model.streamed_bytes(std::max(rows, 1)) - model.streamed_bytes()));
   for (const SequenceState& state : model.states)
     if (state.kind == SequenceState::Kind::kPaged && state.window == 0)
       costs.of_position += relative(int64_t{state.cols} * size_of(state.dtype));

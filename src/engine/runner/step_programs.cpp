@@ -61,6 +61,8 @@ Expansion expand_step(const ProgramFacts& facts, const ProgramKey& key) {
   const StepTensors& tensors = facts.tensors;
   Expansion step(facts.machine, facts.schedule, key.shape);
   step.carry_indices_in(StepTensors::kChosen, tensors.carried, tensors.first_computed);
+  if (tensors.tally.rows > 0 && key.stage != Stage::kHead)
+    step.expert_tally = step.tasks.state(StepTensors::kTally, tensors.tally);
   const std::vector<Value> results = expand(graph_of_stage(facts, key.stage), step, facts.lora_tiles);
   const Value result = results.front();
   Graph& graph = step.tasks;
@@ -106,6 +108,7 @@ std::shared_ptr<ServedModel> served_model(const ModelSource& model, const Engine
 StepTensors::StepTensors(const ServedModel& model, int max_rows, int max_samples, const DraftMethod* method)
     : hidden{DType::kBf16, max_rows, model.hidden_cols()},
       logits{DType::kF32, max_samples, model.vocab()},
+      tally{DType::kI32, static_cast<int>(mixtures_of(model.graph).size()), 2},
       chosen{DType::kI32, 1, max_samples},
       first_computed(method != nullptr ? kDraftPlacesEnd : max_samples),
       carried{DType::kI32, 1, first_computed + model.graph.computed_indices(std::max(max_rows, max_samples))},

@@ -41,9 +41,10 @@ struct StepTensors {
   StepTensors(const ServedModel& model, int max_rows, int max_samples, const DraftMethod* method = nullptr);
 
   // State.
-  static constexpr auto kHidden = "hidden", kLogits = "logits", kChosen = "chosen";
+  static constexpr auto kHidden = "hidden", kLogits = "logits", kChosen = "chosen", kTally = "expert_tally";
   Layout hidden;
   Layout logits;
+  Layout tally;   // a row for each `Mixture`, or none
   Layout chosen;  // each sample's token, which the next step can take without the host
   int first_computed;
   Layout

@@ -1,0 +1,44 @@
+#include "engine/runner/weights_fit.h"
+
+#include "base/require.h"
+#include "engine/runner/step_programs.h"
+
+namespace vdcores {
+namespace {
+
+int64_t bytes_of_weights(const ServedModel& model) {
+  int64_t bytes = 0;
+  for (const auto& [name, spec] : model.weights) bytes += spec.stored_layout().bytes();
+  return bytes;
+}
+
+std::string way_to_fit(const ModelSource& source, EngineOptions options, const Backend& backend) {
+  const auto bytes_in = [&](const ModelSource& files, const char* quantization) {
+    options.quantization = quantization;
+    return bytes_of_weights(*served_model(files, options, backend.is_gpu()));
+  };
+  // The rest is for the KV cache and the programs.
+  const auto room = static_cast<int64_t>(0.85 * static_cast<double>(backend.free_bytes()));
+  for (const char* quantization : {"packed12", "fp8"}) {
+    if (!source.weights->quantization().empty()) break;
+    if (const int64_t bytes = bytes_in(source, quantization); bytes <= room)
+      return fmt::format("with quantization '{}' they would take {} MiB", quantization, bytes >> 20);
+  }
+  const int64_t bytes = bytes_in({source.config, std::make_shared<RandomWeights>()}, "int4");
+  return fmt::format(bytes <= room
+                         ? fmt::runtime("a checkpoint in int4, such as AWQ or GPTQ, would take {} MiB")
+                         : fmt::runtime("no format would leave room to run, since even int4 takes {} MiB"),
+                     bytes >> 20);
+}
+
+}  // namespace
+
+void refuse_unless_weights_fit(const ModelSource& source, const EngineOptions& options,
+                               const ServedModel& model, const Backend& backend) {
+  if (const int64_t bytes = bytes_of_weights(model); bytes > backend.free_bytes())
+    refuse("too little memory: the weights take {} MiB in {}, and {} has {} MiB; {}", bytes >> 20,
+           model.main_format(), backend.description(), backend.free_bytes() >> 20,
+           way_to_fit(source, options, backend));
+}
+
+}  // namespace vdcores

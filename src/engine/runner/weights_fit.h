@@ -1,0 +1,14 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "models/served_model.h"
+#include "runtime/backend.h"
+#include "vdcores/engine.h"
+
+namespace vdcores {
+
+/// Throws `InputError` with the sizes, and with the most exact format that would fit.
+void refuse_unless_weights_fit(const ModelSource& source, const EngineOptions& options,
+                               const ServedModel& model, const Backend& backend);
+
+}  // namespace vdcores

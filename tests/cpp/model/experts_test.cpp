@@ -1,0 +1,105 @@
+// What the engine knows of a model's experts. tests/python/test_experts.py has their logits.
+#include <gmock/gmock.h>
+
+#include "checkpoint/json_value.h"
+#include "runtime/host_backend.h"
+#include "support/devices.h"
+#include "support/engines.h"
+#include "support/plain_model.h"
+
+namespace vdcores::testing {
+namespace {
+
+class ServedExperts : public DeviceTest {
+ protected:
+  static constexpr int kLayers = 2, kChosen = 2, kExpertBytes = 3 * 64 * 32 * 2;
+
+  void open_engine(bool deterministic) {
+    const auto text =
+        R"({"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 32, "vocab_size": 101,
+                          "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 64})";
+    const ModelSource model{parse_config(JsonValue::parse(text, "config")),
+                            std::make_shared<RandomWeights>()};
+    const EngineOptions options{.max_num_seqs = 16,
+                                .max_num_batched_tokens = 32,
+                                .kv_cache_tokens = 1024,
+                                .deterministic = deterministic};
+    auto core = std::make_unique<EngineCore>(make_runner(model, options, std::move(backend_)),
+                                             model.config.vocab, std::vector<int>{}, options);
+    runner_ = &core->runner();
+    engine_.emplace(EngineCore::wrap(std::move(core)));
+  }
+
+  static Request request_of(std::vector<Token> prompt) {
+    return {.prompt_token_ids = std::move(prompt), .sampling = {.max_tokens = 2, .temperature = 0}};
+  }
+
+  Runner* runner_ = nullptr;
+  std::optional<Engine> engine_;
+};
+
+// On a GPU, none of these sizes but the first fills its program.
+TEST_P(ServedExperts, CountsEachChosenExpertOnceAndNoneForPadding) {
+  open_engine(false);
+  for (const int batch : {1, 3, 9}) {
+    replies_to(*engine_, std::vector(batch, request_of({7})));
+    const ExpertUse use = runner_->take_expert_use(batch).value_or(ExpertUse{});
+    EXPECT_EQ(use.distinct, kChosen) << batch;
+    EXPECT_EQ(use.bytes, kLayers * kChosen * kExpertBytes) << batch;
+  }
+  replies_to(*engine_, {request_of({7}), request_of({8}), request_of({9})});
+  const ExpertUse use = runner_->take_expert_use(3).value_or(ExpertUse{});
+  EXPECT_THAT(use.distinct, ::testing::AllOf(::testing::Gt(2 * kChosen), ::testing::Le(3 * kChosen)));
+  EXPECT_NEAR(use.uniform, 5.814, 1e-3);
+}
+
+TEST_P(ServedExperts, ACachedPrefixGivesTheSameReply) {
+  open_engine(true);
+  const Request request = request_of(random_tokens(20, 101, 1));
+  const Output first = replies_to(*engine_, {request}).front().back(),
+               again = replies_to(*engine_, {request}).front().back();
+  EXPECT_EQ(again.cached_tokens, kPageTokens);
+  EXPECT_EQ(std::pair(again.token, again.logprob), std::pair(first.token, first.logprob));
+}
+
+VD_TEST_ON_EVERY_DEVICE(ServedExperts);
+
+/// It has no kernel, and no memory behind its size.
+class CardOfSize final : public HostBackend {
+ public:
+  explicit CardOfSize(int64_t gib) : HostBackend(Machine::named("h100"), {}), bytes_(gib << 30) {}
+  ~CardOfSize() override { shut_down(); }
+
+  std::string description() const override { return "the card"; }
+  bool is_gpu() const override { return true; }
+  int64_t total_bytes() const override { return bytes_; }
+  Buffer allocate(int64_t /*bytes*/) override { throw Error("it has begun to load"); }
+  double read_roof_ms(int64_t /*bytes*/) override { return 0; }
+
+ private:
+  void execute(int /*cores*/, const Frame& /*frame*/) override {}
+
+  int64_t bytes_;
+};
+
+TEST(TooLargeAModel, IsRefusedWithAFormatThatWouldFit) {
+  const auto refusal = [](const char* shape, int gib) -> std::string {
+    ModelSource model = open_model(shape);
+    try {
+      make_runner(model, {.quantization = "none"}, std::make_unique<CardOfSize>(gib));
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "";
+  };
+  using ::testing::HasSubstr;
+  EXPECT_THAT(refusal("qwen3-30b-a3b", 40),
+              ::testing::ContainsRegex(
+                  "take 58235 MiB in bf16, and the card has 40960 MiB; with quantization 'fp8'"));
+  EXPECT_THAT(refusal("qwen3-30b-a3b", 24), HasSubstr("a checkpoint in int4"));
+  EXPECT_THAT(refusal("gpt-oss-120b", 48), HasSubstr("no format would"));
+  EXPECT_EQ(refusal("gpt-oss-120b", 78), "it has begun to load");
+}
+
+}  // namespace
+}  // namespace vdcores::testing
