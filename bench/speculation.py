@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--untimed", action="store_true", help="leaves out the plain run and the speed-up")
     flags = parser.parse_args()
-    plain = {} if flags.untimed else measure_tasks(flags, {})
+    plain = {} if flags.untimed else measure_tasks(flags, {"method": "none"})
     for config in flags.speculative_config:
         for task, tally in measure_tasks(flags, config).items():
             line = {"task": task, "speculative_config": config, "tokens": tally.tokens}
