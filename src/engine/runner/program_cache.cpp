@@ -30,13 +30,13 @@ AttentionMode prompt_mode(const Schedule& schedule) {
 
 // Each variant would be another kernel to compile, so a GPU has few: a draft's short passes always split.
 ProgramKey draft_key(const ProgramFacts& facts, int graph, int rows, bool is_gpu) {
-  const bool decodes = facts.draft->graphs()[graph].role == DraftRole::kDraftsFromOneRow;
+  const DraftRole role = facts.draft->graphs()[graph].role;
+  const bool decodes = role == DraftRole::kDraftsFromOneRow;
   const int fewest = is_gpu && !decodes ? std::min(kNarrowRows, facts.tensors.logits.rows) : 1;
   const int bucket = row_bucket(std::max(rows, fewest), is_gpu);
-  return {Stage::kDraft,
-          {bucket, decodes ? AttentionMode::kDecode : AttentionMode::kCausal,
-           is_gpu && bucket <= kMostVerifiedRows},
-          graph};
+  const bool has_prompts = role == DraftRole::kFeeds && bucket > kNarrowRows;
+  const AttentionMode mode = decodes ? AttentionMode::kDecode : has_prompts ? AttentionMode::kCausal : AttentionMode::kTokens;
+  return {Stage::kDraft, {bucket, mode, is_gpu && bucket <= kMostVerifiedRows}, graph};
 }
 
 std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows, int max_samples) {
@@ -58,7 +58,7 @@ std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows
       if (rows <= most_decode_rows(facts.machine, facts.schedule) && is_sampled)
         keys.push_back({Stage::kWhole, {rows, AttentionMode::kDecode, splits}});
       if (rows > 1 && rows <= most_decode_rows(facts.machine, facts.schedule) && is_verified)
-        keys.push_back({Stage::kWhole, {rows, AttentionMode::kCausal, splits}});
+        keys.push_back({Stage::kWhole, {rows, AttentionMode::kTokens, splits}});
       if (rows > kNarrowRows && (!splits || rows <= kMostSplitRows))
         keys.push_back({Stage::kLayers, {rows, prompt_mode(facts.schedule), splits}});
     }

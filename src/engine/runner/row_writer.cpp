@@ -19,13 +19,11 @@ void RowWriter::add(const StepSequence& owner, int position, int rows, int draft
   sequences_.push_back(
       {.rows = rows, .position = position, .block = block_of_slot(owner.slot), .drafts = drafts});
   owners_.push_back(&owner);
-  has_drafts_ |= !owner.drafts.empty();
 }
 
-// A draft's rows attend one by one. As a prompt, they would leave a long context to a few warps.
 std::span<const AttentionSequence> RowWriter::attending() {
   if (sight_ == Sight::kNothing) return {};
-  if (!has_drafts_) return sequences_;
+  if (!one_by_one_) return sequences_;
   attending_.clear();
   for (const AttentionSequence& sequence : sequences_)
     for (int row = 0; row < sequence.rows; ++row)

@@ -19,6 +19,9 @@ class RowWriter {
   /// For `AttentionMode::kDecode`.
   void pad_to(int rows) { sequences_.resize(rows, {.rows = 1}); }
 
+  /// Each row then attends as a sequence of its own. As a prompt, a draft would leave a long context to a few warps.
+  void attend_one_by_one() { one_by_one_ = true; }
+
   /// The same rows, as attention takes them.
   std::span<const AttentionSequence> attending();
   void write(const StepFormat& format, StepTable& table);
@@ -31,7 +34,7 @@ class RowWriter {
   Sight sight_;
   std::vector<AttentionSequence> sequences_;
   std::vector<const StepSequence*> owners_;  // of all but padding
-  bool has_drafts_ = false;
+  bool one_by_one_ = false;
   std::vector<AttentionSequence> attending_;
 };
 

@@ -95,6 +95,7 @@ PreparedRun prepare_draft_pass(const DraftPass& pass, ProgramCache& programs, bo
     }
   }
   if (key.shape.mode == AttentionMode::kDecode) writer.pad_to(key.shape.rows);
+  if (key.shape.mode == AttentionMode::kTokens) writer.attend_one_by_one();
   writer.write(format, run.table);
   return run;
 }

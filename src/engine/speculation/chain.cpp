@@ -42,7 +42,9 @@ class ChainedMethod final : public DraftMethod {
   }
 
   [[nodiscard]] std::vector<DraftPass> after(const Step& step) const override {
-    DraftPass pass{step.prepares_drafts ? first_ : feeding_};
+    // The keys and values of a single layer need no attention.
+    const bool only_appends = !step.prepares_drafts && traits().network->states().size() == 1;
+    DraftPass pass{step.prepares_drafts ? first_ : feeding_, only_appends ? Sight::kNothing : Sight::kCausal};
     for (int input = 0, sample = 0; const StepSequence& sequence : step.sequences) {
       std::vector<DraftPass::Row>& rows =
           pass.parts.emplace_back(DraftPass::Part{&sequence, sequence.position}).rows;

@@ -72,12 +72,14 @@ struct DecodeAttention {
   }
 };
 
-/// Any mix of prompts and single tokens, after `RotateAndAppend`.
-template <int Dim, bool Fp8 = false>
+/// Any mix of prompts and single tokens, after `RotateAndAppend`. Prompts take more registers than a kernel with
+/// narrow products has.
+template <int Dim, bool Fp8 = false, bool Prompts = true>
 struct CausalAttention {
-  static constexpr auto kName = "attention";
+  static constexpr auto kName = Prompts ? "attention" : "token_attention";
   static constexpr int kVariant = Dim;
   static constexpr auto kDetail = Fp8 ? "fp8" : "";
+  using OnCpu = CausalAttention<Dim, Fp8>;
   using Args = AttentionArgs;
 
   template <class Core>
@@ -85,7 +87,7 @@ struct CausalAttention {
                       Stream<bf16, Core> queries, Sink out) {
     // A list has its prompts first. One loop for both kinds would keep the registers of both.
     int index = 0;
-    for (; index < pieces.size && pieces[index].is_prompt; ++index) {
+    if constexpr (Prompts) for (; index < pieces.size && pieces[index].is_prompt; ++index) {
       pages.next_run();
       queries.next_run();
       AttendOn<Core, Dim, Fp8>::tokens(given, pieces[index], queries, pages, out);
@@ -101,6 +103,9 @@ struct CausalAttention {
     }
   }
 };
+
+template <int Dim, bool Fp8 = false>
+using TokenAttention = CausalAttention<Dim, Fp8, false>;
 
 /// Joins the partial results of some heads, each by its share of the softmax.
 struct MergeAttention {

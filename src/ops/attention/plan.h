@@ -46,6 +46,7 @@ struct AttentionSequence {
 
 enum class AttentionMode : uint8_t {
   kDecode,   // every row is a sequence, padding included
+  kTokens,   // the same, but they may share pages and see each other, and the last rows may belong to none
   kCausal,   // sequences have any number of rows, and the last rows may belong to none
   kOrdered,  // the same, and a token's sums have one order however its sequence is cut into steps
 };
@@ -68,6 +69,7 @@ class AttentionPlan {
   const AttentionShape& shape() const { return shape_; }
   int rows() const { return rows_; }
   bool is_decode() const { return mode_ == AttentionMode::kDecode; }
+  bool has_prompts() const { return mode_ >= AttentionMode::kCausal; }
   bool splits() const { return splits_; }
   int shares() const { return shares_; }
   int partial_rows() const { return rows_ * shape_.kv_heads + shares_; }
