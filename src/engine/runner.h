@@ -104,8 +104,8 @@ struct StepSequence {
   /// From `DraftMethod::guess`. Each has a sampled row after that of the one new token. The rows of those
   /// that are not accepted leave no trace once the next step starts at the first of them.
   std::span<const Token> drafts;
-  Token next_token = 0;              ///< The one after `tokens`, if their last row draws none.
-  bool follows_whole_draft = false;  ///< Its step before had drafts, and all were accepted.
+  Token next_token = 0;  ///< The one after `tokens`, if their last row draws none.
+  int unseen = 0;        ///< The last positions before `position`, which a draft model has yet to run.
 
   [[nodiscard]] int rows() const {
     return static_cast<int>((previous_sample == kNone ? tokens.size() : 1) + drafts.size());
@@ -116,10 +116,11 @@ struct StepSequence {
 /// One with drafts has only sequences of one known token and their drafts, and is alone in flight.
 struct Step {
   std::vector<StepSequence> sequences;
-  bool has_masks = false;        ///< Some sequence is `masked`, so `submit_masks` follows.
-  bool keeps_logits = false;     ///< `read_logits` follows.
-  bool prepares_drafts = false;  ///< The next step may have drafts. Every row of this one draws.
-  int forced_accepts = kNone;    ///< For benchmarks: so many of each sequence's drafts count as right.
+  bool has_masks = false;           ///< Some sequence is `masked`, so `submit_masks` follows.
+  bool keeps_logits = false;        ///< `read_logits` follows.
+  bool prepares_drafts = false;     ///< The next step may have drafts. Every row of this one draws.
+  bool defers_draft_model = false;  ///< Its rows stay `unseen`, until a later step runs many at once.
+  int forced_accepts = kNone;       ///< For benchmarks: so many of each sequence's drafts count as right.
 
   [[nodiscard]] int longest_draft() const {
     size_t longest = 0;

@@ -96,6 +96,7 @@ bool Scheduler::plan_drafts(Step& step) {
   const bool drafts =
       step.prepares_drafts && (last_step_prepared_drafts_ || !draft_planner_.needs_preparing());
   if (drafts && steps_in_flight_ > 0) return false;
+  step.defers_draft_model = !drafts && prefills_.empty() && draft_planner_.can_defer(decodes_);
   for (Sequence* sequence : decodes_) {
     const int end = sequence->position + 1, wanted = drafts ? static_cast<int>(sequence->drafts.size()) : 0;
     const int spare = static_cast<int>(running_.size()) - 1;
@@ -144,7 +145,7 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
   const int drafts = static_cast<int>(sequence.drafts.size());
   part.drafts = sequence.drafts;
   if (!draws) part.next_token = sequence.tokens[end];
-  part.follows_whole_draft = std::exchange(sequence.took_whole_draft, false);
+  part.unseen = std::exchange(sequence.unseen, step.defers_draft_model ? sequence.unseen + rows : 0);
   part.position = sequence.position;
   part.adapter_slot = sequence.adapter_slot;
   part.sampling = &sequence.sampling;
@@ -169,7 +170,7 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
     step.has_masks |= part.masked;
     sequence.last_sample = batch.samples - 1 - drafts;
   }
-  batch.entries.push_back({&sequence, end, drafts, scored, draws, part.masked});
+  batch.entries.push_back({&sequence, end, drafts, sequence.unseen, scored, draws, part.masked});
   sequence.position = end;
   ++sequence.steps_in_flight;
 }
@@ -183,9 +184,8 @@ void Scheduler::complete(const Batch& batch, std::span<const Sample> samples) {
     take_samples(entry, samples);
     samples = samples.subspan(entry.scored_rows + (entry.draws ? 1 : 0) + entry.drafts);
 
-    // A sequence that ended may have run a token that the host never took. A draft model has yet to run the
-    // last token of a draft.
-    const int end = entry.drafts > 0 ? sequence.position - (sequence.took_whole_draft ? 1 : 0) : entry.end;
+    // A sequence that ended may have run a token that the host never took. Pages wait for a draft model's KV.
+    const int end = entry.drafts > 0 ? sequence.position - sequence.unseen : entry.end - entry.unseen;
     const int known = std::min(end, sequence.length());
     if (cache_prefixes_)
       state_.publish(sequence.holdings, sequence.cache_salt, std::span(sequence.tokens).first(known));
@@ -201,7 +201,7 @@ void Scheduler::take_samples(const Batch::Entry& entry, std::span<const Sample> 
   if (speculates()) sequence.draft_record.add(entry.drafts, accepted);
   sequence.position += accepted;
   sequence.last_sample += accepted;
-  sequence.took_whole_draft = entry.drafts > 0 && accepted == entry.drafts;
+  if (entry.drafts > 0 && accepted == entry.drafts) sequence.unseen = 1;  // No pass runs the last draft.
   for (const Sample& sample : samples.subspan(entry.scored_rows, 1 + accepted)) emit(sequence, sample);
 }
 
@@ -274,7 +274,7 @@ void Scheduler::park(Sequence& sequence) {
 void Scheduler::vacate(Sequence& sequence) {
   state_.release(sequence.holdings);
   sequence.drafts.clear();
-  sequence.took_whole_draft = false;
+  sequence.unseen = 0;
   free_slots_.push_back(std::exchange(sequence.slot, kNone));
 }
 

@@ -22,6 +22,7 @@ struct Batch {
     Sequence* sequence;
     int end;  ///< The position after its last row, but for drafts.
     int drafts;
+    int unseen;  ///< After the step.
     int scored_rows;
     bool draws;
     bool masked;

@@ -56,8 +56,8 @@ struct Sequence {
   int scored_rows = 0;  ///< Those of the steps in flight included. Row i scores token i + 1.
   std::vector<PromptLogprob> prompt_logprobs;  ///< Until the first output takes them.
 
-  std::vector<Token> drafts;      ///< For the step that is being planned.
-  bool took_whole_draft = false;  ///< In its last step.
+  std::vector<Token> drafts;  ///< For the step that is being planned.
+  int unseen = 0;             ///< See `StepSequence::unseen`.
   DraftRecord draft_record;
 
   [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }

@@ -62,9 +62,9 @@ using OtherHandlers = TypeList<
     SummarizeLogits, ChooseGreedily, sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice,
     sampling::JoinDraws,
     // Speculation
-    TokenAttention<64>, TokenAttention<128>, TokenAttention<kAnyHeads>, TokenAttention<64, true>, TokenAttention<128, true>, TokenAttention<kAnyHeads, true>,
-    speculation::SearchDraftLogits, speculation::ChooseDraft, sampling::ScoreDraftRows,
-    speculation::AcceptDrafts, speculation::CountAccepted,
+    TokenAttention<64>, TokenAttention<128>, TokenAttention<kAnyHeads>, TokenAttention<64, true>,
+    TokenAttention<128, true>, TokenAttention<kAnyHeads, true>, speculation::SearchDraftLogits,
+    speculation::ChooseDraft, sampling::ScoreDraftRows, speculation::AcceptDrafts, speculation::CountAccepted,
     // General operators
     GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, AddNorm, LayerNorm,
     RotateHeads, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;

@@ -35,7 +35,9 @@ ProgramKey draft_key(const ProgramFacts& facts, int graph, int rows, bool is_gpu
   const int fewest = is_gpu && !decodes ? std::min(kNarrowRows, facts.tensors.logits.rows) : 1;
   const int bucket = row_bucket(std::max(rows, fewest), is_gpu);
   const bool has_prompts = role == DraftRole::kFeeds && bucket > kNarrowRows;
-  const AttentionMode mode = decodes ? AttentionMode::kDecode : has_prompts ? AttentionMode::kCausal : AttentionMode::kTokens;
+  const AttentionMode mode = decodes       ? AttentionMode::kDecode
+                             : has_prompts ? AttentionMode::kCausal
+                                           : AttentionMode::kTokens;
   return {Stage::kDraft, {bucket, mode, is_gpu && bucket <= kMostVerifiedRows}, graph};
 }
 

@@ -19,7 +19,8 @@ class RowWriter {
   /// For `AttentionMode::kDecode`.
   void pad_to(int rows) { sequences_.resize(rows, {.rows = 1}); }
 
-  /// Each row then attends as a sequence of its own. As a prompt, a draft would leave a long context to a few warps.
+  /// Each row then attends as a sequence of its own. As a prompt, a draft would leave a long context to a few
+  /// warps.
   void attend_one_by_one() { one_by_one_ = true; }
 
   /// The same rows, as attention takes them.

@@ -40,7 +40,8 @@ int64_t bytes_of_drafting(const ServedModel& model, const DraftMethod& method, i
   const Step step{.sequences = {{.tokens = std::span(tokens).first(1),
                                  .sampled_rows = 1 + drafts,
                                  .drafts = std::span(tokens).last(drafts)}},
-                  .prepares_drafts = drafts > 0};
+                  .prepares_drafts = drafts > 0,
+                  .defers_draft_model = drafts == 0 && method.traits().can_defer};
   int64_t bytes = 0;
   for (const std::vector<DraftPass>& passes : {method.before(step), method.after(step)})
     for (const DraftPass& pass : passes)

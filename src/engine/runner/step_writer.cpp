@@ -71,7 +71,10 @@ StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu,
   if (decodes) rows_.pad_to(bucket);
   if (verifies) rows_.attend_one_by_one();
   layers_key_ = {is_whole ? Stage::kWhole : Stage::kLayers,
-                 {bucket, decodes ? AttentionMode::kDecode : is_whole ? AttentionMode::kTokens : prompt_mode(facts.schedule),
+                 {bucket,
+                  decodes    ? AttentionMode::kDecode
+                  : is_whole ? AttentionMode::kTokens
+                             : prompt_mode(facts.schedule),
                   bucket <= kMostSplitRows && should_split(facts, rows_.attending())}};
   int& depth = layers_key_.shape.lora_depth;
   for (const auto& [kind, tiles] : lora_tiles_) depth = std::max(depth, LoraPlan::depth_for(bucket, tiles));

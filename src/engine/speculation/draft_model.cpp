@@ -1,6 +1,8 @@
 // Drafts with a smaller model of the same vocabulary, a pass for each token.
 
 #include <algorithm>
+#include <ranges>
+#include <utility>
 
 #include "base/require.h"
 #include "engine/speculation/methods.h"
@@ -11,7 +13,7 @@ namespace {
 class SmallerModel final : public DraftMethod {
  public:
   SmallerModel(const std::shared_ptr<DraftNetwork>& network, const ModelConfig& config, int most_drafts)
-      : DraftMethod({.most_drafts = most_drafts, .network = network}) {
+      : DraftMethod({.most_drafts = most_drafts, .can_defer = true, .network = network}) {
     const auto logits = [&](const DraftInputs& in) -> DraftOutputs {
       return {config.family->logits(in.own, config, in.tokens)};
     };
@@ -21,7 +23,8 @@ class SmallerModel final : public DraftMethod {
   }
 
   [[nodiscard]] std::vector<DraftPass> before(const Step& step) const override {
-    std::vector<DraftPass> passes = {first_pass(step)};
+    if (step.defers_draft_model) return {};
+    std::vector<DraftPass> passes = first_passes(step);
     for (int index = 1; index < step.longest_draft(); ++index) {
       DraftPass& pass = passes.emplace_back(DraftPass{one_row_});
       for (const StepSequence& sequence : step.sequences)
@@ -34,19 +37,23 @@ class SmallerModel final : public DraftMethod {
   }
 
  private:
-  /// Takes the step's own tokens. A round's last draft has not been run, so it comes first if it was
-  /// accepted.
-  [[nodiscard]] DraftPass first_pass(const Step& step) const {
-    const bool is_behind = std::ranges::any_of(step.sequences, &StepSequence::follows_whole_draft);
-    DraftPass pass{step.longest_draft() == 0 ? feeding_ : is_behind ? several_rows_ : one_row_};
+  /// They take the unseen tokens and the step's own. A pass that drafts has room for one that is unseen.
+  [[nodiscard]] std::vector<DraftPass> first_passes(const Step& step) const {
+    const int most_unseen = std::ranges::max(step.sequences | std::views::transform(&StepSequence::unseen));
+    const bool drafts = step.longest_draft() > 0, catches_up_first = drafts && most_unseen > 1;
+    DraftPass catching_up{feeding_}, pass{!drafts ? feeding_ : most_unseen == 1 ? several_rows_ : one_row_};
     for (const StepSequence& sequence : step.sequences) {
-      DraftPass::Part& part = pass.parts.emplace_back(DraftPass::Part{&sequence, sequence.position});
-      if (sequence.follows_whole_draft) part.rows.push_back({sequence.history[--part.position]});
+      DraftPass::Part part{&sequence, sequence.position - sequence.unseen};
+      for (int position = part.position; position < sequence.position; ++position)
+        part.rows.push_back({sequence.history[position]});
+      if (catches_up_first && sequence.unseen > 0)
+        catching_up.parts.push_back(std::exchange(part, {&sequence, sequence.position}));
       if (sequence.previous_sample != kNone) part.rows.push_back({~sequence.previous_sample});
       for (const Token token : sequence.tokens) part.rows.push_back({token});
       if (!sequence.drafts.empty()) part.rows.back().draft = sequence.drafts.front();
+      pass.parts.push_back(std::move(part));
     }
-    return pass;
+    return catches_up_first ? std::vector{catching_up, pass} : std::vector{pass};
   }
 
   int feeding_, several_rows_, one_row_;

@@ -26,6 +26,18 @@ bool DraftPlanner::choose(std::span<Sequence* const> batch) {
   return taken > 0;
 }
 
+// Unseen tokens hold up their pages, which a window's pool has no room for, and others may wait for a
+// prompt's.
+bool DraftPlanner::can_defer(std::span<Sequence* const> batch) const {
+  if (!method_->traits().can_defer || !limits_.windows.empty()) return false;
+  int rows = 0;
+  for (const Sequence* sequence : batch) {
+    if (sequence->slot_is_new || sequence->unseen + 1 >= kPageTokens) return false;
+    rows += sequence->unseen + 2;
+  }
+  return rows <= std::min(kMaxNumSeqs, limits_.max_rows);
+}
+
 void DraftPlanner::add_candidates(Sequence& sequence) {
   // The last token of all is never run, and a new slot's penalties are still to be built.
   const int most = std::min(method_->traits().most_drafts, sequence.max_length - 2 - sequence.position);

@@ -22,6 +22,8 @@ class DraftPlanner {
 
   /// Sets `drafts` for a batch in which every sequence decodes. Returns whether any has some.
   bool choose(std::span<Sequence* const> batch);
+  /// Whether such a batch's step, without drafts, may leave out the draft network.
+  [[nodiscard]] bool can_defer(std::span<Sequence* const> batch) const;
 
  private:
   struct Candidate {

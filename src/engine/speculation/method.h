@@ -55,6 +55,8 @@ class DraftMethod {
   struct Traits {
     int most_drafts = 0;
     bool needs_preparing = false;  ///< Only a step after one that `prepares_drafts` can have drafts.
+    bool can_defer =
+        false;  ///< Its network reads only tokens, so it can catch up with steps that it left out.
     std::shared_ptr<DraftNetwork> network;
   };
 

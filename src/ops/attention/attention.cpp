@@ -132,8 +132,9 @@ class AttentionBuilder {
                         : add_preparation(qkv, queries, appended);
     if (!operands_.sinks && (is_decode ? has_plain_heads() : !is_large_head(args_.dim)))
       return with_variant_of<64, 128>([&]<int Dim>() {
-        is_decode ? add_decode<DecodeAttention<Dim, Fp8>>(queries, appended, out)
-                  : plan_.has_prompts() ? add_causal<CausalAttention<Dim, Fp8>, false>(queries, appended, out) : add_causal<TokenAttention<Dim, Fp8>, false>(queries, appended, out);
+        is_decode             ? add_decode<DecodeAttention<Dim, Fp8>>(queries, appended, out)
+        : plan_.has_prompts() ? add_causal<CausalAttention<Dim, Fp8>, false>(queries, appended, out)
+                              : add_causal<TokenAttention<Dim, Fp8>, false>(queries, appended, out);
       });
     with_variant_of<64, 256, 512>([&]<int Dim>() {
       is_decode ? add_decode<GeneralDecodeAttention<Dim, Fp8>>(queries, appended, out)

@@ -72,8 +72,8 @@ struct DecodeAttention {
   }
 };
 
-/// Any mix of prompts and single tokens, after `RotateAndAppend`. Prompts take more registers than a kernel with
-/// narrow products has.
+/// Any mix of prompts and single tokens, after `RotateAndAppend`. Prompts take more registers than a kernel
+/// with narrow products has.
 template <int Dim, bool Fp8 = false, bool Prompts = true>
 struct CausalAttention {
   static constexpr auto kName = Prompts ? "attention" : "token_attention";
@@ -87,11 +87,12 @@ struct CausalAttention {
                       Stream<bf16, Core> queries, Sink out) {
     // A list has its prompts first. One loop for both kinds would keep the registers of both.
     int index = 0;
-    if constexpr (Prompts) for (; index < pieces.size && pieces[index].is_prompt; ++index) {
-      pages.next_run();
-      queries.next_run();
-      AttendOn<Core, Dim, Fp8>::tokens(given, pieces[index], queries, pages, out);
-    }
+    if constexpr (Prompts)
+      for (; index < pieces.size && pieces[index].is_prompt; ++index) {
+        pages.next_run();
+        queries.next_run();
+        AttendOn<Core, Dim, Fp8>::tokens(given, pieces[index], queries, pages, out);
+      }
     for (; index < pieces.size; ++index) {
       const Args args = given.with_dim<Dim>();
       pages.next_run();

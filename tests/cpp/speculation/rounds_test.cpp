@@ -172,6 +172,28 @@ TEST_P(ManyRounds, ALaterTurnReusesThePagesOfRounds) {
   EXPECT_EQ(last.accepted_tokens, last.drafted_tokens);
 }
 
+// Until the short replies have ended, the batch is too large for drafts.
+TEST_P(ManyRounds, ADraftModelCatchesUpWithTheStepsThatLeftItOut) {
+  const DraftFolder folder = DraftFolder::model(shape_);
+  model_ = open_model(folder.path());
+  options_ = {
+      .max_num_seqs = 33, .max_num_batched_tokens = 256, .kv_cache_tokens = 2048, .deterministic = true};
+  std::vector<Request> requests(33, request(4, {}));
+  for (Request& one : requests) one.sampling.max_tokens = 12;
+  requests[0].sampling.max_tokens = 30;
+  const Output last = expect_same_replies(requests, {"draft_model", folder.path(), 3})[0].back();
+  EXPECT_GE(last.drafted_tokens, 9);
+  EXPECT_EQ(last.accepted_tokens, last.drafted_tokens);
+
+  int passes = 0;
+  backend_->observe([&](const Program& program, std::span<const int32_t> /*table*/, const Trace& /*trace*/) {
+    passes += program.nodes.front().name.starts_with("draft.") ? 1 : 0;
+  });
+  requests[0] = requests[1];
+  generate(requests, {"draft_model", folder.path(), 3});
+  EXPECT_EQ(passes, 2);  // for the prompts, and once for seven steps
+}
+
 // The pool is so small that sequences are preempted.
 TEST_P(ManyRounds, EveryMethodKeepsEveryBitOfAMixedBatch) {
   model_ = tiny_model(shape_ = {.family = "qwen3", .vocab = 48, .window = 20});
