@@ -1,6 +1,8 @@
 #include "engine/runner/speculator.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "compiler/compiler.h"
 #include "engine/runner/row_writer.h"
@@ -11,10 +13,12 @@ namespace vdcores {
 namespace {
 
 /// Fitted to Llama-3.1-8B's plain steps on an H100, and to SmolLM2-135M's decoding and prefill on a CPU.
-float cost_of_rows(int rows, bool is_gpu) {
-  const auto bucket = static_cast<float>(row_bucket(rows, is_gpu));
-  if (!is_gpu) return 0.8F + 0.2F * bucket;
-  return rows <= kNarrowRows ? 0.994F + 0.006F * bucket : 1.17F + 0.0036F * bucket;
+float cost_of_rows(int rows, bool is_deterministic, bool is_gpu) {
+  const int bucket = row_bucket(std::max(rows, is_deterministic ? kNarrowRows + 1 : 1), is_gpu);
+  if (!is_gpu) return 0.8F + 0.2F * static_cast<float>(bucket);
+  constexpr std::array kByPowerOfTwo = {1.0F, 1.006F, 1.02F, 1.04F, 1.09F, 1.19F, 1.32F};
+  const float cost = kByPowerOfTwo.at(std::countr_zero(static_cast<unsigned>(bucket)));
+  return is_deterministic ? std::max(cost, 1.21F) : cost;
 }
 
 speculation::DraftChoice choice_of(const StepSequence& sequence, const DraftPass::Row& row) {
@@ -59,9 +63,8 @@ void choose_speculation_limits(const ServedModel& model, const DraftMethod& meth
   const auto relative = [&](int64_t bytes) { return static_cast<float>(bytes) / weight_bytes; };
   StepCosts& costs = limits.costs;
   for (int rows = 0; rows <= limits.max_verified_rows; ++rows)
-    costs.of_rows.push_back(
-        cost_of_rows(std::max(rows, schedule.deterministic ? kNarrowRows + 1 : 1), is_gpu) +
-        relative(model.streamed_bytes(std::max(rows, 1)) - model.streamed_bytes()));
+    costs.of_rows.push_back(cost_of_rows(rows, schedule.deterministic, is_gpu) +
+                            relative(model.streamed_bytes(std::max(rows, 1)) - model.streamed_bytes()));
   for (const SequenceState& state : model.states)
     if (state.kind == SequenceState::Kind::kPaged && state.window == 0)
       costs.of_position += relative(int64_t{state.cols} * size_of(state.dtype));
