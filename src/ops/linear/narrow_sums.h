@@ -161,9 +161,10 @@ class NarrowSums {
         if (is_normed) {
           if (eight == 0)
             gain = ptx::load_matrices(my_gains + (Whole ? skipped : lesser(skipped, last_gain)));
-          // The diagonal of x times x holds the sums of squares. The lower rows of the MMA are not used.
-          ptx::multiply_add(sums.squares[0], {b.x, b.y, b.y, b.w}, b.x, b.y);
-          ptx::multiply_add(sums.squares[kEights == 1 ? 1 : 0], {b.z, b.y, b.w, b.w}, b.z, b.w);
+          // The diagonal of x times x holds the sums of squares: in one MMA's upper rows, and the other's
+          // lower.
+          ptx::multiply_add(sums.squares[0], b, b.x, b.z);
+          ptx::multiply_add(sums.squares[1], b, b.y, b.w);
           b = times(b, gain);
         }
         if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
@@ -182,8 +183,8 @@ class NarrowSums {
     VD_UNROLL
     for (int eight = 0; eight < kEights; ++eight) {
       const Sums& sums = eights_[eight];
-      const float diagonal = lane / 4 % 2 == 0 ? sums.squares[0][0] + sums.squares[1][0]
-                                               : sums.squares[0][1] + sums.squares[1][1];
+      const float diagonal = lane / 4 % 2 == 0 ? sums.squares[0][0] + sums.squares[1][2]
+                                               : sums.squares[0][1] + sums.squares[1][3];
       const float squares = combine_lanes<kRows, 8>(shuffle(diagonal, column * 4 + column / 2), Plus{});
       float values[4];
       VD_UNROLL
