@@ -79,7 +79,9 @@ int wide_chunk_cols(WeightFormat format, int rows) {
 
 int narrow_rows(const Machine& machine, const Schedule& schedule) {
   if (schedule.deterministic) return 0;  // the two products sum in different orders
-  return schedule.narrow_rows > 0 && machine.tensor_cores ? schedule.narrow_rows : kNarrowRows;
+  if (!machine.tensor_cores) return kNarrowRows;
+  // At 32 rows, every SM reading all of x costs more than the wide product's second operator.
+  return schedule.narrow_rows > 0 ? schedule.narrow_rows : 2 * kNarrowRows;
 }
 
 std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& schedule,
