@@ -78,22 +78,22 @@ class Attend {
       release();
       const int first = piece.position + first_token, end = piece.end, row = lane_index() / 4;
       const int positions[2] = {first + row / args.group, first + (row + 8) / args.group};
-      const Span open = open_to_warpgroup(args, piece);
+      const Span open = pages.slots() > 1 ? open_to_warpgroup(args, piece) : Span{};
       VD_NO_UNROLL
       for (int chunk_begin = piece.begin; chunk_begin < first + count; chunk_begin += kChunkPositions) {
+        if constexpr (Dim != kAnyHeads && !Fp8)
+          if (const int chunks = (open.end() - chunk_begin) / kChunkPositions;
+              chunk_begin >= open.begin && chunks > 0) {
+            softmax.template add_as_warpgroup<kBlocks>(pages, chunks);
+            chunk_begin += (chunks - 1) * kChunkPositions;
+            continue;
+          }
         const bf16* block = pages.front();
-        if (!pages.comes_in_bulk()) ptx::fence_async_shared();
         VD_NO_UNROLL
         for (int begin = chunk_begin; begin < lesser(chunk_begin + kChunkPositions, first + count);
-             begin += kBlockPositions, block += kBlockPositions * kParts * args.dim) {
-          if constexpr (Dim != kAnyHeads && !Fp8)
-            if (begin >= open.begin && begin + kBlockPositions <= open.begin + open.size) {
-              softmax.add_as_warpgroup(block);
-              continue;
-            }
+             begin += kBlockPositions, block += kBlockPositions * kParts * args.dim)
           softmax.add(block, end - 1 - begin,
                       {seen_by(args, end, positions[0], begin), seen_by(args, end, positions[1], begin)});
-        }
         pages.pop();
       }
       pages.skip_rest();
@@ -117,8 +117,7 @@ class Attend {
  private:
   /// The positions that all queries of this warpgroup see; none unless each of its warps has some.
   VD_DEVICE static Span open_to_warpgroup(const AttentionArgs& args, const Piece& piece) {
-    // With `uniform_warp` here too, the kernel would spill.
-    const int tile = args.tile_tokens(), first_token = Core::warp() / 4 * 4 * tile;
+    const int tile = args.tile_tokens(), first_token = Core::uniform_warp() / 4 * 4 * tile;
     const int first = piece.position + first_token, begin = first + 4 * tile - args.window;
     return {begin, first_token + 3 * tile < piece.queries.count ? first + 1 - begin : 0};
   }

@@ -58,6 +58,7 @@ VD_DEVICE JoinedPair joined(const bf16* first, int pitch, int dim, int col) {
 template <int Dim, int Eights, bool Fp8>
 class WarpSoftmax {
   static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kSums = kUnits * Eights / 2;
+  using Scores = float[2][2][4];  // for each page of a block, and each eight of its positions
 
  public:
   /// Rows past `rows` repeat the last.
@@ -75,7 +76,7 @@ class WarpSoftmax {
   /// Of the block, this lane's row of eight r sees the positions of `seen[r]`.
   VD_DEVICE void add(const bf16* block, int last, const Span (&seen)[Eights]) {
     const int lane = lane_index();
-    float scores[4][4] = {};
+    Scores scores = {};
     const bf16* keys[2] = {
         row_of(block, lesser(lane / 16 * 8 + lane % 8, last)) + lane / 8 % 2 * kUnitStride,
         row_of(block, lesser(lane / 16 * 8 + lane % 8 + 16, last)) + lane / 8 % 2 * kUnitStride};
@@ -87,14 +88,15 @@ class WarpSoftmax {
       for (int page = 0; page < 2; ++page) {
         const ptx::Quad k =
             in_bf16<Fp8>(ptx::load_matrices(keys[page] + unit * kUnitStride), fp8_cache::kKey);
-        ptx::multiply_add(scores[2 * page], q, k.x, k.y);
-        ptx::multiply_add(scores[2 * page + 1], q, k.z, k.w);
+        ptx::multiply_add(scores[page][0], q, k.x, k.y);
+        ptx::multiply_add(scores[page][1], q, k.z, k.w);
       }
     }
-    uint32_t weights[4][2] = {};
-    weigh(scores, weights, [&](int r, int position) {
+    fade_sums(weigh(scores, [&](int r, int position) {
       return static_cast<unsigned>(position - seen[r].begin) < static_cast<unsigned>(seen[r].size);
-    });
+    }));
+    uint32_t weights[4][2];
+    pack(scores, weights);
     const bf16* value = row_of(block, lesser(lane, last)) + (Fp8 ? 0 : units_ * kUnitStride);
     VD_UNROLL
     for (int unit = 0; unit < kUnits; ++unit) {
@@ -111,38 +113,44 @@ class WarpSoftmax {
     }
   }
 
-  /// Takes in a block that every row of all four warps sees whole. They share one read of it.
-  VD_DEVICE void add_as_warpgroup(const bf16* block) {
-    constexpr int kPageElements = kPageRows * 2 * Dim, kUnitStrideBytes = kUnitStride * sizeof(bf16);
-    float scores[2][2][4] = {};
-    ptx::warpgroup_fence(scores[0]), ptx::warpgroup_fence(scores[1]);
-    ptx::warpgroup_begin();
-    VD_UNROLL
-    for (int step = 0; step < kUnits; ++step)
-      ptx::warpgroup_multiply_add<kPageRows, false>(
-          scores[step % 2], queries_[step / 2],
-          {block + step % 2 * kPageElements, kUnitStrideBytes, 8 * kUnitBytes}, step / 2);
-    ptx::warpgroup_commit();
+  /// Takes in `chunks` chunks of `Blocks` blocks, which every row of all four warps sees whole. They share
+  /// one read of them. The tensor cores add a block's values while the warps weigh the next, which takes two
+  /// slots.
+  template <int Blocks>
+  VD_DEVICE void add_as_warpgroup(Core::Stream<bf16>& pages, int chunks) {
+    const auto await_chunk = [&] {
+      const bf16* chunk = pages.front();
+      if (!pages.comes_in_bulk()) ptx::fence_async_shared();
+      return chunk;
+    };
+    const auto sees_all = [](int /*r*/, int /*position*/) { return true; };
+    Scores scores;
+    uint32_t weights[4][2];
+    const bf16* block = await_chunk();
+    start_scores(block, scores);
     ptx::warpgroup_wait<0>();
-    ptx::warpgroup_fence(scores[0]), ptx::warpgroup_fence(scores[1]);
-
-    float in_order[4][4];
-    VD_UNROLL
-    for (int i = 0; i < 16; ++i) in_order[i / 4][i % 4] = scores[i / 8][i / 4 % 2][i % 4];
-    uint32_t weights[4][2] = {};
-    weigh(in_order, weights, [](int /*r*/, int /*position*/) { return true; });
-
-    ptx::warpgroup_fence(sums_);
-    ptx::warpgroup_begin();
-    VD_UNROLL
-    for (int page = 0; page < 2; ++page)
-      ptx::warpgroup_multiply_add<Dim, true>(
-          sums_,
-          {weights[2 * page][0], weights[2 * page][1], weights[2 * page + 1][0], weights[2 * page + 1][1]},
-          {block + page * kPageElements + kUnits * kUnitStride, 8 * kUnitBytes, kUnitStrideBytes});
-    ptx::warpgroup_commit();
-    ptx::warpgroup_wait<0>();
-    ptx::warpgroup_fence(sums_);
+    fence(scores);
+    fade_sums(weigh(scores, sees_all));
+    pack(scores, weights);
+    VD_NO_UNROLL
+    for (unsigned next = 1; next < static_cast<unsigned>(chunks * Blocks); ++next) {
+      const bf16* weighed = block;
+      Loan loan = next % Blocks == 0 ? pages.lend() : Loan();
+      block = next % Blocks == 0 ? await_chunk() : block + 2 * kPageElements;
+      start_scores(block, scores);
+      start_values(weighed, weights);
+      ptx::warpgroup_wait<1>();
+      fence(scores);
+      const Fades fades = weigh(scores, sees_all);
+      fence(scores);  // or they are weighed after the wait
+      await_values();
+      loan.end();
+      fade_sums(fades);
+      pack(scores, weights);
+    }
+    start_values(block, weights);
+    await_values();
+    pages.lend().end();
   }
 
   /// Replaces a row of a block by a key and value, in the form that the cache has.
@@ -177,8 +185,8 @@ class WarpSoftmax {
   /// Where registers are fewer, one token's queries are read again for each block, and must stay where they
   /// are.
   static constexpr bool kHoldsQueries = Eights == 2 || ptx::kWarpgroupsPassRegisters;
-  static constexpr int kUnitStride = kPageRows * 8;
-
+  static constexpr int kUnitStride = kPageRows * 8, kUnitStrideBytes = kUnitStride * sizeof(bf16);
+  static constexpr int kPageElements = kPageRows * 2 * Dim;
   static constexpr int kParts = Fp8 ? 1 : 2;  // in which a row has its key and value
 
   VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
@@ -188,26 +196,76 @@ class WarpSoftmax {
   // loads at once and spills.
   VD_DEVICE bool has(int unit) const { return (Dim == kAnyHeads ? unit : unit & -4) < units_; }
 
-  /// Turns scores into weights, and brings the sums so far to their scale. `is_seen(r, position)` masks.
-  template <class IsSeen>
-  VD_DEVICE void weigh(const float (&scores)[4][4], uint32_t (&weights)[4][2], IsSeen is_seen) {
-    float fades[2] = {1, 1};
+  VD_DEVICE static void fence(Scores& scores) {
+    ptx::warpgroup_fence(scores[0]), ptx::warpgroup_fence(scores[1]);
+  }
+
+  VD_DEVICE void start_scores(const bf16* block, Scores& scores) const {
     VD_UNROLL
-    for (int r = 0; r < Eights; ++r) fades[r] = weigh_row(scores, r, weights, is_seen);
-    if (ptx::any_lane(fades[0] != 1 || fades[1] != 1)) {
-      VD_UNROLL
-      for (int i = 0; i < kSums * 4; ++i) sums_[i / 4][i % 4] *= fades[i % 4 / 2 % Eights];
+    for (int i = 0; i < 16; ++i) scores[i / 8][i / 4 % 2][i % 4] = 0;
+    fence(scores);
+    ptx::warpgroup_begin();
+    VD_UNROLL
+    for (int step = 0; step < kUnits; ++step)
+      ptx::warpgroup_multiply_add<kPageRows, false>(
+          scores[step % 2], queries_[step / 2],
+          {block + step % 2 * kPageElements, kUnitStrideBytes, 8 * kUnitBytes}, step / 2);
+    ptx::warpgroup_commit();
+  }
+
+  VD_DEVICE void start_values(const bf16* block, const uint32_t (&weights)[4][2]) {
+    ptx::warpgroup_fence(sums_);
+    ptx::warpgroup_begin();
+    VD_UNROLL
+    for (int page = 0; page < 2; ++page)
+      ptx::warpgroup_multiply_add<Dim, true>(
+          sums_,
+          {weights[2 * page][0], weights[2 * page][1], weights[2 * page + 1][0], weights[2 * page + 1][1]},
+          {block + page * kPageElements + kUnits * kUnitStride, 8 * kUnitBytes, kUnitStrideBytes});
+    ptx::warpgroup_commit();
+  }
+
+  VD_DEVICE void await_values() {
+    ptx::warpgroup_wait<0>();
+    ptx::warpgroup_fence(sums_);
+  }
+
+  /// For each eight, what brings the sums so far to the scale of the latest weights.
+  struct Fades {
+    float of[2] = {1, 1};
+  };
+
+  VD_DEVICE void fade_sums(const Fades& fades) {
+    if (!ptx::any_lane(fades.of[0] != 1 || fades.of[1] != 1)) return;
+    VD_UNROLL
+    for (int i = 0; i < kSums * 4; ++i) sums_[i / 4][i % 4] *= fades.of[i % 4 / 2 % Eights];
+  }
+
+  VD_DEVICE static void pack(const Scores& weights, uint32_t (&pairs)[4][2]) {
+    VD_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int r = i % 2;
+      const float (&four)[4] = weights[i / 4][i / 2 % 2];
+      pairs[i / 2][r] = r < Eights ? pack_pair(four[2 * r], four[2 * r + 1]) : 0;
     }
   }
 
-  /// Returns the factor for the row's sums so far.
+  /// Turns scores into weights. `is_seen(r, position)` masks.
   template <class IsSeen>
-  VD_DEVICE float weigh_row(const float (&scores)[4][4], int r, uint32_t (&weights)[4][2], IsSeen is_seen) {
+  VD_DEVICE Fades weigh(Scores& scores, IsSeen is_seen) {
+    Fades fades;
+    VD_UNROLL
+    for (int r = 0; r < Eights; ++r) fades.of[r] = weigh_row(scores, r, is_seen);
+    return fades;
+  }
+
+  template <class IsSeen>
+  VD_DEVICE float weigh_row(Scores& scores, int r, IsSeen is_seen) {
     float mine[8];
     VD_UNROLL
     for (int i = 0; i < 8; ++i)
-      mine[i] =
-          is_seen(r, lane_index() % 4 * 2 + i / 2 * 8 + i % 2) ? scores[i / 2][2 * r + i % 2] : -INFINITY;
+      mine[i] = is_seen(r, lane_index() % 4 * 2 + i / 2 * 8 + i % 2) ? scores[i / 4][i / 2 % 2][2 * r + i % 2]
+                                                                     : -INFINITY;
     const float largest = fmaxf(fmaxf(fmaxf(mine[0], mine[1]), fmaxf(mine[2], mine[3])),
                                 fmaxf(fmaxf(mine[4], mine[5]), fmaxf(mine[6], mine[7])));
     const float highest = combine_lanes<1, 4>(largest, Largest{}) * scale_;
@@ -219,7 +277,7 @@ class WarpSoftmax {
     for (int i = 0; i < 8; i += 2) {
       const float even = exp2f(mine[i] * scale_ - top), odd = exp2f(mine[i + 1] * scale_ - top);
       total_[r] += even + odd;
-      weights[i / 2][r] = pack_pair(even, odd);
+      scores[i / 4][i / 2 % 2][2 * r] = even, scores[i / 4][i / 2 % 2][2 * r + 1] = odd;
     }
     return is_first ? 1 : fade;
   }
