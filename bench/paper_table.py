@@ -97,7 +97,8 @@ def measure(args: argparse.Namespace) -> Iterator[Line]:
     baseline = [sys.executable, str(HERE / "torch_decode.py"), "--steps", "32"]
     for model in args.models:
         our_flags, their_flags = runs_for(model, args.parts, args.batches)
-        ours += [[args.bench, "--json", "--device", "cuda", "--model", model, *flags] for flags in our_flags]
+        in_bf16 = [args.bench, "--json", "--device", "cuda", "--model", model, "--quantization", "none"]
+        ours += [[*in_bf16, *flags] for flags in our_flags]
         theirs += [[*baseline, "--models", model, *flags] for flags in their_flags]
     # Compiling takes far longer than timing, so one-layer models fill the compile cache side by side.
     print("compiling the baseline", file=sys.stderr)
