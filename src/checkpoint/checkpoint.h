@@ -21,6 +21,8 @@ inline constexpr std::string_view kHeadWeight = "lm_head.weight";
 
 /// Whether a tensor has no part in what a text model computes from bf16 activations.
 bool is_ignorable(std::string_view name);
+/// Whether it has none in drafting tokens either.
+inline bool is_never_read(std::string_view name) { return is_ignorable(name) && !name.starts_with("mtp."); }
 
 /// A model's tensors by their Hugging Face names. A vector is one row. Any thread may call any member.
 class WeightSource {

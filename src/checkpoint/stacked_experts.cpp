@@ -59,7 +59,7 @@ class StackedExperts final : public WeightSource {
     std::map<std::string, int64_t> modules;  // and how many are stored one by one
     for (const std::string& name : files_->names()) {
       const size_t at = name.find(kModule);
-      if (at == std::string::npos || is_ignorable(name)) continue;
+      if (at == std::string::npos || is_never_read(name)) continue;
       uint16_t number = 0;
       const bool has_number =
           std::from_chars(&name[at + kModule.size()], name.data() + name.size(), number).ec == std::errc{};

@@ -48,6 +48,7 @@ std::vector<Uses> uses_in(const ir::Graph& graph) {
                                  ? place == ir::Experts::kGateUp || place == ir::Experts::kDown
                                  : node.is<ir::Linear>() && place == ir::Linear::kWeight;
       (is_factor ? use.multiplied : is_table ? use.looked_up : use.otherwise) = true;
+      use.steers |= is_factor && node.layout.cols == 1;
       const bool steers = (node.is<ir::DeltaRule>() && place == ir::DeltaRule::kGates) ||
                           (node.is<ir::Experts>() && place == ir::Experts::kLogits);
       if (const ir::Node& input = graph[node.inputs[place]]; steers && input.is<ir::Linear>())

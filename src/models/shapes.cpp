@@ -72,6 +72,8 @@ std::vector<NamedShape> other_shapes() {
           "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64,
           "num_attention_heads": 24, "linear_num_value_heads": 48, "max_position_embeddings": 262144,
           "rope_theta": 1e7})"},
+      {"qwen3.6-35b-a3b",
+       R"({"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262144, "rope_theta": 1e7})"},
       {"qwen3-30b-a3b", R"({
           "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32,
           "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "rope_theta": 1e6,

@@ -37,6 +37,8 @@ def written(tmp_path_factory):
     @functools.cache
     def write(case):
         family, options = CASES[case]
+        if case == "experts":  # with all chosen, no router can be near a tie
+            options = options | {"num_experts": options["num_experts_per_tok"]}
         folder = write_checkpoint(tmp_path_factory.mktemp(case), family, **options)
         make_tokenizer().save(str(folder / "tokenizer.json"))
         published.edit_tensors(folder, add_mtp)
@@ -91,10 +93,33 @@ def replies(folder, device, config):
     return [output for result in results for output in result.outputs]
 
 
-def test_rejected_drafts_leave_no_trace(device, written):
-    plain, drafted = (replies(written("text"), device, config) for config in (None, MTP))
+@pytest.mark.parametrize("case", ["text", "experts"])
+def test_rejected_drafts_leave_no_trace(case, device, written):
+    plain, drafted = (replies(written(case), device, config) for config in (None, MTP))
     assert [(o.token_ids, o.logprobs) for o in drafted] == [(o.token_ids, o.logprobs) for o in plain]
     assert 0 < sum(o.accepted_tokens for o in drafted) < sum(o.drafted_tokens for o in drafted)
+
+
+def test_the_layer_may_be_in_fp8(written, tmp_path):
+    """As in the published FP8 files. Its scales are powers of two, so a twin in bf16 has the same values."""
+    folder, twin = (shutil.copytree(written("text"), tmp_path / name) for name in ("fp8", "twin"))
+    values = {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.startswith("mtp.") and name.endswith("proj.weight")]:
+            tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.full(
+                [-(-side // 128) for side in tensors[name].shape], 1 / 64
+            )
+            values[name] = tensors[name].bfloat16() / 64
+
+    published.edit_tensors(folder, quantize)
+    published.edit_tensors(twin, lambda tensors: tensors.update(values))
+    edit_json(
+        folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}
+    )
+    got, wanted = ([o.accepted_tokens for o in replies(each, "cpu", MTP)] for each in (folder, twin))
+    assert got == wanted and sum(got) > 0
 
 
 def test_a_model_without_such_a_layer_is_refused(tiny_model, written, tmp_path):

@@ -20,9 +20,11 @@ from checkpoints import (
     write_checkpoint,
 )
 from comparisons import check_against_solo, check_every_step_shape, emulated_logits, greedy, load
+from routing import untied_reference
 from vdcores import LLM, InputError, SamplingParams, _core
 
-SEQUENCES = [random_tokens(length, length) for length in (70, 33, 17, 16, 15, 9, 2, 1)]
+LENGTHS = [70, 33, 17, 16, 15, 9, 2, 1]
+SEQUENCES = [random_tokens(length, length) for length in LENGTHS]
 RECURRENT, FULL = "linear_attention", "full_attention"
 
 
@@ -44,9 +46,12 @@ YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256, mrope_sect
 ODD = {"linear_conv_kernel_dim": 3, "attention_bias": True, "tie_word_embeddings": True} | YARN
 SMALL = layers(RECURRENT, FULL) | heads(2, 1, 64) | rope("default", mrope_section=[3, 3, 2], **QUARTER)
 SMALL |= delta_heads(4, 8, 16, 16)
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
+EXPERTS |= {"shared_expert_intermediate_size": 64}
 CASES = {
     "seeing": ("qwen3_5_text", USUAL | {"seeing": "qwen3_5"}),
     "text": ("qwen3_5_text", SMALL | ODD | layers(RECURRENT, FULL, RECURRENT) | delta_heads(4, 8, 48, 32)),
+    "experts": ("qwen3_5_moe_text", SMALL | EXPERTS | {"seeing": "qwen3_5_moe"}),
 }
 
 
@@ -59,7 +64,9 @@ def written(tmp_path_factory):
         family, options = CASES[case]
         folder = write_checkpoint(tmp_path_factory.mktemp(case), family, **options)
         make_tokenizer().save(str(folder / "tokenizer.json"))
-        return folder, Reference(folder, SEQUENCES)
+        return folder, untied_reference(folder, LENGTHS) if case == "experts" else Reference(
+            folder, SEQUENCES
+        )
 
     return write
 
@@ -80,10 +87,13 @@ def test_random_checkpoint(case, device, written):
     check_every_step_shape(load(folder, device), reference, decoded=40)
 
 
-@pytest.mark.parametrize(("length", "rows"), [(5, 1), (20, 8)])
-def test_random_checkpoint_in_the_emulator(length, rows, written):
-    folder, reference = written("seeing")
-    reference.check(emulated_logits(folder, [tokens[:length] for tokens in SEQUENCES[:2]], rows))
+@pytest.mark.parametrize("case", ["seeing", "experts"])
+@pytest.mark.parametrize(("count", "length", "rows"), [(1, 5, 1), (2, 18, 8)])
+def test_random_checkpoint_in_the_emulator(case, count, length, rows, written):
+    folder, reference = written(case)
+    reference.check(
+        emulated_logits(folder, [tokens[:length] for tokens in reference.sequences[:count]], rows)
+    )
 
 
 def test_layers_have_few_operators_and_fp8_spares_the_gates():
@@ -141,8 +151,9 @@ def test_a_quantized_checkpoint(settings, ignore, device, tmp_path):
         reference.check(engine.logits(SEQUENCES[1:3], rows))
 
 
-def test_deterministic_logits_do_not_depend_on_the_steps(device, written):
-    engine = load(written("seeing")[0], device, deterministic=True)
+@pytest.mark.parametrize("case", ["seeing", "experts"])
+def test_deterministic_logits_do_not_depend_on_the_steps(case, device, written):
+    engine = load(written(case)[0], device, deterministic=True)
     assert (engine.logits(SEQUENCES[:1], 70)[0] == engine.logits(SEQUENCES[:3], 3)[0]).all()
 
 

@@ -49,7 +49,7 @@ class PresumedWeights final : public WeightSource {
 QuantizedCheckpoint::QuantizedCheckpoint(std::shared_ptr<const Checkpoint> files, const Scheme& scheme)
     : files_(std::move(files)), names_(scheme.names) {
   for (const std::string& tensor : files_->names()) {
-    if (is_ignorable(tensor)) continue;
+    if (is_never_read(tensor)) continue;
     Siblings siblings(*files_, tensor);
     if (std::optional<QuantizedMatrix> matrix = scheme.find(siblings)) {
       add_name_of(matrix->format(), names_);

@@ -16,6 +16,7 @@ Family phi3();
 Family qwen2();
 Family qwen3();
 Family qwen3_5();
+Family qwen3_5_moe();
 Family qwen3_moe();
 
 /// The family for a config.json: the plugin's, a registered one, or one that is built in.

@@ -1,4 +1,5 @@
-// Qwen3.5, 3.6 and 3.8: three layers of Gated DeltaNet to one of attention, whose result is gated.
+// Qwen3.5, 3.6 and 3.8: three layers of Gated DeltaNet to one of attention, whose result is gated. Each
+// has an MLP, or routed experts beside a shared one.
 
 #include "models/families/qwen3_5.h"
 
@@ -6,6 +7,7 @@
 #include <vector>
 
 #include "models/families/families.h"
+#include "vdcores/experts.h"
 #include "vdcores/recurrent.h"
 
 namespace vdcores::graph {
@@ -51,6 +53,22 @@ Value gated_attention(const Module& m, const Config& c, const Value& x) {
   return m["o_proj"].linear(mixed * map(Function::kSigmoid, q_and_gate[1]), c.hidden, bias);
 }
 
+// The shared expert is gated before its last product, which comes last: so the routed ones need not wait.
+Value plus_experts(const Module& m, const Config& c, const Value& residual, const Value& x) {
+  if (!c.flag("norm_topk_prob", true)) c.reject("norm_topk_prob", "only true is supported");
+  const Module shared = m["shared_expert"];
+  const int width = c.integer("shared_expert_intermediate_size");
+  const Value logits = m["gate"].linear(x, c.integer("num_experts"));
+  const Value share = m["shared_expert_gate"].linear(x, 1);
+  const Value gate = map(activation(c), shared["gate_proj"].linear(x, width));
+  const Value inner = gate * shared["up_proj"].linear(x, width);
+  const Value gated = inner * map(Function::kSigmoid, share);
+  const Value routed =
+      residual + expert_mlps(m["experts"], x, logits, c.integer("moe_intermediate_size"),
+                             {.chosen = c.integer("num_experts_per_tok"), .activation = activation(c)});
+  return routed + shared["down_proj"].linear(gated, c.hidden);
+}
+
 bool is_recurrent(const Config& c, int index) {
   if (!c.has("layer_types")) return (index + 1) % small_count(c, "full_attention_interval") != 0;
   const std::vector<std::string> types = c.texts("layer_types");
@@ -75,7 +93,8 @@ Value layer(const Module& m, const Config& c, Value x, bool is_recurrent) {
   const Value normed = norm(m["input_layernorm"], c, x);
   x = x +
       (is_recurrent ? delta_net(m["linear_attn"], c, normed) : gated_attention(m["self_attn"], c, normed));
-  return x + gated_mlp(m["mlp"], c, norm(m["post_attention_layernorm"], c, x));
+  const Value again = norm(m["post_attention_layernorm"], c, x);
+  return c.has("num_experts") ? plus_experts(m["mlp"], c, x, again) : x + gated_mlp(m["mlp"], c, again);
 }
 
 }  // namespace qwen
@@ -84,6 +103,13 @@ Family qwen3_5() {
   constexpr auto kSizes =
       R"("hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4)";
   return {"qwen3_5_text", qwen::defaults_with(kSizes), qwen::logits, "qwen3_5"};
+}
+
+Family qwen3_5_moe() {
+  constexpr auto kSizes = R"("hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2,
+      "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+      "shared_expert_intermediate_size": 512)";
+  return {"qwen3_5_moe_text", qwen::defaults_with(kSizes), qwen::logits, "qwen3_5_moe"};
 }
 
 }  // namespace vdcores::graph

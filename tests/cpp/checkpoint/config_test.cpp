@@ -278,7 +278,7 @@ TEST(NamedShape, HasThePublishedParameterCount) {
       {"qwen3-0.6b", 0.596},    {"qwen3-1.7b", 1.72},         {"qwen3-8b", 8.19},
       {"qwen2.5-7b", 7.616},    {"mistral-small-24b", 23.57}, {"llama-3.3-70b", 70.55},
       {"gemma-4-31b", 30.7},    {"qwen3-30b-a3b", 30.53},     {"gpt-oss-20b", 20.91},
-      {"gpt-oss-120b", 116.83}, {"qwen3.8-27b", 26.9}};
+      {"gpt-oss-120b", 116.83}, {"qwen3.8-27b", 26.9},        {"qwen3.6-35b-a3b", 34.66}};
   for (const std::string& name : shape_names()) {
     double parameters = 0;
     for (const auto& [tensor, spec] : graph_of(named_shape(name).value_or(ModelConfig{})).weights())
