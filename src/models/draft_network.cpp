@@ -101,10 +101,11 @@ ir::Graph DraftNetwork::graph_beside(const ServedModel& target, int index) const
     if (!node.is<ir::Weight>()) continue;
     const WeightSpecs& weights = node.name.starts_with(kOfDraft) ? weights_ : target.weights;
     const auto found = weights.find(node.name);
-    require(found != weights.end() && found->second.layout() == node.layout,
+    WeightSpec& spec = node.as<ir::Weight>()->spec;
+    require(found != weights.end() && found->second.layout() == spec.layout(),
             "the draft does not fit the model, which has no tensor {} of {} x {} to share", node.name,
             node.layout.rows, node.layout.cols);
-    node.as<ir::Weight>()->spec = found->second;
+    spec = found->second;
   }
   return graph;
 }

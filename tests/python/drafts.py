@@ -21,14 +21,19 @@ def layer_inputs(target, tokens, dtype):
     return inputs
 
 
+def reply_with_full_drafts(target, config, device, max_tokens):
+    """To `PROMPT`, at a temperature of 5 and with the seed 1."""
+    program = Path(__file__).parents[2] / "build" / "tests" / "draft_logits"
+    arguments = [device, target, json.dumps(config), str(max_tokens), " ".join(map(str, PROMPT))]
+    return json.loads(subprocess.run([program, *arguments], stdout=subprocess.PIPE, check=True).stdout)
+
+
 def check_draft_logits(target, config, reference, device="cpu", max_tokens=24):
     """Every draft of a reply must be within twice the error that `reference` has in bf16.
 
     It is given the inputs of the target's layers, the tokens before the drafts, and the drafts.
     """
-    program = Path(__file__).parents[2] / "build" / "tests" / "draft_logits"
-    arguments = [device, target, json.dumps(config), str(max_tokens), " ".join(map(str, PROMPT))]
-    reply = json.loads(subprocess.run([program, *arguments], stdout=subprocess.PIPE, check=True).stdout)
+    reply = reply_with_full_drafts(target, config, device, max_tokens)
     tokens, rounds = reply["tokens"], reply["rounds"]
     accepted = set(np.diff([one["position"] for one in rounds]) - 1)
     assert 0 in accepted and len(accepted) > 1, "the rounds should differ in how many drafts they accept"

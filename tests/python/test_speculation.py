@@ -10,7 +10,7 @@ import transformers
 
 from checkpoints import write_checkpoint
 from comparisons import greedy
-from drafts import check_draft_logits
+from drafts import PROMPT, check_draft_logits, reply_with_full_drafts
 from servers import serve, wait_until
 from vdcores import LLM, InputError, SamplingParams
 from vdcores.cli import main
@@ -76,6 +76,34 @@ def test_no_option_of_a_request_changes_with_drafts(tiny_model, tiny_adapter, de
             assert getattr(got, field) == getattr(expected, field)
     assert not any(output.drafted_tokens for output in plain)
     assert drafted[0].accepted_tokens > 0 and drafted[5].accepted_tokens > 0  # the second has the adapter
+
+
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 96},
+    "gpt_oss": {"num_local_experts": 8, "intermediate_size": 96, "sliding_window": 21, "head_dim": 64},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 21,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 256,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 509,
+    },
+}
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("emulator", marks=pytest.mark.release)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_experts_sinks_and_shared_kv_draft_and_verify(family, backend, tmp_path):
+    write_checkpoint(tmp_path, family, **FAMILIES[family])
+    reply = reply_with_full_drafts(
+        tmp_path, {"model": str(tmp_path), "num_speculative_tokens": 3}, backend, 13
+    )
+    assert [len(one["drafts"]) for one in reply["rounds"]] == [3, 3, 3]  # so all were right
+    params = SamplingParams(max_tokens=13, temperature=5, seed=1, ignore_eos=True)
+    (plain,) = LLM(tmp_path, device="cpu").generate({"prompt_token_ids": PROMPT}, params)
+    assert reply["tokens"] == PROMPT + plain.outputs[0].token_ids
 
 
 def test_generate_reports_drafts(tiny_model):
