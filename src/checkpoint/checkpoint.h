@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -97,8 +98,9 @@ class Checkpoint final : public WeightSource {
 /// A value depends only on the seed, the tensor's name and shape, and its place.
 class RandomWeights final : public WeightSource {
  public:
-  /// The matrices of experts pass for being stored in `experts`, which is bf16 or has four bits.
-  explicit RandomWeights(uint64_t seed = 0, WeightFormat experts = WeightFormat::kBf16)
+  /// For a model with experts, `experts` is the format that their matrices pass for being stored in: bf16, or
+  /// one of four bits. Its routers then choose about uniformly.
+  explicit RandomWeights(uint64_t seed = 0, std::optional<WeightFormat> experts = {})
       : seed_(seed), experts_(experts) {}
 
   bool contains(std::string_view /*name*/) const override { return true; }
@@ -115,7 +117,7 @@ class RandomWeights final : public WeightSource {
   uint64_t key_of(std::string_view name) const;
 
   uint64_t seed_;
-  WeightFormat experts_;
+  std::optional<WeightFormat> experts_;
 };
 
 struct ModelSource {

@@ -75,7 +75,9 @@ ModelSource open_model(const std::string& folder_or_shape) {
   if (auto shape = named_shape(folder_or_shape)) {
     // Of the shapes, only gpt-oss is published in fewer bits.
     const JsonValue stated = (*shape->json)["quantization_config"];
-    const WeightFormat experts = stated ? schemes::mxfp4(stated).usual_format : WeightFormat::kBf16;
+    std::optional<WeightFormat> experts;
+    if (shape->has("num_experts") || shape->has("num_local_experts"))
+      experts = stated ? schemes::mxfp4(stated).usual_format : WeightFormat::kBf16;
     return {std::move(*shape), std::make_shared<RandomWeights>(0, experts)};
   }
   require(!fs::exists(folder_or_shape, ignored),

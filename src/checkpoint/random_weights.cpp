@@ -27,11 +27,16 @@ struct Spread {
 };
 
 // A matrix keeps its input's scale. So does a tied embedding table, whose logits then have deviation 1.
-Spread spread_of(std::string_view name, int64_t cols) {
-  if (name.ends_with("bias")) return {0, 0.1F};
+//
+// Biases, and attention that averages at random, make all tokens alike within a few layers. Routers would
+// then choose a quarter of their experts, so in a model that has any, both are faint.
+Spread spread_of(std::string_view name, int64_t cols, bool has_experts) {
+  const bool ends_mixer = name.ends_with("o_proj.weight") || name.ends_with("out_proj.weight");
+  const float weight = has_experts && (ends_mixer || name.ends_with("bias")) ? 1.F / 16 : 1;
+  if (name.ends_with("bias")) return {0, 0.1F * weight};
   if (name.find("norm") != std::string_view::npos || name.ends_with("scale") || name.ends_with("scalar"))
     return {1, 0.1F};
-  return {0, 1 / std::sqrt(static_cast<float>(cols))};
+  return {0, weight / std::sqrt(static_cast<float>(cols))};
 }
 
 // Uniform values, in two plain loops so that the compiler vectorizes the second.
@@ -60,12 +65,13 @@ uint64_t RandomWeights::key_of(std::string_view name) const {
 }
 
 std::vector<std::string> RandomWeights::quantization() const {
-  if (experts_ == WeightFormat::kBf16) return {};
-  return {FormatInfo::of(experts_).name};
+  const WeightFormat format = experts_.value_or(WeightFormat::kBf16);
+  if (format == WeightFormat::kBf16) return {};
+  return {FormatInfo::of(format).name};
 }
 
 WeightFormat RandomWeights::format_of(std::string_view name) const {
-  return is_of_experts(name) && name.ends_with(".weight") ? experts_ : WeightFormat::kBf16;
+  return is_of_experts(name) && name.ends_with(".weight") && experts_ ? *experts_ : WeightFormat::kBf16;
 }
 
 void RandomWeights::read_codes(std::string_view name, WeightFormat format, int64_t /*rows*/, int64_t cols,
@@ -79,7 +85,8 @@ void RandomWeights::read_codes(std::string_view name, WeightFormat format, int64
   }
   // A power of two is a factor in every format. Zero points of 7 and 8 in turn leave the weights no mean.
   const float code_deviation = info.has_zero ? 4.6F : 2.9F;
-  const float factor = std::exp2(std::round(std::log2(spread_of(name, cols).deviation / code_deviation)));
+  const float factor = std::exp2(
+      std::round(std::log2(spread_of(name, cols, experts_.has_value()).deviation / code_deviation)));
   out.row_factors.assign(count, factor);
   out.factors.assign(count * info.groups_in(static_cast<int>(cols)), info.has_row_factor ? 1 : factor);
   out.zeros.resize(out.factors.size());
@@ -89,7 +96,7 @@ void RandomWeights::read_codes(std::string_view name, WeightFormat format, int64
 void RandomWeights::read_rows(std::string_view name, int64_t /*rows*/, int64_t cols, int64_t first_row,
                               int64_t count, bf16* out) const {
   const uint64_t key = key_of(name);
-  const Spread spread = spread_of(name, cols);
+  const Spread spread = spread_of(name, cols, experts_.has_value());
   for (int64_t i = 0; i < count; ++i) fill_row(random_word(key, first_row + i), spread, cols, out + i * cols);
 }
 

@@ -14,13 +14,16 @@ class ServedExperts : public DeviceTest {
  protected:
   static constexpr int kLayers = 2, kChosen = 2, kExpertBytes = 3 * 64 * 32 * 2;
 
-  void open_engine(bool deterministic) {
-    const auto text =
+  static ModelSource small_mixtral() {
+    const auto* text =
         R"({"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 32, "vocab_size": 101,
-                          "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 64})";
-    const ModelSource model{parse_config(JsonValue::parse(text, "config")),
-                            std::make_shared<RandomWeights>()};
-    const EngineOptions options{.max_num_seqs = 16,
+        "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 64})";
+    return {parse_config(JsonValue::parse(text, "config")), std::make_shared<RandomWeights>()};
+  }
+
+  void open_engine(const ModelSource& model, bool deterministic = false) {
+    const EngineOptions options{.quantization = "none",
+                                .max_num_seqs = 16,
                                 .max_num_batched_tokens = 32,
                                 .kv_cache_tokens = 1024,
                                 .deterministic = deterministic};
@@ -28,6 +31,7 @@ class ServedExperts : public DeviceTest {
                                              model.config.vocab, std::vector<int>{}, options);
     runner_ = &core->runner();
     engine_.emplace(EngineCore::wrap(std::move(core)));
+    SetUp();
   }
 
   static Request request_of(std::vector<Token> prompt) {
@@ -40,7 +44,7 @@ class ServedExperts : public DeviceTest {
 
 // On a GPU, none of these sizes but the first fills its program.
 TEST_P(ServedExperts, CountsEachChosenExpertOnceAndNoneForPadding) {
-  open_engine(false);
+  open_engine(small_mixtral());
   for (const int batch : {1, 3, 9}) {
     replies_to(*engine_, std::vector(batch, request_of({7})));
     const ExpertUse use = runner_->take_expert_use(batch).value_or(ExpertUse{});
@@ -54,7 +58,7 @@ TEST_P(ServedExperts, CountsEachChosenExpertOnceAndNoneForPadding) {
 }
 
 TEST_P(ServedExperts, ACachedPrefixGivesTheSameReply) {
-  open_engine(true);
+  open_engine(small_mixtral(), true);
   const Request request = request_of(random_tokens(20, 101, 1));
   const Output first = replies_to(*engine_, {request}).front().back(),
                again = replies_to(*engine_, {request}).front().back();
@@ -63,6 +67,28 @@ TEST_P(ServedExperts, ACachedPrefixGivesTheSameReply) {
 }
 
 VD_TEST_ON_EVERY_DEVICE(ServedExperts);
+
+class RandomRouters : public ServedExperts {};
+
+// The shape is made narrow, and keeps its depth, in which routing would collapse.
+TEST_P(RandomRouters, ChooseAlmostUniformlyEvenWithinAPrompt) {
+  constexpr int kRows = 32;
+  ModelSource model = open_model("gpt-oss-20b");
+  ModelConfig& config = model.config;
+  config.hidden = 128, config.inner = 32, config.heads = 2, config.kv_heads = 1, config.vocab = 1000;
+  const auto share_of_uniform = [&] {
+    open_engine(model);
+    replies_to(*engine_, {{.prompt_token_ids = random_tokens(4 * kRows, config.vocab, 1),
+                           .sampling = {.max_tokens = 1}}});
+    const ExpertUse use = runner_->take_expert_use(kRows).value_or(ExpertUse{});
+    return use.distinct / use.uniform;
+  };
+  EXPECT_NEAR(share_of_uniform(), 1, 0.05);
+  model.weights = std::make_shared<RandomWeights>();
+  EXPECT_LT(share_of_uniform(), 0.9);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, RandomRouters, ::testing::Values(Device::kCpu));
 
 /// It has no kernel, and no memory behind its size.
 class CardOfSize final : public HostBackend {
@@ -84,7 +110,7 @@ class CardOfSize final : public HostBackend {
 
 TEST(TooLargeAModel, IsRefusedWithAFormatThatWouldFit) {
   const auto refusal = [](const char* shape, int gib) -> std::string {
-    ModelSource model = open_model(shape);
+    const ModelSource model = open_model(shape);
     try {
       make_runner(model, {.quantization = "none"}, std::make_unique<CardOfSize>(gib));
     } catch (const Error& error) {
