@@ -120,7 +120,6 @@ QUICK = [
     "gpt_oss-one-expert",
     "gpt_oss-mxfp4",
     "fp8-stacked",
-    "gptq",
 ]
 
 

@@ -49,20 +49,21 @@ class NodeExpander {
     StepFormat& format = to_.format;
     const bool may_be_padded = graph_.is_model && in_[kX].rows == to_.shape.rows;
     if (may_be_padded && format.live_rows < 0) format.live_rows = format.layout.reserve(1);
-    return {mix_of_experts(tasks_, name_,
-                           {in_[kX],
-                            in_[kLogits],
-                            {in_[kGateUp], in_[kGateUpBias], input(kGateUp).format()},
-                            {in_[kDown], in_[kDownBias], input(kDown).format()},
-                            op.chosen,
-                            op.renormalize,
-                            op.logit_scale,
-                            op.gate,
-                            {in_[kGain], op.eps},
-                            in_[kScales],
-                            in_[kAdd],
-                            may_be_padded ? format.live_rows : -1,
-                            to_.expert_tally.row_range({to_.next_tally++, 1})})};
+    const ExpertOperands operands{.x = in_[kX],
+                                  .logits = in_[kLogits],
+                                  .gate_up = {in_[kGateUp], in_[kGateUpBias], input(kGateUp).format()},
+                                  .down = {in_[kDown], in_[kDownBias], input(kDown).format()},
+                                  .chosen = op.chosen,
+                                  .renormalize = op.renormalize,
+                                  .logit_scale = op.logit_scale,
+                                  .gate = op.gate,
+                                  .norm = {in_[kGain], op.eps},
+                                  .scales = in_[kScales],
+                                  .add = in_[kAdd],
+                                  .live_rows = may_be_padded ? format.live_rows : -1,
+                                  .tally = to_.expert_tally,
+                                  .tally_row = to_.next_tally++};
+    return {mix_of_experts(tasks_, name_, operands)};
   }
 
   Results operator()(const ir::Attention& op) const {

@@ -65,6 +65,7 @@ class SortedBlocks {
 
   VD_DEVICE Block operator[](int block) const {
     int expert = 0;
+    VD_NO_UNROLL
     for (int end = plan_.experts; end - expert > 1;) {
       const int middle = (expert + end) / 2;
       (first_[middle] <= block ? expert : end) = middle;
@@ -148,6 +149,7 @@ class Lister {
         tiles = {blocks_[share.block].expert * plan_.tiles[product] + share.tiles.begin, share.tiles.size};
       }
       int32_t* numbers = table_ + plan_.tiles_at(product) + round * plan_.unit_tiles;
+      VD_NO_UNROLL
       for (int tile = 0; tile < plan_.unit_tiles; ++tile)
         numbers[tile] = tiles.begin + (tile < tiles.size ? tile : 0);
     });

@@ -46,6 +46,7 @@ class Choices {
     const float top = logits_(row, mine[0]);
     const auto term = [&](int expert) { return exponential((logits_(row, expert) - top) * how.logit_scale); };
     float total = 0;
+    VD_NO_UNROLL
     for (int other = 0; other < (how.renormalizes ? chosen_ : logits_.cols); ++other)
       total += term(how.renormalizes ? mine[other] : other);
     const float share = quotient(term(mine[rank]), total);

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstddef>
 #include <memory>
-#include <numeric>
+#include <utility>
 
 #include "ops/experts/handlers.h"
 #include "ops/linear/narrow_tasks.h"
@@ -128,7 +128,12 @@ Span Arrangement::own_cols(int core) const {
 constexpr Gather kByLocalIndices{.indexed = true, .in_local_table = true};
 
 Gather by_units(int list, size_t run_byte, bool indexed = false) {
-  return {list, kWordsOf<Unit>, static_cast<int>(run_byte / sizeof(int32_t)), indexed, true, -1, true};
+  return {.list = list,
+          .record_words = kWordsOf<Unit>,
+          .run_word = static_cast<int>(run_byte / sizeof(int32_t)),
+          .indexed = indexed,
+          .whole_groups = true,
+          .in_local_table = true};
 }
 
 /// The inputs of one task of a product.
@@ -145,13 +150,7 @@ class Lowering {
       : in_(operands), at_(std::make_shared<Arrangement>(graph, name, operands)) {
     const int words = std::ranges::max(at_->plans, {}, &Plan::words).words();
     table_ = graph.result(name + ".route", at_->cores(), round_up(words, 4));
-    if (in_.tally.value >= 0) {
-      new_tally_ = in_.tally;
-      new_tally_.value = graph
-                             .updated({in_.tally.value, graph.values()[in_.tally.value].rows,
-                                       graph.values()[in_.tally.value].cols})
-                             .id;
-    }
+    if (in_.tally) new_tally_ = graph.updated(in_.tally);
   }
 
   Value add_to(Graph& graph, const std::string& name) {
@@ -175,8 +174,8 @@ class Lowering {
     return in_.live_rows >= 0 && in_.x.rows > 1 ? Range::table(in_.live_rows, 1) : Range{};
   }
   /// The last core keeps the tally, since it has the fewest units.
-  static Range on_last(const Plan& plan, const Range& range) {
-    return plan.core + 1 == plan.cores ? range : Range{};
+  Range tally_of(const Plan& plan, Value tally) const {
+    return plan.core + 1 == plan.cores ? tally.row_range({in_.tally_row, 1}) : Range{};
   }
 
   template <int Rows>
@@ -185,8 +184,8 @@ class Lowering {
       tasks.need_scratch(SortedBlocks::scratch_words(in_.logits.cols) * int{sizeof(int32_t)} +
                          Choices::scratch_bytes(in_.x.rows, in_.logits.cols, in_.chosen));
       at_->each_core(tasks, [&](const Plan& plan) {
-        tasks.add(plan, in_.logits.all(), in_.scales.all(), live_rows(), on_last(plan, in_.tally),
-                  table_of(plan), on_last(plan, new_tally_));
+        tasks.add(plan, in_.logits.all(), in_.scales.all(), live_rows(), tally_of(plan, in_.tally),
+                  table_of(plan), tally_of(plan, new_tally_));
       });
     });
   }
@@ -212,8 +211,8 @@ class Lowering {
           return plan.own.size > 0 ? all.col_range(plan.own.scaled(width)) : Range{};
         };
         tasks.add(plan, experts.all().in_chunks(1, lesser<int>(experts.cols, kChunkBytes / sizeof(int32_t))),
-                  own(experts), own(weights), live_rows(), on_last(plan, in_.tally), table_of(plan),
-                  on_last(plan, new_tally_));
+                  own(experts), own(weights), live_rows(), tally_of(plan, in_.tally), table_of(plan),
+                  tally_of(plan, new_tally_));
       });
     });
   }
@@ -348,7 +347,7 @@ class Lowering {
   ExpertOperands in_;
   std::shared_ptr<const Arrangement> at_;
   Value table_;  // a row for each core
-  Range new_tally_;
+  Value new_tally_;
 };
 
 }  // namespace

@@ -28,9 +28,10 @@ struct ExpertOperands {
 
   /// A word of the step table that says how many rows are not padding, or -1.
   int live_rows = -1;
-  /// Optional: a row of i32 state. Each run adds its distinct experts to the first element, and 1 to the
+  /// Optional: i32 state. Each run adds its distinct experts to the first element of one row, and 1 to the
   /// second.
-  Range tally;
+  Value tally;
+  int tally_row = 0;
 };
 
 /// The operands have shapes that `graph::experts` has accepted.

@@ -6,6 +6,7 @@
 #include "ops/linear/linear.h"
 #include "ops/select/select.h"
 #include "support/random_graph.h"
+#include "support/shape_programs.h"
 
 namespace vdcores::testing {
 namespace {
@@ -144,6 +145,23 @@ TEST_F(ComputedIndices, AGatherThatWaitsForAnotherCounter) {
 TEST_F(ComputedIndices, IndicesThatNobodyWrites) {
   expect_each_gather_refused("through indices that have no writer",
                              [](Load& load) { load.gather->computed_at = 22; });
+}
+
+TEST(LocalTables, MustBeWrittenHeldAndLongEnough) {
+  const Program program = compile_shape("qwen3-30b-a3b", "rtx-3070", {});
+  const auto with_a_load = [&](const std::function<void(Load&)>& mutate) {
+    Program mutant = program;
+    mutate(*std::ranges::find_if(mutant.cores[3].flow(Flow::kBulk),
+                                 [](const Load& load) { return load.table >= 0; }));
+    return [mutant] { VerifiedProgram{mutant}; };
+  };
+  EXPECT_NO_THROW(with_a_load([](Load& /*load*/) {})());
+  EXPECT_THAT(with_a_load([](Load& load) { --load.after; }), refuses("experts.route' without waiting"));
+  EXPECT_THAT(with_a_load([](Load& load) { ++load.table; }),
+              refuses("by a local table that it does not hold"));
+  EXPECT_THAT(with_a_load([](Load& load) { load.table = -1; }), refuses("disagree on a table"));
+  EXPECT_THAT(with_a_load([](Load& load) { load.gather->list = 1000; }),
+              refuses("words that its local table does not have"));
 }
 
 /// Breaks random programs in one place at a time.
