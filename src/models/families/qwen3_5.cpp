@@ -62,7 +62,8 @@ Value plus_experts(const Module& m, const Config& c, const Value& residual, cons
   const Value share = m["shared_expert_gate"].linear(x, 1);
   const Value gate = map(activation(c), shared["gate_proj"].linear(x, width));
   const Value inner = gate * shared["up_proj"].linear(x, width);
-  const Value gated = inner * map(Function::kSigmoid, share);
+  const Value factor = map(Function::kSigmoid, share, m["shared_expert_gate.sigmoid"].name());
+  const Value gated = map(Function::kMultiply, inner, factor, m["shared_expert_gate.multiply"].name());
   const Value routed =
       residual + expert_mlps(m["experts"], x, logits, c.integer("moe_intermediate_size"),
                              {.chosen = c.integer("num_experts_per_tok"), .activation = activation(c)});
