@@ -14,9 +14,6 @@ namespace {
 
 using formats::kId;
 
-/// A default must be known to be right and quick, and the kernels for packed12 have not been run on a GPU.
-constexpr bool kPacksByDefault = false;
-
 struct Choice {
   const char* option;
   WeightFormat format;
@@ -71,7 +68,7 @@ Quantization::Quantization(const std::string& option, const WeightSource& weight
     : weights_(&weights) {
   // Fewer bytes gain a CPU less than unpacking them costs, and a plugin's product may know only bf16.
   const WeightFormat unchanged =
-      kPacksByDefault && is_gpu && !plugin().changes_models ? kId<formats::Packed12> : WeightFormat::kBf16;
+      is_gpu && !plugin().changes_models ? kId<formats::Packed12> : WeightFormat::kBf16;
   layers_ = head_ = unchanged;
   if (option == "auto") return;
   const std::vector<std::string> known = options(), stored = weights.quantization();
