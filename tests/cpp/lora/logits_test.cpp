@@ -66,7 +66,7 @@ class AdaptedLogits : public DeviceTest {
 };
 
 TEST_P(AdaptedLogits, EightAdaptersInOneBatch) {
-  load({.layers = 1});
+  load({.layers = 1}, {.quantization = "packed12"});
   const Names names = add_ranks(std::vector(8, 16));
   expect_right(names, 3, 1);
   expect_right(names, 3, 3);

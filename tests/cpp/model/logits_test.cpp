@@ -101,11 +101,11 @@ TEST_P(Logits, ProductsLongerThanTheRings) {
   load({.hidden = 96, .inner = 4624, .layers = 1, .vocab = 2309}, {.schedule = "bulk_slots=3"});
   expect_right({2}, 1);
   expect_right({1, 1, 1, 1, 1}, 1);
-  expect_right({12}, 12);
+  for (const int rows : {12, 18}) expect_right({rows}, rows);
 }
 
 TEST_P(Logits, EveryTileWidth) {
-  load({.layers = 1}, {.max_num_seqs = 256, .max_num_batched_tokens = 256});
+  load({.layers = 1}, {.max_num_seqs = 256, .max_num_batched_tokens = 256, .schedule = "narrow_rows=8"});
   for (const int rows : {16, 17, 64, 100, 256}) expect_right({rows}, rows);
 }
 
@@ -117,11 +117,20 @@ TEST_P(Logits, NarrowProductsOfUpTo32Rows) {
 
 // Blocks between the window's start and the first query need no mask, and take another path.
 TEST_P(Logits, BlocksOfAttentionThatAllQueriesSee) {
-  for (const int head_dim : {64, 128}) {
-    load({.layers = 1, .heads = 4, .kv_heads = 1, .head_dim = head_dim, .window = 90},
-         {.max_num_seqs = 128, .max_num_batched_tokens = 128});
-    expect_right({150}, 128);
+  for (const auto& [head_dim, slots] : {std::pair{64, 2}, {128, 0}, {64, 1}}) {
+    load({.layers = 1, .heads = 4, .kv_heads = 1, .head_dim = head_dim, .window = 170},
+         {.max_num_seqs = 128,
+          .max_num_batched_tokens = 128,
+          .schedule = "bulk_slots=" + std::to_string(slots)});
+    expect_right({200}, 128);
   }
+}
+
+TEST_P(Logits, WeightsInTwelveBits) {
+  load({.bias = true}, {.quantization = "packed12"});
+  expect_right_in_every_mode();
+  expect_right(std::vector(11, 2), 1);
+  expect_right(std::vector(19, 2), 1);
 }
 
 // Arenas that programs shared would go stale here.

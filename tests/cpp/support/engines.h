@@ -11,10 +11,12 @@
 
 namespace vdcores::testing {
 
-/// An engine on `backend` with poisoned buffers, and small limits wherever `options` has none.
+/// An engine on `backend` with poisoned buffers, and small limits wherever `options` has none. Weights stay
+/// in bf16 unless a format is named, since unpacking them slows the emulator.
 inline Engine engine_on(std::unique_ptr<Backend> backend, const ModelSource& model,
                         EngineOptions options = {}) {
   options.poison_buffers = true;
+  if (options.quantization == "auto") options.quantization = "none";
   if (options.kv_cache_tokens == 0) options.kv_cache_tokens = 4096;
   if (options.max_num_seqs == 0) options.max_num_seqs = 32;
   if (options.max_num_batched_tokens == 0)

@@ -20,7 +20,7 @@ int main(int argc, char** argv) try {
     sequences.emplace_back(std::istream_iterator<Token>(ids), std::istream_iterator<Token>());
   }
   Engine engine = engine_on(open(Device::kEmulator), open_model(argv[1]),
-                            {.max_num_seqs = 16, .max_num_batched_tokens = 16});
+                            {.quantization = "packed12", .max_num_seqs = 16, .max_num_batched_tokens = 16});
   for (const std::vector<float>& logits : engine.logits(sequences, std::stoi(argv[2])))
     if (std::fwrite(logits.data(), sizeof(float), logits.size(), stdout) != logits.size()) return 1;
   return 0;

@@ -100,7 +100,7 @@ TEST(Inspect, ReadsAModelsKvBytesOffItsStepTable) {
 
 TEST(Inspect, TellsATiedHeadFromTheEmbeddings) {
   const std::string text = inspect_step(open_model("llama-3.2-1b"), {}, small_gpu(), {}, {});
-  EXPECT_THAT(text, HasSubstr(" lm_head linear<1>"));
+  EXPECT_THAT(text, HasSubstr(" lm_head linear<1,packed12>"));
   EXPECT_THAT(text, Not(HasSubstr("embed_tokens linear")));
 }
 
