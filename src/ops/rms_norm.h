@@ -4,15 +4,6 @@
 
 namespace vdcores {
 
-/// What an RMS norm multiplies a tile of one row by, apart from its gain.
-template <class Core>
-VD_DEVICE float norm_factor(Core& core, const Tile<bf16>& row, float eps) {
-  float squares = 0;
-  core.each(row.cols / Octet::kSize,
-            [&](int octet) { squares += sum_of_squares(row.octet(0, octet * Octet::kSize)); });
-  return inverse_sqrt(quotient(core.sum(squares), static_cast<float>(row.cols)) + eps);
-}
-
 struct RmsNorm {
   static constexpr auto kName = "rms_norm";
   struct Args {
@@ -23,7 +14,10 @@ struct RmsNorm {
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> x, Held<bf16> gain, Sink y) {
     while (x.has_next()) {
       const Tile<bf16> row = x.next();
-      const float scale = norm_factor(core, row, args.eps);
+      float squares = 0;
+      core.each(row.cols / Octet::kSize,
+                [&](int octet) { squares += sum_of_squares(row.octet(0, octet * Octet::kSize)); });
+      const float scale = inverse_sqrt(quotient(core.sum(squares), static_cast<float>(row.cols)) + args.eps);
       y.fill_by_octets(core, row.region(), [&](int /*row*/, int col) {
         return zip(row.octet(0, col), gain.octet(0, col),
                    [&](Pair value, Pair factor) { return value * scale * factor; });

@@ -1,5 +1,6 @@
 // Every public operator on every back end, against plain loops in double.
 #include <algorithm>
+#include <numbers>
 #include <numeric>
 
 #include "graph_api/fixture.h"
@@ -9,6 +10,10 @@ namespace {
 
 // One element, odd sizes, more rows than cores, and rows too long to hold.
 constexpr std::pair<int, int> kShapes[] = {{1, 1}, {1, 300}, {3, 37}, {70, 9}, {2, 4203}};
+
+double gelu_by_tanh(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
 
 TEST_P(GraphApi, EveryFunction) {
   const Matrix a = random(2, 35), b = random(2, 35, 8);
@@ -28,12 +33,15 @@ TEST_P(GraphApi, EveryFunction) {
       {Function::kSigmoid, [](double x, double) { return 1 / (1 + std::exp(-x)); }},
       {Function::kSilu, [](double x, double) { return x / (1 + std::exp(-x)); }},
       {Function::kGelu, [](double x, double) { return x * std::erfc(-x / std::sqrt(2)) / 2; }},
+      {Function::kGeluTanh, [](double x, double) { return gelu_by_tanh(x); }},
+      {Function::kSoftCap, [](double x, double y) { return y * std::tanh(x / y); }},
       {Function::kRelu, [](double x, double) { return std::max(x, 0.0); }}};
   for (const auto& [function, plain] : cases) {
     SCOPED_TRACE(static_cast<int>(function));
     const Value x = input(a), y = input(b);
     const bool needs_positive = function >= Function::kLog && function <= Function::kRsqrt;
-    check(function <= Function::kMinimum ? map(function, x, y) : map(function, needs_positive ? y : x),
+    const bool is_binary = function <= Function::kMinimum || function == Function::kSoftCap;
+    check(is_binary ? map(function, x, y) : map(function, needs_positive ? y : x),
           {a.rows, a.cols, [&, f = plain](int row, int col) { return f(a(row, col), b(row, col)); }});
   }
 }
@@ -96,6 +104,35 @@ TEST_P(GraphApi, LayerNormWithALargeMean) {
            [&](int i, int j) {
              return (x(i, j) - mean(i, 0)) / deviation(i, 0) * gain(0, j) + (biased ? bias(0, j) : 0);
            }},
+          1e-4);
+  }
+}
+
+TEST_P(GraphApi, ANormWithAnAddendAndAFactor) {
+  for (const auto& [rows, cols] : {std::pair{1, 8}, {2, 5384}, {40, 4104}}) {
+    const Matrix x = random(rows, cols, 1), gain = random(1, cols), add = random(rows, cols),
+                 factor = random(1, 1, 3);
+    const Matrix rms(rows, 1, [&](int i, int) {
+      return std::sqrt(total(x.cols, [&](int j) { return x(i, j) * x(i, j); }) / x.cols + 0.5);
+    });
+    const Value normed = rms_norm(input(x) * 1, graph_.weight("gain", gain.view()), 0.5F);
+    check((input(add) * 1 + normed) * graph_.weight("factor", factor.view()),
+          {rows, cols,
+           [&](int i, int j) { return (x(i, j) / rms(i, j) * gain(i, j) + add(i, j)) * factor(i, j); }});
+  }
+}
+
+TEST_P(GraphApi, AGateOfGelu) {
+  for (const int rows : {1, 8, 40}) {
+    const Matrix x = random(rows, 16), gate = random(24, 16), up = random(24, 16);
+    const Value in = input(x) / 4;
+    const auto product = [&](const Matrix& weight, int i, int j) {
+      return total(x.cols, [&](int k) { return x(i, k) * weight(j, k); }) / 4;
+    };
+    check(map(Function::kGeluTanh, linear(in, graph_.weight("gate", gate.view()))) *
+              linear(in, graph_.weight("up", up.view())),
+          {rows, gate.rows,
+           [&](int i, int j) { return gelu_by_tanh(product(gate, i, j)) * product(up, i, j); }},
           1e-4);
   }
 }

@@ -115,6 +115,18 @@ TEST_F(Passes, FoldGates) {
               HasSubstr("mlp.gate+up.w: 128 x 64 = weight(mlp.gate.w, mlp.up.w, runs=8)"));
 }
 
+TEST_F(Passes, FoldAGateOfGelu) {
+  const Value gate = map(Function::kGeluTanh, product(x_, "gate"));
+  EXPECT_THAT(after(passes::fold_gates, gate * product(x_, "up")),
+              ElementsAre(HasSubstr("gate=true, gelu=true)")));
+}
+
+TEST_F(Passes, FoldPostNorms) {
+  const Value sum = x_ + rms_norm(product(x_, "p"), weight("g", 1), 0.5F, "n");
+  EXPECT_THAT(after(passes::fold_post_norms, sum * weight("factor", 1, 1)),
+              ElementsAre("p = linear(x, p.w)", "n = add_norm(p, g, x, factor, eps=0.5)"));
+}
+
 TEST_F(Passes, MergeSiblings) {
   const Value q = product(x_, "q"), k = product(x_, "k", 32), v = product(x_, "v", 32), y = attended(q, k, v);
   EXPECT_THAT(after(passes::merge_siblings, y),

@@ -23,6 +23,12 @@ TEST_P(GraphApi, SlicesAtAnyOffset) {
           {11, end - begin, [&, first = begin](int i, int j) { return x(7 + i, first + j); }}, 0);
 }
 
+TEST_P(GraphApi, SplitRepeatsItsWidths) {
+  const Matrix x = random(3, 24);
+  check(split(input(x), {3, 5})[1], {3, 15, [&](int i, int j) { return x(i, j / 5 * 8 + 3 + j % 5); }}, 0);
+  EXPECT_THROW(split(input(x), {3, 4}), InputError);
+}
+
 TEST_P(GraphApi, ConcatOfAnyWidths) {
   for (const int rows : {1, 11}) {
     const Matrix a = random(rows, 3), b = random(rows, 1), c = random(rows, 2054);
