@@ -146,8 +146,7 @@ class AttentionBuilder {
   void add_decode(Value qkv, Value appended, const Range& out) {
     constexpr int kDim = Handler::kVariant;
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
-      tasks.need_scratch(2 * (DecodeAttention<kDim>::staged_elements(args) +
-                              GeneralOnGpu<kDim, false>::spare_elements(args)));
+      tasks.need_scratch(2 * (spare_offset<kDim>(args) + GeneralOnGpu<kDim, false>::spare_elements(args)));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
         tasks.add(args, Range::table(list), pages_of(in.cache, list, args, kDim),

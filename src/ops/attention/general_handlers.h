@@ -15,12 +15,21 @@ using GeneralOnGpu =
 template <class Core, int Dim, bool Fp8>
 using GeneralOn = std::conditional_t<Core::kIsGpu, GeneralOnGpu<Dim, Fp8>, cpu::Attend>;
 
+/// Where a decoding task's warps leave their sums in scratch. Large ones replace the queries, or sixteen
+/// heads of 512 would not fit a card with 100 KB.
+template <int Dim>
+VD_SHARED int spare_offset(const AttentionArgs& args) {
+  return DecodeAttention<Dim>::staged_elements(args) -
+         (is_large_head(Dim) ? args.group * args.head_pitch() : 0);
+}
+
 /// As `DecodeAttention`. A task has no more ports, so the last is the keys' gain if the queries have one, and
 /// else the sinks.
 template <int Dim, bool Fp8 = false>
 struct GeneralDecodeAttention {
   static constexpr auto kName = "general_decode_attention";
   static constexpr int kVariant = Dim;
+  static constexpr bool kHasLargeHeads = is_large_head(Dim);
   static constexpr auto kDetail = Fp8 ? "fp8" : "";
   using OnCpu = GeneralDecodeAttention<kAnyHeads, Fp8>;
   using Args = AttentionArgs;
@@ -29,9 +38,10 @@ struct GeneralDecodeAttention {
   VD_HANDLER void run(Core& core, const Args& given, Records<Piece> pieces, Stream<bf16, Core> pages,
                       Stream<bf16, Core> qkv, Held<float> frequencies, Held<bf16> q_gain,
                       Held<bf16> k_gain_or_sinks, Sink out, Sink cache) {
+    Held<bf16> k_gain = k_gain_or_sinks, sinks = k_gain_or_sinks;
+    k_gain.rows = q_gain ? k_gain.rows : 0, sinks.rows -= k_gain.rows;
     for (const Piece& piece : pieces) {
       const Args args = given.with_dim<Dim>();
-      const bf16* last_port = PrepareHeads::values_or_null(k_gain_or_sinks);
       const Turns turns{core.template scratch<float>(), frequencies.cols};
       bf16* fresh = core.template scratch<bf16>() + 2 * args.dim;
       bf16* queries = fresh + 2 * args.dim;
@@ -41,8 +51,7 @@ struct GeneralDecodeAttention {
       const GeneralOn<Core, Dim, Fp8> attend(args, piece, out);
       core.each(turns.half, [&](int index) { turns.set(args, frequencies, piece.position, index); });
       core.sync();
-      const SliceHeads heads{args, reinterpret_cast<const bf16*>(qkv.next().data),
-                             PrepareHeads::values_or_null(q_gain), q_gain ? last_port : nullptr, turns};
+      const SliceHeads heads{args, reinterpret_cast<const bf16*>(qkv.next().data), q_gain, k_gain, turns};
       auto* words = reinterpret_cast<uint32_t*>(fresh);
       core.each_team(args.group + (appends ? 1 : 0), [&](auto& team, int head) {
         bf16* to = head < args.group ? queries + head * args.head_pitch() : fresh;
@@ -52,8 +61,7 @@ struct GeneralDecodeAttention {
       });
       core.sync();
       attend.token(queries, appends ? fresh : nullptr, pages,
-                   core.template scratch<bf16>() + DecodeAttention<Dim>::staged_elements(args),
-                   Sinks::of(args, piece, q_gain ? nullptr : last_port),
+                   core.template scratch<bf16>() + spare_offset<Dim>(args), Sinks::of(args, piece, sinks),
                    [&] { return Gates{heads.slice + args.dim, args.query_pitch()}; });
       core.each(appends ? args.cached_cols() / 2 : 0, [&](int pair) {
         const CachePlace to = args.place_in_cache(piece.cache_row, 2 * pair);
@@ -69,6 +77,7 @@ template <int Dim, bool Fp8 = false>
 struct GeneralCausalAttention {
   static constexpr auto kName = "general_attention";
   static constexpr int kVariant = Dim;
+  static constexpr bool kHasLargeHeads = is_large_head(Dim);
   static constexpr auto kDetail = Fp8 ? "fp8" : "";
   using OnCpu = GeneralCausalAttention<kAnyHeads>;
   using Args = AttentionArgs;
@@ -76,9 +85,7 @@ struct GeneralCausalAttention {
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& given, Records<Piece> pieces, Stream<bf16, Core> pages,
                       Stream<bf16, Core> queries, Held<bf16> sinks, Sink out) {
-    const auto sinks_of = [&](const Piece& piece) {
-      return Sinks::of(given, piece, PrepareHeads::values_or_null(sinks));
-    };
+    const auto sinks_of = [&](const Piece& piece) { return Sinks::of(given, piece, sinks); };
     int index = 0;
     for (; index < pieces.size && pieces[index].is_prompt; ++index) {
       pages.next_run();

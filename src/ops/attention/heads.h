@@ -26,15 +26,14 @@ struct Turns {
 struct SliceHeads {
   const AttentionArgs& args;
   const bf16* slice;
-  const bf16* q_gain;  // or null
-  const bf16* k_gain;
+  Held<bf16> q_gain, k_gain;
   Turns turns;
 
   /// Calls `put(col, octet)` for all of a query head.
   template <class Team, class Put>
   VD_DEVICE void query(Team& team, int index, Put put) const {
     const bf16* head = slice + index * args.query_pitch();
-    const float scale = q_gain != nullptr ? norm_factor(team, head) : 1;
+    const float scale = q_gain ? norm_factor(team, head) : 1;
     each_octet(team, [&](int col) { put(col, rotated(head, q_gain, scale, col)); });
   }
 
@@ -44,11 +43,10 @@ struct SliceHeads {
   VD_DEVICE void key_and_value(Team& team, bool fp8, Put put, PutWord put_word) const {
     const bf16 *key = slice + args.group * args.query_pitch(),
                *value = args.key_is_value ? key : key + args.dim;
-    const float key_scale = k_gain != nullptr ? norm_factor(team, key) : 1;
+    const float key_scale = k_gain ? norm_factor(team, key) : 1;
     const float value_scale = args.norms_values ? norm_factor(team, value) : 1;
     each_octet(team, [&](int col) {
-      const Octet keys = rotated(key, k_gain, key_scale, col),
-                  values = normed(value, nullptr, value_scale, col);
+      const Octet keys = rotated(key, k_gain, key_scale, col), values = normed(value, {}, value_scale, col);
       if (!fp8) return put(col, keys), put(args.dim + col, values);
       VD_UNROLL
       for (int i = 0; i < Octet::kSize / 2; ++i)
@@ -70,14 +68,14 @@ struct SliceHeads {
     return inverse_sqrt(quotient(team.sum(squares), static_cast<float>(args.dim)) + args.eps);
   }
 
-  VD_DEVICE static Octet normed(const bf16* head, const bf16* gain, float scale, int col) {
+  VD_DEVICE static Octet normed(const bf16* head, const Held<bf16>& gain, float scale, int col) {
     const Octet values = load_octet(head + col);
-    if (gain == nullptr) return zip(values, values, [&](Pair value, Pair /*same*/) { return value * scale; });
-    return zip(values, load_octet(gain + col),
+    if (!gain) return zip(values, values, [&](Pair value, Pair /*same*/) { return value * scale; });
+    return zip(values, load_octet(gain.values() + col),
                [&](Pair value, Pair factor) { return value * factor * scale; });
   }
 
-  VD_DEVICE Octet rotated(const bf16* head, const bf16* gain, float scale, int col) const {
+  VD_DEVICE Octet rotated(const bf16* head, const Held<bf16>& gain, float scale, int col) const {
     const Octet own = normed(head, gain, scale, col);
     if (col >= 2 * turns.half) return own;
     const bool is_low = col < turns.half;
@@ -111,8 +109,7 @@ struct PrepareHeads {
       core.each_team(tile.rows * jobs, [&](auto& team, int job) {
         const int row = tile.first_row + job / jobs, head = job % jobs, cache_row = places[row].cache_row;
         if (cache_row < 0) return;
-        const SliceHeads heads{args, tile.at(job / jobs, 0), values_or_null(q_gain), values_or_null(k_gain),
-                               turns_of(row)};
+        const SliceHeads heads{args, tile.at(job / jobs, 0), q_gain, k_gain, turns_of(row)};
         if (head == args.group) return append(team, heads, cache, cache_row, kv_head * args.cached_cols());
         const int first = kv_head * args.prepared_cols() + head * args.head_pitch();
         heads.query(team, head, [&](int col, const Octet& values) {
@@ -127,8 +124,6 @@ struct PrepareHeads {
       });
     }
   }
-
-  VD_DEVICE static const bf16* values_or_null(const Held<bf16>& row) { return row ? row.values() : nullptr; }
 
  private:
   template <class Team>

@@ -9,7 +9,7 @@ namespace vdcores::gpu {
 /// As `Attend`. With heads of 512, two warps work out the same scores, and each keeps half of the sums.
 template <int Dim, bool Fp8>
 class AttendLarge {
-  using Softmax = LargeSoftmax<Dim, Fp8>;
+  using Running = LargeSoftmax<Dim, Fp8>;
   static constexpr int kColumnWarps = Dim / kLargeCols;
   static constexpr int kChunkWarps = kLargestGroup / kLargeRows * kColumnWarps;
   static constexpr int kPartials = kComputeWarps / kChunkWarps;
@@ -24,7 +24,7 @@ class AttendLarge {
       : args_(args), piece_(piece), out_(out) {}
 
   /// Teams of warps take the chunks in turn, and their results are joined. Every thread calls `next_gates()`
-  /// once the queries have been read, if there are gates.
+  /// once the queries have been read, if there are gates. `spare` may overlap the queries.
   template <class NextGates>
   VD_DEVICE void token(const bf16* queries, const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare,
                        Sinks sinks, NextGates next_gates) const {
@@ -35,17 +35,18 @@ class AttendLarge {
     const int end = piece_.end, position = piece_.position;
     const bf16* my_queries = queries + lesser(first_head + lane % 8, args_.group - 1) * args_.head_pitch() +
                              lane / 8 % 2 * 16 + lane / 16 * 8;
-    Softmax softmax(args_.score_scale, first_col);
+    Running softmax(args_.score_scale, first_col);
     pages.deal<kChunkWarps>(kPartials, [&](int index, const bf16* chunk, auto release) {
       if (const int begin = first_position(piece_, index); begin < end && first_head < args_.group) {
-        if (fresh != nullptr && position < begin + Softmax::kPositions)
-          Softmax::patch(chunk, position - begin, fresh);
+        if (fresh != nullptr && position < begin + Running::kPositions)
+          Running::patch(chunk, position - begin, fresh);
         softmax.add(chunk, end - 1 - begin, seen_by(args_, end, position, begin),
                     [&](int step) { return ptx::load_matrices(my_queries + 32 * step); });
       }
       release();
     });
     const float total = softmax.total();
+    Core::sync();
     if (const int head = first_head + lane / 4; head < args_.group) {
       bf16* to = spare + (warp / kChunkWarps * args_.group + head) * args_.head_pitch();
       if (first_col == 0) *reinterpret_cast<Pair*>(to + Dim) = {softmax.top(), total};
@@ -78,14 +79,14 @@ class AttendLarge {
       }
     };
 
-    ptx::Quad held[Softmax::kSteps] = {};
+    ptx::Quad held[Running::kSteps] = {};
     pass_heads([&](const bf16* from) {
       const auto* words = reinterpret_cast<const uint32_t*>(from);
       VD_UNROLL
-      for (int step = 0; step < Softmax::kSteps; ++step, words += 16)
+      for (int step = 0; step < Running::kSteps; ++step, words += 16)
         held[step] = {words[0], words[8], words[4], words[12]};
     });
-    Softmax softmax(args.score_scale, first_col);
+    Running softmax(args.score_scale, first_col);
     VD_NO_UNROLL
     for (int index = 0; !pages.empty(); ++index) {
       const bf16* chunk = pages.front();

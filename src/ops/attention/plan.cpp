@@ -15,13 +15,15 @@ namespace {
 
 constexpr int kTilesPerPiece = 8;  // one for each warp
 
-// Costs count positions that a single token reads.
+// Costs count positions that a single token reads, and those of large heads several times.
 constexpr int kPieceCost = 96;     // of starting a piece and joining its warps
 constexpr int kCutMultiple = 64;   // a whole chunk, for any head size
 constexpr int kShortestCut = 128;  // below it, the merge costs more than the cut saves
 
-int64_t cost_of(const Piece& piece) {
-  const int positions = piece.end - piece.begin;
+int position_cost(const AttentionShape& shape) { return greater(1, shape.dim / kLargestSmallHead); }
+
+int64_t cost_of(const AttentionShape& shape, const Piece& piece) {
+  const int64_t positions = int64_t{piece.end - piece.begin} * position_cost(shape);
   return kPieceCost + (piece.queries.count > 1 ? 2 * positions : positions);
 }
 
@@ -58,15 +60,16 @@ struct Dealt {
 };
 
 /// Gives the costliest piece left to the share with the least work, until none is left.
-void deal_whole(std::vector<Dealt*> pieces, std::vector<int64_t>& loads) {
-  std::ranges::sort(pieces, {}, [](const Dealt* dealt) { return std::pair{-cost_of(dealt->piece), dealt}; });
+void deal_whole(const AttentionShape& shape, std::vector<Dealt*> pieces, std::vector<int64_t>& loads) {
+  std::ranges::sort(pieces, {},
+                    [&](const Dealt* dealt) { return std::pair{-cost_of(shape, dealt->piece), dealt}; });
   using Entry = std::pair<int64_t, int>;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> lightest;
   for (int share = 0; share < std::ssize(loads); ++share) lightest.emplace(0, share);
   for (Dealt* dealt : pieces) {
     dealt->share = lightest.top().second;
     lightest.pop();
-    lightest.emplace(loads[dealt->share] += cost_of(dealt->piece), dealt->share);
+    lightest.emplace(loads[dealt->share] += cost_of(shape, dealt->piece), dealt->share);
   }
 }
 
@@ -83,15 +86,15 @@ Piece cut_front(Piece& rest, int positions) {
 
 /// Deals prompts whole, then fills each share up to the average with cuts of the single tokens' pieces.
 /// The cuts of a piece follow one another in the result.
-std::vector<Dealt> deal_with_cuts(std::vector<Dealt> pieces, int shares) {
+std::vector<Dealt> deal_with_cuts(const AttentionShape& shape, std::vector<Dealt> pieces, int shares) {
   std::vector<Dealt*> prompts;
   int64_t left = 0;
   for (Dealt& dealt : pieces) {
-    left += cost_of(dealt.piece);
+    left += cost_of(shape, dealt.piece);
     if (dealt.piece.queries.count > 1) prompts.push_back(&dealt);
   }
   std::vector<int64_t> loads(shares);
-  deal_whole(prompts, loads);
+  deal_whole(shape, prompts, loads);
 
   std::vector<Dealt> all;
   int share = 0;
@@ -101,17 +104,18 @@ std::vector<Dealt> deal_with_cuts(std::vector<Dealt> pieces, int shares) {
   int64_t limit = fair_load();
   for (Dealt& rest : pieces) {
     while (rest.piece.queries.count == 1 && share + 1 < shares &&
-           loads[share] + cost_of(rest.piece) > limit + kCutMultiple / 2) {
+           loads[share] + cost_of(shape, rest.piece) > limit + kCutMultiple / 2) {
       const int64_t room =
           (limit - loads[share] - kPieceCost + kCutMultiple / 2) / kCutMultiple * kCutMultiple;
-      if (room >= kShortestCut && room < rest.piece.end - rest.piece.begin) {
-        all.push_back({share, rest.kv_head, cut_front(rest.piece, static_cast<int>(room))});
+      const int64_t positions = room / position_cost(shape);
+      if (room >= kShortestCut && positions < rest.piece.end - rest.piece.begin) {
+        all.push_back({share, rest.kv_head, cut_front(rest.piece, static_cast<int>(positions))});
         left -= room;
       }
       left -= loads[share++];
       limit = fair_load();
     }
-    if (rest.piece.queries.count == 1) loads[rest.share = share] += cost_of(rest.piece);
+    if (rest.piece.queries.count == 1) loads[rest.share = share] += cost_of(shape, rest.piece);
     all.push_back(rest);
   }
   return all;
@@ -195,15 +199,16 @@ int64_t AttentionPlan::imbalance_bytes(const AttentionShape& shape,
                                        std::span<const AttentionSequence> sequences, int cores) {
   int64_t count = 0, total = 0, longest = 0, shortest = INT64_MAX;
   each_whole_piece(shape, sequences, cores, [&](const AttentionSequence&, const Piece& piece) {
-    total += shape.kv_heads * cost_of(piece);
+    total += shape.kv_heads * cost_of(shape, piece);
     if (piece.queries.count > 1) return;
     count += shape.kv_heads;
-    longest = std::max(longest, cost_of(piece));
-    shortest = std::min(shortest, cost_of(piece));
+    longest = std::max(longest, cost_of(shape, piece));
+    shortest = std::min(shortest, cost_of(shape, piece));
   });
   if (count == 0) return 0;
   const int64_t busiest = std::max(longest, ceil_div<int64_t>(count, cores) * shortest);
-  return std::max<int64_t>(0, busiest - total / cores - kPieceCost) * shape.cached_cols() * int{sizeof(bf16)};
+  return std::max<int64_t>(0, busiest - total / cores - kPieceCost) * shape.cached_cols() *
+         int{sizeof(bf16)} / position_cost(shape);
 }
 
 // A merge is one more hop. A core reads about this much in that time.
@@ -241,13 +246,13 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
     }
   });
   if (splits_) {
-    pieces = deal_with_cuts(std::move(pieces), shares_);
+    pieces = deal_with_cuts(shape_, std::move(pieces), shares_);
     write_merges(*this, pieces, table);
   } else {
     std::vector<Dealt*> all(pieces.size());
     std::iota(all.begin(), all.end(), pieces.data());
     std::vector<int64_t> loads(shares_);
-    deal_whole(std::move(all), loads);
+    deal_whole(shape_, std::move(all), loads);
   }
 
   std::ranges::sort(pieces, {}, [](const Dealt& dealt) {

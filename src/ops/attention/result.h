@@ -8,16 +8,17 @@ namespace vdcores {
 /// A score for each query head that takes its share of the softmax, and has no value.
 struct Sinks {
   const bf16* scores = nullptr;
+  bool exist = false;  // a pointer that may be null would take two registers
 
-  /// Of the pieces that a context is cut into, only the last has them. `all` may be null.
-  VD_DEVICE static Sinks of(const AttentionArgs& args, const Piece& piece, const bf16* all) {
-    if (all == nullptr || piece.end <= piece.position) return {};
-    return {all + piece.pages.column / args.cached_cols() * args.group};
+  /// Of the pieces that a context is cut into, only the last has them.
+  VD_DEVICE static Sinks of(const AttentionArgs& args, const Piece& piece, const Held<bf16>& all) {
+    return {all.values() + (all ? piece.pages.column / args.cached_cols() * args.group : 0),
+            all && piece.end > piece.position};
   }
 
   /// Adds a head's to `total`, the sum of exp(score - top). Returns the factor for its sums of values.
   VD_DEVICE float absorb(int head, float& top, float& total) const {
-    if (scores == nullptr) return 1;
+    if (!exist) return 1;
     const float sink = scores[head], highest = fmaxf(top, sink), fade = exponential(top - highest);
     total = total * fade + exponential(sink - highest);
     top = highest;

@@ -57,12 +57,26 @@ constexpr bool has_local_tables(TypeList<Handler...> /*handlers*/) {
   return (has_local_table(PortsOf<Handler, Core>{}) || ...);
 }
 
+template <class Handler>
+constexpr bool kHasLargeHeads = false;
+template <class Handler>
+  requires(Handler::kHasLargeHeads)
+constexpr bool kHasLargeHeads<Handler> = true;
+
+/// Whether a handler has heads of 256 or 512, whose sums take some of the polls' registers.
+template <class... Handler>
+constexpr bool has_large_heads(TypeList<Handler...> /*handlers*/) {
+  return (kHasLargeHeads<Handler> || ...);
+}
+
 /// A kernel passes constants for the flags. Even asking whether a run is traced costs 1 to 3%.
 template <class Handlers>
 VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   // Where the card allows it, the memory core passes some of its registers to the compute core.
-  constexpr bool kLargeTiles = has_large_tiles(Handlers{});
-  constexpr int kComputeRegisters = kLargeTiles ? 216 : 184,
+  constexpr bool kLargeTiles = has_large_tiles(Handlers{}), kLargeHeads = has_large_heads(Handlers{});
+  constexpr int kComputeRegisters = kLargeTiles   ? 216
+                                    : kLargeHeads ? 200
+                                                  : 184,
                 kMemoryRegisters = 3 * 168 - 2 * kComputeRegisters;
   const bool follows_fault = ptx::thread_index() == 0 && ptx::load_relaxed(frame.aborted) != 0;
   const int warp = Core::uniform_warp();
@@ -78,7 +92,8 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   constexpr bool kLocalTables = has_local_tables(Handlers{});
   const FlowFeatures features{may_trace, kLocalTables};
   if (warp < kComputeWarps + kSmallWarps) {
-    SmallFlow<kLargeTiles ? 4 : 16>(frame, features, bulk_copies, warp - kComputeWarps).run();
+    constexpr int kPollDepth = kLargeTiles ? 4 : kLargeHeads ? 8 : 16;
+    SmallFlow<kPollDepth>(frame, features, bulk_copies, warp - kComputeWarps).run();
   } else if (!bulk_copies) {
     BulkFlow<Copies::kByLanes>(frame, features).run();
   } else if (ptx::elect_one()) {  // the other lanes leave: waiting, they would take turns with this one

@@ -89,7 +89,8 @@ TEST(AttentionPlan, CoversEveryPositionOnce) {
     std::mt19937_64 random(seed);
     const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
     const int kv_heads = up_to(8);
-    const AttentionShape shape{kv_heads * up_to(16), kv_heads, 64, seed % 3 == 0 ? up_to(1000) : kNoWindow};
+    const AttentionShape shape{kv_heads * up_to(16), kv_heads, 32 << up_to(4),
+                               seed % 3 == 0 ? up_to(1000) : kNoWindow};
     std::vector<AttentionSequence> sequences(up_to(8));
     for (AttentionSequence& sequence : sequences)
       sequence = {.rows = seed % 4 == 0 && up_to(2) == 1 ? up_to(100) : 1,
@@ -107,6 +108,14 @@ TEST(AttentionPlan, OneLongSequenceAmongShortOnesCostsItsBytes) {
   EXPECT_GT(AttentionPlan::imbalance_bytes(kShape, sequences, kCores), 10 << 20);
   EXPECT_GT(DealtStep(kShape, sequences, false, kCores).imbalance(kCores), 10);
   EXPECT_LT(DealtStep(kShape, sequences, true, kCores).imbalance(kCores), 1.1);
+}
+
+TEST(AttentionPlan, ContextsOfLargeHeadsAreCutAtAsManyBytes) {
+  const auto imbalance = [](int dim) {
+    return DealtStep({8, 2, dim}, {{.rows = 1, .position = 65536 / dim - 1}}, true, 8).imbalance(8);
+  };
+  EXPECT_LT(imbalance(128), 2);  // uncut, it would be 4
+  for (const int dim : {256, 512}) EXPECT_EQ(imbalance(dim), imbalance(128)) << dim;
 }
 
 }  // namespace

@@ -18,8 +18,8 @@ class Kernels : public ::testing::TestWithParam<const char*> {
     }
   }
 
-  KernelUsage compile(const ProgramKey& key, const char* quantization) {
-    ModelSource source = open_model("llama-3.1-8b");
+  KernelUsage compile(const ProgramKey& key, const char* quantization, const char* shape = "llama-3.1-8b") {
+    ModelSource source = open_model(shape);
     source.config.layers = 2;
     const auto model = served_model(source, {.quantization = quantization}, true);
     const ProgramFacts facts{model, {*model, 256, 8}, machine_, {}, {.pages = 2}, source.config.vocab};
@@ -58,6 +58,12 @@ TEST_P(AnyKernel, EveryHandlerIsDeviceCode) {
   EXPECT_NO_THROW(compiler_->begin(source).get());
   for (const JobSpec& job : rounding_jobs())
     EXPECT_NO_THROW(compiler_->begin(KernelCompiler::source_of(job)).get());
+}
+
+// The last layer is a full one, so both sizes of head are there.
+TEST_P(AnyKernel, DecodingWithLargeHeadsDoesNotSpill) {
+  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "fp8", "gemma-4-31b");
+  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
 TEST_P(AnyKernel, ACardNewerThanTheCompilerGetsPtx) {
