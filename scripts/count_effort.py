@@ -15,6 +15,7 @@ SOURCES = {
     if path.suffix in (".h", ".cpp", ".cu", ".py", ".txt")
 }
 FAMILIES = ("llama", "qwen3", "qwen2", "mistral")
+LARGER_FAMILIES = ("gemma3", "gemma4", "gpt_oss", "mixtral", "phi3", "qwen3_5", "qwen3_moe")
 
 
 def mentions(pattern: str, files: tuple[str, ...]) -> dict[str, int]:
@@ -55,6 +56,7 @@ def is_in_one_place(handler: str, file: str) -> bool:
 def main() -> int:
     plugin = mentions("vdcores_add_plugin", ("examples/own_operator/CMakeLists.txt",))
     results = [report(family, family_lines(family), 59) for family in FAMILIES]
+    results += [report(name, whole(f"src/models/families/{name}.cpp"), 119) for name in LARGER_FAMILIES]
     results += [
         report("llama in Python", whole("examples/llama.py"), 59),
         report("olmo2 in Python", whole("examples/olmo2.py"), 59),

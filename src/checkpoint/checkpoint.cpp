@@ -56,8 +56,9 @@ bool is_ignorable(std::string_view name) {
                                              "prob_scale"};
   // Other senses than text, and the layers that draft tokens.
   constexpr std::string_view kModules[] = {
-      "visual",       "vision_tower", "vision_model", "vision_encoder", "multi_modal_projector",
-      "mm_projector", "embed_vision", "audio_tower",  "embed_audio",    "mtp"};
+      "visual",       "vision_tower", "vision_model",    "vision_encoder", "multi_modal_projector",
+      "mm_projector", "embed_vision", "vision_embedder", "audio_tower",    "embed_audio",
+      "mtp"};
   if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
   return std::ranges::count(kLastParts, name.substr(name.rfind('.') + 1)) > 0 ||
          std::ranges::count(kModules, name.substr(0, name.find('.'))) > 0;

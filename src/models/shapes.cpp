@@ -68,6 +68,12 @@ std::vector<NamedShape> other_shapes() {
           "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4,
           "attention_k_eq_v": true, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
           "max_position_embeddings": 262144, "final_logit_softcapping": 30, "eos_token_id": null})"},
+      {"gemma-4-26b-a4b", R"({
+          "model_type": "gemma4_text", "hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16,
+          "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": true,
+          "enable_moe_block": true, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704,
+          "sliding_window": 1024, "hidden_size_per_layer_input": 0, "max_position_embeddings": 262144,
+          "final_logit_softcapping": 30, "eos_token_id": null})"},
       {"qwen3.8-27b", R"({
           "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64,
           "num_attention_heads": 24, "linear_num_value_heads": 48, "max_position_embeddings": 262144,

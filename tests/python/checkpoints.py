@@ -33,6 +33,9 @@ VISION = {
     "image_size": 28,
     "patch_size": 14,
     "position_embedding_size": 16,
+    "mm_embed_dim": 32,
+    "mm_posemb_size": 16,
+    "output_proj_dims": 32,
 }
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 TAGGED_TEMPLATE = (
@@ -91,7 +94,7 @@ def write_checkpoint(
     sharpness = 1.4 if config.num_hidden_layers <= 4 else 0.9
     scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     for name, weight in [*model.named_parameters(), *scalars]:
-        if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
+        if family.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
             weight.data.uniform_(0.5, 1.5).mul_(len(weight) ** -0.25)  # its scores have no other scale
         elif family.startswith(("gemma3", "qwen3_5")) and "norm" in name and "linear_attn" not in name:
             weight.data.uniform_(-0.5, 0.5)  # the gain is 1 + w

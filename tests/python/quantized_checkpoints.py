@@ -44,7 +44,7 @@ def start(root, family="llama", **sizes):
 
     def vary(tensors):
         for name, weight in tensors.items():
-            if name.endswith("proj.weight"):
+            if name.endswith("proj.weight") and "vision" not in name:
                 rows, cols = weight.shape
                 sizes = torch.rand(rows // 8, cols // 16) + 0.4
                 weight *= sizes.repeat_interleave(8, 0).repeat_interleave(16, 1)

@@ -15,8 +15,9 @@ namespace {
 
 struct Registry {
   Registry() {
-    for (const Family& family : {gemma3(), gemma4(), gpt_oss(), llama(), ministral3(), mistral(), mixtral(),
-                                 phi3(), qwen2(), qwen3(), qwen3_5(), qwen3_5_moe(), qwen3_moe()})
+    for (const Family& family :
+         {gemma3(), gemma4(), gemma4_unified(), gpt_oss(), llama(), ministral3(), mistral(), mixtral(),
+          phi3(), qwen2(), qwen3(), qwen3_5(), qwen3_5_moe(), qwen3_moe()})
       families[family.model_type] = std::make_shared<Family>(family);
   }
 

@@ -7,6 +7,7 @@ namespace vdcores::graph {
 
 Family gemma3();
 Family gemma4();
+Family gemma4_unified();
 Family gpt_oss();
 Family llama();
 Family ministral3();

@@ -8,6 +8,8 @@
 
 namespace vdcores::graph::gemma {
 
+inline float inverse_root(int number) { return 1 / std::sqrt(static_cast<float>(number)); }
+
 /// Times the root of `width`. transformers rounds that to the weights' type.
 inline Value scaled(const Value& embeddings, int width) {
   return map(Function::kMultiply, embeddings, float{bf16(std::sqrt(static_cast<float>(width)))},

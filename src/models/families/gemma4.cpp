@@ -3,11 +3,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <numbers>
 
 #include "models/families/families.h"
 #include "models/families/gemma.h"
+#include "vdcores/experts.h"
 
 namespace vdcores::graph {
 namespace {
@@ -43,9 +42,21 @@ Value attention_of(const Module& m, const Config& c, const Value& x, int window,
 }
 
 Value feed_forward(const Module& m, const Config& c, const Value& x, int inner) {
-  if (c.flag("enable_moe_block")) c.reject("enable_moe_block", "experts are not supported");
-  return gated_mlp(m["mlp"], m["pre_feedforward_layernorm"].rms_norm(x, c.eps), inner,
-                   activation(c, "hidden_activation"));
+  const auto norm = [&](const char* name, const Value& y) { return m[name].rms_norm(y, c.eps); };
+  const Function act = activation(c, "hidden_activation");
+  const auto dense = [&] { return gated_mlp(m["mlp"], norm("pre_feedforward_layernorm", x), inner, act); };
+  if (!c.flag("enable_moe_block")) return dense();
+  // The router comes first, so that its logits cross to the other SMs while the dense MLP runs.
+  const int count = c.integer("num_experts");
+  const Value logits = m["router.proj"].linear(rms_norm(x, m.row("router.scale", c.hidden), c.eps), count);
+  const Value shared = norm("post_feedforward_layernorm_1", dense());
+  const Value routed = expert_mlps(m["experts"], norm("pre_feedforward_layernorm_2", x), logits,
+                                   c.integer("moe_intermediate_size"),
+                                   {.chosen = c.integer("top_k_experts"),
+                                    .logit_scale = gemma::inverse_root(c.hidden),
+                                    .scales = m.row("router.per_expert_scale", count),
+                                    .activation = act});
+  return shared + norm("post_feedforward_layernorm_2", routed);
 }
 
 /// From the token and from its embedding x. Empty in the larger sizes.
@@ -57,9 +68,9 @@ std::vector<Value> inputs_of_layers(const Module& m, const Config& c, const Valu
   if (vocab < c.vocab) c.reject("vocab_size_per_layer_input", "it must be at least vocab_size");
   const Value own = gemma::scaled(m["embed_tokens_per_layer"].embed(tokens, vocab, c.layers * width), width);
   const Value projected =
-      m["per_layer_model_projection"].linear(x, own.cols()) / std::sqrt(static_cast<float>(c.hidden));
+      m["per_layer_model_projection"].linear(x, own.cols()) * gemma::inverse_root(c.hidden);
   const Value both = m["per_layer_projection_norm"].head_norm(projected, width, c.eps) + own;
-  return split(both / std::numbers::sqrt2_v<float>, std::vector(c.layers, width), "layer_inputs");
+  return split(both * gemma::inverse_root(2), std::vector(c.layers, width), "layer_inputs");
 }
 
 Value logits(const Module& root, const Config& c, const Value& tokens) {

@@ -274,11 +274,12 @@ TEST_F(Config, NamesAnUnreadableFile) {
 
 TEST(NamedShape, HasThePublishedParameterCount) {
   const std::map<std::string, double> billions = {
-      {"smollm2-135m", 0.1345}, {"llama-3.2-1b", 1.236},      {"llama-3.1-8b", 8.03},
-      {"qwen3-0.6b", 0.596},    {"qwen3-1.7b", 1.72},         {"qwen3-8b", 8.19},
-      {"qwen2.5-7b", 7.616},    {"mistral-small-24b", 23.57}, {"llama-3.3-70b", 70.55},
-      {"gemma-4-31b", 30.7},    {"qwen3-30b-a3b", 30.53},     {"gpt-oss-20b", 20.91},
-      {"gpt-oss-120b", 116.83}, {"qwen3.8-27b", 26.9},        {"qwen3.6-35b-a3b", 34.66}};
+      {"smollm2-135m", 0.1345},  {"llama-3.2-1b", 1.236},      {"llama-3.1-8b", 8.03},
+      {"qwen3-0.6b", 0.596},     {"qwen3-1.7b", 1.72},         {"qwen3-8b", 8.19},
+      {"qwen2.5-7b", 7.616},     {"mistral-small-24b", 23.57}, {"llama-3.3-70b", 70.55},
+      {"gemma-4-31b", 30.7},     {"gemma-4-26b-a4b", 25.23},   {"qwen3-30b-a3b", 30.53},
+      {"gpt-oss-20b", 20.91},    {"gpt-oss-120b", 116.83},     {"qwen3.8-27b", 26.9},
+      {"qwen3.6-35b-a3b", 34.66}};
   for (const std::string& name : shape_names()) {
     double parameters = 0;
     for (const auto& [tensor, spec] : graph_of(named_shape(name).value_or(ModelConfig{})).weights())
