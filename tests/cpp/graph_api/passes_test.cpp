@@ -172,15 +172,15 @@ TEST_F(Passes, ARopeOfPartOfAHeadStays) {
 
 TEST_F(Passes, ChooseTiles) {
   const Value y = product(graph_.input("long", DType::kF32, kAnyRows, 1024), "p", 256);
-  EXPECT_THAT(operators_of(tiled(y, 8)), ElementsAre("p = linear(long, p.w)"));
-  EXPECT_THAT(operators_of(tiled(y, 9)), ElementsAre("p = linear(long, p.w, tile=16, k_splits=4)"));
-  EXPECT_THAT(operators_of(tiled(y, 9, "[p] split=rows tile=64")),
+  EXPECT_THAT(operators_of(tiled(y, 16)), ElementsAre("p = linear(long, p.w)"));
+  EXPECT_THAT(operators_of(tiled(y, 17)), ElementsAre("p = linear(long, p.w, tile=16, k_splits=4)"));
+  EXPECT_THAT(operators_of(tiled(y, 17, "[p] split=rows tile=64")),
               ElementsAre("p = linear(long, p.w, tile=64)"));
 }
 
 TEST_F(Passes, SplitNorms) {
   const Value hidden = product(x_, "p") + x_, y = product(rms_norm(hidden, weight("g", 1), 0.5F), "q");
-  ir::Graph graph = tiled(y, 16);
+  ir::Graph graph = tiled(y, 32);
   passes::Rewriter::run(graph, {}, passes::split_norms);
   EXPECT_THAT(operators_of(graph),
               ElementsAre("p = linear(x, p.w, add=x, next_gain=g, tile=16)", "p.gained = result(p, 1)",
