@@ -2,6 +2,7 @@
 // checkpoint.
 
 #include "base/require.h"
+#include "checkpoint/json_value.h"
 #include "engine/speculation/chain.h"
 #include "engine/speculation/methods.h"
 #include "models/families/qwen3_5.h"
