@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vdcores import SamplingParams
+from vdcores._core import Output
 from vdcores.model import Model
 
 ROOT = Path(__file__).parents[1]
@@ -53,7 +54,7 @@ def measure(model: Model, prompts: list[str], params: SamplingParams) -> Tally:
         model.engine.add(
             **model.prepare_chat([{"role": "user", "content": prompt}], params, None).options_of(0)
         )
-        outputs = []
+        outputs: list[Output] = []
         while not outputs:
             outputs = model.engine.step()
         started = time.perf_counter()

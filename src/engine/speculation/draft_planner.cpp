@@ -1,7 +1,7 @@
 #include "engine/speculation/draft_planner.h"
 
 #include <algorithm>
-#include <functional>
+#include <tuple>
 
 namespace vdcores {
 
@@ -16,7 +16,8 @@ bool DraftPlanner::choose(std::span<Sequence* const> batch) {
   if (2 * rows > most_rows) return false;
   candidates_.clear();
   for (Sequence* sequence : batch) add_candidates(*sequence);
-  std::ranges::stable_sort(candidates_, std::greater{}, &Candidate::gain);
+  std::ranges::sort(candidates_, {},
+                    [](const Candidate& c) { return std::tuple(-c.gain, c.sequence->id, c.index); });
   candidates_.resize(std::min<size_t>(candidates_.size(), most_rows - rows));
 
   const int taken = drafts_in_full_ ? static_cast<int>(candidates_.size()) : worthwhile_candidates(batch);
