@@ -195,7 +195,7 @@ def test_a_clean_install_answers(source, real_model, tmp_path):
     # The loader may know a toolkit too, so it is asked which libraries it opened.
     sizes = ["--max-num-seqs", "1", "--max-num-batched-tokens", "16"]
     tracing = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(tmp_path / "loader")}
-    assert "linear<1>" in run(vdcores, "compile", *model, "--machine", "rtx-4090", *sizes, **tracing)
+    assert "linear<1,packed12>" in run(vdcores, "compile", *model, "--machine", "rtx-4090", *sizes, **tracing)
     assert any((tmp_path / "kernels").rglob("*"))
     opened = re.findall("calling init: (.*)", "".join(log.read_text() for log in tmp_path.glob("loader.*")))
     compilers = [Path(library) for library in opened if "libnvrtc" in library]
