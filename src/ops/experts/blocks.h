@@ -128,12 +128,13 @@ class Lister {
       const Block block = blocks_[index];
       const int rows = shared_rows_ > 0 ? shared_rows_ : block.rows;
       const int x_block = shared_rows_ > 0 && product == kGateUp ? 0 : index;
-      units_of(product)[round] = {
-          {block.expert * plan_.tiles[product] + tiles.begin, tiles.size, 0},
-          plan_.groups_blocks ? Run{x_block, 1, 0} : Run{x_block * plan_.block_rows(), rows, 0},
-          index * plan_.block_rows(),
-          rows,
-          tiles.begin};
+      // Written inside the braces below, this crashes NVRTC 13.0.
+      const Run x = plan_.groups_blocks ? Run{x_block, 1, 0} : Run{x_block * plan_.block_rows(), rows, 0};
+      units_of(product)[round] = {{block.expert * plan_.tiles[product] + tiles.begin, tiles.size, 0},
+                                  x,
+                                  index * plan_.block_rows(),
+                                  rows,
+                                  tiles.begin};
     });
     write_heads(team, product, units);
   }
