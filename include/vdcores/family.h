@@ -29,6 +29,7 @@ struct Config {
   int head_dim = 0;
   float eps = 0;
   bool tied_embeddings = false;
+  bool is_multimodal = false;           ///< The keys are those of `text_config`.
   std::vector<float> rope_frequencies;  ///< Radians per position for each of a head's pairs that turn.
   float rope_scale = 1;
 

@@ -131,7 +131,8 @@ void graph::Config::reject(const std::string& key, const std::string& objection)
 ModelConfig parse_config(const JsonValue& stated, bool is_draft) {
   ModelConfig config;
   config.family = graph::family_of(stated);
-  const bool is_multimodal = stated["model_type"].string() != config.family->model_type;
+  const bool is_multimodal = config.is_multimodal =
+      stated["model_type"].string() != config.family->model_type;
   const JsonValue text = is_multimodal ? stated["text_config"] : stated;
   if (!text.is_object()) text.reject("it must be an object");
   config.json = std::make_shared<const JsonValue>(text.with_defaults(config.family->defaults));
@@ -147,7 +148,8 @@ ModelConfig parse_config(const JsonValue& stated, bool is_draft) {
   config.eps = static_cast<float>(json["rms_norm_eps"].positive_number_or(1e-6));
   // A stored head wins over either claim.
   config.tied_embeddings =
-      json["tie_word_embeddings"].boolean_or(false) || stated["tie_word_embeddings"].boolean_or(false);
+      json["tie_word_embeddings"].boolean_or(false) ||
+      stated["tie_word_embeddings"].boolean_or(stated["model_type"].string() == "mistral3");
   config.kv_heads = config.heads = count(json["num_attention_heads"], kMostCount);
   config.head_dim = config.hidden / config.heads;
   read_heads(json["num_key_value_heads"], json["head_dim"], config);

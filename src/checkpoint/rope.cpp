@@ -132,13 +132,14 @@ Stated stated_rope(const JsonValue& json, bool is_sliding) {
   const JsonValue older = json["rope_scaling"], newer = json["rope_parameters"];
   const bool has_older = older && !older.members().empty();
   if (!differs_between_layers(json)) {
-    const JsonValue rope = has_older ? older : newer;
+    const JsonValue rope = has_older ? older : either(newer, json.defaults()["rope_parameters"]);
     for (const char* layer_type : {"full_attention", "sliding_attention"})
       if (rope[layer_type]) rope[layer_type].reject("this family has one RoPE for all layers");
     return {rope, either(rope["rope_theta"], json["rope_theta"])};
   }
   for (const char* key : {"rope_type", "type", "rope_theta"})
     if (newer[key]) newer[key].reject("it belongs under full_attention or sliding_attention");
+  if (has_older && !older["rope_type"]) older["rope_type"].reject("this family needs it, under that name");
   const JsonValue own =
       either(newer, json.defaults()["rope_parameters"])[is_sliding ? "sliding_attention" : "full_attention"];
   const JsonValue rope = has_older && !is_sliding ? older : own;

@@ -5,6 +5,7 @@
 
 #include "base/require.h"
 #include "checkpoint/json_value.h"
+#include "models/families/families.h"
 #include "vdcores/family.h"
 
 namespace vdcores::graph {
@@ -80,6 +81,13 @@ std::vector<int> sliding_windows(const Config& c, bool enabled, int full_layers,
     if (window == 0) types[layer].reject("no sliding window is in use");
     windows[layer] = window;
   }
+  return windows;
+}
+
+std::vector<int> uniform_windows(const Config& c, bool enabled) {
+  std::vector<int> windows = sliding_windows(c, enabled);
+  if (enabled && c.has("sliding_window") && std::ranges::count(windows, 0) > 0)
+    c.reject("layer_types", "this family gives every layer the window");
   return windows;
 }
 

@@ -23,4 +23,7 @@ Family qwen3_moe();
 /// The family for a config.json: the plugin's, a registered one, or one that is built in.
 std::shared_ptr<const Family> family_of(const JsonValue& config);
 
+/// `sliding_windows` for a family in which transformers gives the window to every layer.
+std::vector<int> uniform_windows(const Config& config, bool enabled = true);
+
 }  // namespace vdcores::graph

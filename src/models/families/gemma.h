@@ -18,7 +18,7 @@ inline Value scaled(const Value& embeddings, int width) {
 
 inline Value capped_logits(const Module& root, const Config& c, const Value& x) {
   constexpr auto kCap = "final_logit_softcapping";
-  const Value logits = language_head(root, c, x);
+  Value logits = language_head(root, c, x);
   if (!c.has(kCap)) return logits;
   if (c.number(kCap) <= 0) c.reject(kCap, "it must be positive");
   return map(Function::kSoftCap, logits, c.number(kCap), "capped_logits");

@@ -21,6 +21,8 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
   if (c.flag("use_bidirectional_attention"))
     c.reject("use_bidirectional_attention", "only causal language models are supported");
   if (c.has("attn_logit_softcapping")) c.reject("attn_logit_softcapping", "only the logits can be capped");
+  if (c.is_multimodal && c.has("final_logit_softcapping"))
+    c.reject("final_logit_softcapping", "transformers does not apply it in a model that sees");
   if (c.number("query_pre_attn_scalar") <= 0) c.reject("query_pre_attn_scalar", "it must be positive");
   const std::vector<int> windows = sliding_windows(c, true, 0, c.integer("sliding_window_pattern", 0));
   const bool bias = c.flag("attention_bias");

@@ -13,7 +13,8 @@ constexpr auto kMinistralDefaults = R"({
                         "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}})";
 
 Value logits(const Module& root, const Config& c, const Value& tokens) {
-  const std::vector<int> windows = sliding_windows(c);
+  const bool reads_layer_types = !c.is_multimodal && c.text("model_type") == "mistral";
+  const std::vector<int> windows = reads_layer_types ? sliding_windows(c) : uniform_windows(c);
   return decoder(root, c, tokens, [&](const Module& m, int index, Value x) {
     const Value normed = m["input_layernorm"].rms_norm(x, c.eps);
     x = x + self_attention(m["self_attn"], c, normed, {.window = windows[index]});

@@ -11,7 +11,7 @@ constexpr auto kDefaults = R"({
     "num_local_experts": 8, "num_experts_per_tok": 2})";
 
 Value logits(const Module& root, const Config& c, const Value& tokens) {
-  const std::vector<int> windows = sliding_windows(c);
+  const std::vector<int> windows = uniform_windows(c);
   const int experts = c.integer(c.has("num_experts") ? "num_experts" : "num_local_experts");
   const ExpertOptions options{.chosen = c.integer("num_experts_per_tok"), .activation = activation(c)};
   return decoder(root, c, tokens, [&](const Module& m, int index, Value x) {

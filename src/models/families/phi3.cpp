@@ -21,7 +21,7 @@ Value fused_mlp(const Module& m, const Config& c, const Value& x) {
 }
 
 Value logits(const Module& root, const Config& c, const Value& tokens) {
-  const std::vector<int> windows = sliding_windows(c);
+  const std::vector<int> windows = uniform_windows(c);
   return decoder(root, c, tokens, [&](const Module& m, int index, Value x) {
     x = x + fused_attention(m["self_attn"], c, m["input_layernorm"].rms_norm(x, c.eps), windows[index]);
     return x + fused_mlp(m["mlp"], c, m["post_attention_layernorm"].rms_norm(x, c.eps));

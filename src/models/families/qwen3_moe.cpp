@@ -30,7 +30,7 @@ Value feed_forward(const Module& m, const Config& c, int layer, const Value& x) 
 }
 
 Value logits(const Module& root, const Config& c, const Value& tokens) {
-  const std::vector<int> windows = sliding_windows(c, c.flag("use_sliding_window"));
+  const std::vector<int> windows = uniform_windows(c, c.flag("use_sliding_window"));
   const bool bias = c.flag("attention_bias");
   return decoder(root, c, tokens, [&](const Module& m, int index, Value x) {
     x = x +

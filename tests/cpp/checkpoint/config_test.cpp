@@ -38,6 +38,20 @@ TEST_F(Config, NullMeansAbsent) {
   EXPECT_EQ(config.eps, 1e-6F);
   EXPECT_FALSE(config.tied_embeddings);
   EXPECT_THAT(config.eos_token_ids, ElementsAre());
+  for (const std::string type : {R"("model_type": "gpt_oss")", R"("model_type": "ministral3")"})
+    EXPECT_EQ(read(type + R"(, "rope_parameters": null)").rope_frequencies, read(type).rope_frequencies);
+}
+
+TEST_F(Config, AModelThatSeesReadsItsTextAsTransformersDoes) {
+  const auto nest = [&](const std::string& type, const std::string& text) {
+    write("config.json", R"({"model_type": ")" + type + R"(", "text_config": )" + tiny_config(text) + "}");
+  };
+  nest("mistral3", R"("model_type": "mistral")");
+  EXPECT_TRUE(read_config(folder_).tied_embeddings);
+  nest("mistral3", R"("model_type": "mistral", "num_hidden_layers": 1, "layer_types": ["full_attention"])");
+  EXPECT_THAT(refusal(), HasSubstr("this family gives every layer the window"));
+  nest("gemma3", R"("model_type": "gemma3_text", "final_logit_softcapping": 5)");
+  EXPECT_THAT(refusal(), HasSubstr("text_config.final_logit_softcapping is 5"));
 }
 
 TEST_F(Config, StatedHeadSizeWinsAndQwen3HasItsOwnDefault) {
@@ -204,6 +218,10 @@ TEST_F(Config, RefusalsNameTheFileKeyAndValue) {
       {R"("model_type": "\u001b[2J")", R"(model_type is "\x1b[2J")"},
       {R"("num_local_experts": 8)", "num_local_experts is 8, but this family has no experts"},
       {R"("architectures": ["LlamaForTokenClassification"])", R"(architectures[0] is "LlamaForToken)"},
+      {R"("model_type": "phi3", "num_hidden_layers": 1, "sliding_window": 8, "layer_types": ["full_attention"])",
+       "layer_types is a list, but this family gives every layer the window"},
+      {R"("model_type": "gemma3_text", "rope_scaling": {"type": "linear", "factor": 8})",
+       "rope_scaling.rope_type is"},
       {R"("is_causal": false)", "is_causal is false, but only causal"},
       {R"("is_encoder_decoder": true)", "is_encoder_decoder is true"},
       {R"("auto_map": {"AutoModelForCausalLM": "my.NewForCausalLM"})", "auto_map.AutoModelForCausalLM is"},
