@@ -42,7 +42,8 @@ def scripted(llm, text, prompt=USER, chat=None, **options):
     job = model.start(llm._prepare_either(prompt, SamplingParams(**options), None, chat or {}), deltas.append)
     (request_id,), tokens = job.choices, model.encode(text, False)
     for i, token in enumerate(tokens, 1):
-        fields = {"request_id": request_id, "logprob": 0, "top_logprobs": [], "cached_tokens": 0}
+        fields = {"request_id": request_id, "logprob": 0, "top_logprobs": []}
+        fields |= {"cached_tokens": 0, "drafted_tokens": 0, "accepted_tokens": 0}
         reason = "length" if i == len(tokens) else None
         model.deliver([SimpleNamespace(token=token, finish_reason=reason, **fields)])
     (output,) = job.result.outputs

@@ -41,7 +41,8 @@ def python(tmp_path_factory):
 
 
 def test_a_cache_that_was_filled_without_the_card_serves_every_request(python, tiny_model, tiny_adapter):
-    flags = ["--model", tiny_model, *SMALL, "--enable-lora"]
+    # The mock runs no kernel, so it cannot tell which weights may be packed.
+    flags = ["--model", tiny_model, *SMALL, "--enable-lora", "--quantization", "none"]
     filled = python("-m", "vdcores", "compile", *flags, "--machine", "rtx-4090")
     assert "Compiling" in filled.stderr
     registers, _, _, handlers = filled.stdout.splitlines()[-1].split(maxsplit=3)
@@ -50,7 +51,8 @@ def test_a_cache_that_was_filled_without_the_card_serves_every_request(python, t
     script = f"""
 import sys
 from vdcores import LLM, SamplingParams
-llm = LLM("{tiny_model}", device="cuda", max_num_seqs=1, max_num_batched_tokens=16, enable_lora=True)
+small = {{"max_num_seqs": 1, "max_num_batched_tokens": 16}}
+llm = LLM("{tiny_model}", device="cuda", quantization="none", enable_lora=True, **small)
 print("ready", file=sys.stderr, flush=True)
 llm.load_adapter("a", "{tiny_adapter}")
 for options in ({{"temperature": 0}}, {{"temperature": 1}}, {{"top_p": 0.5, "logprobs": 2}}):

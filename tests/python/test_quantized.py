@@ -93,7 +93,7 @@ def copy_of(written, tmp_path):
     return lambda case: shutil.copytree(written(case)[0], tmp_path / case)
 
 
-def formats_in(folder, quantization="auto"):
+def formats_in(folder, quantization="none"):
     step = {"contexts": [1], "prefill": 0, "schedule": "", "on_notice": print, "cores": []}
     text = _core.inspect_model(str(folder), machine="h100", graph=True, quantization=quantization, **step)
     return " ".join(sorted(set(re.findall(r"format=(\w+)", text))))
@@ -175,13 +175,14 @@ def test_packed12_leaves_a_weight_in_bf16_that_it_would_change(device, tmp_path)
 def test_the_option_may_name_what_the_checkpoint_is(case, accepted, refused, written):
     folder, plain, _ = written(case)
     for option in accepted:
-        assert formats_in(folder, option) == CASES[case][1]
+        assert formats_in(folder, option) == f"{CASES[case][1]} packed12"  # the head's, as by default
     for option in refused:
         with pytest.raises(InputError, match=f"'{option}', but the checkpoint is in {accepted[0]} already"):
             formats_in(folder, option)
     with pytest.raises(InputError, match="needs a checkpoint that has been quantized so"):
         formats_in(plain, accepted[0])
-    assert formats_in(folder, "packed12") == f"{CASES[case][1]} packed12"
+    for option in ("auto", "packed12"):
+        assert formats_in(folder, option) == f"{CASES[case][1]} packed12"
 
 
 def test_scales_in_f32_are_not_said_to_be_rounded(written):

@@ -128,6 +128,7 @@ def test_random_checkpoint_in_the_emulator(case, tmp_path):
     check_in_the_emulator(tmp_path, [random_tokens(24, seed) for seed in range(8)], decoded=18)
 
 
+@pytest.mark.release
 def test_real_model_in_the_emulator(real_model):
     tokens = Tokenizer(real_model / "tokenizer.json").encode(PASSAGE)
     check_in_the_emulator(real_model, [tokens[9 * i :][:8] for i in range(8)], decoded=4)

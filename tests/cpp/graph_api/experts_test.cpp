@@ -102,7 +102,7 @@ class Experts : public GraphApi {
         in[col] = x(row, col) * (m.is_layer ? tensors_.at("gain")(0, col) / size : 1);
       std::vector<int> order(m.count);
       std::iota(order.begin(), order.end(), 0);
-      std::ranges::stable_sort(order, {}, [&](int expert) { return -logits(row, expert); });
+      std::ranges::sort(order, {}, [&](int expert) { return std::pair{-logits(row, expert), expert}; });
       const auto term = [&](int expert) { return std::exp(logits(row, expert) * m.options.logit_scale); };
       const double all = total(m.options.renormalize ? m.options.chosen : m.count,
                                [&](int rank) { return term(order[rank]); });
