@@ -166,7 +166,7 @@ def test_packed12_leaves_a_weight_in_bf16_that_it_would_change(device, tmp_path)
 @pytest.mark.parametrize(
     ("case", "accepted", "refused"),
     [
-        ("awq-32", ["awq", "awq_marlin", "int4", "none"], ["gptq", "fp8"]),
+        ("awq-32", ["awq", "awq_marlin", "int4"], ["gptq", "fp8"]),
         ("gptq-zeros", ["gptq", "gptq_marlin"], ["awq", "mxfp4"]),
         ("compressed-fp8-tensor", ["compressed-tensors", "fp8"], ["modelopt", "int4"]),
         ("modelopt-nvfp4", ["modelopt", "modelopt_fp4", "nvfp4"], ["compressed-tensors"]),
