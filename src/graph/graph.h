@@ -2,6 +2,7 @@
 // still names no barrier, slot or link.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <string>
 #include <utility>
@@ -89,6 +90,11 @@ class Graph {
   /// Runs some of `nodes()` on these cores, unless the schedule names others.
   void confine(Span nodes, Span cores) {
     for (int node = nodes.begin; node < nodes.end(); ++node) nodes_[node].cores = cores;
+  }
+
+  /// Runs some of `nodes()` after all that have been added since, none of which may read from them.
+  void postpone(Span nodes) {
+    std::rotate(nodes_.begin() + nodes.begin, nodes_.begin() + nodes.end(), nodes_.end());
   }
 
   const Machine& machine() const { return machine_; }

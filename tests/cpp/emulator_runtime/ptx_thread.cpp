@@ -106,6 +106,15 @@ bool any_lane(bool vote) {
   return vote;
 }
 
+uint32_t largest_of_lanes(uint32_t value) {
+  Gpu::current().meet(__func__, value, [](Lanes<uint32_t> lanes) {
+    uint32_t largest = 0;
+    for (int i = 0; i < kWarpSize; ++i) largest = std::max(largest, lanes[i]);
+    for (int i = 0; i < kWarpSize; ++i) lanes[i] = largest;
+  });
+  return value;
+}
+
 bool elect_one() {
   sync_warp();
   return thread_index() % kWarpSize == 0;

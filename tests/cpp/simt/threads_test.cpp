@@ -55,6 +55,7 @@ TEST(Threads, ShufflesAndVotes) {
     EXPECT_EQ(shuffle(me, thread_index() + 1), me / 32 * 32 + (me + 1) % 32);
     EXPECT_EQ(shuffle_xor(me, 9), me ^ 9U);
     EXPECT_EQ(any_lane(me == 40), me >= 32);
+    EXPECT_EQ(largest_of_lanes(me ^ 9U), me / 32 * 32 + 31);
   });
 }
 

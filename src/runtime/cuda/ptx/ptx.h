@@ -39,6 +39,7 @@ VD_PTX bool sync_threads_any(int id, int threads, bool vote);
 VD_PTX uint32_t shuffle(uint32_t value, int from_lane);
 VD_PTX uint32_t shuffle_xor(uint32_t value, int lane_mask);
 VD_PTX bool any_lane(bool vote);
+VD_PTX uint32_t largest_of_lanes(uint32_t value);
 /// True in one lane. The compiler then knows that there is only one, which makes bulk copies cheaper.
 VD_PTX bool elect_one();
 VD_PTX void sleep_ns(uint32_t duration);

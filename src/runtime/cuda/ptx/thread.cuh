@@ -43,6 +43,8 @@ VD_PTX uint32_t shuffle_xor(uint32_t value, int lane_mask) {
 
 VD_PTX bool any_lane(bool vote) { return __any_sync(kAllLanes, vote) != 0; }
 
+VD_PTX uint32_t largest_of_lanes(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
+
 VD_PTX bool elect_one() {
 #if __CUDA_ARCH__ >= 900
   uint32_t elected;
