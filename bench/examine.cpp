@@ -9,6 +9,7 @@
 #include "engine/speculation/config.h"
 #include "graph/schedule.h"
 #include "models/quantization.h"
+#include "models/shapes.h"
 #include "ops/backends/backends.h"
 
 namespace vdcores::bench {
@@ -105,7 +106,10 @@ void inspect(int argc, const char* const* argv) {
   command.app.add_flag("--all-cores", all_cores, "List every core")->excludes("--core");
   command.app.add_flag("--graph", shown.graph, "List the fused graph instead");
   command.app.add_option("--save-schedule", saved, "Write the schedule to this file");
+  bool config = false;
+  command.app.add_flag("--config", config, "Print the shape's config.json instead");
   if (!command.parse(argc, argv)) return;
+  if (config) return fmt::print("{}\n", shape_config_text(command.model));
 
   if (all_cores) shown.cores.clear();
   fmt::print("{}", inspect_model(command.model, command.step, command.options, shown));

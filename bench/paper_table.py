@@ -78,7 +78,10 @@ def runs_beside_vllm(args: argparse.Namespace) -> Iterator[tuple[Line, Command]]
         for case in (["--batch", ",".join(batches)], ["--steps", "8", "--prefill", ",".join(prompts)]):
             yield {"system": "vdcores", "beside_vllm": weights}, ours + case
         theirs = [args.vllm_python, str(HERE / "vllm_decode.py"), "--model", model, "--format", weights]
-        yield {"system": "vllm"}, [*theirs, "--batches", *batches, "--prefill", *prompts]
+        yield (
+            {"system": "vllm"},
+            [*theirs, "--bench", args.bench, "--batches", *batches, "--prefill", *prompts],
+        )
 
 
 def lines_of(command: Command) -> list[Line]:

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import cycle, pairwise
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from streaming import Reply, complete, percentiles, random_tokens
@@ -33,7 +34,7 @@ COLOURS = ("#1f6fb5", "#c8551b", "#2c8a4b", "#8454a8", "#777")
 
 def traffic(flags: argparse.Namespace, rate: float) -> list[tuple[float, int, int]]:
     """When each request is due, and the lengths of its prompt and its reply."""
-    draw = random.Random(flags.seed)
+    draw = random.Random(f"{flags.seed} {float(rate)}")
 
     def length(median: int) -> int:
         return math.ceil(median * min(draw.lognormvariate(0, SPREAD), LONGEST))
@@ -45,42 +46,53 @@ def traffic(flags: argparse.Namespace, rate: float) -> list[tuple[float, int, in
     return requests
 
 
-def measure(flags: argparse.Namespace, rate: float) -> Line:
-    """No request waits for another, and each is timed from when it was due, so a backlog shows."""
+def send(flags: argparse.Namespace) -> list[tuple[float, Reply | str]]:
+    """Each request's time and its reply or error. The rates follow each other, until a request fails.
 
-    def ask(due: float, prompt: int, reply: int) -> Reply | str:
+    No request waits for another, and each is timed from when it was due, so a backlog shows.
+    """
+    failed, start, pending = Event(), time.perf_counter(), []
+
+    def ask(due: float, prompt: int, reply: int) -> tuple[float, Reply | str]:
         try:  # with new tokens each time, so that no prompt is cached
-            return complete(
-                flags.url, due, model=flags.model, prompt=random_tokens(None, prompt), max_tokens=reply
-            )
+            tokens = random_tokens(None, prompt)
+            return due, complete(flags.url, start + due, model=flags.model, prompt=tokens, max_tokens=reply)
         except OSError as error:
-            return str(error)
+            failed.set()
+            return due, str(error)
 
-    requests, pending, start = traffic(flags, rate), [], time.perf_counter()
+    stages = enumerate(traffic(flags, rate) for rate in flags.rates)
+    requests = [(i * flags.seconds + due, *lengths) for i, stage in stages for due, *lengths in stage]
     with ThreadPoolExecutor(len(requests)) as pool:
-        for due, *lengths in requests:
-            time.sleep(max(0, start + due - time.perf_counter()))
-            pending.append(pool.submit(ask, start + due, *lengths))
-    results = [future.result() for future in pending]
-    replies = [result for result in results if isinstance(result, Reply)]
-    # A server fills up at the start and drains at the end, so those times would hide its throughput.
-    first, last = flags.seconds / 3, flags.seconds
-    tokens = sum(
-        reply.generated_tokens / len(reply.arrivals_ms)
-        for (due, _, _), reply in zip(requests, results, strict=True)
-        if isinstance(reply, Reply)
-        for ms in reply.arrivals_ms
-        if first <= due + ms / 1000 < last
-    )
-    return {key: getattr(flags, key) for key in ("name", "model", *TRAFFIC)} | {
-        "rate": rate,
-        "requests": len(requests),
-        "failed": len(results) - len(replies),
-        "error": next((result for result in results if isinstance(result, str)), None),
-        "tokens_per_s": round(tokens / (last - first), 1),
-        "ttft_ms": percentiles(reply.ttft_ms for reply in replies),
-        "gap_ms": percentiles(b - a for reply in replies for a, b in pairwise(reply.arrivals_ms)),
-        "tpot_ms": percentiles(reply.tpot_ms for reply in replies if reply.generated_tokens > 1),
+        for request in requests:
+            if failed.wait(start + request[0] - time.perf_counter()):
+                break
+            pending.append(pool.submit(ask, *request))
+    return [future.result() for future in pending]
+
+
+def summary(results: list[tuple[float, Reply | str]], begin: float, end: float) -> Line:
+    """Of the seconds of one rate. In their first third the server settles, so it is left out."""
+    first = begin + (end - begin) / 3
+    own = [result for due, result in results if begin <= due < end]
+    errors = [result for result in own if isinstance(result, str)]
+    replies = [(due, reply) for due, reply in results if isinstance(reply, Reply)]
+    # The events of each reply within those seconds, and the tokens that an event holds.
+    parts = [
+        (
+            [ms for ms in r.arrivals_ms if first <= due + ms / 1000 < end],
+            r.generated_tokens / len(r.arrivals_ms),
+        )
+        for due, r in replies
+    ]
+    return {
+        "requests": len(own),
+        "failed": len(errors),
+        "error": next(iter(errors), None),
+        "tokens_per_s": round(sum(len(times) * size for times, size in parts) / (end - first), 1),
+        "ttft_ms": percentiles(reply.ttft_ms for due, reply in replies if first <= due < end),
+        "gap_ms": percentiles(b - a for times, _ in parts for a, b in pairwise(times)),
+        "tpot_ms": percentiles((t[-1] - t[0]) / (len(t) - 1) / size for t, size in parts if len(t) > 1),
     }
 
 
@@ -137,12 +149,13 @@ def main() -> None:
     add("--model", required=True)
     add("--name", required=True, help="of this server in the chart")
     add("--output", type=Path, required=True, metavar="FOLDER")
-    add("--rates", nargs="+", type=rate, default=[1, 2, 4, 8, 16, 24, 32, 48], help="requests a second")
+    add("--rates", nargs="+", type=rate, default=[1, 2, 4, 8, 16, 24, 32, 40], help="requests a second")
     add("--seconds", type=count, default=30, help="of arrivals at each rate (%(default)s)")
     add("--input-tokens", type=count, default=512, help="the median (%(default)s)")
     add("--output-tokens", type=count, default=192, help="the median (%(default)s)")
     add("--seed", type=int, default=0)
     flags = parser.parse_args()
+    flags.rates = sorted(set(flags.rates))
     with suppress(ValueError, OSError):  # each request holds a socket
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     results = flags.output / "serving.jsonl"
@@ -153,19 +166,21 @@ def main() -> None:
         parser.error(f"{results} holds a run of this name, or of other traffic; give another --output")
     try:
         flags.output.mkdir(parents=True, exist_ok=True)
-        # The longest request warms the server up, and shows at once whether it fits.
-        prompt, reply = random_tokens(None, LONGEST * flags.input_tokens), LONGEST * flags.output_tokens
-        complete(flags.url, 0, model=flags.model, prompt=prompt, max_tokens=reply)
+        # A request as long as the longest warms the server up, and shows at once whether that fits.
+        prompt = random_tokens(None, LONGEST * (flags.input_tokens + flags.output_tokens - 1))
+        complete(flags.url, 0, model=flags.model, prompt=prompt, max_tokens=LONGEST)
     except OSError as error:
         sys.exit(f"{flags.url}: {error}")
-    for requests_per_s in sorted(flags.rates):
-        lines.append(line := measure(flags, requests_per_s))
+    sent, head = send(flags), {key: getattr(flags, key) for key in ("name", "model", *TRAFFIC)}
+    for i, requests_per_s in enumerate(flags.rates):
+        line = head | {"rate": requests_per_s} | summary(sent, i * flags.seconds, (i + 1) * flags.seconds)
+        lines.append(line)
         print(json.dumps(line), flush=True)
         with results.open("a", encoding="utf-8") as raw:
             print(json.dumps(line), file=raw)
         if line["failed"]:  # those that are left would flatter the server
             sys.exit(f"{line['failed']} requests failed at the rate {requests_per_s:g}: {line['error']}")
-        if drawn := [line for line in lines if line["gap_ms"] and not line["failed"]]:
+        if drawn := [line for line in lines if all(map(line.get, PANELS)) and not line["failed"]]:
             (flags.output / "serving.svg").write_text(chart(drawn), "utf-8")
 
 

@@ -1,6 +1,6 @@
 """Times vLLM on random weights of a real shape, and prints lines as `vdcores-bench --json` does.
 
-A step is the median gap between tokens by wall clock, with every row running. The best of four runs counts.
+A step is the median gap between tokens by wall clock, with every row running. The best run counts.
 
     python vllm_decode.py --model llama-3.1-8b --format fp8 --batches 1 8 --prefill 128 2048
 """
@@ -10,6 +10,7 @@ import json
 import os
 import random
 import statistics
+import subprocess
 import tempfile
 import time
 from importlib import import_module
@@ -21,11 +22,9 @@ from typing import Any
 import torch
 
 from torch_baseline.command_line import VLLM_FORMATS, count
-from torch_baseline.model import PRESETS, Shape
 
-CONTEXT, STEPS, RUNS = 128, 64, 4  # the first run also warms up
-SHAPES = PRESETS | {"qwen3-30b-a3b": Shape(2048, 6144, 48, 32, 4, 128, 151936, qk_norm=True)}
-EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+CONTEXT, STEPS = 128, 64
+LARGEST_GRAPH = 512  # in tokens; vLLM's default
 # Not GPTQ: without weight files, vLLM would silently leave every module in bf16.
 CODES = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 INT4 = {
@@ -37,47 +36,65 @@ INT4 = {
 }
 
 
-def config_of(model: str, weights: str, positions: int) -> dict[str, Any]:
-    shape = SHAPES[model]
-    name = "Qwen3" if shape.qk_norm else "Qwen2" if shape.qkv_bias else "Llama"
-    config = {
-        "model_type": name.lower(),
-        "architectures": [f"{name}ForCausalLM"],
-        "dtype": "bfloat16",
-        "max_position_embeddings": positions,
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.intermediate,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "vocab_size": shape.vocab,
-    }
-    if model not in PRESETS:
-        config |= EXPERTS | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
+def config_of(bench: str, model: str, weights: str) -> dict[str, Any]:
+    """Our own definition of the shape, with the keys that only vLLM needs."""
+    run = subprocess.run(
+        [bench, "inspect", "--model", model, "--config"], stdout=subprocess.PIPE, check=False
+    )
+    if run.returncode:
+        raise SystemExit(run.returncode)
+    config: dict[str, Any] = json.loads(run.stdout) | {"dtype": "bfloat16"}
+    family = config["model_type"].removesuffix("_text")
+    name = family.title().replace("_M", "M").replace("_O", "O")
+    if family.startswith("qwen3_5"):  # vLLM has these only inside the models that also see
+        text = config | {"mamba_ssm_dtype": "float32"}
+        config = {
+            "model_type": family,
+            "architectures": [f"{name}ForConditionalGeneration"],
+            "text_config": text,
+        }
+    config.setdefault("architectures", [f"{name}ForCausalLM"])
     return config | ({"quantization_config": INT4} if weights == "int4" else {})
 
 
+class WorkerCalls:
+    """vLLM adds these methods to its worker, which is in another process."""
+
+    model_runner: Any
+
+    def clear_biases(self) -> None:
+        """Random biases drown vLLM's tiny random weights, and would send all tokens to the same experts."""
+        for name, tensor in self.model_runner.get_model().named_parameters():
+            if name.endswith("bias"):
+                tensor.data.zero_()
+
+    def weight_bytes(self) -> int:
+        return int(self.model_runner.model_memory_usage)
+
+
 class Timer:
-    def __init__(self, vllm: Any, folder: Path, args: argparse.Namespace) -> None:
-        positions = max([CONTEXT, *args.prefill]) + STEPS
-        (folder / "config.json").write_text(json.dumps(config_of(args.model, args.format, positions)))
-        self._vllm, self._vocab, self._numbers = vllm, SHAPES[args.model].vocab, serial_numbers()
-        self._llm = vllm.LLM(
-            str(folder),
+    def __init__(self, vllm: Any, folder: str, args: argparse.Namespace) -> None:
+        self._vllm, self._numbers = vllm, serial_numbers()
+        graphs = sorted({*args.batches, *(tokens for tokens in args.prefill if tokens <= LARGEST_GRAPH)})
+        self.llm = vllm.LLM(
+            folder,
             load_format="dummy",
             skip_tokenizer_init=True,
+            language_model_only=True,
             enable_prefix_caching=False,
-            max_model_len=positions,
-            max_num_seqs=max(256, *args.batches),
-            max_num_batched_tokens=16384,
-            gpu_memory_utilization=0.88,
+            max_model_len=max([CONTEXT, *args.prefill]) + STEPS,
+            max_num_seqs=max(args.batches),
+            max_num_batched_tokens=max([2048, *args.prefill, CONTEXT * max(args.batches) // 4]),
+            compilation_config={"cudagraph_capture_sizes": graphs},  # the others only slow the start
             quantization="fp8" if args.format == "fp8" else None,
+            worker_extension_cls="vllm_decode.WorkerCalls",
         )
+        self.llm.collective_rpc("clear_biases")
+        self._vocab = self.llm.model_config.get_vocab_size()
 
     def _run(self, batch: int, prompt: int, tokens: int) -> list[tuple[float, int]]:
         """When each step's outputs came, in milliseconds from the start, and how many."""
-        engine, steps = self._llm.llm_engine, []
+        engine, steps = self.llm.llm_engine, []
         options = self._vllm.SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
         )
@@ -102,11 +119,17 @@ class Timer:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", choices=SHAPES, required=True)
-    parser.add_argument("--format", choices=VLLM_FORMATS, default="bf16")
+    parser.add_argument("--model", required=True, help="a shape of vdcores-bench")
+    parser.add_argument("--format", choices=VLLM_FORMATS, default="bf16", help="bf16 leaves gpt-oss in MXFP4")
     parser.add_argument("--batches", nargs="+", type=count, default=[1])
     parser.add_argument("--prefill", nargs="+", type=count, default=[], metavar="N", help="prompts' lengths")
+    parser.add_argument("--repeats", type=count, default=4, help="runs of a case; the first also warms up")
+    parser.add_argument("--bench", default=str(Path(__file__).parents[1] / "build" / "vdcores-bench"))
     args = parser.parse_args(argv)
+    try:
+        config = config_of(args.bench, args.model, args.format)
+    except OSError as error:
+        parser.error(f"--bench: {error}")
     # It reports no usage, stays on loopback, and needs no FlashInfer to choose greedily.
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
@@ -115,15 +138,18 @@ def main(argv: list[str] | None = None) -> None:
     except ImportError as error:
         parser.error(f"this Python cannot import vLLM: {error}")
     with tempfile.TemporaryDirectory() as folder:
-        timer = Timer(vllm, Path(folder), args)
+        Path(folder, "config.json").write_text(json.dumps(config))
+        timer = Timer(vllm, folder, args)
         head = {"version": 1, "model": args.model, "format": args.format, "vllm": vllm.__version__}
+        # This shows whether the format took effect.
+        head["weight_bytes"] = timer.llm.collective_rpc("weight_bytes")[0]
         head["device"] = torch.cuda.get_device_name()  # only now, since vLLM may fork
         for batch in args.batches:
             case = {"batch": batch, "contexts": [CONTEXT] * batch, "steps": STEPS}
-            ms = min(timer.step_ms(batch) for _ in range(RUNS))
+            ms = min(timer.step_ms(batch) for _ in range(args.repeats))
             print(json.dumps(head | case | {"ms_per_step": ms}), flush=True)
         for prompt in args.prefill:
-            ms = min(timer.ttft_ms(prompt) for _ in range(RUNS))
+            ms = min(timer.ttft_ms(prompt) for _ in range(args.repeats))
             print(json.dumps(head | {"prefill": prompt, "ttft_ms": ms}), flush=True)
 
 

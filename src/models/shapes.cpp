@@ -1,9 +1,13 @@
 // Well-known models, for use with random weights.
 
+#include "models/shapes.h"
+
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <array>
 
+#include "base/require.h"
 #include "checkpoint/config.h"
 #include "checkpoint/json_value.h"
 
@@ -67,13 +71,13 @@ std::vector<NamedShape> other_shapes() {
           "model_type": "gemma4_text", "hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60,
           "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4,
           "attention_k_eq_v": true, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
-          "max_position_embeddings": 262144, "final_logit_softcapping": 30, "eos_token_id": null})"},
+          "max_position_embeddings": 262144, "final_logit_softcapping": 30.0, "eos_token_id": null})"},
       {"gemma-4-26b-a4b", R"({
           "model_type": "gemma4_text", "hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16,
           "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": true,
           "enable_moe_block": true, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704,
           "sliding_window": 1024, "hidden_size_per_layer_input": 0, "max_position_embeddings": 262144,
-          "final_logit_softcapping": 30, "eos_token_id": null})"},
+          "final_logit_softcapping": 30.0, "eos_token_id": null})"},
       {"qwen3.8-27b", R"({
           "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64,
           "num_attention_heads": 24, "linear_num_value_heads": 48, "max_position_embeddings": 262144,
@@ -104,6 +108,12 @@ std::optional<ModelConfig> named_shape(std::string_view name) {
   for (const NamedShape& shape : all_shapes())
     if (shape.name == name) return parse_config(JsonValue::parse(shape.config, shape.name));
   return std::nullopt;
+}
+
+std::string shape_config_text(std::string_view name) {
+  for (const NamedShape& shape : all_shapes())
+    if (shape.name == name) return shape.config;
+  refuse("{}: is not one of the shapes {}", name, fmt::join(shape_names(), ", "));
 }
 
 std::vector<std::string> shape_names() {

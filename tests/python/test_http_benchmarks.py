@@ -50,23 +50,22 @@ def test_traffic_is_seeded_and_has_its_rate_and_medians():
     assert serving.traffic(sizes(), 9) == serving.traffic(sizes(), 9) != serving.traffic(sizes(seed=1), 9)
 
 
-def test_a_rate_counts_every_gap_and_every_failure(monkeypatch):
-    def complete(url, start, max_tokens, **options):
-        if max_tokens == 1:
-            raise OSError("full")
-        return Reply([7, 8, 9, 19], [], 0, 8)
-
-    monkeypatch.setattr(serving, "traffic", lambda *_: [(0, 1, 4), (0, 1, 1), (1.99, 1, 4)])
-    monkeypatch.setattr(serving, "complete", complete)
-    line = serving.measure(sizes(seconds=2), 1)
-    assert [line[key] for key in ("requests", "failed", "error", "tokens_per_s")] == [
-        3,
-        1,
-        "full",
-        4.5,
-    ]  # 6 tokens in 4/3 s
-    assert [line[key]["p50"] for key in ("ttft_ms", "gap_ms", "tpot_ms")] == [7, 1, 1.714]
+def test_a_rate_counts_what_happened_in_its_last_two_thirds():
+    earlier = (2.0, Reply([5, 1900, 2000, 2002, 4001], [], 0, 5))  # two of its events are in time
+    late = (5.98, Reply([7, 8, 9, 19], [], 0, 8))
+    line = serving.summary([(1.0, "before"), earlier, (3.5, "full"), late, (6.0, "after")], 3, 6)
+    assert [line[key] for key in ("requests", "failed", "error", "tokens_per_s")] == [2, 1, "full", 5]
+    assert [line[key]["p50"] for key in ("ttft_ms", "gap_ms", "tpot_ms")] == [7, 1, 2]
     assert line["gap_ms"]["p99"] == 10
+
+
+def test_nothing_is_sent_after_a_failure(monkeypatch):
+    def complete(*_, **options):
+        raise OSError("full")
+
+    monkeypatch.setattr(serving, "traffic", lambda *_: [(0, 1, 1)])
+    monkeypatch.setattr(serving, "complete", complete)
+    assert serving.send(sizes(seconds=1000, rates=[1, 2])) == [(0, "full")]
 
 
 def test_two_servers_get_the_same_traffic_and_share_a_chart(run, server, tmp_path, capsys):
@@ -77,11 +76,11 @@ def test_two_servers_get_the_same_traffic_and_share_a_chart(run, server, tmp_pat
 
     counters = [f'vdcores_tokens_total{{kind="{kind}"}}' for kind in ("generated", "cached")]
     before = [server.metric(name) for name in counters]
-    printed = rates("--name <a> --rates 20 5") + rates("--name b --rates 20")
+    printed = rates("--name <a> --rates 20 10") + rates("--name b --rates 20")
     assert printed == (tmp_path / "serving.jsonl").read_text()
     lines = [json.loads(line) for line in printed.splitlines()]
-    assert [(line["name"], line["rate"]) for line in lines] == [("<a>", 5), ("<a>", 20), ("b", 20)]
-    asked = sum(reply for rate in (5, 20, 20) for *_, reply in serving.traffic(sizes(), rate)) + 2 * 32
+    assert [(line["name"], line["rate"]) for line in lines] == [("<a>", 10), ("<a>", 20), ("b", 20)]
+    asked = sum(reply for rate in (10, 20, 20) for *_, reply in serving.traffic(sizes(), rate)) + 2 * 8
     assert [server.metric(name) for name in counters] == [before[0] + asked, before[1]]
 
     chart = ElementTree.parse(tmp_path / "serving.svg").getroot()

@@ -10,13 +10,17 @@ from vdcores._core import InputError
 from vdcores.hub import resolve_model
 
 
-def run(arguments: Sequence[str]) -> int:
+def find_program() -> str:
     package = Path(_core.__file__).parent
     places = (package, package.parent.parent / "build", None)  # a wheel, a checkout, the PATH
     program = next(filter(None, (shutil.which("vdcores-bench", path=p) for p in places)), None)
     if not program:
         raise InputError(f"vdcores-bench is neither in {package} nor on the PATH")
-    status = subprocess.call([program, *resolve_models(arguments)])
+    return program
+
+
+def run(arguments: Sequence[str]) -> int:
+    status = subprocess.call([find_program(), *resolve_models(arguments)])
     return 128 - status if status < 0 else status  # as a shell reports a signal
 
 
