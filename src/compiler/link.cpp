@@ -111,6 +111,7 @@ class Linker {
       const bool is_late =
           ports[port].kind == PortKind::kHeld && range.gather && range.gather->in_local_table;
       Flow flow = info(range).external >= 0 && !picks_rows(range) && !is_late ? Flow::kBulk : Flow::kSmall;
+      flow = range.flow.value_or(flow);
       if (ports[port].kind == PortKind::kStream) {
         if (streaming[static_cast<int>(flow)]) flow = flow == Flow::kBulk ? Flow::kSmall : Flow::kBulk;
         require(!std::exchange(streaming[static_cast<int>(flow)], true), "{} has more than {} streams",

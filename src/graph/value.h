@@ -27,6 +27,7 @@ struct Range {
   std::optional<Gather> gather;
   std::optional<TableSlice> records;
   int indices = -1;  // the value that holds a gather's indices, if this run computes them
+  std::optional<Flow> flow;
 
   /// Asks for a computed value in groups of this many rows; see base/layout.h.
   Range in_groups(int rows) const { return with(&Range::group, rows); }
@@ -36,6 +37,8 @@ struct Range {
   Range gathered(Gather how, int computed = -1) const {
     return with(&Range::gather, how).with(&Range::indices, computed);
   }
+  /// Asks for the ring of this flow, where the other's slots would be too small.
+  Range on(Flow wanted) const { return with(&Range::flow, wanted); }
   Range covering(Coverage part) const { return with(&Range::coverage, part); }
 
   /// Records of the step table; see `TableSlice`.

@@ -3,7 +3,7 @@
 
 #include "isa/signature.h"
 #include "ops/add_norm.h"
-#include "ops/attention/general_handlers.h"
+#include "ops/attention/handlers.h"
 #include "ops/copy.h"
 #include "ops/experts/handlers.h"
 #include "ops/formats/formats.h"
@@ -39,21 +39,22 @@ ProductsOf<Gelu, Format...> products_in(TypeList<Format...>);
 template <class... A, class... B>
 TypeList<A..., B...> operator+(TypeList<A...>, TypeList<B...>);
 
-template <int... Dim>
-using GeneralAttentionOf =
-    TypeList<PrepareHeads, GeneralDecodeAttention<Dim>..., GeneralDecodeAttention<Dim, true>...,
-             GeneralCausalAttention<Dim>..., GeneralCausalAttention<Dim, true>...>;
+template <bool Fp8, int... Dim>
+using CausalAttentionOf = TypeList<CausalAttention<Dim, Fp8, 0>..., CausalAttention<Dim, Fp8>...>;
+template <bool Fp8, class Heads, int... Dim>
+using DecodeAttentionOf = TypeList<DecodeAttention<Dim, Fp8, Heads>...>;
+template <bool Fp8>
+using AttentionOf = decltype(DecodeAttentionOf<Fp8, PlainHeads<false>, 64, 128, kAnyHeads>{} +
+                             DecodeAttentionOf<Fp8, PlainHeads<true>, 64, 128, kAnyHeads>{} +
+                             DecodeAttentionOf<Fp8, GeneralHeads, 64, 256, 512, kAnyHeads>{} +
+                             CausalAttentionOf<Fp8, 64, 128, 256, 512, kAnyHeads>{});
 
 using OtherHandlers = TypeList<
     // Embeddings
     GatherWeights<formats::Packed12>, GatherWeights<formats::Fp8>,
     // Attention
-    DecodeAttention<64>, DecodeAttention<128>, DecodeAttention<kAnyHeads>, RotateAndAppend<>,
-    CausalAttention<64>, CausalAttention<128>, CausalAttention<kAnyHeads>, MergeAttention,
-    // The same with a cache in fp8
-    DecodeAttention<64, true>, DecodeAttention<128, true>, DecodeAttention<kAnyHeads, true>,
-    RotateAndAppend<true>, CausalAttention<64, true>, CausalAttention<128, true>,
-    CausalAttention<kAnyHeads, true>,
+    RotateAndAppend<>, RotateAndAppend<true>, PrepareHeads, CausalAttention<64, false, 4>,
+    CausalAttention<128, false, 4>, MergeAttention,
     // Recurrent layers
     DeltaRule<1>, DeltaRule<delta::kTileRows>,
     // Adapters
@@ -62,15 +63,14 @@ using OtherHandlers = TypeList<
     SummarizeLogits, ChooseGreedily, sampling::ScoreTokens, sampling::WeighTokens, sampling::DrawInSlice,
     sampling::JoinDraws,
     // Speculation
-    TokenAttention<64>, TokenAttention<128>, TokenAttention<kAnyHeads>, TokenAttention<64, true>,
-    TokenAttention<128, true>, TokenAttention<kAnyHeads, true>, speculation::SearchDraftLogits,
-    speculation::ChooseDraft, sampling::ScoreDraftRows, speculation::AcceptDrafts, speculation::CountAccepted,
+    speculation::SearchDraftLogits, speculation::ChooseDraft, sampling::ScoreDraftRows,
+    speculation::AcceptDrafts, speculation::CountAccepted,
     // General operators
     GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, AddNorm, LayerNorm,
     RotateHeads, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;
 
-using BuiltInHandlers = decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) +
-                                 GeneralAttentionOf<64, 256, 512, kAnyHeads>{} +
-                                 experts::handlers_in(formats::All{}) + OtherHandlers{});
+using BuiltInHandlers =
+    decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) + AttentionOf<false>{} +
+             AttentionOf<true>{} + experts::handlers_in(formats::All{}) + OtherHandlers{});
 
 }  // namespace vdcores

@@ -71,16 +71,18 @@ class NodeExpander {
     for (const Value& row : in_.subspan(kFrequencies))
       if (row.rows > 1)
         refuse("{}: '{}' has {} rows, and should have one", name_, tasks_.name_of(row), row.rows);
-    const AttentionShape heads =
+    AttentionShape heads =
         passes::shape_of(op, in_[kCache].cols / (op.fp8_cache ? 1 : 2) / op.kv_heads * op.heads);
+    // A plugin's attention need know none of these.
+    const bool is_plain = !in_[kSinks] && !op.norms_values && !op.key_is_value && !op.gated &&
+                          !op.lends_cache && !op.borrows_cache && 2 * in_[kFrequencies].cols == heads.dim;
+    heads.is_plain = is_plain && !is_large_head(heads.dim) && !plugin().changes_models;
+    heads.in_order = tasks_.schedule().deterministic;
     const AttentionPlan& plan = to_.format.attention
                                     .try_emplace(heads, heads, to_.shape.mode, in_[kQkv].rows,
                                                  to_.shape.splits, tasks_.machine().cores, to_.format.layout)
                                     .first->second;
     const Value appended = op.lends_cache ? tasks_.updated(in_[kCache]) : Value{};
-    // A plugin's attention need know none of these.
-    const bool is_plain = !in_[kSinks] && !op.norms_values && !op.key_is_value && !op.gated &&
-                          !op.lends_cache && !op.borrows_cache && 2 * in_[kFrequencies].cols == heads.dim;
     return {(graph_.is_model && is_plain ? plugin().attention : attention)(
                 tasks_, name_, in_[kQkv], plan,
                 {in_[kCache], in_[kFrequencies], op.rope_scale, in_[kQGain], in_[kKGain], op.eps,

@@ -61,7 +61,7 @@ std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows
       if (rows <= most_decode_rows(facts.machine, facts.schedule) && is_sampled)
         keys.push_back({Stage::kWhole, {rows, AttentionMode::kDecode, splits}});
       if (rows > 1 && rows <= most_decode_rows(facts.machine, facts.schedule) && is_verified)
-        keys.push_back({Stage::kWhole, {rows, AttentionMode::kTokens, splits}});
+        keys.push_back({Stage::kWhole, {rows, AttentionMode::kVerify, splits}});
       if (rows > kNarrowRows && (!splits || rows <= kMostSplitRows))
         keys.push_back({Stage::kLayers, {rows, prompt_mode(facts.schedule), splits}});
     }

@@ -8,7 +8,7 @@
 
 namespace vdcores {
 
-static_assert(kPageTokens == kPageRows);
+static_assert(kPageTokens == kPageRows && kMaxSpeculativeTokens < kMostFreshRows);
 
 RowWriter::RowWriter(const StateCounts& state, size_t sequences, Sight sight) : state_(state), sight_(sight) {
   sequences_.reserve(std::bit_ceil(sequences));
@@ -30,16 +30,19 @@ std::span<const AttentionSequence> RowWriter::attending() {
       attending_.push_back(
           {.rows = 1,
            .position = sequence.position + (sight_ == Sight::kAllRows ? sequence.rows - 1 : row),
-           .pages = sequence.pages});
+           .pages = sequence.pages,
+           .earlier = padded_rows_ > 0 ? row : 0});
+  while (std::ssize(attending_) < padded_rows_) attending_.push_back({.rows = 1, .pages = padding_pages_});
   return attending_;
 }
 
 void RowWriter::list_pages(int pool, StepTable& table) {
   constexpr PageId kPaddingPages[] = {0};
+  padding_pages_ = table.append<PageId>(kPaddingPages);
   for (size_t index = 0; index < sequences_.size(); ++index) {
     int& offset = sequences_[index].pages;
     if (index >= owners_.size()) {
-      offset = table.append<PageId>(kPaddingPages);
+      offset = padding_pages_;
     } else if (const StepSequence& owner = *owners_[index]; pool < 0) {
       offset = table.append(owner.pages);
     } else {

@@ -20,8 +20,8 @@ class RowWriter {
   void pad_to(int rows) { sequences_.resize(rows, {.rows = 1}); }
 
   /// Each row then attends as a sequence of its own. As a prompt, a draft would leave a long context to a few
-  /// warps.
-  void attend_one_by_one() { one_by_one_ = true; }
+  /// warps. Padding attends too, up to `padded_rows`.
+  void attend_one_by_one(int padded_rows = 0) { one_by_one_ = true, padded_rows_ = padded_rows; }
 
   /// The same rows, as attention takes them.
   std::span<const AttentionSequence> attending();
@@ -36,6 +36,7 @@ class RowWriter {
   std::vector<AttentionSequence> sequences_;
   std::vector<const StepSequence*> owners_;  // of all but padding
   bool one_by_one_ = false;
+  int padded_rows_ = 0, padding_pages_ = 0;
   std::vector<AttentionSequence> attending_;
 };
 

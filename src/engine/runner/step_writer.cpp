@@ -69,11 +69,11 @@ StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu,
   const bool decodes = is_whole && !verifies;
   const int bucket = row_bucket(is_whole ? rows : std::max(rows, kNarrowRows + 1), is_gpu);
   if (decodes) rows_.pad_to(bucket);
-  if (verifies) rows_.attend_one_by_one();
+  if (verifies) rows_.attend_one_by_one(is_whole ? bucket : 0);
   layers_key_ = {is_whole ? Stage::kWhole : Stage::kLayers,
                  {bucket,
                   decodes    ? AttentionMode::kDecode
-                  : is_whole ? AttentionMode::kTokens
+                  : is_whole ? AttentionMode::kVerify
                              : prompt_mode(facts.schedule),
                   bucket <= kMostSplitRows && should_split(facts, rows_.attending())}};
   int& depth = layers_key_.shape.lora_depth;

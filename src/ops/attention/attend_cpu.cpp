@@ -64,7 +64,7 @@ PieceSoftmax::PieceSoftmax(const AttentionArgs& args, const Piece& piece, const 
   std::fill_n(tops_, count, kVeryNegative);
 }
 
-void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, const bf16* fresh) {
+void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, Fresh fresh) {
   const bool is_folded = folds_pages(args_.dim, args_.fp8);
   const int begin = piece_.begin + page.first_row + (page.first_col > 0 ? kPageRows / 2 : 0);
   const int positions = std::min(is_folded ? kPageRows / 2 : kPageRows, piece_.end - begin);
@@ -76,14 +76,18 @@ void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, cons
   }
 
   const std::byte* data = is_folded ? unfolded(page.data, args_.dim) : page.data;
-  if (const int row = piece_.position - begin; fresh != nullptr && row < positions) {
+  if (const int first = piece_.position + 1 - fresh.count - begin; fresh.count > 0 && first < positions) {
     thread_local simd::Workspace patched;
-    const int units = args_.cached_cols() / simd::kUnitCols;
+    const int units = args_.cached_cols() / simd::kUnitCols, old_rows = std::max(first, 0);
     auto* copy = patched.get<std::byte>(units * simd::kGroupUnitBytes);
-    std::memcpy(copy, data, units * simd::kGroupUnitBytes);
-    for (int unit = 0; unit < units; ++unit)
-      std::memcpy(copy + (unit * simd::kGroupUnitBytes + row * kUnitBytes), fresh + unit * simd::kUnitCols,
-                  kUnitBytes);
+    // Other threads may be appending the rows after the old ones.
+    for (int unit = 0; unit < units; ++unit) {
+      std::byte* rows = copy + unit * simd::kGroupUnitBytes;
+      std::memcpy(rows, data + unit * simd::kGroupUnitBytes, old_rows * kUnitBytes);
+      for (int row = old_rows; row < positions; ++row)
+        std::memcpy(rows + row * kUnitBytes,
+                    fresh.first + (row - first) * args_.fresh_pitch() + unit * simd::kUnitCols, kUnitBytes);
+    }
     data = copy;
   }
   if (args_.fp8) data = in_bf16(data, args_.dim);

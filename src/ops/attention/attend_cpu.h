@@ -12,9 +12,8 @@ class PieceSoftmax {
   PieceSoftmax(const AttentionArgs& args, const Piece& piece, const Tile<bf16>& tokens,
                const simd::Kernels& kernels = simd::fastest_kernels());
 
-  /// `fresh` is the key and value of the piece's one token, if the pages do not have them yet.
   template <class Chunks>
-  void add_pages(Chunks& pages, const bf16* fresh) {
+  void add_pages(Chunks& pages, Fresh fresh) {
     if (!pages.has_next()) return;
     // A tile is a view here, so it outlasts the next call.
     Tile<bf16> page = pages.next();
@@ -35,7 +34,7 @@ class PieceSoftmax {
   void write(const Sink& out, Sinks sinks = {}, const Gates& gates = {}) const;
 
  private:
-  void add_page(const Tile<bf16>& page, const Tile<bf16>& next, const bf16* fresh);
+  void add_page(const Tile<bf16>& page, const Tile<bf16>& next, Fresh fresh);
 
   const AttentionArgs& args_;
   const Piece& piece_;
@@ -55,22 +54,22 @@ struct Attend {
   Attend(const AttentionArgs& args, const Piece& piece, const Sink& out)
       : args(args), piece(piece), out(out) {}
 
-  template <class Chunks, class NextGates = NoGates>
-  void token(const bf16* queries, const bf16* fresh, Chunks& pages, bf16* /*spare*/, Sinks sinks = {},
-             NextGates next_gates = {}) const {
+  template <class Chunks, class FindSinks, class NextGates>
+  void token(const bf16* queries, Fresh fresh, Chunks& pages, bf16* /*spare*/, FindSinks find_sinks,
+             NextGates next_gates) const {
     PieceSoftmax softmax(args, piece, {.data = reinterpret_cast<const std::byte*>(queries), .rows = 1});
     softmax.add_pages(pages, fresh);
-    softmax.write(out, sinks, args.gated ? next_gates() : Gates{});
+    softmax.write(out, find_sinks(), args.gated ? next_gates() : Gates{});
   }
 
-  template <class Chunks>
+  template <class Chunks, class FindSinks>
   static void tokens(const AttentionArgs& args, const Piece& piece, Chunks& queries, Chunks& pages,
-                     const Sink& out, Sinks sinks = {}) {
+                     const Sink& out, FindSinks find_sinks) {
     const Tile<bf16> heads = queries.whole();
     PieceSoftmax softmax(args, piece, heads);
-    softmax.add_pages(pages, nullptr);
+    softmax.add_pages(pages, {});
     softmax.write(
-        out, sinks,
+        out, find_sinks(),
         {heads.at(0, args.group * args.head_pitch()), args.head_pitch(), heads.pitch / int{sizeof(bf16)}});
   }
 };

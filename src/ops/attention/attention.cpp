@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstddef>
 
-#include "ops/attention/general_handlers.h"
+#include "ops/attention/handlers.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores {
@@ -52,12 +52,11 @@ class AttentionBuilder {
     const Value partials = plan_.splits() ? graph_.result(name_ + ".partials", plan_.partial_rows(),
                                                           args_.group * args_.partial_pitch())
                                           : Value{};
-    // Padding rows have pieces only where each row is a sequence.
-    const Range out =
-        plan_.splits() ? partials.all().covering(Coverage::kSparse)
-                       : mixed.all().covering(plan_.is_decode() ? Coverage::kScattered : Coverage::kSparse);
+    const Range out = plan_.splits() ? partials.all().covering(Coverage::kSparse)
+                                     : mixed.all().covering(plan_.fills_all_rows() ? Coverage::kScattered
+                                                                                   : Coverage::kSparse);
     args_.fp8 ? add_pieces<true>(qkv, out) : add_pieces<false>(qkv, out);
-    if (plan_.is_decode()) place_beside_product(qkv);
+    if (plan_.is_fused()) place_beside_product(qkv);
     if (plan_.splits()) add_merge(partials, mixed);
     return mixed;
   }
@@ -86,12 +85,9 @@ class AttentionBuilder {
       if (nodes[node].cores.begin == 0) graph_.confine({node, 1}, {0, ceil_div(tiles, most_tiles)});
   }
 
-  static Range pages_of(Value cache, int list, const AttentionArgs& args, int dim_variant) {
+  static Range pages_of(Value cache, int list, const AttentionArgs& args, int positions) {
     Gather gather = listed<Piece>(list, offsetof(Piece, pages));
     gather.indexed = gather.whole_groups = true;
-    const int positions = is_large_head(args.dim)
-                              ? kPageRows
-                              : gpu::blocks_per_chunk(dim_variant, args.fp8) * gpu::kBlockPositions;
     return cache.col_range({0, args.cached_cols()})
         .in_groups(kPageRows)
         .in_chunks(positions, folds_pages(args.dim, args.fp8) ? args.dim : args.cached_cols())
@@ -118,62 +114,89 @@ class AttentionBuilder {
       add.template operator()<kAnyHeads>();
   }
 
+  /// What a task that verifies drafts takes of `qkv`, in a chunk for each of the warps that poll.
+  static Range slices_in_groups(Value qkv, int list, const AttentionArgs& args, int rows) {
+    constexpr int kPollingWarps = 3, kMostPolledBytes = 8192;
+    const int heads = lesser(ceil_div(args.group + 2, kPollingWarps),
+                             kMostPolledBytes / (rows * args.dim * int{sizeof(bf16)}));
+    Range slices = queries_of(qkv, list, args.slice_cols(), rows, heads * args.dim).in_groups(rows);
+    slices.gather->whole_groups = true;
+    return slices;
+  }
+
+  /// Whether a prompt's softmax takes four pages at once, which changes the order of its sums. With heads of
+  /// 128 those are 32 KB, as the slots are that take activations to the widest products.
+  bool takes_long_blocks() const {
+    constexpr int kWidestRows = 256;
+    const Machine& machine = graph_.machine();
+    return !plan_.is_ordered() && machine.architecture == 90 &&
+           (args_.dim == 64 || (plan_.rows() >= kWidestRows && machine.shared_bytes >= kRoomySharedBytes));
+  }
+
   template <bool Fp8>
   void add_pieces(Value qkv, const Range& out) {
-    const bool is_decode = plan_.is_decode();
-    const Value queries =
-        is_decode ? qkv
-                  : graph_.result(name_ + ".queries", qkv.rows, shape_.kv_heads * args_.prepared_cols());
+    const Value queries = plan_.is_fused() ? qkv
+                                           : graph_.result(name_ + ".queries", qkv.rows,
+                                                           shape_.kv_heads * args_.prepared_cols());
     const Value appended = args_.borrows_cache  ? Value{}
                            : operands_.appended ? operands_.appended
                                                 : graph_.updated(operands_.cache);
-    if (!is_decode)
+    if (!plan_.is_fused()) {
       has_plain_heads() ? add_append<RotateAndAppend<Fp8>>(qkv, queries, appended)
                         : add_preparation(qkv, queries, appended);
-    if (!operands_.sinks && (is_decode ? has_plain_heads() : !is_large_head(args_.dim)))
-      return with_variant_of<64, 128>([&]<int Dim>() {
-        is_decode             ? add_decode<DecodeAttention<Dim, Fp8>>(queries, appended, out)
-        : plan_.has_prompts() ? add_causal<CausalAttention<Dim, Fp8>, false>(queries, appended, out)
-                              : add_causal<TokenAttention<Dim, Fp8>, false>(queries, appended, out);
+      return with_variant_of<64, 128, 256, 512>([&]<int Dim>() {
+        if (!plan_.has_prompts()) return add_causal<Dim, Fp8, 0>(queries, appended, out);
+        if constexpr (!Fp8 && (Dim == 64 || Dim == 128))
+          if (takes_long_blocks()) return add_causal<Dim, Fp8, 4>(queries, appended, out);
+        add_causal<Dim, Fp8, 2>(queries, appended, out);
       });
-    with_variant_of<64, 256, 512>([&]<int Dim>() {
-      is_decode ? add_decode<GeneralDecodeAttention<Dim, Fp8>>(queries, appended, out)
-                : add_causal<GeneralCausalAttention<Dim, Fp8>, true>(queries, appended, out);
+    }
+    if (operands_.sinks || !has_plain_heads())
+      return with_variant_of<64, 256, 512>(
+          [&]<int Dim>() { add_decode<Dim, Fp8, GeneralHeads>(qkv, appended, out); });
+    with_variant_of<64, 128>([&]<int Dim>() {
+      plan_.is_decode() ? add_decode<Dim, Fp8, PlainHeads<false>>(qkv, appended, out)
+                        : add_decode<Dim, Fp8, PlainHeads<true>>(qkv, appended, out);
     });
   }
 
-  template <class Handler>
+  template <int Dim, bool Fp8, class Heads>
   void add_decode(Value qkv, Value appended, const Range& out) {
-    constexpr int kDim = Handler::kVariant;
+    using Handler = DecodeAttention<Dim, Fp8, Heads>;
+    using Attend = AttendOnGpu<Dim, Fp8>;
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
-      tasks.need_scratch(2 * (spare_offset<kDim>(args) + GeneralOnGpu<kDim, false>::spare_elements(args)));
+      const int earlier = Heads::kHasDrafts ? lesser(plan.rows(), kMostFreshRows) - 1 : 0;
+      tasks.need_scratch(
+          2 * (TokenScratch{args, nullptr, earlier}.spare_offset() + Attend::spare_elements(args)));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        tasks.add(args, Range::table(list), pages_of(in.cache, list, args, kDim),
-                  queries_of(qkv, list, args.slice_cols(), 1, args.slice_cols()), in.frequencies.all(),
-                  in.q_gain.all(), (in.sinks ? in.sinks : in.k_gain).all(), out,
+        const Range slices = Heads::kHasDrafts
+                                 ? slices_in_groups(qkv, list, args, plan.row_group())
+                                 : queries_of(qkv, list, args.slice_cols(), 1, args.slice_cols());
+        tasks.add(args, Range::table(list), pages_of(in.cache, list, args, Attend::kChunkPositions), slices,
+                  in.frequencies.all(), in.q_gain.all(), (in.sinks ? in.sinks : in.k_gain).all(), out,
                   appended.all().covering(Coverage::kSparse));
       }
     });
   }
 
-  template <class Handler, bool TakesSinks>
+  template <int Dim, bool Fp8, int BlockPages>
   void add_causal(Value queries, Value appended, const Range& out) {
-    constexpr int kDim = Handler::kVariant;
-    const int chunk_tokens =
-        is_large_head(kDim) ? greater(1, gpu::kLargeRows / args_.group) : args_.tile_tokens();
+    using Handler = CausalAttention<Dim, Fp8, BlockPages>;
+    using Attend = AttendOnGpu<Dim, Fp8, greater(BlockPages, 2)>;
+    const int chunk_tokens = BlockPages == 0      ? 1
+                             : is_large_head(Dim) ? greater(1, gpu::kLargeRows / args_.group)
+                                                  : args_.tile_tokens();
+    const Flow flow = Dim == 128 && BlockPages == 4 ? Flow::kSmall : Flow::kBulk;
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
-      tasks.need_scratch(2 * GeneralOnGpu<kDim, false>::spare_elements(args));
+      tasks.need_scratch(2 * Attend::spare_elements(args));
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        const Range pages = pages_of(appended ? appended : in.cache, list, args, kDim),
-                    heads = queries_of(queries, list, args.prepared_cols(), chunk_tokens,
-                                       args.group * args.head_pitch());
-        if constexpr (TakesSinks) {
-          tasks.add(args, Range::table(list), pages, heads, in.sinks.all(), out);
-        } else {
-          tasks.add(args, Range::table(list), pages, heads, out);
-        }
+        tasks.add(
+            args, Range::table(list),
+            pages_of(appended ? appended : in.cache, list, args, Attend::kChunkPositions).on(flow),
+            queries_of(queries, list, args.prepared_cols(), chunk_tokens, args.group * args.head_pitch()),
+            in.sinks.all(), out);
       }
     });
   }
@@ -240,7 +263,7 @@ class AttentionBuilder {
                                       Span{kv_head * args.group + heads.begin, heads.size}.scaled(args.dim));
             tasks.add(args, Range::table(list),
                       gathered.in_chunks(greater(1, kSmallChunkBytes / (4 * cols.size)), cols.size),
-                      to.covering(plan.is_decode() ? Coverage::kAll : Coverage::kSparse));
+                      to.covering(plan.fills_all_rows() ? Coverage::kAll : Coverage::kSparse));
           }
     });
   }

@@ -2,111 +2,100 @@
 
 #include "ops/attention/attend_cpu.h"
 #include "ops/attention/attend_gpu.h"
-#include "ops/attention/rope.h"
+#include "ops/attention/large_gpu.h"
+#include "ops/attention/token_heads.h"
 
 namespace vdcores {
 
-// `Dim` is a head size of 64 or 128 with up to eight query heads for each KV head, or `kAnyHeads`.
-template <class Core, int Dim, bool Fp8>
-using AttendOn = std::conditional_t<Core::kIsGpu, gpu::Attend<Dim, Fp8>, cpu::Attend>;
+// `Dim` is a head size of 64 or 128 with up to eight query heads for each KV head, 256, 512, or `kAnyHeads`
+// for the other small ones.
+template <int Dim, bool Fp8, int BlockPages = 2>
+using AttendOnGpu =
+    std::conditional_t<is_large_head(Dim), gpu::AttendLarge<Dim, Fp8>, gpu::Attend<Dim, Fp8, BlockPages>>;
+template <class Core, int Dim, bool Fp8, int BlockPages = 2>
+using AttendOn = std::conditional_t<Core::kIsGpu, AttendOnGpu<Dim, Fp8, BlockPages>, cpu::Attend>;
 
-/// One new token of each sequence, with RoPE and the append in the same task. The pages are read as
-/// they were before the step, so they can run ahead; the new key and value come with the query.
-template <int Dim, bool Fp8 = false>
+/// One new token a piece, with RoPE and the append in the same task. The pages are read as they were before
+/// the step, so they can run ahead; the new keys and values come with the query.
+template <int Dim, bool Fp8 = false, class Heads = PlainHeads<false>>
 struct DecodeAttention {
-  static constexpr auto kName = "decode_attention";
+  static constexpr auto kName = Heads::kName;
   static constexpr int kVariant = Dim;
+  static constexpr bool kHasLargeHeads = is_large_head(Dim);
   static constexpr auto kDetail = Fp8 ? "fp8" : "";
+  using OnCpu = DecodeAttention<kAnyHeads, Fp8, Heads>;
   using Args = AttentionArgs;
-
-  /// Of scratch: the turns, the rotated key and value, and the rotated query heads.
-  VD_SHARED static int staged_elements(const Args& args) {
-    return args.group * args.head_pitch() + 4 * args.dim;
-  }
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& given, Records<Piece> pieces, Stream<bf16, Core> pages,
-                      Stream<bf16, Core> qkv, Held<float> frequencies, Held<bf16> q_gain, Held<bf16> k_gain,
-                      Sink out, Sink cache) {
+                      Stream<bf16, Core> qkv, Held<float> frequencies, Held<bf16> q_gain,
+                      Held<bf16> k_gain_or_sinks, Sink out, Sink cache) {
     for (const Piece& piece : pieces) {
       // Made for each piece, or all that follows from them is hoisted out of the loop and spilled.
-      const Args args = given.with_dim<Dim>();
-      const HeadRotator rotate{args, q_gain, k_gain};
-      auto* turns = core.template scratch<Rotation>();
-      bf16* fresh = core.template scratch<bf16>() + 2 * args.dim;
-      bf16* queries = fresh + 2 * args.dim;
+      const Args args = given.in_variant<Dim, Fp8>();
+      const Heads heads{frequencies, q_gain, k_gain_or_sinks};
+      const TokenScratch scratch{args, core.template scratch<bf16>(), Heads::kHasDrafts ? piece.earlier : 0};
       pages.next_run();
       qkv.next_run();
       const bool appends = piece.cache_row >= 0;
+      const bool needs_fresh = Heads::kHasDrafts ? piece.end > piece.position - scratch.earlier : appends;
+      const Fresh fresh{scratch.fresh(), needs_fresh ? scratch.earlier + 1 : 0};
       const AttendOn<Core, Dim, Fp8> attend(args, piece, out);
-      core.each(args.dim / 2,
-                [&](int index) { turns[index] = rotate.turn(frequencies, piece.position, index); });
-      core.sync();
-      const auto* slice = reinterpret_cast<const bf16*>(qkv.next().data);
-      core.each_team(args.group + (appends ? 2 : 0), [&](auto& team, int index) {
-        bf16* to = index < args.group ? queries + index * args.head_pitch()
-                                      : fresh + (index - args.group) * args.dim;
-        rotate(team, slice, index, turns,
-               [&](int col, Pair values) { store_pair(to + col, values.first, values.second); });
+      const Gates gates = heads.prepare(core, piece, qkv, scratch, fresh.count);
+      if constexpr (Fp8) round_to_fp8(core, scratch, fresh.count);
+      attend.token(
+          scratch.queries(), fresh, pages, scratch.turns + scratch.spare_offset(),
+          [&] { return heads.sinks(args, piece); }, [&] { return gates; });
+      const auto* words = reinterpret_cast<const uint32_t*>(scratch.fresh(scratch.earlier));
+      core.each(appends ? args.cached_cols() / 2 : 0, [&](int pair) {
+        const CachePlace to = args.place_in_cache(piece.cache_row, 2 * pair);
+        cache.write(
+            [&](const Writer& writer) { writer.put_bits(to.row, piece.pages.column + to.col, words[pair]); });
       });
-      core.sync();
-      auto* words = reinterpret_cast<uint32_t*>(fresh);
-      if constexpr (Fp8) {
-        core.each(appends ? args.dim / 2 : 0, [&](int pair) {
-          words[pair] = fp8_cache::word_of(words[pair], words[args.dim / 2 + pair]);
-        });
-        core.sync();
-      }
-      attend.token(queries, appends ? fresh : nullptr, pages,
-                   core.template scratch<bf16>() + staged_elements(args));
-      if (appends)
-        core.each(Fp8 ? args.dim / 2 : args.dim, [&](int pair) {
-          const int col = piece.pages.column + 2 * pair;
-          if constexpr (Fp8) {
-            cache.write([&](const Writer& writer) { writer.put_bits(piece.cache_row, col, words[pair]); });
-          } else {
-            cache.put_pair(piece.cache_row, col, load_pair(fresh + 2 * pair));
-          }
-        });
+      if (Heads::kHasDrafts) core.sync();  // the next piece may divide scratch in another way
     }
   }
 };
 
-/// Any mix of prompts and single tokens, after `RotateAndAppend`. Prompts take more registers than a kernel
-/// with narrow products has.
-template <int Dim, bool Fp8 = false, bool Prompts = true>
+/// Any mix of prompts and single tokens, after `RotateAndAppend` or `PrepareHeads`. A piece's gates are the
+/// chunks after those of its queries. A prompt's softmax takes `BlockPages` at a time. With 0 there are no
+/// prompts, which take more registers than a kernel with narrow products has.
+template <int Dim, bool Fp8 = false, int BlockPages = 2>
 struct CausalAttention {
-  static constexpr auto kName = Prompts ? "attention" : "token_attention";
+  static constexpr auto kName = BlockPages == 0   ? "token_attention"
+                                : BlockPages == 2 ? "attention"
+                                                  : "long_attention";
   static constexpr int kVariant = Dim;
+  static constexpr bool kHasLargeHeads = is_large_head(Dim);
   static constexpr auto kDetail = Fp8 ? "fp8" : "";
-  using OnCpu = CausalAttention<Dim, Fp8>;
+  using OnCpu = CausalAttention<kAnyHeads, Fp8>;
   using Args = AttentionArgs;
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& given, Records<Piece> pieces, Stream<bf16, Core> pages,
-                      Stream<bf16, Core> queries, Sink out) {
+                      Stream<bf16, Core> queries, Held<bf16> sinks, Sink out) {
+    using Attend = AttendOn<Core, Dim, Fp8, greater(BlockPages, 2)>;
     // A list has its prompts first. One loop for both kinds would keep the registers of both.
     int index = 0;
-    if constexpr (Prompts)
+    const auto find_sinks = [&] { return Sinks::of(given, pieces[index], sinks); };
+    if constexpr (BlockPages > 0)
       for (; index < pieces.size && pieces[index].is_prompt; ++index) {
         pages.next_run();
         queries.next_run();
-        AttendOn<Core, Dim, Fp8>::tokens(given, pieces[index], queries, pages, out);
+        Attend::tokens(given, pieces[index], queries, pages, out, find_sinks);
       }
     for (; index < pieces.size; ++index) {
-      const Args args = given.with_dim<Dim>();
+      const Args args = given.in_variant<Dim, Fp8>();
+      const auto next_chunk = [&] { return reinterpret_cast<const bf16*>(queries.next().data); };
       pages.next_run();
       queries.next_run();
-      const AttendOn<Core, Dim, Fp8> attend(args, pieces[index], out);
-      attend.token(reinterpret_cast<const bf16*>(queries.next().data), nullptr, pages,
-                   core.template scratch<bf16>());
+      const Attend attend(args, pieces[index], out);
+      attend.token(next_chunk(), {}, pages, core.template scratch<bf16>(), find_sinks,
+                   [&] { return Gates{next_chunk(), args.head_pitch()}; });
       core.sync();
     }
   }
 };
-
-template <int Dim, bool Fp8 = false>
-using TokenAttention = CausalAttention<Dim, Fp8, false>;
 
 /// Joins the partial results of some heads, each by its share of the softmax.
 struct MergeAttention {

@@ -1,4 +1,4 @@
-// Prepares heads for the general handlers: of any size, rotated in part, and with a norm of the values.
+// Prepares heads that are not plain: of any size, rotated in part, and with a norm of the values.
 #pragma once
 
 #include "isa/ports.h"
@@ -22,67 +22,52 @@ struct Turns {
   VD_DEVICE Octet sin(int col) const { return cos(half + col); }
 };
 
-/// What a team of threads makes of one token's slice; see `AttentionArgs::slice_cols`.
+/// One token's slice; see `AttentionArgs::slice_cols`. Its heads are numbered: the queries, the key, the
+/// value.
 struct SliceHeads {
   const AttentionArgs& args;
   const bf16* slice;
   Held<bf16> q_gain, k_gain;
   Turns turns;
 
-  /// Calls `put(col, octet)` for all of a query head.
-  template <class Team, class Put>
-  VD_DEVICE void query(Team& team, int index, Put put) const {
-    const bf16* head = slice + index * args.query_pitch();
-    const float scale = q_gain ? norm_factor(team, head) : 1;
-    each_octet(team, [&](int col) { put(col, rotated(head, q_gain, scale, col)); });
-  }
-
-  /// Calls `put(col, octet)` for the key and for the value, whose columns follow. In fp8 it calls
-  /// `put_word(col, word)` instead.
-  template <class Team, class Put, class PutWord>
-  VD_DEVICE void key_and_value(Team& team, bool fp8, Put put, PutWord put_word) const {
-    const bf16 *key = slice + args.group * args.query_pitch(),
-               *value = args.key_is_value ? key : key + args.dim;
-    const float key_scale = k_gain ? norm_factor(team, key) : 1;
-    const float value_scale = args.norms_values ? norm_factor(team, value) : 1;
-    each_octet(team, [&](int col) {
-      const Octet keys = rotated(key, k_gain, key_scale, col), values = normed(value, {}, value_scale, col);
-      if (!fp8) return put(col, keys), put(args.dim + col, values);
-      VD_UNROLL
-      for (int i = 0; i < Octet::kSize / 2; ++i)
-        put_word(col + 2 * i, fp8_cache::word_of(pack_pair(keys.pairs[i].first, keys.pairs[i].second),
-                                                 pack_pair(values.pairs[i].first, values.pairs[i].second)));
-    });
-  }
-
- private:
-  template <class Team, class F>
-  VD_DEVICE void each_octet(Team& team, F f) const {
-    team.each(args.dim / Octet::kSize, [&](int octet) { f(octet * Octet::kSize); });
-  }
-
+  /// 1 for a head that has no norm.
   template <class Team>
-  VD_DEVICE float norm_factor(Team& team, const bf16* head) const {
+  VD_DEVICE float norm_factor(Team& team, int head) const {
+    if (head > args.group ? !args.norms_values : gain_of(head) == nullptr) return 1;
     float squares = 0;
-    each_octet(team, [&](int col) { squares += sum_of_squares(load_octet(head + col)); });
+    team.each(args.dim / Octet::kSize, [&](int octet) {
+      squares += sum_of_squares(load_octet(start_of(head) + octet * Octet::kSize));
+    });
     return inverse_sqrt(quotient(team.sum(squares), static_cast<float>(args.dim)) + args.eps);
   }
 
-  VD_DEVICE static Octet normed(const bf16* head, const Held<bf16>& gain, float scale, int col) {
-    const Octet values = load_octet(head + col);
-    if (!gain) return zip(values, values, [&](Pair value, Pair /*same*/) { return value * scale; });
-    return zip(values, load_octet(gain.values() + col),
-               [&](Pair value, Pair factor) { return value * factor * scale; });
-  }
-
-  VD_DEVICE Octet rotated(const bf16* head, const Held<bf16>& gain, float scale, int col) const {
-    const Octet own = normed(head, gain, scale, col);
-    if (col >= 2 * turns.half) return own;
+  /// Normed by `scale`, and rotated unless it is the value's.
+  VD_DEVICE Octet octet(int head, float scale, int col) const {
+    const bf16 *start = start_of(head), *gain = gain_of(head);
+    const Octet own = normed(start, gain, scale, col);
+    if (head > args.group || col >= 2 * turns.half) return own;
     const bool is_low = col < turns.half;
     const int index = is_low ? col : col - turns.half;
-    const Octet partner = normed(head, gain, is_low ? -scale : scale, is_low ? col + turns.half : index);
+    const Octet partner = normed(start, gain, is_low ? -scale : scale, is_low ? col + turns.half : index);
     const auto times = [](Pair a, Pair b) { return a * b; };
     return zip(own, turns.cos(index), times) + zip(partner, turns.sin(index), times);
+  }
+
+ private:
+  VD_DEVICE const bf16* start_of(int head) const {
+    return slice + lesser(head, args.group) * args.query_pitch() +
+           (head > args.group && !args.key_is_value ? args.dim : 0);
+  }
+  VD_DEVICE const bf16* gain_of(int head) const {
+    if (head < args.group) return q_gain ? q_gain.values() : nullptr;
+    return head == args.group && k_gain ? k_gain.values() : nullptr;
+  }
+
+  VD_DEVICE static Octet normed(const bf16* head, const bf16* gain, float scale, int col) {
+    const Octet values = load_octet(head + col);
+    if (gain == nullptr) return zip(values, values, [&](Pair value, Pair /*same*/) { return value * scale; });
+    return zip(values, load_octet(gain + col),
+               [&](Pair value, Pair factor) { return value * factor * scale; });
   }
 };
 
@@ -112,7 +97,10 @@ struct PrepareHeads {
         const SliceHeads heads{args, tile.at(job / jobs, 0), q_gain, k_gain, turns_of(row)};
         if (head == args.group) return append(team, heads, cache, cache_row, kv_head * args.cached_cols());
         const int first = kv_head * args.prepared_cols() + head * args.head_pitch();
-        heads.query(team, head, [&](int col, const Octet& values) {
+        const float scale = heads.norm_factor(team, head);
+        team.each(args.dim / Octet::kSize, [&](int octet) {
+          const int col = octet * Octet::kSize;
+          const Octet values = heads.octet(head, scale, col);
           queries.write([&](const Writer& writer) {
             writer.put_octet(row, first + col, values, Octet::kSize);
             if (args.gated)
@@ -128,16 +116,26 @@ struct PrepareHeads {
  private:
   template <class Team>
   VD_DEVICE static void append(Team& team, const SliceHeads& heads, const Sink& cache, int row, int first) {
-    heads.key_and_value(
-        team, heads.args.fp8,
-        [&](int col, const Octet& values) {
-          const CachePlace to = heads.args.place_in_cache(row, col);
-          cache.write(
-              [&](const Writer& writer) { writer.put_octet(to.row, first + to.col, values, Octet::kSize); });
-        },
-        [&](int col, uint32_t word) {
-          cache.write([&](const Writer& writer) { writer.put_bits(row, first + col, word); });
-        });
+    const AttentionArgs& args = heads.args;
+    const float key_scale = heads.norm_factor(team, args.group),
+                value_scale = heads.norm_factor(team, args.group + 1);
+    team.each(args.dim / Octet::kSize, [&](int octet) {
+      const int col = octet * Octet::kSize;
+      const Octet key = heads.octet(args.group, key_scale, col),
+                  value = heads.octet(args.group + 1, value_scale, col);
+      cache.write([&](const Writer& writer) {
+        const auto put = [&](int cached_col, const Octet& values) {
+          const CachePlace to = args.place_in_cache(row, cached_col);
+          writer.put_octet(to.row, first + to.col, values, Octet::kSize);
+        };
+        if (!args.fp8) return put(col, key), put(args.dim + col, value);
+        VD_UNROLL
+        for (int i = 0; i < Octet::kSize / 2; ++i)
+          writer.put_bits(row, first + col + 2 * i,
+                          fp8_cache::word_of(pack_pair(key.pairs[i].first, key.pairs[i].second),
+                                             pack_pair(value.pairs[i].first, value.pairs[i].second)));
+      });
+    });
   }
 };
 

@@ -13,9 +13,13 @@ class AttendLarge {
   static constexpr int kColumnWarps = Dim / kLargeCols;
   static constexpr int kChunkWarps = kLargestGroup / kLargeRows * kColumnWarps;
   static constexpr int kPartials = kComputeWarps / kChunkWarps;
+  /// What a single token takes at once. More would spill where a thread has 168 registers.
+  static constexpr int kTokenPositions = ptx::kWarpgroupsPassRegisters ? Running::kPositions : 8;
   static_assert(kComputeWarps / kColumnWarps * kLargeRows == large_piece_rows(Dim));
 
  public:
+  static constexpr int kChunkPositions = kPageRows;
+
   VD_SHARED static int spare_elements(const AttentionArgs& args) {
     return kPartials * args.group * args.head_pitch();
   }
@@ -25,27 +29,35 @@ class AttendLarge {
 
   /// Teams of warps take the chunks in turn, and their results are joined. Every thread calls `next_gates()`
   /// once the queries have been read, if there are gates. `spare` may overlap the queries.
-  template <class NextGates>
-  VD_DEVICE void token(const bf16* queries, const bf16* fresh, Core::Stream<bf16>& pages, bf16* spare,
-                       Sinks sinks, NextGates next_gates) const {
-    const int warp = Core::uniform_warp(), lane = lane_index();
+  template <class FindSinks, class NextGates>
+  VD_DEVICE void token(const bf16* queries, Fresh fresh, Core::Stream<bf16>& pages, bf16* spare,
+                       FindSinks find_sinks, NextGates next_gates) const {
+    const int warp = Core::uniform_warp();
     // With few heads, half of each team is idle. This leaves every scheduler a warp that is not.
     const int seat = (warp + warp / 4 * kColumnWarps) % kChunkWarps;
     const int first_head = seat / kColumnWarps * kLargeRows, first_col = seat % kColumnWarps * kLargeCols;
     const int end = piece_.end, position = piece_.position;
-    const bf16* my_queries = queries + lesser(first_head + lane % 8, args_.group - 1) * args_.head_pitch() +
-                             lane / 8 % 2 * 16 + lane / 16 * 8;
     Running softmax(args_.score_scale, first_col);
     pages.deal<kChunkWarps>(kPartials, [&](int index, const bf16* chunk, auto release) {
       if (const int begin = first_position(piece_, index); begin < end && first_head < args_.group) {
-        if (fresh != nullptr && position < begin + Running::kPositions)
-          Running::patch(chunk, position - begin, fresh);
-        softmax.add(chunk, end - 1 - begin, seen_by(args_, end, position, begin),
-                    [&](int step) { return ptx::load_matrices(my_queries + 32 * step); });
+        if (fresh.count > 0 && position < begin + Running::kPositions)
+          Running::patch(chunk, position - begin, fresh.first);
+        VD_NO_UNROLL
+        for (int first = begin; first < lesser(end, begin + Running::kPositions); first += kTokenPositions) {
+          // Made here, or the address of every step would be hoisted and spilled.
+          const int lane = lane_index();
+          const bf16* mine = queries + lesser(first_head + lane % 8, args_.group - 1) * args_.head_pitch() +
+                             lane / 8 % 2 * 16 + lane / 16 * 8;
+          softmax.template add<kTokenPositions>(
+              chunk + (first - begin) * 8, end - 1 - first, seen_by(args_, end, position, first),
+              [&](int step) { return ptx::load_matrices(mine + 32 * step); });
+          if (kTokenPositions == Running::kPositions) break;
+        }
       }
       release();
     });
     const float total = softmax.total();
+    const int lane = lane_index();
     Core::sync();
     if (const int head = first_head + lane / 4; head < args_.group) {
       bf16* to = spare + (warp / kChunkWarps * args_.group + head) * args_.head_pitch();
@@ -55,15 +67,13 @@ class AttendLarge {
       });
     }
     Core::sync();
-    const Gates gates = args_.gated ? next_gates() : Gates{};
-    Core::each(args_.group * Dim / 2, [&](unsigned item) {
-      join(spare, static_cast<int>(item / (Dim / 2)), static_cast<int>(item % (Dim / 2) * 2), sinks, gates);
-    });
+    join(spare, find_sinks(), args_.gated ? next_gates() : Gates{});
   }
 
   /// Several tokens. Each warp keeps eight of their query heads in registers, and goes through all chunks.
+  template <class FindSinks>
   VD_DEVICE static void tokens(const AttentionArgs& args, const Piece& piece, Core::Stream<bf16>& queries,
-                               Core::Stream<bf16>& pages, const Sink& out, Sinks sinks) {
+                               Core::Stream<bf16>& pages, const Sink& out, FindSinks find_sinks) {
     const int warp = Core::uniform_warp(), first_row = warp / kColumnWarps * kLargeRows;
     const int rows = piece.queries.count * args.group, row = first_row + lane_index() / 4;
     const int token = lesser(row, rows - 1) / args.group, head = lesser(row, rows - 1) - token * args.group;
@@ -91,8 +101,9 @@ class AttendLarge {
     for (int index = 0; !pages.empty(); ++index) {
       const bf16* chunk = pages.front();
       if (const int begin = first_position(piece, index); begin < piece.end && first_row < rows)
-        softmax.add(chunk, piece.end - 1 - begin, seen_by(args, piece.end, piece.position + token, begin),
-                    [&](int step) { return held[step]; });
+        softmax.template add<Running::kPositions>(chunk, piece.end - 1 - begin,
+                                                  seen_by(args, piece.end, piece.position + token, begin),
+                                                  [&](int step) { return held[step]; });
       pages.pop();
     }
     if (args.gated)
@@ -103,7 +114,7 @@ class AttendLarge {
 
     float top = softmax.top(), total = softmax.total();
     if (row >= rows) return;
-    const float kept = sinks.absorb(head, top, total), factor = quotient(kept, total);
+    const float kept = find_sinks().absorb(head, top, total), factor = quotient(kept, total);
     out.write([&](const Writer& any) {
       any.specialized([&](const Writer& writer) {
         const AttentionResult result{args, piece, writer};
@@ -123,15 +134,25 @@ class AttendLarge {
            (is_second ? (chunk - piece.pages.count) * kPageRows + kPageRows / 2 : chunk * kPageRows);
   }
 
-  VD_DEVICE void join(const bf16* spare, int head, int col, Sinks sinks, const Gates& gates) const {
-    auto [sum, top, total] =
-        joined<kPartials>(spare + head * args_.head_pitch(), args_.group * args_.head_pitch(), Dim, col);
-    const float kept = sinks.absorb(head, top, total);
-    if (args_.gated) sum = Gates::applied(gates.at(0, head, col), sum);
-    out_.write([&, values = sum * quotient(kept, total), top = top, total = total](const Writer& writer) {
-      const AttentionResult result{args_, piece_, writer};
-      writer.put_pair(piece_.out_row, result.col_of(head) + col, values);
-      if (col == 0) result.put_weight(0, head, top, total);
+  /// A warp takes one head, or with few heads a part of one, and so weighs the partial results once.
+  VD_DEVICE void join(const bf16* spare, Sinks sinks, const Gates& gates) const {
+    const int part_shift = args_.group > 4 ? 0 : args_.group > 2 ? 1 : 2;
+    Core::each_team(args_.group << part_shift, [&](Team& /*team*/, int job) {
+      const int head = job >> part_shift, cols = Dim >> part_shift;
+      const int first = (job - (head << part_shift)) * cols + 2 * lane_index();
+      Partials<kPartials> partials(spare + head * args_.head_pitch(), args_.group * args_.head_pitch(), Dim);
+      const float kept = sinks.absorb(head, partials.top, partials.total),
+                  factor = quotient(kept, partials.total);
+      out_.write([&](const Writer& writer) {
+        const AttentionResult result{args_, piece_, writer};
+        const Writer to = writer.moved_to(piece_.out_row, result.col_of(head));
+        if (first == 0) result.put_weight(0, head, partials.top, partials.total);
+        VD_NO_UNROLL
+        for (int col = first; col < first + cols; col += 2 * ptx::kWarpSize) {
+          const Pair sum = partials.sum(col);
+          to.put_pair(0, col, (args_.gated ? Gates::applied(gates.at(0, head, col), sum) : sum) * factor);
+        }
+      });
     });
   }
 

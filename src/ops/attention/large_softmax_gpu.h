@@ -13,23 +13,21 @@ template <int Dim, bool Fp8>
 class LargeSoftmax {
   static constexpr int kUnits = Dim / 8, kOwnUnits = kLargeCols / 8, kUnitStride = kPageRows * 8;
   static constexpr bool kFolded = folds_pages(Dim, Fp8);
-  /// A chunk has so many times eight positions, and its values lie so far from its keys.
-  static constexpr int kEights = kFolded ? 1 : 2, kToValues = Fp8       ? 0
-                                                              : kFolded ? 8 * 8
-                                                                        : kUnits * kUnitStride;
+  static constexpr int kToValues = Fp8 ? 0 : kFolded ? 8 * 8 : kUnits * kUnitStride;  // from a chunk's keys
 
  public:
-  static constexpr int kPositions = 8 * kEights;
+  static constexpr int kPositions = kFolded ? 8 : 16;  // of a chunk
   /// The queries' part in a step is four units, in the order 0, 2, 1, 3.
   static constexpr int kSteps = kUnits / 4;
 
   VD_DEVICE LargeSoftmax(float score_scale, int first_col)
       : scale_(score_scale * kLog2E), to_own_values_(kToValues + first_col / 8 * kUnitStride) {}
 
-  /// Takes in a chunk. Its rows after `last` may hold NaN, so that row stands in for them. This lane's row
-  /// sees the positions of `seen`, and `queries(step)` gives its operand.
-  template <class Queries>
+  /// Takes in `Positions` of a chunk. Its rows after `last` may hold NaN, so that row stands in for them.
+  /// This lane's row sees the positions of `seen`, and `queries(step)` gives its operand.
+  template <int Positions, class Queries>
   VD_DEVICE void add(const bf16* chunk, int last, Span seen, Queries queries) {
+    constexpr int kEights = Positions / 8;
     const int lane = lane_index();
     const bf16* rows[kEights];
     VD_UNROLL
@@ -79,11 +77,12 @@ class LargeSoftmax {
 
   /// Replaces a position of a chunk by a key and value, in the form that the cache has.
   VD_DEVICE static void patch(const bf16* chunk, int position, const bf16* key_and_value) {
-    bf16* row = const_cast<bf16*>(chunk) + position * 8;
-    Team::each(Fp8 ? kUnits : 2 * kUnits, [&](int unit) {
-      *reinterpret_cast<ptx::Quad*>(row + unit % kUnits * kUnitStride + unit / kUnits * kToValues) =
-          reinterpret_cast<const ptx::Quad*>(key_and_value)[unit];
-    });
+    auto* to =
+        reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(chunk) + position * 8 + lane_index() * kUnitStride);
+    const auto* from = reinterpret_cast<const ptx::Quad*>(key_and_value) + lane_index();
+    VD_UNROLL
+    for (int unit = 0; unit < (Fp8 ? kUnits : 2 * kUnits); unit += ptx::kWarpSize)
+      to[(unit % kUnits * kUnitStride + unit / kUnits * kToValues) / 8] = from[unit];
     ptx::sync_warp();
   }
 
@@ -106,10 +105,11 @@ class LargeSoftmax {
 
  private:
   /// Brings the sums so far to the scale of these scores, if they are much larger.
-  VD_DEVICE void follow_largest(const float (&scores)[2 * kEights]) {
+  template <int Count>
+  VD_DEVICE void follow_largest(const float (&scores)[Count]) {
     float largest = scores[0];
     VD_UNROLL
-    for (int i = 1; i < 2 * kEights; ++i) largest = fmaxf(largest, scores[i]);
+    for (int i = 1; i < Count; ++i) largest = fmaxf(largest, scores[i]);
     const float highest = combine_lanes<1, 4>(largest, Largest{}) * scale_;
     const bool moves = highest > top_ + kTopSlack;
     if (!ptx::any_lane(moves)) return;

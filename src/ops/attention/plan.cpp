@@ -1,6 +1,7 @@
 #include "ops/attention/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <numeric>
 #include <queue>
@@ -156,6 +157,14 @@ void put_in_order(Piece& piece, StepTable& table) {
   piece.pages = {table.append<int32_t>(pages), piece.pages.count + 1};
 }
 
+/// Widens a piece's query to the whole groups that hold it and the earlier rows of its sequence.
+void take_groups_of_rows(Piece& piece, int group) {
+  const int last = piece.queries.first, first = last - piece.earlier;
+  piece.skipped = static_cast<int16_t>(first % group);
+  piece.queries.first = first / group;
+  piece.queries.count = last / group + 1 - first / group;
+}
+
 int cache_row(const StepTable& table, const AttentionSequence& sequence, int position) {
   return table.words()[sequence.pages + position / kPageRows] * kPageRows + position % kPageRows;
 }
@@ -174,6 +183,7 @@ AttentionArgs AttentionShape::args() const {
   return {.group = group(),
           .dim = dim,
           .window = window,
+          .in_order = in_order,
           .fp8 = fp8_cache,
           .gated = gated,
           .key_is_value = key_is_value,
@@ -189,10 +199,14 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, AttentionMode mode, in
       shares_(splits ? cores : std::min(cores, rows * shape.kv_heads)),
       piece_lists_(layout.reserve(shares_ * kWordsOf<ListHead>)),
       merge_lists_(layout.reserve(splits ? merge_blocks() * shape.kv_heads * kWordsOf<ListHead> : 0)),
-      row_places_(layout.reserve(is_decode() ? 0 : rows * kWordsOf<RowPlace>)) {
+      row_places_(layout.reserve(is_fused() ? 0 : rows * kWordsOf<RowPlace>)) {
   shape.check();
-  require(mode != AttentionMode::kOrdered || shape.window >= kPageRows,
+  require(!is_ordered() || shape.window >= kPageRows,
           "deterministic attention needs a window of at least {} positions, not {}", kPageRows, shape.window);
+}
+
+int AttentionPlan::row_group() const {
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(lesser(rows_, 8))));
 }
 
 int64_t AttentionPlan::imbalance_bytes(const AttentionShape& shape,
@@ -225,22 +239,24 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
   const AttentionArgs args = shape_.args();
   int row = 0;
   for (const AttentionSequence& sequence : sequences) {
-    require(sequence.rows > 0 && row + sequence.rows <= rows_ && (!is_decode() || sequence.rows == 1),
+    require(sequence.rows > 0 && row + sequence.rows <= rows_ && (!fills_all_rows() || sequence.rows == 1) &&
+                sequence.earlier <= lesser(row, kMostFreshRows - 1),
             "the step's sequences do not fit its program of {} rows", rows_);
     for (int position = sequence.position; position < sequence.position + sequence.rows; ++position, ++row)
-      if (!is_decode()) table.set(row_place(row), RowPlace{position, cache_row(table, sequence, position)});
+      if (!is_fused()) table.set(row_place(row), RowPlace{position, cache_row(table, sequence, position)});
   }
-  require(!is_decode() || row == rows_, "a decode step needs all of its {} rows", rows_);
+  require(!fills_all_rows() || row == rows_, "a decode step needs all of its {} rows", rows_);
   for (; row < rows_; ++row) table.set(row_place(row), RowPlace{0, -1});
 
   std::vector<Dealt> pieces;
   each_whole_piece(shape_, sequences, shares_, [&](const AttentionSequence& sequence, Piece piece) {
-    if (is_decode() && !shape_.borrows_cache) piece.cache_row = cache_row(table, sequence, piece.position);
-    if (mode_ == AttentionMode::kOrdered) put_in_order(piece, table);
+    piece.earlier = static_cast<int16_t>(sequence.earlier);
+    if (is_fused() && !shape_.borrows_cache) piece.cache_row = cache_row(table, sequence, piece.position);
+    if (is_ordered()) put_in_order(piece, table);
     piece.out_row = piece.queries.first;
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
       piece.pages.column = kv_head * shape_.cached_cols();
-      piece.queries.column = kv_head * (is_decode() ? args.slice_cols() : args.prepared_cols());
+      piece.queries.column = kv_head * (is_fused() ? args.slice_cols() : args.prepared_cols());
       piece.out_col = kv_head * args.group * args.dim;
       pieces.push_back({0, kv_head, piece});
     }
@@ -259,6 +275,8 @@ void AttentionPlan::write(std::span<const AttentionSequence> sequences, StepTabl
     return std::tuple{dealt.share, !dealt.piece.is_prompt, dealt.piece.queries.first, dealt.kv_head,
                       dealt.piece.begin};
   });
+  if (is_fused() && !is_decode())
+    for (Dealt& dealt : pieces) take_groups_of_rows(dealt.piece, row_group());
   std::vector<Piece> list;
   for (auto dealt = pieces.begin(); dealt != pieces.end();) {
     const int share = dealt->share;

@@ -24,6 +24,8 @@ struct AttentionShape {
   int window = kNoWindow;
   bool fp8_cache = false;
   bool gated = false, key_is_value = false, borrows_cache = false;  // see `AttentionArgs`
+  bool is_plain = false;  // the heads are known to need only what `HeadRotator` does, and to have no sinks
+  bool in_order = false;  // sums have the order of `AttentionMode::kOrdered` in every mode
 
   int group() const { return heads / kv_heads; }
   /// Of a KV head in the cache.
@@ -42,11 +44,13 @@ struct AttentionSequence {
   int pages = 0;     // the word offset of its page list in the step table; pages behind a window are absent
   int block = 0;     // its own in each state of a fixed size
   int drafts = 0;    // its last rows, which the next step may take back by starting at an earlier position
+  int earlier = 0;   // in `AttentionMode::kVerify`, the rows before this one that share its pages
 };
 
 enum class AttentionMode : uint8_t {
   kDecode,   // every row is a sequence, padding included
-  kTokens,   // the same, but they may share pages and see each other, and the last rows may belong to none
+  kVerify,   // the same, but a row may go on from the rows before it, as a draft does
+  kTokens,   // rows share pages and see each other in any way, and the last rows may belong to none
   kCausal,   // sequences have any number of rows, and the last rows may belong to none
   kOrdered,  // the same, and a token's sums have one order however its sequence is cut into steps
 };
@@ -69,7 +73,14 @@ class AttentionPlan {
   const AttentionShape& shape() const { return shape_; }
   int rows() const { return rows_; }
   bool is_decode() const { return mode_ == AttentionMode::kDecode; }
-  bool has_prompts() const { return mode_ >= AttentionMode::kCausal; }
+  /// Whether attention's own tasks rotate the heads and append to the cache.
+  bool is_fused() const { return fills_all_rows() && (shape_.is_plain || (is_decode() && !is_ordered())); }
+  /// Whether padding rows have pieces too.
+  bool fills_all_rows() const { return mode_ <= AttentionMode::kVerify; }
+  /// Of the input of a fused task that verifies. One poll then brings a head of all those rows.
+  int row_group() const;
+  bool is_ordered() const { return mode_ == AttentionMode::kOrdered || shape_.in_order; }
+  bool has_prompts() const { return mode_ >= AttentionMode::kCausal || is_ordered(); }
   bool splits() const { return splits_; }
   int shares() const { return shares_; }
   int partial_rows() const { return rows_ * shape_.kv_heads + shares_; }

@@ -1,7 +1,7 @@
 // What attention's handlers are told: once in their arguments, and for each step in its table.
 #pragma once
 
-#include "base/portable.h"
+#include "base/math.h"
 #include "isa/terms.h"
 
 namespace vdcores {
@@ -22,8 +22,21 @@ VD_SHARED constexpr bool folds_pages(int dim, bool fp8) { return dim == 512 && !
 /// The most query heads of one KV head.
 constexpr int kLargestGroup = 16;
 
+/// The most rows of one sequence in a step that verifies drafts.
+constexpr int kMostFreshRows = 16;
+
 /// The variant of a handler that takes its head size and group from its arguments.
 constexpr int kAnyHeads = 0;
+
+/// Left to itself, a GPU's compiler may fuse either product of `a * b + c * d`, and not the same in each
+/// handler.
+VD_SHARED float multiply_add(float a, float b, float c) {
+#ifdef __CUDA_ARCH__
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
 
 struct CachePlace {
   int row, col;
@@ -35,19 +48,21 @@ struct AttentionArgs {
   int window;  // positions that a token sees, its own included
   float score_scale;
   float rope_scale;
-  float eps;   // of the heads' norms
-  bool split;  // results are partial, and a merge follows
-  bool fp8;    // of the cache; see fp8_cache.h
-  // Only the general handlers know these.
+  float eps;      // of the heads' norms
+  bool split;     // results are partial, and a merge follows
+  bool in_order;  // a token gets the bits that it would in a prompt
+  bool fp8;       // of the cache; see fp8_cache.h
+  // Plain heads have none of these.
   bool gated;  // a result is multiplied by the sigmoid of its gate
   bool key_is_value;
   bool borrows_cache;  // another operator has appended to it, so there are only queries
   bool norms_values;
 
-  /// The same, but so that the compiler knows the head size of a variant.
-  template <int Dim>
-  VD_SHARED AttentionArgs with_dim() const {
+  /// The same, but so that the compiler knows what a variant fixes.
+  template <int Dim, bool Fp8>
+  VD_SHARED AttentionArgs in_variant() const {
     AttentionArgs known = *this;
+    known.fp8 = Fp8;
     if constexpr (Dim != kAnyHeads) known.dim = Dim;
     return known;
   }
@@ -69,6 +84,8 @@ struct AttentionArgs {
   VD_SHARED int prepared_cols() const { return (gated ? 2 : 1) * group * head_pitch(); }
   /// Rotated heads lie this far apart, which spreads eight of them over all banks of shared memory.
   VD_SHARED int head_pitch() const { return dim + 8; }
+  /// Likewise, between the keys of `Fresh` tokens.
+  VD_SHARED int fresh_pitch() const { return 2 * dim + 8; }
   /// In a partial result, a head is followed by the log of the sum of its weights.
   VD_SHARED int partial_pitch() const { return dim + 4; }
   /// Between heads in what a piece writes.
@@ -88,6 +105,16 @@ struct Piece {
   int32_t out_col;
   int32_t cache_row;  // to which the piece appends its one token, or -1
   int32_t is_prompt;  // each query goes through all positions in one warp, instead of sharing them out
+  // Where drafts are verified, `queries` counts groups of rows.
+  int16_t skipped;  // rows of the first group that are another sequence's
+  int16_t earlier;  // rows after those that precede the query in its sequence, and are not in the pages yet
+};
+
+/// The keys and values, in the form that the cache has, of the tokens up to a piece's own that its pages
+/// lack.
+struct Fresh {
+  const bf16* first = nullptr;
+  int count = 0;
 };
 
 /// The partial results of one row and KV head.

@@ -40,11 +40,6 @@ struct Gates {
   }
 };
 
-/// In place of a function that gives them.
-struct NoGates {
-  VD_DEVICE Gates operator()() const { return {}; }
-};
-
 /// Where a piece's results go, whole or partial.
 struct AttentionResult {
   const AttentionArgs& args;

@@ -24,36 +24,56 @@ struct HeadRotator {
     return !q_gain || index > args.group ? nullptr : index < args.group ? q_gain.values() : k_gain.values();
   }
 
+  VD_DEVICE float norm_factor(float squares) const {
+    return inverse_sqrt(multiply_add(squares, quotient(1, static_cast<float>(args.dim)), args.eps));
+  }
+
+  /// The same, by one thread, of the head that `at(col)` points into.
+  template <class At>
+  VD_DEVICE float norm_factor_in_order(At at) const {
+    float squares = 0;
+    VD_NO_UNROLL
+    for (int col = 0; col < args.dim; col += 2 * Octet::kSize)
+      squares += sum_of_squares(load_octet(at(col))) + sum_of_squares(load_octet(at(col + Octet::kSize)));
+    return norm_factor(squares);
+  }
+
   /// Turns two neighbouring columns with their partners in the upper half, unless they are a value's.
   VD_DEVICE static void rotate(Pair& low, Pair& high, Rotation first, Rotation second, bool is_value) {
     const Pair cos = is_value ? Pair{1, 1} : Pair{first.cos, second.cos};
     const Pair sin = is_value ? Pair{0, 0} : Pair{first.sin, second.sin};
-    const Pair turned_low = low * cos + high * sin * -1;
-    high = high * cos + low * sin;
+    const auto turned = [&](Pair own, Pair other) {
+      return Pair{multiply_add(own.first, cos.first, other.first),
+                  multiply_add(own.second, cos.second, other.second)};
+    };
+    const Pair turned_low = turned(low, high * sin * -1);
+    high = turned(high, low * sin);
     low = turned_low;
   }
 
-  /// Calls `put(col, pair)` for all of head `index` of a slice. A value is passed on as it is. A query or
-  /// key is RMS-normed if it has a gain, and then rotated by the token's `turns`.
-  template <class Team, class Put>
-  VD_DEVICE void operator()(Team& team, const bf16* slice, int index, const Rotation* turns, Put put) const {
+  /// Calls `put(col, pair)` for all of head `index` of a slice, into which `at(col)` points. A value is
+  /// passed on as it is. A query or key is RMS-normed if it has a gain, and then rotated by the token's
+  /// `turns`.
+  template <class Team, class At, class Put>
+  VD_DEVICE void operator()(Team& team, int index, const Rotation* turns, At at, Put put) const {
     const int dim = args.dim, half = dim / 2;
-    const bf16* head = slice + index * dim;
     const bool is_value = index > args.group;
     const bf16* gain = gain_of(index);
     float scale = 1;
-    if (gain != nullptr) {
+    if (gain != nullptr && args.in_order) {
+      scale = norm_factor_in_order(at);
+    } else if (gain != nullptr) {
       float squares = 0;
       team.each(half / 2, [&](int pair) {
-        const Pair low = load_pair(head + 2 * pair), high = load_pair(head + 2 * pair + half),
+        const Pair low = load_pair(at(2 * pair)), high = load_pair(at(2 * pair + half)),
                    sum = low * low + high * high;
         squares += sum.first + sum.second;
       });
-      scale = inverse_sqrt(quotient(team.sum(squares), static_cast<float>(dim)) + args.eps);
+      scale = norm_factor(team.sum(squares));
     }
     team.each(half / 2, [&](int pair) {
       const int col = 2 * pair;
-      Pair low = load_pair(head + col), high = load_pair(head + col + half);
+      Pair low = load_pair(at(col)), high = load_pair(at(col + half));
       if (gain != nullptr)
         low = low * load_pair(gain + col) * scale, high = high * load_pair(gain + col + half) * scale;
       rotate(low, high, turns[col], turns[col + 1], is_value);
@@ -94,10 +114,8 @@ struct RotateAndAppend {
     for (int kv_head = 0; qkv.has_next(); ++kv_head) {
       const Tile<bf16> tile = qkv.next();
       each_row_of(q_gain ? group + 1 : 0, [&](int row, int head) {
-        float squares = 0;
-        for (int col = 0; col < dim; col += Octet::kSize)
-          squares += sum_of_squares(tile.octet(row, head * dim + col));
-        scratch.scales[head][row] = inverse_sqrt(quotient(squares, static_cast<float>(dim)) + args.eps);
+        scratch.scales[head][row] =
+            rotator.norm_factor_in_order([&](int col) { return tile.at(row, head * dim + col); });
       });
       if (q_gain || kv_head == 0) core.sync();
       // In fp8, a key takes its value along.

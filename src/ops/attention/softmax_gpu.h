@@ -29,36 +29,44 @@ VD_DEVICE Span seen_by(const AttentionArgs& args, int end, int position, int ori
   return {begin - origin, greater(0, lesser(position + 1, end) - begin)};
 }
 
-struct JoinedPair {
-  Pair sum;
-  float top, total;
-};
-
-/// Joins two columns of the sums that `Count` warps have left `pitch` apart, each with its top and total
-/// after `dim` columns.
+/// The sums that `Count` warps have left `pitch` apart, each with its top and total after `dim` columns.
 template <int Count>
-VD_DEVICE JoinedPair joined(const bf16* first, int pitch, int dim, int col) {
-  Pair weights[Count], sum{0, 0};
-  float top = kVeryNegative, total = 0;
-  VD_UNROLL
-  for (int warp = 0; warp < Count; ++warp) {
-    weights[warp] = *reinterpret_cast<const Pair*>(first + warp * pitch + dim);
-    top = fmaxf(top, weights[warp].first);
+struct Partials {
+  VD_DEVICE Partials(const bf16* first, int pitch, int dim) : first(first), pitch(pitch) {
+    Pair weights[Count];
+    VD_UNROLL
+    for (int warp = 0; warp < Count; ++warp) {
+      weights[warp] = *reinterpret_cast<const Pair*>(first + warp * pitch + dim);
+      top = fmaxf(top, weights[warp].first);
+    }
+    VD_UNROLL
+    for (int warp = 0; warp < Count; ++warp) {
+      fades[warp] = exponential(weights[warp].first - top);
+      total += weights[warp].second * fades[warp];
+    }
   }
-  VD_UNROLL
-  for (int warp = 0; warp < Count; ++warp) {
-    const float fade = exponential(weights[warp].first - top);
-    sum = sum + load_pair(first + warp * pitch + col) * fade;
-    total += weights[warp].second * fade;
+
+  /// Of two columns.
+  VD_DEVICE Pair sum(int col) const {
+    Pair all{0, 0};
+    VD_UNROLL
+    for (int warp = 0; warp < Count; ++warp) all = all + load_pair(first + warp * pitch + col) * fades[warp];
+    return all;
   }
-  return {sum, top, total};
-}
+
+  const bf16* first;
+  int pitch;
+  float fades[Count], top = kVeryNegative, total = 0;
+};
 
 /// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight.
 template <int Dim, int Eights, bool Fp8>
 class WarpSoftmax {
   static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kSums = kUnits * Eights / 2;
-  using Scores = float[2][2][4];  // for each page of a block, and each eight of its positions
+  template <int Pages>
+  using Scores = float[2][Pages][4];  // for the first eight positions of each page, and then for the second
+  template <int Pages>
+  using Weights = uint32_t[Pages][2][2];  // by page, eight of its positions, and eight of the queries
 
  public:
   /// Rows past `rows` repeat the last.
@@ -76,7 +84,7 @@ class WarpSoftmax {
   /// Of the block, this lane's row of eight r sees the positions of `seen[r]`.
   VD_DEVICE void add(const bf16* block, int last, const Span (&seen)[Eights]) {
     const int lane = lane_index();
-    Scores scores = {};
+    Scores<2> scores = {};
     const bf16* keys[2] = {
         row_of(block, lesser(lane / 16 * 8 + lane % 8, last)) + lane / 8 % 2 * kUnitStride,
         row_of(block, lesser(lane / 16 * 8 + lane % 8 + 16, last)) + lane / 8 % 2 * kUnitStride};
@@ -88,14 +96,14 @@ class WarpSoftmax {
       for (int page = 0; page < 2; ++page) {
         const ptx::Quad k =
             in_bf16<Fp8>(ptx::load_matrices(keys[page] + unit * kUnitStride), fp8_cache::kKey);
-        ptx::multiply_add(scores[page][0], q, k.x, k.y);
-        ptx::multiply_add(scores[page][1], q, k.z, k.w);
+        ptx::multiply_add(scores[0][page], q, k.x, k.y);
+        ptx::multiply_add(scores[1][page], q, k.z, k.w);
       }
     }
     fade_sums(weigh(scores, [&](int r, int position) {
       return static_cast<unsigned>(position - seen[r].begin) < static_cast<unsigned>(seen[r].size);
     }));
-    uint32_t weights[4][2];
+    Weights<2> weights;
     pack(scores, weights);
     const bf16* value = row_of(block, lesser(lane, last)) + (Fp8 ? 0 : units_ * kUnitStride);
     VD_UNROLL
@@ -104,19 +112,17 @@ class WarpSoftmax {
       const ptx::Quad v =
           in_bf16<Fp8>(ptx::load_matrices_transposed(value + unit * kUnitStride), fp8_cache::kValue);
       // With eight query rows, the MMA's other eight hold the sums of every second unit.
-      const int lower = Eights == 2 ? 0 : unit % 2, upper = 1 - lower;
+      const int lower = Eights == 2 ? 0 : unit % 2;
       float (&sum)[4] = sums_[unit * Eights / 2];
-      ptx::multiply_add(sum, {weights[0][lower], weights[0][upper], weights[1][lower], weights[1][upper]},
-                        v.x, v.y);
-      ptx::multiply_add(sum, {weights[2][lower], weights[2][upper], weights[3][lower], weights[3][upper]},
-                        v.z, v.w);
+      ptx::multiply_add(sum, operand(weights[0], lower), v.x, v.y);
+      ptx::multiply_add(sum, operand(weights[1], lower), v.z, v.w);
     }
   }
 
-  /// Takes in `chunks` chunks of `Blocks` blocks, which every row of all four warps sees whole. They share
-  /// one read of them. The tensor cores add a block's values while the warps weigh the next, which takes two
-  /// slots.
-  template <int Blocks>
+  /// Takes in `chunks` chunks of `Blocks` blocks of `Pages`, which every row of all four warps sees whole.
+  /// They share one read of them. The tensor cores add a block's values while the warps weigh the next, which
+  /// takes two slots.
+  template <int Pages, int Blocks>
   VD_DEVICE void add_as_warpgroup(Core::Stream<bf16>& pages, int chunks) {
     const auto await_chunk = [&] {
       const bf16* chunk = pages.front();
@@ -124,8 +130,8 @@ class WarpSoftmax {
       return chunk;
     };
     const auto sees_all = [](int /*r*/, int /*position*/) { return true; };
-    Scores scores;
-    uint32_t weights[4][2];
+    Scores<Pages> scores;
+    Weights<Pages> weights;
     const bf16* block = await_chunk();
     start_scores(block, scores);
     ptx::warpgroup_wait<0>();
@@ -136,16 +142,17 @@ class WarpSoftmax {
     for (unsigned next = 1; next < static_cast<unsigned>(chunks * Blocks); ++next) {
       const bf16* weighed = block;
       Loan loan = next % Blocks == 0 ? pages.lend() : Loan();
-      block = next % Blocks == 0 ? await_chunk() : block + 2 * kPageElements;
+      block = next % Blocks == 0 ? await_chunk() : block + Pages * kPageElements;
       start_scores(block, scores);
       start_values(weighed, weights);
       ptx::warpgroup_wait<1>();
       fence(scores);
       const Fades fades = weigh(scores, sees_all);
-      fence(scores);  // or they are weighed after the wait
+      // The branch also keeps the assembler from moving the second wait up among the weights.
+      fence(scores);
+      if (fades.matter()) await_values(), scale_sums(fades);
       await_values();
       loan.end();
-      fade_sums(fades);
       pack(scores, weights);
     }
     start_values(block, weights);
@@ -153,12 +160,36 @@ class WarpSoftmax {
     pages.lend().end();
   }
 
-  /// Replaces a row of a block by a key and value, in the form that the cache has.
-  VD_DEVICE void patch(const bf16* block, int row, const bf16* key_and_value) const {
-    auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row_of(block, row)));
-    if (const int unit = lane_index(); unit < kParts * units_)
-      to[unit * kPageRows] = reinterpret_cast<const ptx::Quad*>(key_and_value)[unit];
+  /// Replaces those of `rows` that lie in a block by keys and values that are `pitch` apart.
+  VD_DEVICE void patch(const bf16* block, Span rows, const bf16* fresh, int pitch) const {
+    constexpr int kAtOnce = 4;
+    const int lane = lane_index(), units = kParts * units_ - lane / 8;
+    VD_NO_UNROLL
+    for (int row = greater(rows.begin, 0) + lane % 8; row < lesser(rows.end(), kBlockPositions); row += 8) {
+      auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row_of(block, row))) + lane / 8 * kPageRows;
+      const auto* from = reinterpret_cast<const ptx::Quad*>(fresh + (row - rows.begin) * pitch) + lane / 8;
+      VD_UNROLL
+      for (int first = 0; first < kParts * kUnits; first += 4 * kAtOnce) {
+        const auto each_unit = [&](auto f) {
+          VD_UNROLL
+          for (int i = 0; i < kAtOnce; ++i)
+            if (const int unit = first + 4 * i; Dim == kAnyHeads ? unit < units : unit < kParts * kUnits)
+              f(i, unit);
+        };
+        ptx::Quad held[kAtOnce] = {};
+        each_unit([&](int i, int unit) { held[i] = from[unit]; });
+        each_unit([&](int i, int unit) { to[unit * kPageRows] = held[i]; });
+      }
+    }
     ptx::sync_warp();
+  }
+
+  /// Divides the sums by their total, so that they are rounded to bf16 only as results.
+  VD_DEVICE void normalize() {
+    const float total = combine_lanes<1, 4>(total_[0], Plus{});
+    if (total == 0) return;
+    scale_sums({{quotient(1, total)}});
+    total_[0] = 0.25F;
   }
 
   /// Ends the softmax. For this lane's rows below `rows`, it calls `open(row, col, top, total)`, and then
@@ -187,6 +218,7 @@ class WarpSoftmax {
   static constexpr bool kHoldsQueries = Eights == 2 || ptx::kWarpgroupsPassRegisters;
   static constexpr int kUnitStride = kPageRows * 8, kUnitStrideBytes = kUnitStride * sizeof(bf16);
   static constexpr int kPageElements = kPageRows * 2 * Dim;
+  static constexpr uint32_t kPageUnits = kPageElements / 8;
   static constexpr int kParts = Fp8 ? 1 : 2;  // in which a row has its key and value
 
   VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
@@ -196,32 +228,41 @@ class WarpSoftmax {
   // loads at once and spills.
   VD_DEVICE bool has(int unit) const { return (Dim == kAnyHeads ? unit : unit & -4) < units_; }
 
-  VD_DEVICE static void fence(Scores& scores) {
+  template <int Pages>
+  VD_DEVICE static void fence(Scores<Pages>& scores) {
     ptx::warpgroup_fence(scores[0]), ptx::warpgroup_fence(scores[1]);
   }
 
-  VD_DEVICE void start_scores(const bf16* block, Scores& scores) const {
+  /// A page's weights, with the queries' eight number `lower` in the MMA's first rows.
+  VD_DEVICE static ptx::Quad operand(const uint32_t (&weights)[2][2], int lower = 0) {
+    return {weights[0][lower], weights[0][1 - lower], weights[1][lower], weights[1][1 - lower]};
+  }
+
+  // The rows of an operand must be evenly spaced in eights. So a product takes one eight of every page, and
+  // from four pages on it is wide enough to keep the tensor cores busy.
+  template <int Pages>
+  VD_DEVICE void start_scores(const bf16* block, Scores<Pages>& scores) const {
     VD_UNROLL
-    for (int i = 0; i < 16; ++i) scores[i / 8][i / 4 % 2][i % 4] = 0;
+    for (int i = 0; i < 8 * Pages; ++i) scores[i / 4 / Pages][i / 4 % Pages][i % 4] = 0;
     fence(scores);
     ptx::warpgroup_begin();
     VD_UNROLL
     for (int step = 0; step < kUnits; ++step)
-      ptx::warpgroup_multiply_add<kPageRows, false>(
+      ptx::warpgroup_multiply_add<8 * Pages, false>(
           scores[step % 2], queries_[step / 2],
-          {block + step % 2 * kPageElements, kUnitStrideBytes, 8 * kUnitBytes}, step / 2);
+          {block, kUnitStrideBytes, kPageUnits * kUnitBytes, step % 2 * 8U}, step / 2);
     ptx::warpgroup_commit();
   }
 
-  VD_DEVICE void start_values(const bf16* block, const uint32_t (&weights)[4][2]) {
+  template <int Pages>
+  VD_DEVICE void start_values(const bf16* block, const Weights<Pages>& weights) {
     ptx::warpgroup_fence(sums_);
     ptx::warpgroup_begin();
     VD_UNROLL
-    for (int page = 0; page < 2; ++page)
+    for (int page = 0; page < Pages; ++page)
       ptx::warpgroup_multiply_add<Dim, true>(
-          sums_,
-          {weights[2 * page][0], weights[2 * page][1], weights[2 * page + 1][0], weights[2 * page + 1][1]},
-          {block + page * kPageElements + kUnits * kUnitStride, 8 * kUnitBytes, kUnitStrideBytes});
+          sums_, operand(weights[page]),
+          {block, 8 * kUnitBytes, kUnitStrideBytes, page * kPageUnits + kPageUnits / 2});
     ptx::warpgroup_commit();
   }
 
@@ -233,52 +274,59 @@ class WarpSoftmax {
   /// For each eight, what brings the sums so far to the scale of the latest weights.
   struct Fades {
     float of[2] = {1, 1};
+
+    VD_DEVICE bool matter() const { return ptx::any_lane(of[0] != 1 || of[1] != 1); }
   };
 
   VD_DEVICE void fade_sums(const Fades& fades) {
-    if (!ptx::any_lane(fades.of[0] != 1 || fades.of[1] != 1)) return;
+    if (fades.matter()) scale_sums(fades);
+  }
+
+  VD_DEVICE void scale_sums(const Fades& fades) {
     VD_UNROLL
     for (int i = 0; i < kSums * 4; ++i) sums_[i / 4][i % 4] *= fades.of[i % 4 / 2 % Eights];
   }
 
-  VD_DEVICE static void pack(const Scores& weights, uint32_t (&pairs)[4][2]) {
+  template <int Pages>
+  VD_DEVICE static void pack(const Scores<Pages>& weights, Weights<Pages>& pairs) {
     VD_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int r = i % 2;
-      const float (&four)[4] = weights[i / 4][i / 2 % 2];
-      pairs[i / 2][r] = r < Eights ? pack_pair(four[2 * r], four[2 * r + 1]) : 0;
+    for (int i = 0; i < 4 * Pages; ++i) {
+      const int page = i / 4, eight = i / 2 % 2, r = i % 2;
+      const float (&four)[4] = weights[eight][page];
+      pairs[page][eight][r] = r < Eights ? pack_pair(four[2 * r], four[2 * r + 1]) : 0;
     }
   }
 
   /// Turns scores into weights. `is_seen(r, position)` masks.
-  template <class IsSeen>
-  VD_DEVICE Fades weigh(Scores& scores, IsSeen is_seen) {
+  template <int Pages, class IsSeen>
+  VD_DEVICE Fades weigh(Scores<Pages>& scores, IsSeen is_seen) {
     Fades fades;
     VD_UNROLL
     for (int r = 0; r < Eights; ++r) fades.of[r] = weigh_row(scores, r, is_seen);
     return fades;
   }
 
-  template <class IsSeen>
-  VD_DEVICE float weigh_row(Scores& scores, int r, IsSeen is_seen) {
-    float mine[8];
+  template <int Pages, class IsSeen>
+  VD_DEVICE float weigh_row(Scores<Pages>& scores, int r, IsSeen is_seen) {
+    constexpr int kMine = 4 * Pages;
+    const auto mine = [&](int i) -> float& { return scores[i / 2 % 2][i / 4][2 * r + i % 2]; };
     VD_UNROLL
-    for (int i = 0; i < 8; ++i)
-      mine[i] = is_seen(r, lane_index() % 4 * 2 + i / 2 * 8 + i % 2) ? scores[i / 4][i / 2 % 2][2 * r + i % 2]
-                                                                     : -INFINITY;
-    const float largest = fmaxf(fmaxf(fmaxf(mine[0], mine[1]), fmaxf(mine[2], mine[3])),
-                                fmaxf(fmaxf(mine[4], mine[5]), fmaxf(mine[6], mine[7])));
-    const float highest = combine_lanes<1, 4>(largest, Largest{}) * scale_;
+    for (int i = 0; i < kMine; ++i)
+      if (!is_seen(r, lane_index() % 4 * 2 + i / 2 * 8 + i % 2)) mine(i) = -INFINITY;
+    float largest[4] = {mine(0), mine(1), mine(2), mine(3)};
+    VD_UNROLL
+    for (int i = 4; i < kMine; ++i) largest[i % 4] = fmaxf(largest[i % 4], mine(i));
+    const float highest =
+        combine_lanes<1, 4>(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])), Largest{}) *
+        scale_;
     const float top = highest > top_[r] + kTopSlack ? highest : top_[r], fade = exp2f(top_[r] - top);
     const bool is_first = top_[r] == kVeryNegative;
     top_[r] = top;
-    total_[r] *= fade;
     VD_UNROLL
-    for (int i = 0; i < 8; i += 2) {
-      const float even = exp2f(mine[i] * scale_ - top), odd = exp2f(mine[i + 1] * scale_ - top);
-      total_[r] += even + odd;
-      scores[i / 4][i / 2 % 2][2 * r] = even, scores[i / 4][i / 2 % 2][2 * r + 1] = odd;
-    }
+    for (int i = 0; i < kMine; ++i) mine(i) = exp2f(mine(i) * scale_ - top);
+    total_[r] = multiply_add(total_[r], fade, mine(0) + mine(1));
+    VD_UNROLL
+    for (int i = 2; i < kMine; i += 2) total_[r] += mine(i) + mine(i + 1);
     return is_first ? 1 : fade;
   }
 

@@ -87,7 +87,7 @@ class Core {
   VD_DEVICE static void each_team(int count, F f) {
     Team team;
     VD_NO_UNROLL
-    for (int i = warp(); i < count; i += kComputeWarps) f(team, i);
+    for (int i = uniform_warp(); i < count; i += kComputeWarps) f(team, i);
   }
   VD_DEVICE static float sum(float value) { return combine_warps(Team::sum(value), Plus{}); }
   VD_DEVICE static float max(float value) { return combine_warps(Team::max(value), Largest{}); }

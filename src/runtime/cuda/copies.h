@@ -38,6 +38,8 @@ class ChunkWalk {
     return origin_ + uint64_t{pitch_} *
                          looked_up(frame, table, load, indices_ + static_cast<int32_t>(segment_ + segment));
   }
+  VD_DEVICE const int32_t* indices(const int32_t* table) const { return table + (indices_ + segment_); }
+  VD_DEVICE const std::byte* source_at(uint32_t index) const { return origin_ + uint64_t{pitch_} * index; }
   VD_DEVICE const std::byte* plain_source(uint32_t segment = 0) const {
     return origin_ + uint64_t{pitch_} * (segment_ + segment);
   }
@@ -99,6 +101,25 @@ VD_DEVICE void copy_by_lanes(std::byte* to, const std::byte* from, uint32_t byte
     ptx::async_copy(to, from, eviction);
 }
 
+/// Starts the bulk copies of a chunk of a few indexed segments, unless an index is carried. Looking them up
+/// one after another, a thread would be slower than memory.
+VD_DEVICE bool copy_pages(const int32_t* table, const code::Load& load, const ChunkWalk& chunk,
+                          ptx::Eviction eviction, std::byte* to, Place& place) {
+  constexpr uint32_t kMost = 4;
+  const uint32_t segments = chunk.segments();
+  int32_t pages[kMost];
+  VD_UNROLL
+  for (uint32_t i = 0; i < kMost; ++i) pages[i] = i < segments ? chunk.indices(table)[i] : 0;
+  if (segments > kMost || (pages[0] | pages[1] | pages[2] | pages[3]) < 0) return false;
+  VD_UNROLL
+  for (uint32_t i = 0; i < kMost; ++i, to += chunk.spacing()) {
+    if (i > 0 && i == segments) break;
+    ptx::bulk_copy(to, chunk.source_at(lesser<uint32_t>(pages[i], load.last_segment)), chunk.bytes(),
+                   &place.full, eviction);
+  }
+  return true;
+}
+
 /// Starts to copy the current chunk to `to`. Its landing completes lap `lap` of `place`.
 template <Copies How>
 VD_DEVICE void copy_chunk(const Frame& frame, const int32_t* table, const code::Load& load,
@@ -107,6 +128,7 @@ VD_DEVICE void copy_chunk(const Frame& frame, const int32_t* table, const code::
   const uint32_t segments = chunk.segments(), bytes = chunk.bytes(), spacing = chunk.spacing();
   if constexpr (How == Copies::kBulk) {
     begin_landing(place, lap, segments * bytes);
+    if (chunk.is_indexed() && copy_pages(table, load, chunk, eviction, to, place)) return;
     uint32_t segment = 0;
     VD_NO_UNROLL
     for (; !chunk.is_indexed() && segment + 4 <= segments; segment += 4) {

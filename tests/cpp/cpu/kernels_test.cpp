@@ -98,7 +98,7 @@ class KernelsTest : public testing::TestWithParam<const simd::Kernels*> {
       pages.tiles.emplace_back(cache.tile({first, kPageRows}, {0, 2 * dim})).first_row -= piece.begin;
 
     PieceSoftmax softmax(args, piece, queries.all(), *GetParam());
-    softmax.add_pages(pages, one.fresh ? fresh.data() : nullptr);
+    softmax.add_pages(pages, {fresh.data(), one.fresh ? 1 : 0});
 
     for (int query = 0; query < one.tokens * one.group; ++query) {
       const int token = query / one.group, first_col = query % one.group * args.head_pitch();

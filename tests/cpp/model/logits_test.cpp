@@ -115,14 +115,16 @@ TEST_P(Logits, NarrowProductsOfUpTo32Rows) {
   for (const int rows : {16, 32}) expect_right({rows}, rows);
 }
 
-// Blocks between the window's start and the first query need no mask, and take another path.
+// Blocks between the window's start and the first query need no mask, and take another path. Their length
+// depends on the size of a head and of a step.
 TEST_P(Logits, BlocksOfAttentionThatAllQueriesSee) {
-  for (const auto& [head_dim, slots] : {std::pair{64, 2}, {128, 0}, {64, 1}}) {
+  for (const auto& [head_dim, slots, rows] :
+       {std::tuple{64, 2, 128}, {128, 0, 128}, {128, 0, 256}, {64, 1, 128}}) {
     load({.layers = 1, .heads = 4, .kv_heads = 1, .head_dim = head_dim, .window = 170},
          {.max_num_seqs = 128,
-          .max_num_batched_tokens = 128,
+          .max_num_batched_tokens = rows,
           .schedule = "bulk_slots=" + std::to_string(slots)});
-    expect_right({200}, 128);
+    expect_right(rows == 128 ? std::vector{200} : std::vector{200, 1}, rows);
   }
 }
 

@@ -118,6 +118,22 @@ TEST_P(Rounds, WindowsMoveOnlyByWhatWasAccepted) {
                                                        {.method = "ngram", .prompt_lookup_min = 1}));
 }
 
+// The second sequence's rows lie in two groups of eight, and the drafts cross the edges of a block and of a
+// cut.
+TEST_P(Rounds, DraftsSeeEachOtherInEveryFormOfCache) {
+  const SamplingParams few{.temperature = 9, .allowed_token_ids = {{5, 6}}};
+  options_.schedule = "split_above_kib=1";
+  for (const auto& [head_dim, cache, prompt] : {std::tuple{128, "auto", 29}, {64, "fp8", 124}}) {
+    model_ = tiny_model(
+        shape_ = {
+            .family = "qwen3", .layers = 1, .heads = 4, .kv_heads = 1, .head_dim = head_dim, .vocab = 48});
+    options_.kv_cache_dtype = cache;
+    expect_some_right_and_some_wrong(
+        expect_same_replies({request(2, few), request(prompt, few)},
+                            {.method = "ngram", .num_speculative_tokens = 4, .prompt_lookup_min = 1}));
+  }
+}
+
 graph::Value recurrent_logits(const graph::Module& root, const graph::Config& c, const graph::Value& tokens) {
   const graph::Value x = causal_conv(root["conv"], root["embed"].embed(tokens, c.vocab, c.hidden), 3);
   const graph::Value y = gated_delta_rule(root["delta"], root["qkv"].linear(x, 64), root["z"].linear(x, 32),

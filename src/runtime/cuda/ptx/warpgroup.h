@@ -29,6 +29,7 @@ concept WarpgroupWidth = N == 16 || N == 32 || N == 64 || N == 128 || N == 256;
 struct Operand {
   const void* data;
   uint32_t k_stride_bytes, row_stride_bytes;
+  uint32_t units_on = 0;  // of 16 bytes, from `data`; in a loop, cheaper to change than that
 };
 
 /// sums += a times the transpose of b, where a has 64 rows and b has N. Each warp gets 16 of a's rows, and
@@ -85,7 +86,13 @@ VD_DEVICE void warpgroup_fence(float (&sums)[Tiles][4]) {
 VD_DEVICE uint64_t matrix_descriptor(Operand operand, uint32_t step) {
   const uint32_t address = shared_address(operand.data) >> 4 & 0x3FFFU,
                  k_stride = operand.k_stride_bytes >> 4;
-  return uint64_t{operand.row_stride_bytes >> 4} << 32 | (address + (k_stride << 16) + 2 * step * k_stride);
+  // In an expression, the compiler would carry from the lower word to the upper.
+  uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(address + (k_stride << 16) + operand.units_on + 2 * step * k_stride),
+        "r"(operand.row_stride_bytes >> 4));
+  return descriptor;
 }
 
 // VD_SUMS_N applies F to 1 ... N / 2 - 1: the numbers of all the sums but the first.
@@ -163,7 +170,7 @@ VD_DEVICE void warpgroup_fence(float (& /*sums*/)[Tiles][4]) {}
 
 /// The address that this lane gives `load_matrices` for a matrix of an operand.
 VD_DEVICE const void* matrix_row(Operand from, uint32_t eight, uint32_t k_eight) {
-  const uint32_t offset = eight * from.row_stride_bytes + k_eight * from.k_stride_bytes;
+  const uint32_t offset = eight * from.row_stride_bytes + k_eight * from.k_stride_bytes + from.units_on * 16;
   return static_cast<const std::byte*>(from.data) + (offset + static_cast<uint32_t>(thread_index()) % 8 * 16);
 }
 
