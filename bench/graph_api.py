@@ -141,7 +141,8 @@ def product(bench: Bench) -> Results:
 
 
 def engine_step_us(bench: Bench, model: str, context: int, steps: int) -> float:
-    engine = _core.Engine(model, device=bench.place, max_model_len=512, max_num_seqs=1, kv_cache_tokens=2048)
+    sizes: dict[str, Any] = {"max_model_len": 512, "max_num_seqs": 1, "kv_cache_tokens": 2048}
+    engine = _core.Engine(model, device=bench.place, speculative_config='{"method": "none"}', **sizes)
     times = []
     for first in range(4):
         engine.add(range(first, first + context), max_tokens=steps + 8, temperature=0, ignore_eos=True)

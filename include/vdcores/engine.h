@@ -27,7 +27,8 @@ inline constexpr int kMaxSpeculativeTokens = 15;
 
 /// Has each step verify drafted tokens too, which changes no reply. See docs/speculation.md.
 struct SpeculativeConfig {
-  /// "ngram", "draft_model", "eagle3", "mtp", "dflash" or "none". By default, the one that `model` is for.
+  /// "ngram", "draft_model", "eagle3", "mtp", "dflash" or "none". By default, the one that `model` is for,
+  /// and "ngram" without a model.
   std::string method;
   std::string model;               ///< The draft's folder, or a shape.
   int num_speculative_tokens = 0;  ///< The most that are drafted for a sequence at once.

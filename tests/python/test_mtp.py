@@ -95,7 +95,7 @@ def replies(folder, device, config):
 
 @pytest.mark.parametrize("case", ["text", "experts"])
 def test_rejected_drafts_leave_no_trace(case, device, written):
-    plain, drafted = (replies(written(case), device, config) for config in (None, MTP))
+    plain, drafted = (replies(written(case), device, config) for config in ({"method": "none"}, MTP))
     assert [(o.token_ids, o.logprobs) for o in drafted] == [(o.token_ids, o.logprobs) for o in plain]
     assert 0 < sum(o.accepted_tokens for o in drafted) < sum(o.drafted_tokens for o in drafted)
 

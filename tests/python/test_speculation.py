@@ -15,6 +15,7 @@ from servers import serve, wait_until
 from vdcores import LLM, InputError, SamplingParams
 from vdcores.cli import main
 
+NONE = {"method": "none"}
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 
 
@@ -70,7 +71,7 @@ def test_no_option_of_a_request_changes_with_drafts(tiny_model, tiny_adapter, de
         assert results[2].num_cached_tokens > 0
         return [output for result in results for output in result.outputs]
 
-    plain, drafted = replies(None), replies(NGRAM)
+    plain, drafted = replies(NONE), replies(NGRAM)
     for got, expected in zip(drafted, plain, strict=True):
         for field in ("token_ids", "logprobs", "top_logprobs", "text", "finish_reason"):
             assert getattr(got, field) == getattr(expected, field)
@@ -102,7 +103,8 @@ def test_experts_sinks_and_shared_kv_draft_and_verify(family, backend, tmp_path)
     )
     assert [len(one["drafts"]) for one in reply["rounds"]] == [3, 3, 3]  # so all were right
     params = SamplingParams(max_tokens=13, temperature=5, seed=1, ignore_eos=True)
-    (plain,) = LLM(tmp_path, device="cpu").generate({"prompt_token_ids": PROMPT}, params)
+    llm = LLM(tmp_path, device="cpu", speculative_config=NONE)
+    (plain,) = llm.generate({"prompt_token_ids": PROMPT}, params)
     assert reply["tokens"] == PROMPT + plain.outputs[0].token_ids
 
 
@@ -115,8 +117,8 @@ def test_generate_reports_drafts(tiny_model):
     assert 0 < report["accepted_tokens"] <= report["drafted_tokens"] and len(report["token_ids"]) == 30
 
 
-def test_metrics_count_drafts(tiny_model):
-    with serve(tiny_model, "--speculative-config", json.dumps(NGRAM)) as server:
+def test_a_server_drafts_by_default_and_counts_it(tiny_model):
+    with serve(tiny_model) as server:
         body = {"prompt": "the", "max_tokens": 30, "temperature": 0, "logit_bias": {"70": 100}}
         assert server.call("/v1/completions", body)[1]["usage"]["completion_tokens"] == 30
         wait_until(lambda: server.metric("vdcores_drafted_tokens_total"))

@@ -73,7 +73,7 @@ _ENGINE_FLAGS: dict[str, tuple[Any, str, str]] = {
     "default_chat_template_kwargs": (_json, "JSON", "variables for the chat template"),
     "chat_template": (str, "FILE", "a Jinja template to use instead of the checkpoint's"),
     "seed": (int, "S", "makes the draws repeatable"),
-    "speculative_config": (_json, "JSON", 'drafts tokens, as with {"method": "ngram"}'),
+    "speculative_config": (_json, "JSON", 'how tokens are drafted ({"method": "ngram"})'),
     "schedule": (str, "S", "schedule options, or a schedule file"),
 }
 _SAMPLING_FLAGS: dict[str, tuple[Any, str, str]] = {

@@ -48,9 +48,10 @@ def run(flags: Namespace) -> int:
     folder = resolve_model(flags.model)
     device = "cuda" if flags.device == "auto" else flags.device
     sizes = {"max_num_seqs": 8, "max_model_len": _LENGTH + 1, "kv_cache_tokens": 4096}
-    gpu = load_engine(folder, device=device, schedule=flags.schedule, poison_buffers=True, **sizes)
+    options = sizes | {"speculative_config": '{"method": "none"}'}  # no step here has drafts
+    gpu = load_engine(folder, device=device, schedule=flags.schedule, poison_buffers=True, **options)
     notice(f"Comparing {gpu.info.device} with the CPU")
-    return 0 if compare(folder, gpu, load_engine(folder, device="cpu", **sizes)) else 1
+    return 0 if compare(folder, gpu, load_engine(folder, device="cpu", **options)) else 1
 
 
 def compare(folder: Path, tested: Engine, reference: Engine) -> bool:

@@ -7,6 +7,7 @@
 
 #include "base/require.h"
 #include "engine/speculation/draft_checkpoint.h"
+#include "ops/plugin.h"
 
 namespace vdcores {
 namespace {
@@ -21,14 +22,14 @@ constexpr NamedMethod kMethods[] = {
     {"none", false, nullptr},      {"ngram", false, open_ngram}, {"draft_model", true, open_draft_model},
     {"eagle3", true, open_eagle3}, {"mtp", false, open_mtp},     {"dflash", true, open_dflash}};
 
-/// Of an engine that is asked for nothing. Benchmarks and listings never take it.
-constexpr auto kDefaultMethod = "none";
+/// Of an engine that is asked for nothing. A plugin's own attention may not know a verifying step.
+std::string default_method() { return plugin().changes_models ? "none" : "ngram"; }
 
 const NamedMethod& method_of(const SpeculativeConfig& config) {
   const bool has_files = !config.model.empty();
   require(has_files || !config.method.empty() || config.num_speculative_tokens == 0,
           "speculative_config needs a method or a model");
-  const std::string of_files = has_files ? method_of_files(config.model) : kDefaultMethod;
+  const std::string of_files = has_files ? method_of_files(config.model) : default_method();
   std::string name = config.method.empty() ? of_files : config.method;
   if (name == "qwen3_next_mtp" || name == "qwen3_5_mtp") name = "mtp";  // vLLM's older names
   const auto* method = std::ranges::find(kMethods, name, &NamedMethod::name);

@@ -26,7 +26,8 @@ class ServedExperts : public DeviceTest {
                                 .max_num_seqs = 16,
                                 .max_num_batched_tokens = 32,
                                 .kv_cache_tokens = 1024,
-                                .deterministic = deterministic};
+                                .deterministic = deterministic,
+                                .speculative_config = {"none"}};
     auto core = std::make_unique<EngineCore>(make_runner(model, options, std::move(backend_)),
                                              model.config.vocab, std::vector<int>{}, options);
     runner_ = &core->runner();

@@ -38,7 +38,7 @@ class Rounds : public DeviceTest {
   /// Logits differ in their last bits between steps of different shapes, unless the engine is deterministic.
   /// The seeds here bring no two tokens so close that it matters.
   Replies expect_same_replies(const std::vector<Request>& requests, const SpeculativeConfig& config) {
-    const Replies plain = generate(requests, {}), drafted = generate(requests, config);
+    const Replies plain = generate(requests, {"none"}), drafted = generate(requests, config);
     const float tolerance = options_.deterministic ? 0 : 0.05F;
     for (size_t index = 0; index < requests.size(); ++index) {
       SCOPED_TRACE(index);
@@ -180,7 +180,7 @@ TEST_P(ManyRounds, ALaterTurnReusesThePagesOfRounds) {
   options_.max_num_seqs = 1;
   std::vector<Request> turns = {request(11, {}), request(11, {})};
   turns[0].sampling.max_tokens = 23;  // so that a whole draft ends the second page
-  const std::vector<Token> reply = tokens_of(generate({turns[0]}, {}).front());
+  const std::vector<Token> reply = tokens_of(generate({turns[0]}, {"none"}).front());
   turns[1].prompt_token_ids.insert(turns[1].prompt_token_ids.end(), reply.begin(), reply.end());
   const Output last = expect_same_replies(turns, {"draft_model", folder.path(), 3})[1].back();
   EXPECT_EQ(last.cached_tokens, 32);

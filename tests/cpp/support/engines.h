@@ -8,14 +8,17 @@
 #include "checkpoint/checkpoint.h"
 #include "engine/engine_core.h"
 #include "engine/runner/device_runner.h"
+#include "engine/speculation/methods.h"
 
 namespace vdcores::testing {
 
 /// An engine on `backend` with poisoned buffers, and small limits wherever `options` has none. Weights stay
-/// in bf16 unless a format is named, since unpacking them slows the emulator.
+/// in bf16 unless a format is named, since unpacking them slows the emulator. Steps are plain unless a
+/// method is named, since random weights loop, and most steps would verify drafts.
 inline Engine engine_on(std::unique_ptr<Backend> backend, const ModelSource& model,
                         EngineOptions options = {}) {
   options.poison_buffers = true;
+  options.speculative_config = none_unless_asked(options.speculative_config);
   if (options.quantization == "auto") options.quantization = "none";
   if (options.kv_cache_tokens == 0) options.kv_cache_tokens = 4096;
   if (options.max_num_seqs == 0) options.max_num_seqs = 32;
