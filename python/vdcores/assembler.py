@@ -109,8 +109,9 @@ class Assembler:
             output.logprobs.append(delta.logprob)
             output.top_logprobs.append(delta.top_logprobs)
             output.cumulative_logprob += delta.logprob
-        new = (delta.text, delta.reply.content, delta.reply.reasoning)
-        for parts, part in zip(self._unpublished, new, strict=True):
-            parts.append(part)
+        texts, contents, reasonings = self._unpublished
+        texts.append(delta.text)
+        contents.append(delta.reply.content)
+        reasonings.append(delta.reply.reasoning)
         output.reply.tool_calls += delta.reply.tool_calls
         output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason

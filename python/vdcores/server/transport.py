@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
+from itertools import chain
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Send
@@ -112,14 +113,13 @@ class _Writer:
             self._size += len(text)
             if self._size > _PACKET:
                 await self.flush()
+                await asyncio.sleep(0)  # a lost connection is noticed here, before the next write
 
     async def flush(self, last: bool = False) -> None:
         data = "".join(self._held).encode(errors="backslashreplace")
         self._held, self._size = [], 0
         if data or last:
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-        if data and not last:
-            await asyncio.sleep(0)  # a lost connection is noticed here, before the next write
 
 
 async def send_json(
@@ -157,9 +157,8 @@ async def send_whole(send: Send, stream: AsyncStream, answer: Answer) -> None:
 async def send_stream(send: Send, stream: AsyncStream, answer: Answer) -> None:
     writer = _Writer(send)
 
-    async def write(events: Iterable[Object]) -> None:
-        for event in events:
-            await writer.write(answer.frame(event))
+    def write(events: Iterable[Object]) -> Awaitable[None]:
+        return writer.write(chain.from_iterable(map(answer.frame, events)))
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
