@@ -57,6 +57,12 @@ def config_of(bench: str, model: str, weights: str) -> dict[str, Any]:
     return config | ({"quantization_config": INT4} if weights == "int4" else {})
 
 
+def overrides_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Newer transformers turn Gemma 4's keys for its global layers into a table, which vLLM cannot read."""
+    keys = {key: value for key, value in config.items() if "global_" in key}
+    return keys | {"per_layer_config": None} if keys else {}
+
+
 class WorkerCalls:
     """vLLM adds these methods to its worker, which is in another process."""
 
@@ -73,11 +79,13 @@ class WorkerCalls:
 
 
 class Timer:
-    def __init__(self, vllm: Any, folder: str, args: argparse.Namespace) -> None:
+    def __init__(self, vllm: Any, folder: str, config: dict[str, Any], args: argparse.Namespace) -> None:
+        Path(folder, "config.json").write_text(json.dumps(config))
         self._vllm, self._numbers = vllm, serial_numbers()
         graphs = sorted({*args.batches, *(tokens for tokens in args.prefill if tokens <= LARGEST_GRAPH)})
         self.llm = vllm.LLM(
             folder,
+            hf_overrides=overrides_of(config),
             load_format="dummy",
             skip_tokenizer_init=True,
             language_model_only=True,
@@ -138,8 +146,7 @@ def main(argv: list[str] | None = None) -> None:
     except ImportError as error:
         parser.error(f"this Python cannot import vLLM: {error}")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        timer = Timer(vllm, folder, args)
+        timer = Timer(vllm, folder, config, args)
         head = {"version": 1, "model": args.model, "format": args.format, "vllm": vllm.__version__}
         # This shows whether the format took effect.
         head["weight_bytes"] = timer.llm.collective_rpc("weight_bytes")[0]

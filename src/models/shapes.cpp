@@ -70,8 +70,9 @@ std::vector<NamedShape> other_shapes() {
       {"gemma-4-31b", R"({
           "model_type": "gemma4_text", "hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60,
           "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4,
-          "attention_k_eq_v": true, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
-          "max_position_embeddings": 262144, "final_logit_softcapping": 30.0, "eos_token_id": null})"},
+          "global_head_dim": 512, "attention_k_eq_v": true, "sliding_window": 1024,
+          "hidden_size_per_layer_input": 0, "max_position_embeddings": 262144,
+          "final_logit_softcapping": 30.0, "eos_token_id": null})"},
       {"gemma-4-26b-a4b", R"({
           "model_type": "gemma4_text", "hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16,
           "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": true,
