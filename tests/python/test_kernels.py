@@ -43,15 +43,17 @@ def python(tmp_path_factory):
 def test_a_cache_that_was_filled_without_the_card_serves_every_request(python, tiny_model, tiny_adapter):
     # The mock runs no kernel, so it cannot tell which weights may be packed.
     flags = ["--model", tiny_model, *SMALL, "--enable-lora", "--quantization", "none"]
+    drafts = '{"method": "ngram", "num_speculative_tokens": 1}'  # more would only be more kernels
+    flags += ["--speculative-config", drafts]
     filled = python("-m", "vdcores", "compile", *flags, "--machine", "rtx-4090")
     assert "Compiling" in filled.stderr
-    registers, _, _, handlers = filled.stdout.splitlines()[-1].split(maxsplit=3)
-    assert int(registers) > 0 and "draw_in_slice" in handlers
+    assert int(filled.stdout.splitlines()[-1].split()[0]) > 0  # registers
+    assert "draw_in_slice" in filled.stdout and "accept_drafts" in filled.stdout
 
     script = f"""
 import sys
 from vdcores import LLM, SamplingParams
-small = {{"max_num_seqs": 1, "max_num_batched_tokens": 16}}
+small = {{"max_num_seqs": 1, "max_num_batched_tokens": 16, "speculative_config": {drafts}}}
 llm = LLM("{tiny_model}", device="cuda", quantization="none", enable_lora=True, **small)
 print("ready", file=sys.stderr, flush=True)
 llm.load_adapter("a", "{tiny_adapter}")

@@ -70,6 +70,19 @@ TEST_F(Cache, PassesOverAnotherUsersEntry) {
   EXPECT_FALSE(cache_.find(key_));
 }
 
+// As root, this is a container's cache, which its build filled for a user without rights.
+TEST_F(Cache, IsStillReadWhereItCannotBeWritten) {
+  constexpr uid_t kNobody = 65534;
+  cache_.store(key_, code_);
+  const uid_t user = geteuid();
+  fs::permissions(root_ / "kernels", fs::perms::owner_write, fs::perm_options::remove);
+  if (user == 0 && seteuid(kNobody) != 0) GTEST_SKIP() << "root can write anywhere, and must stay root";
+  EXPECT_THROW(cache_.store(other_, code_), Error);
+  EXPECT_EQ(cache_.find(key_).value_or(CompiledCode{}).image, code_.image);
+  ASSERT_EQ(seteuid(user), 0);
+  fs::permissions(root_ / "kernels", fs::perms::owner_write, fs::perm_options::add);
+}
+
 TEST_F(Cache, SaysWhyItCannotBeWritten) {
   std::ofstream(root_) << "a file";
   EXPECT_THAT([&] { cache_.store(key_, code_); },
