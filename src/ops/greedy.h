@@ -2,7 +2,7 @@
 // on many cores, and one more task joins their summaries.
 #pragma once
 
-#include "ops/operator.h"
+#include "ops/linear/linear.h"
 
 namespace vdcores {
 
@@ -26,6 +26,18 @@ struct LogitSummary {
     if (other.best > best) best = other.best, token = other.token;
   }
 
+  /// Four neighbours, from token `first` on. It has no branch, which suits a GPU.
+  VD_DEVICE void add(const float (&logits)[4], int first, int drawable) {
+    const float new_top = fmaxf(fmaxf(top, logits[0]), fmaxf(fmaxf(logits[1], logits[2]), logits[3]));
+    total *= exponential(top - new_top);
+    top = new_top;
+    VD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      total += exponential(logits[i] - top);
+      if (first + i < drawable && logits[i] > best) best = logits[i], token = static_cast<float>(first + i);
+    }
+  }
+
   /// Of all threads. Ties go to the lowest token.
   template <class Core>
   VD_DEVICE LogitSummary joined(Core& core) const {
@@ -47,8 +59,14 @@ struct SummarizeLogits {
     LogitSummary mine;
     while (logits.has_next()) {
       const Tile<float> tile = logits.next();
-      core.each(tile.cols, [&](int col) {
-        const int token = args.first_token + tile.first_col + col;
+      const int fours = Core::kIsGpu ? tile.cols / 4 : 0, first = args.first_token + tile.first_col;
+      core.each(fours, [&](int four) {
+        const Pair* pairs = reinterpret_cast<const Pair*>(tile.data) + 2 * four;
+        mine.add({pairs[0].first, pairs[0].second, pairs[1].first, pairs[1].second}, first + 4 * four,
+                 args.drawable);
+      });
+      core.each(tile.cols - 4 * fours, [&](int rest) {
+        const int col = 4 * fours + rest, token = first + col;
         const float logit = tile(0, col);
         mine.add({logit, 1, token < args.drawable ? logit : kVeryNegative, static_cast<float>(token)});
       });
@@ -91,12 +109,14 @@ inline GreedyChoice choose_greedily(Graph& graph, const std::string& name, Value
   const int chunks = ceil_div(logits.cols, kChunkCols);
   const int rows = graph.schedule().deterministic ? 16 : logits.rows;  // slices decide the order of a sum
   const int slices = lesser(chunks, greater(1, graph.machine().cores / rows));
+  // Where products are wide, the small ring has large slots anyway. A thread gets the same logits in either.
+  const int chunk_cols = logits.rows > 2 * kNarrowRows ? kChunkBytes / int{sizeof(float)} : kChunkCols;
   const Value summaries = graph.result(name + ".summaries", logits.rows, slices * LogitSummary::kWords);
   graph.add<SummarizeLogits>(name, [=](Tasks<SummarizeLogits>& tasks) {
     for (int row = 0; row < logits.rows; ++row)
       for (int slice = 0; slice < slices; ++slice) {
         const Span cols = Span{0, chunks}.part(slice, slices).scaled(kChunkCols).clipped(logits.cols);
-        tasks.add({cols.begin, drawable}, logits.at({row, 1}, cols).in_chunks(1, kChunkCols),
+        tasks.add({cols.begin, drawable}, logits.at({row, 1}, cols).in_chunks(1, chunk_cols),
                   summaries.at({row, 1}, Span{slice, 1}.scaled(LogitSummary::kWords)));
       }
   });
