@@ -21,6 +21,7 @@ Program compile(const Graph& graph) {
   compiler::place(plan);
   compiler::link(plan);
   compiler::emit(plan);
+  compiler::pair_loads(plan);
   compiler::check_working_sets(program);
   compiler::allocate_shared(program, schedule);
   compiler::allocate_arenas(program);

@@ -43,7 +43,10 @@ class CoreEmitter {
   TaskInput connect(const PlannedTask& task, PortKind kind, size_t port) {
     const Range& range = task.spec.ports[port];
     const Route& route = task.routes[port];
-    TaskInput input{.kind = kind, .flow = route.flow, .records = range.records};
+    TaskInput input{.kind = kind,
+                    .flow = route.flow,
+                    .records = range.records,
+                    .comes_later = plan_.ports_of(task)[port].comes_later};
     if (route.link == Link::kLocal && !route.copied) input.local = route.tensor;
     if (route.tensor < 0 || input.local >= 0) return input;
 
@@ -86,7 +89,8 @@ class CoreEmitter {
     if (urgent_at_ < 0) {
       urgent_at_ = 0;
       for (const TaskInput& input : task.inputs)
-        if (input.flow == Flow::kSmall) urgent_at_ = greater(urgent_at_, input.load + 1);
+        if (input.flow == Flow::kSmall && !input.comes_later)
+          urgent_at_ = greater(urgent_at_, input.load + 1);
     }
     std::vector<Load>& loads = streams_.flow(Flow::kBulk);
     for (; first_bulk_load_ < std::ssize(loads); ++first_bulk_load_)

@@ -112,7 +112,9 @@ class Linker {
           ports[port].kind == PortKind::kHeld && range.gather && range.gather->in_local_table;
       Flow flow = info(range).external >= 0 && !picks_rows(range) && !is_late ? Flow::kBulk : Flow::kSmall;
       flow = range.flow.value_or(flow);
-      if (ports[port].kind == PortKind::kStream) {
+      if (ports[port].comes_later) {
+        flow = Flow::kSmall;
+      } else if (ports[port].kind == PortKind::kStream) {
         if (streaming[static_cast<int>(flow)]) flow = flow == Flow::kBulk ? Flow::kSmall : Flow::kBulk;
         require(!std::exchange(streaming[static_cast<int>(flow)], true), "{} has more than {} streams",
                 name_of(task), kFlows);

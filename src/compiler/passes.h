@@ -75,6 +75,8 @@ void place(Plan& plan);
 void link(Plan& plan);
 /// Writes each core's streams.
 void emit(Plan& plan);
+/// Lets neighbouring cores share the loads that they have in common.
+void pair_loads(Plan& plan);
 /// Refuses a task that no division of shared memory could serve.
 void check_working_sets(const Program& program);
 /// Divides shared memory into rings, scratch and held ranges.

@@ -19,6 +19,8 @@ struct PortInfo {
   DType dtype = DType::kF32;
   bool is_local_table = false;  // or its sink
   bool follows_local_list = false;
+  bool may_be_paired = false;
+  bool comes_later = false;
 };
 
 struct Node {
@@ -122,7 +124,9 @@ class Graph {
       return {.kind = Port::kKind,
               .dtype = kDTypeOf<typename Port::Element>,
               .is_local_table = std::is_same_v<Port, LocalTable>,
-              .follows_local_list = requires { Port::kFollowsLocalList; }};
+              .follows_local_list = requires { Port::kFollowsLocalList; },
+              .may_be_paired = requires { Port::kMayBePaired; },
+              .comes_later = requires { Port::kComesLater; }};
     }
   }
 

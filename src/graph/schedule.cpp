@@ -38,6 +38,8 @@ std::vector<Option> operator_options(Schedule& s) {
           {"poll_early", &s.poll_early},
           {"small_chunk_bytes", &s.small_chunk_bytes, 0, 1 << 16},
           {"narrow_rows", &s.narrow_rows, 0, 32},
+          {"pair_loads", &s.pair_loads},
+          {"tile_rows", &s.tile_rows, 0, 256},
           {"expert_rows", &s.expert_rows, 0, 256},
           {"sum_experts", &s.sum_experts}};
 }

@@ -32,6 +32,7 @@ struct Schedule {
   // A rule can set these for some operators.
   std::vector<int> sms;  // empty: all
   int tile = 0;
+  int tile_rows = 0;
   Split split = Split::kAuto;
   int k_splits = 0;
   LinkChoice link = LinkChoice::kAuto;  // of the operator's inputs
@@ -41,6 +42,7 @@ struct Schedule {
   int narrow_rows = 0;
   int expert_rows = 0;
   bool sum_experts = true;
+  bool pair_loads = true;
 
   bool polled_links = true;
   bool local_links = true;

@@ -23,7 +23,7 @@ constexpr int kCounterWords = 8;  // a sector each, so that polls of one do not 
 
 /// Copies segments: some columns of one row group or, in a gather, of one row.
 struct alignas(16) Load {
-  enum Flags : uint8_t { kListed = 1, kIndexed = 2, kEvictFirst = 4, kInLocalTable = 8 };
+  enum Flags : uint8_t { kListed = 1, kIndexed = 2, kEvictFirst = 4, kInLocalTable = 8, kPaired = 16 };
 
   uint64_t address;        // of the first column in row 0
   uint32_t pitch;          // between the source's row groups
@@ -65,6 +65,7 @@ struct Input {
   uint8_t record_words;
   uint8_t run_word;
   bool in_bulk;  // it comes by bulk copies, and not through threads
+  bool is_paired;
 };
 
 struct Store {

@@ -48,6 +48,7 @@ std::string describe(const Program& program, const Load& load) {
   if (load.link == Link::kLocal) text += " local";
   if (load.link == Link::kPolled) text += " polled";
   if (load.link == Link::kCounter) text += fmt::format(" counter {}", load.counter);
+  if (load.is_paired) text += " paired";
   if (load.after > 0) text += fmt::format(" after {}", load.after);
   return text;
 }

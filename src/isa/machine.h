@@ -15,6 +15,9 @@ struct Machine {
   bool bulk_copies = true;   // else the memory core copies 16 bytes a thread
   bool tensor_cores = true;  // else products take plain rows of x, and any number of weight rows
 
+  /// Whether two neighbouring cores can share a load.
+  bool pairs_cores() const { return architecture == 90 && bulk_copies && cores % 2 == 0; }
+
   /// The GPU that has `sms` SMs and lets a block use `block_shared_bytes`.
   static Machine gpu(std::string name, int sms, int block_shared_bytes, int architecture);
   static Machine cpu(int threads);

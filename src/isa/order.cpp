@@ -20,6 +20,7 @@ class AbstractRun {
       : program_(program),
         writes_(writes_by_tensor(program)),
         done_(program.cores.size()),
+        pairs_done_(program.cores.size()),
         known_(program.cores.size(), done_),
         signalled_(program.counters.size(), done_),
         signals_(program.counters.size()),
@@ -43,10 +44,31 @@ class AbstractRun {
 
   // Loads are in task order and fit their slots, so a ring can delay a task but never stop it.
   const Load* blocker(int core) {
+    if (const Load* load = unwritten_load(core)) return load;
+    const Load* paired = paired_load(core);
+    return paired == nullptr || partner_is_there(core) ? nullptr : paired;
+  }
+
+  template <class Is>
+  const Load* find_load(int core, Is is) const {
     const CoreStreams& streams = program_.cores[core];
     for (const TaskInput& input : streams.tasks[done_[core]].inputs)
-      if (const Load* load = streams.load_of(input); load != nullptr && !can_start(*load)) return load;
+      if (const Load* load = streams.load_of(input); load != nullptr && is(*load)) return load;
     return nullptr;
+  }
+
+  const Load* unwritten_load(int core) {
+    return find_load(core, [&](const Load& load) { return !can_start(load); });
+  }
+  const Load* paired_load(int core) const {
+    return find_load(core, [](const Load& load) { return load.is_paired; });
+  }
+
+  // Paired loads move together, so the partner must be able to run its task too, or have run it.
+  bool partner_is_there(int core) {
+    const int partner = core ^ 1;
+    if (pairs_done_[partner] != pairs_done_[core]) return pairs_done_[partner] > pairs_done_[core];
+    return has_work(partner) && paired_load(partner) != nullptr && unwritten_load(partner) == nullptr;
   }
 
   bool can_start(const Load& load) {
@@ -75,6 +97,7 @@ class AbstractRun {
       const Load* load = streams.load_of(input);
       if (load == nullptr) continue;
       touch(load->tensor, core);
+      pairs_done_[core] += load->is_paired ? 1 : 0;
       // A polled value orders nothing but itself, and an empty list waits for nothing.
       if (load->link == Link::kCounter && !load->is_listed()) raise_to(known, signalled_[load->counter]);
     }
@@ -96,6 +119,7 @@ class AbstractRun {
   std::vector<std::vector<Write>> writes_;
   std::map<std::pair<int, Region>, size_t> writes_seen_;
   Clock done_;
+  std::vector<int> pairs_done_;   // by core: the paired loads of its finished tasks
   std::vector<Clock> known_;      // by core
   std::vector<Clock> signalled_;  // by counter
   std::vector<int> signals_;

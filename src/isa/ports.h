@@ -86,6 +86,34 @@ using Stream = typename Core::template Stream<T>;
 template <class T, class Core>
 using Streams = typename Core::template Streams<T>;
 
+/// A stream that neighbouring cores often have in common. Where they do, the compiler may pair its loads.
+template <class T, class Core>
+struct PairedStream : Stream<T, Core> {
+  static constexpr bool kMayBePaired = true;
+
+  VD_DEVICE PairedStream(Core& core, const code::Input& input) : Stream<T, Core>(core, input) {
+    if constexpr (Core::kIsGpu)
+      if (input.is_paired) this->skip_to_first_slot();
+  }
+};
+
+/// A stream that follows the task's others through their ring. The handler opens it once, when those have
+/// been closed.
+template <class T, class Core>
+class LaterStream {
+ public:
+  using Element = T;
+  static constexpr PortKind kKind = PortKind::kStream;
+  static constexpr bool kComesLater = true;
+
+  VD_DEVICE LaterStream(Core& core, const code::Input& input) : core_(core), input_(input) {}
+  VD_DEVICE Stream<T, Core> open() const { return core_.template open_later<T>(input_); }
+
+ private:
+  Core& core_;
+  const code::Input& input_;
+};
+
 /// Entries of the step table.
 template <class T>
 struct Records {
@@ -223,6 +251,27 @@ class Writer {
       plain.is_bf16_ = false;
       put(plain);
     }
+  }
+
+  /// If this is of fp32 and not polled, calls `put` with a writer of which the compiler knows that. It takes
+  /// the branches out of a long series of stores.
+  template <class Put>
+  VD_DEVICE bool if_plain_floats(Put put) const {
+    if (to_next_ != 0 || is_bf16_) return false;
+    Writer plain = *this;
+    plain.to_next_ = 0;
+    plain.is_bf16_ = false;
+    put(plain);
+    return true;
+  }
+
+  /// Whether `put_packed` may be used.
+  VD_DEVICE bool takes_packed() const { return is_bf16_ && to_next_ == 0 && col_ % Octet::kSize == 0; }
+  /// Eight columns from a multiple of eight on, which are rounded to bf16 already.
+  template <class Unit>
+  VD_DEVICE void put_packed(int row, int col, const Unit& unit) const {
+    static_assert(sizeof unit == kUnitBytes);
+    *reinterpret_cast<Unit*>(at(row, col)) = unit;
   }
 
   /// For the CPU: `count` values of a row, from an even column on.

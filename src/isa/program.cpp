@@ -17,6 +17,16 @@ int64_t Program::bytes_of(const Load& load) const {
   return moved.bytes();
 }
 
+bool Program::can_pair(const Load& load, const Load& twin) const {
+  const auto is_plain = [&](const Load& one) {
+    const int group = tensors[one.tensor].layout.group;
+    return !one.is_held() && !one.gather && one.region.rows.size <= one.chunk_rows &&
+           (one.link == Link::kNone || one.link == Link::kCounter) && one.chunk_rows <= group && group > 1;
+  };
+  return is_plain(load) && is_plain(twin) && load.tensor == twin.tensor && load.region == twin.region &&
+         load.chunk_rows == twin.chunk_rows && load.chunk_cols == twin.chunk_cols;
+}
+
 std::string Program::describe(int core, int task) const {
   const NodeInfo& node = nodes[cores[core].tasks[task].node];
   return fmt::format("task {} of core {} ({} '{}')", task, core, node.handler, node.name);

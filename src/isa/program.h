@@ -66,6 +66,8 @@ struct Load {
   int chunk_cols = 0;
 
   bool read_once = false;  // so it need not stay in the cache
+  /// The core whose number differs in bit 0 has the same load, and each reads half of every chunk for both.
+  bool is_paired = false;
 
   int held_offset = -1;  // or -1 for the ring
   int barrier = -1;      // tells that a held load has landed
@@ -87,6 +89,7 @@ struct TaskInput {
   int load = -1;   // in that flow of this core
   int local = -1;  // a local tensor
   std::optional<TableSlice> records;
+  bool comes_later = false;  // a stream that is opened once the task's others have ended
 };
 
 /// One place to which an output goes.
@@ -174,6 +177,8 @@ struct Program {
   Layout chunk_layout(const Load& load) const;
   /// What a load moves; for a list in the step table, what each row or row group of a run does.
   int64_t bytes_of(const Load& load) const;
+  /// Whether one copy of each chunk can serve both loads.
+  bool can_pair(const Load& load, const Load& twin) const;
   /// Names a task in messages.
   std::string describe(int core, int task) const;
 };

@@ -20,12 +20,53 @@ struct CopyFloats {
   }
 };
 
+/// `GatherRows` for many rows, which is bound by memory.
+struct CopyRows {
+  static constexpr auto kName = "copy_rows";
+  static constexpr int kChunkRows = 8;
+  struct Args {};
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& /*args*/, Stream<bf16, Core> x, Sink y) {
+    // Threads go down a few rows first, so that a warp writes whole sectors whether or not rows are grouped.
+    constexpr int kDown = 4;
+    const Sink::Open open(y);
+    while (x.has_next()) {
+      const Tile<bf16> tile = x.next();
+      for (int first = 0; first < tile.rows; first += kDown)
+        core.each(ceil_div(tile.cols, Octet::kSize) * kDown, [&](int item) {
+          const int row = first + item % kDown, col = item / kDown * Octet::kSize;
+          if (row >= tile.rows) return;
+          const Octet values = tile.octet(row, col);
+          open.write([&](const Writer& to) {
+            to.put_octet(tile.first_row + row, tile.first_col + col, values, tile.cols - col);
+          });
+        });
+    }
+  }
+};
+
 #if VD_HOST
+inline void lower_copy_of_rows(Tasks<CopyRows>& tasks, Value source, Value y) {
+  constexpr int kRows = CopyRows::kChunkRows;
+  const Span blocks{0, ceil_div(y.rows, kRows)};
+  const int shares = lesser(blocks.size, tasks.cores()), chunk_cols = lesser(y.cols, kChunkBytes / 2 / kRows);
+  for (int share = 0; share < shares; ++share) {
+    const Span rows = blocks.part(share, shares).scaled(kRows).clipped(y.rows);
+    tasks.add({}, source.row_range(rows).in_chunks(kRows, chunk_cols), y.row_range(rows));
+  }
+}
+
 /// All of `source`, which is read as `dtype`; or, if `indices` is a place in the step table, the `rows` rows
 /// that it names. Where those words point at indices that this run writes, `computed` holds these.
 inline Value copy(Graph& graph, const std::string& name, Value source, DType dtype, int rows,
                   int indices = -1, const Range& computed = {}) {
   const Value y = graph.result(name, rows, source.cols);
+  if (dtype == DType::kBf16 && indices < 0 && rows >= CopyRows::kChunkRows * graph.machine().cores &&
+      graph.machine().tensor_cores) {
+    graph.add<CopyRows>(name, [=](Tasks<CopyRows>& tasks) { lower_copy_of_rows(tasks, source, y); });
+    return y;
+  }
   const auto lower = [=](auto& tasks) {
     const auto add = [&](Span to_rows, Span cols) {
       const int chunk_rows = lesser(to_rows.size, kNarrowRows);

@@ -36,6 +36,9 @@ using ProductsOf = TypeList<
 
 template <bool Gelu, class... Format>
 ProductsOf<Gelu, Format...> products_in(TypeList<Format...>);
+template <class... Format>
+TypeList<AddingProduct<128, Format>..., AddingProduct<256, Format>...> adding_products_in(
+    TypeList<Format...>);
 template <class... A, class... B>
 TypeList<A..., B...> operator+(TypeList<A...>, TypeList<B...>);
 
@@ -66,11 +69,13 @@ using OtherHandlers = TypeList<
     speculation::SearchDraftLogits, speculation::ChooseDraft, sampling::ScoreDraftRows,
     speculation::AcceptDrafts, speculation::CountAccepted,
     // General operators
-    GatherRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, AddNorm, LayerNorm,
-    RotateHeads, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest, PublishIndices>;
+    GatherRows, CopyRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, AddNorm,
+    LayerNorm, RotateHeads, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest,
+    PublishIndices>;
 
 using BuiltInHandlers =
-    decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) + AttentionOf<false>{} +
-             AttentionOf<true>{} + experts::handlers_in(formats::All{}) + OtherHandlers{});
+    decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) +
+             adding_products_in(formats::All{}) + AttentionOf<false>{} + AttentionOf<true>{} +
+             experts::handlers_in(formats::All{}) + OtherHandlers{});
 
 }  // namespace vdcores

@@ -46,6 +46,9 @@ void lay_out_shared(const Program& program, Frame& frame) {
   frame.ahead_in_flight = std::min(program.pacing.ahead_in_flight, slots);
   frame.prefetched = program.pacing.prefetched;
   frame.urgent_in_flight = std::min(program.pacing.urgent_in_flight, slots);
+  frame.has_pairs = std::ranges::any_of(program.cores, [](const CoreStreams& streams) {
+    return std::ranges::any_of(streams.flow(Flow::kSmall), &Load::is_paired);
+  });
   frame.bulk_copies = program.machine.bulk_copies;
 }
 

@@ -11,6 +11,7 @@ const char* object_of(WaitCause cause) {
     case WaitCause::kCounter: return "the writers' counter";
     case WaitCause::kEarlierTask: return "an earlier task";
     case WaitCause::kSlot: return "a free slot";
+    case WaitCause::kPartner: return "a free slot of its partner";
     default: return "the end of a task";
   }
 }

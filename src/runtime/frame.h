@@ -13,6 +13,7 @@ enum class WaitCause : uint32_t {
   kCounter,
   kEarlierTask,  // a load waits for held memory, or for its turn to poll
   kSlot,         // a load waits for room in its ring
+  kPartner,      // a paired load waits for room in the partner's ring
   kLastTask,     // a flow that has ended waits for the compute core to end
 };
 
@@ -69,6 +70,7 @@ struct Frame {
   uint32_t held_offset, scratch_offset, shared_bytes;
   uint32_t ahead_in_flight, urgent_in_flight, prefetched;
   bool bulk_copies;
+  bool has_pairs;  // so blocks must be launched in clusters of two
 };
 
 VD_DEVICE uint32_t* counter_word(const Frame& frame, uint32_t counter) {

@@ -84,6 +84,7 @@ class Encoder {
     encoded.flags =
         (load.is_listed() ? code::Load::kListed : 0) | (gather.indexed ? code::Load::kIndexed : 0) |
         (load.read_once ? code::Load::kEvictFirst : 0) | (load.table >= 0 ? code::Load::kInLocalTable : 0);
+    if (load.is_paired) encoded.flags |= code::Load::kPaired;
     encoded.table_unit = load.table >= 0 ? program_.tensors[load.table].offset / kUnitBytes : 0;
     encoded.record_words = gather.record_words;
     encoded.run_word = gather.run_word;
@@ -118,6 +119,7 @@ class Encoder {
       encoded.group_shift = program_.chunk_layout(*load).group_shift();
       encoded.in_bulk = program_.machine.bulk_copies && load->link != Link::kPolled &&
                         load->link != Link::kLocal && (!load->gather || load->gather->whole_groups);
+      encoded.is_paired = load->is_paired;
       encoded.chunk_rows = load->chunk_rows;
       encoded.chunk_cols = load->chunk_cols;
       if (load->is_held()) {

@@ -13,13 +13,15 @@ void choose_tiles(ir::Graph& graph, const Machine& machine, const Schedule& sche
     // One with adapters becomes three operators, which divide the cores among them.
     if (linear == nullptr || node.inputs[Linear::kDownPool] != ir::kAbsent) continue;
     const Layout& weight = graph[node.inputs[Linear::kWeight]].layout;
-    const bool adds = node.inputs[Linear::kBias] != ir::kAbsent || node.inputs[Linear::kAdd] != ir::kAbsent;
+    const auto has = [&](int place) { return node.inputs[place] != ir::kAbsent; };
     linear->wide = wide_tiling(machine, schedule.of(node.name),
                                {.rows = node.layout.rows,
                                 .k = weight.cols,
                                 .weight_rows = weight.rows,
                                 .gate = linear->gate,
-                                .adds = adds,
+                                .has_norm = has(Linear::kGain),
+                                .has_bias = has(Linear::kBias),
+                                .has_addend = has(Linear::kAdd),
                                 .rounds_parts = graph.is_model});
   }
 }

@@ -13,8 +13,8 @@ using ir::Linear;
 
 void split_norms(Rewriter& graph, Id id) {
   const auto* writer = graph[id].as<Linear>();
-  if (writer == nullptr || !writer->wide || !writer->wide->is_finished_apart) return;
-  const int col_blocks = writer->wide->finish_col_blocks;
+  if (writer == nullptr || !writer->wide || writer->wide->square_cols() == 0) return;
+  const int square_cols = writer->wide->square_cols();
 
   Id gain = ir::kAbsent;
   std::vector<Id> products;
@@ -37,7 +37,7 @@ void split_norms(Rewriter& graph, Id id) {
   first.inputs[Linear::kNextGain] = gain;
   const Id gained = graph.add({first.name + ".gained", ir::Result{1}, {id}, first.layout});
   const Id squares = graph.add(
-      {first.name + ".squares", ir::Result{2}, {id}, {DType::kF32, first.layout.rows, 2 * col_blocks}});
+      {first.name + ".squares", ir::Result{2}, {id}, {DType::kF32, first.layout.rows, square_cols}});
   graph.replace(id, std::move(first));
   for (const Id product : products) {
     ir::Node second = graph[product];

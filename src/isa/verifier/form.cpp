@@ -120,7 +120,8 @@ void check_urgency(const Program& program, int core) {
   for (int index = 0; const Task& task : streams.tasks) {
     const TaskCheck check{program, {core, index++}};
     for (const TaskInput& input : task.inputs)
-      if (input.flow == Flow::kSmall) small_loads = std::max(small_loads, input.load + 1);
+      if (input.flow == Flow::kSmall && !input.comes_later)
+        small_loads = std::max(small_loads, input.load + 1);
     for (const TaskInput& input : task.inputs)
       if (const Load* load = streams.load_of(input))
         check(load->urgent_at >= 0 && load->urgent_at <= small_loads,
@@ -148,7 +149,7 @@ void check_outputs(const Program& program, const Task& task, const TaskCheck& ch
 }
 
 // A flow runs in order, so its loads must be in the order in which tasks wait for them: task by
-// task, and within one the held ranges before the one stream.
+// task, and within one the held ranges before the one stream, and that before any that comes later.
 void check_flow_order(const Program& program, int core, Flow flow) {
   const CoreStreams& streams = program.cores[core];
   int next = 0;
@@ -163,11 +164,29 @@ void check_flow_order(const Program& program, int core, Flow flow) {
     const int stream = next;
     for (const TaskInput& input : inputs) {
       if (input.load < 0 || input.flow != flow || input.kind != PortKind::kStream) continue;
-      check(input.load == stream && next++ == stream,
+      check((input.comes_later || input.load == stream) && input.load == next++,
             "takes its loads out of order, or two streams from one flow");
     }
   }
   require(next == std::ssize(streams.flow(flow)), "core {} has a load that no task takes", core);
+}
+
+// The nth paired load of a core goes with the nth of its partner.
+void check_pairs(const Program& program, int core) {
+  const auto paired_loads = [&](int of) {
+    std::vector<const Load*> loads;
+    if (!is_index(of, program.cores)) return loads;
+    for (const Load& load : program.cores[of].flow(Flow::kSmall))
+      if (load.is_paired) loads.push_back(&load);
+    return loads;
+  };
+  const std::vector<const Load*> mine = paired_loads(core);
+  const auto can_pair = [&](const Load* load, const Load* twin) { return program.can_pair(*load, *twin); };
+  require(std::ranges::none_of(program.cores[core].flow(Flow::kBulk), &Load::is_paired) &&
+              (mine.empty() || program.machine.pairs_cores()),
+          "core {} pairs a load of the bulk flow, or on a machine that cannot", core);
+  require(std::ranges::equal(mine, paired_loads(core ^ 1), can_pair),
+          "cores {} and {} disagree on their paired loads", core, core ^ 1);
 }
 
 }  // namespace
@@ -196,6 +215,7 @@ void check_form(const Program& program) {
     for (const Flow flow : {Flow::kBulk, Flow::kSmall}) check_flow_order(program, core, flow);
     check_urgency(program, core);
   }
+  for (int core = 0; core < std::ssize(program.cores); ++core) check_pairs(program, core);
 }
 
 }  // namespace vdcores::verifier

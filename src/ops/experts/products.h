@@ -96,7 +96,7 @@ struct WideExperts {
   static constexpr bool kHasLargeTiles = true;
   using OnCpu = NarrowExperts<1>;
   using Args = ProductArgs;
-  using Scratch = gpu::GateExchange;
+  using Scratch = gpu::WideStaging;
 
   /// A unit's part of the output.
   struct Part {
@@ -123,11 +123,9 @@ struct WideExperts {
         gpu::WideSums<Rows> sums(tiles, rows, Format{});
         if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors_from(factors, index * kTiles));
         if (bias) sums.add_to_weight_rows(bias.values() + index * gpu::kWideTileRows);
-        if (args.is_gated) {
-          core.sync();  // the last unit's exchange has been read
-          sums.gate(*core.template scratch<Scratch>(), args.gate);
-        }
-        sums.store(args.is_gated, Part{y, args.region_of(table.list<Unit>(args.list)[index])});
+        if (args.is_gated) sums.gate(args.gate);
+        sums.store(*core.template scratch<Scratch>(), args.is_gated,
+                   Part{y, args.region_of(table.list<Unit>(args.list)[index])});
       }
     }
   }

@@ -10,6 +10,7 @@ struct FinishArgs {
   int width;      // of a tile
   int row_shift;  // a task has up to `1 << row_shift` rows
   bool gate;
+  int chunk_tiles = 1;
 };
 
 /// Adds up the products of the parts of k, in order, and applies bias, gate and addend. A chunk has all of
@@ -27,6 +28,22 @@ struct FinishProduct {
     float squares[kSums];
   };
 
+  /// Reads two parts at a time, so that a warp waits half as often.
+  VD_DEVICE static Octet sum_of_parts(Tile<Part> tile, int row, int col, int parts, int width) {
+    const int part_bytes = width * int{sizeof(Part)} << tile.group_shift;
+    Octet total = tile.octet(row, col);
+    int left = parts - 1;
+    VD_NO_UNROLL
+    for (; left >= 2; left -= 2) {
+      tile.data += part_bytes;
+      const Octet next = tile.octet(row, col);
+      tile.data += part_bytes;
+      total = total + next + tile.octet(row, col);
+    }
+    tile.data += part_bytes;
+    return left > 0 ? total + tile.octet(row, col) : total;
+  }
+
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, Stream<Part, Core> products, Stream<float, Core> add,
                       Held<bf16> bias, Held<bf16> gain, Sink y, Sink gained, Sink squares) {
@@ -34,13 +51,14 @@ struct FinishProduct {
     const float tiles_per_col = quotient(1, static_cast<float>(width));
     const Sink::Open open_y(y), open_gained(gained);
     float* sums = core.template scratch<Scratch>()->squares;
+    if constexpr (Core::kIsGpu) add.release_without_fences();
     if (gain) core.each(kSums, [&](int index) { sums[index] = 0; });
     for (int first = 0; products.has_next();) {
-      const Tile<Part> tile = products.next();
       const Tile<float> addend = add.has_next() ? add.next() : Tile<float>{};
-      const int tile_cols = parts == 1 ? tile.cols : tile.cols / parts;
+      const int tile_cols = args.chunk_tiles * width;
       const int y_first = args.gate ? first / 2 : first;
       const int cols = lesser(args.gate ? tile_cols / 2 : tile_cols, y.cols() - y_first);
+      const Tile<Part> tile = products.next();  // last, since this is what the task waits for
       // Neighbouring threads take neighbouring rows, which is how grouped tensors lie.
       core.each(ceil_div(cols, Octet::kSize) << shift, [&](int item) {
         const int row = item & ((1 << shift) - 1), col = (item >> shift) * Octet::kSize;
@@ -48,8 +66,7 @@ struct FinishProduct {
         const auto product = [&](int at) {
           const int from =
               at + static_cast<int>(static_cast<float>(at + 1) * tiles_per_col) * width * (parts - 1);
-          Octet total = tile.octet(row, from);
-          for (int part = 1; part < parts; ++part) total = total + tile.octet(row, from + part * width);
+          const Octet total = sum_of_parts(tile, row, from, parts, width);
           return bias ? total + bias.octet(0, first + at) : total;
         };
         const int at = weight_row_of(col, args.gate);

@@ -40,8 +40,14 @@ Value linear(Graph& graph, const std::string& name, Value x, Value weight, const
   check_shape(options.bias, 1, weight.rows);
   check_shape(options.add, x.rows, cols);
 
-  const ProductShape shape{
-      x.rows, x.cols, weight.rows, options.gate, options.bias || options.add, options.rounds_parts};
+  const ProductShape shape{.rows = x.rows,
+                           .k = x.cols,
+                           .weight_rows = weight.rows,
+                           .gate = options.gate,
+                           .has_norm = static_cast<bool>(options.norm.gain),
+                           .has_bias = static_cast<bool>(options.bias),
+                           .has_addend = static_cast<bool>(options.add),
+                           .rounds_parts = options.rounds_parts};
   if (const std::optional<WideTiling> tiling = wide_tiling(graph.machine(), graph.schedule().of(name), shape))
     return wide_linear(graph, name, x, weight, options, *tiling).y;
   const LinearOperands operands{x, weight, graph.result(name, x.rows, cols), options};

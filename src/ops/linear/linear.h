@@ -53,7 +53,9 @@ struct ProductShape {
   int k = 0;
   int weight_rows = 0;
   bool gate = false;
-  bool adds = false;  // a bias or an addend
+  bool has_norm = false;
+  bool has_bias = false;
+  bool has_addend = false;
   bool rounds_parts = false;
 };
 
@@ -67,7 +69,7 @@ std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& sc
 /// The halves of RMS norms that a wide product shares with its neighbours; see `FinishProduct`.
 struct SplitNorms {
   Value squares;    // x has been multiplied by its gain, and these are its squares before that
-  Value next_gain;  // for a product that is finished apart
+  Value next_gain;  // for a product whose tiling has `square_cols`
 };
 
 struct WideResults {

@@ -5,6 +5,7 @@
 
 #include "ops/linear/finish.h"
 #include "ops/linear/operands.h"
+#include "ops/reduce.h"
 #include "ops/rms_norm.h"
 
 namespace vdcores {
@@ -18,7 +19,8 @@ void lower_finish(Tasks<Handler>& tasks, const LinearOperands& operands, const W
   const auto& [x, weight, y, options] = operands;
   const int rows = tiling.finish_rows, width = tiling.height, chunk_cols = tiling.finish_chunk_tiles * width;
   const int group = tasks.machine().tensor_cores ? rows : 1;
-  const FinishArgs args{tiling.parts, width, std::countr_zero(static_cast<unsigned>(rows)), options.gate};
+  const FinishArgs args{tiling.parts, width, std::countr_zero(static_cast<unsigned>(rows)), options.gate,
+                        tiling.finish_chunk_tiles};
   tasks.need_scratch(sizeof(typename Handler::Scratch));
   for (int row = 0; row < y.rows; row += rows)
     for (int block = 0; block < tiling.finish_col_blocks; ++block) {
@@ -35,39 +37,135 @@ void lower_finish(Tasks<Handler>& tasks, const LinearOperands& operands, const W
     }
 }
 
-// Tasks that run at the same time share their weights, which so come from memory once.
-template <int Rows, class Handler>
-void lower_product(Tasks<Handler>& tasks, const LinearOperands& operands, Value squares,
-                   const WideTiling& tiling) {
+/// The share of task `index` of `count`. Each `together` in a row go to neighbouring cores.
+int share_of(int index, int count, int together, int cores) {
+  if (count >= cores || together == 1) return index % cores;
+  return (ceil_div((index / together + 1) * (cores / together), ceil_div(count, together)) - 1) * together +
+         index % together;
+}
+
+/// What one task multiplies.
+struct ProductTile {
+  int index, part;
+  Span rows, weight_rows;
+  Range weights, x;
+};
+
+// Tasks that run at the same time share their weights, which so come from memory once. Neighbours share x.
+template <class Add>
+void each_product_tile(TaskList& tasks, const LinearOperands& operands, const WideTiling& tiling,
+                       int block_rows, Add add) {
   const auto& [x, weight, y, options] = operands;
-  const int group = x_group(tasks.machine(), Rows);
-  const int chunk_cols = wide_chunk_cols(options.format, Rows);
-  const int k_step = options.format == WeightFormat::kBf16 ? chunk_cols : formats::kBlockCols;
+  const int k_step = options.format == WeightFormat::kBf16 ? gpu::kWideChunkCols : formats::kBlockCols;
+  const int chunk_cols = wide_chunk_cols(options.format, block_rows) * (gpu::kWideTileRows / tiling.height);
   const Span k_steps{0, ceil_div(x.cols, k_step)};
-  tasks.need_scratch(sizeof(typename Handler::Scratch));
-  int added = 0;
-  for (int tile = 0; tile < tiling.tiles; ++tile)
+  const int together = tasks.machine().pairs_cores() && tasks.cores() % 2 == 0 ? 2 : 1;
+  const int count = tiling.tiles * tiling.parts * tiling.row_blocks;
+  for (int first = 0, added = 0; first < tiling.tiles; first += together)
     for (int part = 0; part < tiling.parts; ++part)
-      for (int block = 0; block < tiling.row_blocks; ++block) {
-        const Span k = k_steps.part(part, tiling.parts).scaled(k_step).clipped(x.cols);
-        const Span rows = Span{block, 1}.scaled(Rows).clipped(x.rows);
-        const Span cols = operands.y_cols(Span{tile * tiling.parts + part, 1}.scaled(tiling.height));
-        const Span weight_rows = Span{tile, 1}.scaled(tiling.height).clipped(weight.rows);
-        tasks.begin_share(added++ % tasks.cores());
-        // The tensor cores read a whole tile of the slot, however few rows it has.
-        tasks.add(
-            {options.gate, options.format, options.norm.eps, 1.0F / static_cast<float>(x.cols), options.gelu},
-            operands.weights(weight_rows, k, gpu::kWideTileRows, chunk_cols),
-            wide_x_chunks(tasks.machine(), x.at(rows, k), Rows), squares.row_range(rows).in_groups(group),
-            operands.row_factors(weight_rows), y.at(rows, cols.clipped(y.cols)));
-      }
+      for (int block = 0; block < tiling.row_blocks; ++block)
+        for (int tile = first; tile < lesser(first + together, tiling.tiles); ++tile) {
+          const Span k = k_steps.part(part, tiling.parts).scaled(k_step).clipped(x.cols);
+          const Span rows = Span{block, 1}.scaled(block_rows).clipped(x.rows);
+          const Span weight_rows = Span{tile, 1}.scaled(tiling.height).clipped(weight.rows);
+          tasks.begin_share(share_of(added++, count, together, tasks.cores()));
+          add({tile, part, rows, weight_rows,
+               operands.weights(weight_rows, k, tiling.height, chunk_cols).on(Flow::kBulk),
+               wide_x_chunks(tasks.machine(), x.at(rows, k), block_rows)});
+        }
+}
+
+template <int Rows>
+void add_product(Graph& graph, const std::string& name, const LinearOperands& operands, Value squares,
+                 const WideTiling& tiling) {
+  std::string variant;
+  formats::with_format(operands.options.format, [&]<class Format>() {
+    variant = operands.options.gelu ? handler_name<WideProduct<Rows, Format, true>>()
+                                    : handler_name<WideProduct<Rows, Format>>();
+  });
+  const auto lower = [=](Tasks<WideProduct<Rows>>& tasks) {
+    const LinearOptions& options = operands.options;
+    const WideArgs args{options.gate, options.format, options.norm.eps,
+                        1.0F / static_cast<float>(operands.x.cols), options.gelu};
+    tasks.need_scratch(sizeof(typename WideProduct<Rows>::Scratch));
+    each_product_tile(tasks, operands, tiling, Rows, [&](const ProductTile& tile) {
+      const Span cols = operands.y_cols(Span{tile.index * tiling.parts + tile.part, 1}.scaled(tiling.height));
+      tasks.add(args, tile.weights, tile.x,
+                squares.row_range(tile.rows).in_groups(x_group(tasks.machine(), Rows)),
+                operands.row_factors(tile.weight_rows), options.bias.col_range(tile.weight_rows),
+                operands.y.at(tile.rows, cols.clipped(operands.y.cols)));
+    });
+  };
+  graph.add<WideProduct<Rows>>(name, lower, variant);
+}
+
+/// `results` has a pair of squares for each tile.
+template <int Rows>
+void add_adding_product(Graph& graph, const std::string& name, const LinearOperands& operands,
+                        Value next_gain, const WideTiling& tiling, const WideResults& results) {
+  constexpr int kChunkRows = Rows / gpu::kAddendChunks;
+  std::string variant;
+  formats::with_format(operands.options.format,
+                       [&]<class Format>() { variant = handler_name<AddingProduct<Rows, Format>>(); });
+  const auto lower = [=](Tasks<AddingProduct<Rows>>& tasks) {
+    const LinearOptions& options = operands.options;
+    tasks.need_scratch(sizeof(typename AddingProduct<Rows>::Scratch));
+    each_product_tile(tasks, operands, tiling, Rows, [&](const ProductTile& tile) {
+      const Span rows = tile.rows, cols = tile.weight_rows;
+      tasks.add({options.format}, tile.weights, tile.x,
+                options.add.at(rows, cols).in_groups(kChunkRows).in_chunks(kChunkRows, gpu::kWideTileRows),
+                operands.row_factors(cols), options.bias.col_range(cols), next_gain.col_range(cols),
+                results.y.at(rows, cols), results.gained.at(rows, cols),
+                results.squares.at(rows, {2 * tile.index, 2}));
+    });
+  };
+  graph.add<AddingProduct<Rows>>(name, lower, variant);
+}
+
+WideTiling cut_into_tiles(const Machine& machine, const Schedule& schedule, const ProductShape& shape) {
+  constexpr int kMostParts = 8, kShortestPart = 256;
+  const int cores = schedule.cores_on(machine), block_tiles = ceil_div(shape.weight_rows, gpu::kWideTileRows);
+  const auto in_blocks_of = [&](int rows) {
+    const int most = schedule.tile_rows > 0
+                         ? static_cast<int>(std::bit_ceil(greater<unsigned>(16, schedule.tile_rows)))
+                         : rows;
+    return WideTiling{.block_rows = lesser(shape.rows, most), .row_blocks = ceil_div(shape.rows, most)};
+  };
+  WideTiling tiling = in_blocks_of(kMostRows);
+  // Too few tiles to go round are cut along k as well. Of a tiling, only those cuts change a sum's bits.
+  int parts = std::clamp(cores / (block_tiles * (schedule.deterministic ? 1 : tiling.row_blocks)),
+                         schedule.split == Split::kK ? 2 : 1, kMostParts);
+  // Where neighbours share x, tiles of half the size cost less than the operator that adds up two parts.
+  if (parts == 2 && schedule.split == Split::kAuto && schedule.k_splits == 0 && !schedule.deterministic &&
+      !shape.has_addend && machine.pairs_cores())
+    parts = 1, tiling = in_blocks_of(kMostRows / 2);
+  if (schedule.k_splits > 0) parts = schedule.k_splits;
+  tiling.parts = schedule.split == Split::kRows ? 1 : std::clamp(parts, 1, ceil_div(shape.k, kShortestPart));
+
+  // Lower tiles fill the last wave. Higher ones, longer chunks and padded weights gain nothing.
+  const int tasks_of_tile = tiling.parts * tiling.row_blocks;
+  const int places = greater(1, round_up(block_tiles * tasks_of_tile, cores) / tasks_of_tile);
+  const int tile = schedule.tile > 0 ? schedule.tile : ceil_div(shape.weight_rows, places);
+  tiling.height = lesser(gpu::kWideTileRows, round_up(tile, kWeightGroup));
+  tiling.tiles = ceil_div(shape.weight_rows, tiling.height);
+  return tiling;
+}
+
+void cut_finish(WideTiling& tiling, int cores, const ProductShape& shape) {
+  constexpr int kMostFinishRows = 8, kMostHeldCols = 4096;
+  const int tile_bytes = tiling.parts * tiling.height * (shape.rounds_parts ? 2 : 4);
+  tiling.finish_rows = static_cast<int>(
+      std::bit_floor(static_cast<unsigned>(std::clamp(kChunkBytes / tile_bytes, 1, kMostFinishRows))));
+  tiling.finish_chunk_tiles =
+      greater(1, kChunkBytes / tiling.finish_rows / greater(tile_bytes, tiling.height * 4));
+  tiling.finish_col_blocks = lesser(tiling.tiles, greater(cores / ceil_div(shape.rows, tiling.finish_rows),
+                                                          ceil_div(shape.weight_rows, kMostHeldCols)));
 }
 
 }  // namespace
 
 Range wide_x_chunks(const Machine& machine, const Range& x, int rows) {
-  return x.in_groups(x_group(machine, rows))
-      .in_chunks(rows, greater(gpu::kWideChunkCols, kChunkBytes / (rows * 2)));
+  return x.in_groups(x_group(machine, rows)).in_chunks(rows, gpu::wide_x_cols(rows));
 }
 
 // A chunk is a copy for each tile, and where memory bounds the product, issuing those must not.
@@ -86,32 +184,17 @@ int narrow_rows(const Machine& machine, const Schedule& schedule) {
 
 std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& schedule,
                                       const ProductShape& shape) {
-  constexpr int kMostParts = 8, kShortestPart = 256, kMostFinishRows = 8, kMostHeldCols = 4096;
   if (shape.rows <= narrow_rows(machine, schedule) && schedule.split != Split::kK) return {};
-  WideTiling tiling{.row_blocks = ceil_div(shape.rows, kMostRows)};
-  const int cores = schedule.cores_on(machine), block_tiles = ceil_div(shape.weight_rows, gpu::kWideTileRows),
-            full_tiles = block_tiles * tiling.row_blocks;
-  // Too few tiles to go round are cut along k as well. Of a tiling, only those cuts change a sum's bits.
-  const int enough = std::clamp(cores / (schedule.deterministic ? block_tiles : full_tiles),
-                                schedule.split == Split::kK ? 2 : 1, kMostParts);
-  const int wanted = schedule.k_splits > 0 ? schedule.k_splits : enough;
-  tiling.parts = schedule.split == Split::kRows ? 1 : std::clamp(wanted, 1, ceil_div(shape.k, kShortestPart));
-  // Lower tiles fill the last wave. Higher ones, longer chunks and padded weights gain nothing.
-  const int places =
-      greater(1, round_up(full_tiles * tiling.parts, cores) / (tiling.parts * tiling.row_blocks));
-  const int tile = schedule.tile > 0 ? schedule.tile : ceil_div(shape.weight_rows, places);
-  tiling.height = lesser(gpu::kWideTileRows, round_up(tile, kWeightGroup));
-  tiling.tiles = ceil_div(shape.weight_rows, tiling.height);
-
+  WideTiling tiling = cut_into_tiles(machine, schedule, shape);
   // The product stores whole pairs, so an odd last column needs the second operator too.
-  tiling.is_finished_apart = tiling.parts > 1 || shape.adds || shape.weight_rows % 2 != 0;
-  const int tile_bytes = tiling.parts * tiling.height * (shape.rounds_parts ? 2 : 4);
-  tiling.finish_rows = static_cast<int>(
-      std::bit_floor(static_cast<unsigned>(std::clamp(kChunkBytes / tile_bytes, 1, kMostFinishRows))));
-  tiling.finish_chunk_tiles =
-      greater(1, kChunkBytes / tiling.finish_rows / greater(tile_bytes, tiling.height * 4));
-  tiling.finish_col_blocks = lesser(tiling.tiles, greater(cores / ceil_div(shape.rows, tiling.finish_rows),
-                                                          ceil_div(shape.weight_rows, kMostHeldCols)));
+  const bool is_whole = tiling.parts == 1 && shape.weight_rows % 2 == 0;
+  // Only a model's values are sure of the stores for this, and a deterministic sum is rounded as parts are.
+  const bool may_add = is_whole && machine.tensor_cores && shape.rounds_parts && !schedule.deterministic;
+  tiling.adds_in_tiles =
+      may_add && shape.has_addend && !shape.has_norm && !shape.gate && tiling.block_rows > kMostRows / 4;
+  tiling.is_finished_apart =
+      !is_whole || (shape.has_addend && !tiling.adds_in_tiles) || (shape.has_bias && !may_add);
+  cut_finish(tiling, schedule.cores_on(machine), shape);
   return tiling;
 }
 
@@ -120,26 +203,30 @@ WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value we
   WideResults results{graph.result(name, x.rows, options.gate ? weight.rows / 2 : weight.rows)};
   if (options.norm.gain) x = rms_norm(graph, name + ".norm", x, options.norm.gain, options.norm.eps);
   const LinearOperands operands{x, weight, results.y, options};
+  if (norms.next_gain) {
+    results.gained = graph.result(name + ".gained", x.rows, results.y.cols);
+    results.squares = graph.result(name + ".squares", x.rows,
+                                   2 * (tiling.adds_in_tiles ? tiling.tiles : tiling.finish_col_blocks));
+  }
+  if (tiling.adds_in_tiles) {
+    with_variant<128, kMostRows>(tiling.block_rows, [&]<int Rows>() {
+      add_adding_product<Rows>(graph, name, operands, norms.next_gain, tiling, results);
+    });
+    // They would be too many for the next product's tasks to hold.
+    if (results.squares)
+      results.squares = reduce_rows(graph, name + ".norm", Reduction::kSum, results.squares);
+    return results;
+  }
+
   LinearOperands product = operands;
   if (tiling.is_finished_apart) {
     product.y = graph.result(name + ".parts", x.rows, tiling.tiles * tiling.parts * tiling.height);
     product.options = {.norm = options.norm, .format = options.format};
   }
-  with_variant<16, 32, 64, 128, kMostRows>(x.rows, [&]<int Rows>() {
-    std::string variant;
-    formats::with_format(product.options.format, [&]<class Format>() {
-      variant = product.options.gelu ? handler_name<WideProduct<Rows, Format, true>>()
-                                     : handler_name<WideProduct<Rows, Format>>();
-    });
-    graph.add<WideProduct<Rows>>(
-        name, [=](auto& tasks) { lower_product<Rows>(tasks, product, norms.squares, tiling); }, variant);
-  });
+  with_variant<16, 32, 64, 128, kMostRows>(
+      tiling.block_rows, [&]<int Rows>() { add_product<Rows>(graph, name, product, norms.squares, tiling); });
   if (!tiling.is_finished_apart) return results;
 
-  if (norms.next_gain) {
-    results.gained = graph.result(name + ".gained", x.rows, results.y.cols);
-    results.squares = graph.result(name + ".squares", x.rows, 2 * tiling.finish_col_blocks);
-  }
   // A task has few stores, so a user's values are not asked for in yet another form.
   const bool groups_addend = graph.is_tuned() && options.add && !graph.is_external(options.add);
   const auto lower = [=](auto& tasks) {

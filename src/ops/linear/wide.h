@@ -1,4 +1,4 @@
-// `linear` for more than eight rows: a product in two-dimensional tiles.
+// `linear` for many rows: a product in two-dimensional tiles.
 #pragma once
 
 #include "ops/linear/cpu_product.h"
@@ -27,17 +27,20 @@ struct WideProduct {
   using OnHost = WideProduct<Rows, Format>;
   using Args = WideArgs;
   struct Scratch {
-    gpu::GateExchange exchange;
+    gpu::WideStaging staging;
     float norms[Rows];
   };
 
   template <class Core>
-  VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
-                      Held<float> squares, Held<bf16> factors, Sink y) {
+  VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, PairedStream<bf16, Core> x,
+                      Held<float> squares, Held<bf16> factors, Held<bf16> bias, Sink y) {
     Scratch& scratch = *core.template scratch<Scratch>();
     core.each(squares.rows, [&](int row) {
       float sum = 0;
-      for (int col = 0; col < squares.cols; col += 2) sum += squares(row, col);
+      int col = 0;
+      for (; col + Octet::kSize <= squares.cols; col += Octet::kSize)
+        for (const Pair pair : squares.octet(row, col).pairs) sum += pair.first;
+      for (; col < squares.cols; col += 2) sum += squares(row, col);
       scratch.norms[row] = rms_factor(sum, args.inverse_cols, args.eps);
     });
     const bool is_normed = squares.rows > 0;
@@ -45,16 +48,85 @@ struct WideProduct {
       gpu::WideSums<Rows> sums(weights, x, Format{});
       if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors);
       if (is_normed) core.sync(), sums.scale(scratch.norms);
-      if (args.gate) sums.gate(scratch.exchange, Gating<Gelu>{args.gelu});
-      sums.store(args.gate, y);
+      if (bias) sums.add_to_weight_rows(bias.values(), bias.cols);
+      if (args.gate) sums.gate(Gating<Gelu>{args.gelu});
+      sums.store(scratch.staging, args.gate, y);
     } else {
       const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), {},
                                  simd::fastest_kernels(), cpu::Product::Rows::kMany);
       y.fill(core, [&](int row, int col) {
         if (col >= product.cols()) return Pair{0, 0};  // the last tile's padding
         const float norm = is_normed ? scratch.norms[row] : 1;
-        return result_pair([&](int at) { return product.pair(row, at) * norm; }, args.gate,
-                           Gating<Gelu>{args.gelu}, col);
+        const auto biased = [&](int at) {
+          const Pair sums = product.pair(row, at) * norm;
+          return bias ? sums + bias.pair(0, at) : sums;
+        };
+        return result_pair(biased, args.gate, Gating<Gelu>{args.gelu}, col);
+      });
+    }
+  }
+};
+
+/// A tile that has all of k, with its addend. With a `gain` it also begins the next product's RMS norm, as
+/// `FinishProduct` does. The CPU leaves all that to that operator, and runs this only in a GPU's program.
+template <int Rows, class Format = formats::Bf16>
+struct AddingProduct {
+  static constexpr auto kName = "product_add";
+  static constexpr int kVariant = Rows;
+  static constexpr bool kHasLargeTiles = true;
+  static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
+  using OnCpu = AddingProduct<256>;
+  struct Args {
+    WeightFormat format;
+  };
+  union Scratch {
+    gpu::WideStaging staging;
+    float squares[gpu::kComputeWarps][Rows];
+  };
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, PairedStream<bf16, Core> x,
+                      LaterStream<float, Core> add, Held<bf16> factors, Held<bf16> bias, Held<bf16> gain,
+                      Sink y, Sink gained, Sink squares) {
+    if constexpr (Core::kIsGpu) {
+      Scratch& scratch = *core.template scratch<Scratch>();
+      gpu::WideSums<Rows> sums(weights, x, Format{});
+      if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors);
+      if (bias) sums.add_to_weight_rows(bias.values(), bias.cols);
+      auto addend = add.open();
+      addend.release_without_fences();
+      sums.add(addend);
+      // A loop, so that there is one copy of the stores.
+      VD_NO_UNROLL
+      for (bool is_gained = false;; is_gained = true) {
+        sums.store(scratch.staging, false, is_gained ? Sink(gained) : Sink(y));
+        if (is_gained || !gain) return;
+        core.sync();
+        sums.sum_squares(scratch.squares, y.cols());
+        core.sync();
+        core.each(y.rows(), [&](int row) {
+          float sum = 0;
+          for (const auto& of_warp : scratch.squares) sum += of_warp[row];
+          squares.put_pair(row, 0, {sum, 0});
+        });
+        core.sync();
+        sums.combine_with_weight_rows(gain.values(), gain.cols, [](float sum, float by) { return sum * by; });
+      }
+    } else {
+      const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), {},
+                                 simd::fastest_kernels(), cpu::Product::Rows::kMany);
+      const Tile<float> addend = add.open().whole();
+      const auto result = [&](int row, int col) {
+        const Pair sums = product.pair(row, col);
+        return (bias ? sums + bias.pair(0, col) : sums) + addend.pair(row, col);
+      };
+      y.fill(core, result);
+      if (!gain) return;
+      gained.fill(core, [&](int row, int col) { return result(row, col) * gain.pair(0, col); });
+      squares.fill(core, [&](int row, int /*col*/) {
+        Pair sum{0, 0};
+        for (int col = 0; col < y.cols(); col += 2) sum = sum + result(row, col) * result(row, col);
+        return Pair{sum.first + sum.second, 0};
       });
     }
   }

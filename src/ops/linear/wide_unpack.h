@@ -1,4 +1,4 @@
-// Turns packed weights into the operands of a wide product. Its sums are too many to be scaled group by
+// Turns weights into the operands of a wide product. Its sums are too many to be scaled group by
 // group, so the weights are, and are rounded to bf16 as a dequantized checkpoint's would be.
 #pragma once
 
@@ -10,22 +10,29 @@ namespace vdcores::gpu {
 /// What the tensor cores are given at once. A chunk has this many columns, or a multiple.
 constexpr int kWideChunkCols = 64;
 
-/// A warp's operand has its warpgroup's eight rows of two neighbouring tiles.
+/// The columns in a chunk of x.
+VD_SHARED constexpr int wide_x_cols(int rows) { return greater(kWideChunkCols, 8192 / rows); }
+
+/// A warp's operand is the tile of the weights that has its number, or else the chunk's last.
 template <class Format>
 class WideUnpacker {
   using Tiling = formats::Tiling<Format>;
 
  public:
-  VD_DEVICE explicit WideUnpacker(Core::Stream<bf16>& weights)
-      : weights_(weights), tile_bytes_(weights.chunk_cols() * Tiling::kStoredRows * int{sizeof(bf16)}) {}
+  VD_DEVICE explicit WideUnpacker(const Core::Stream<bf16>& weights)
+      : tile_bytes_(weights.chunk_cols() * Tiling::kStoredRows * int{sizeof(bf16)}),
+        tile_(ptx::shared_memory() +
+              lesser(Core::warp(), (weights.chunk_rows() - 1) / Tiling::kStoredRows) * tile_bytes_),
+        lane_(lane_index()) {}
 
-  /// The next 64 columns.
-  VD_DEVICE void take(ptx::Quad (&operands)[4]) {
-    const int lane = lane_index(), warp = Core::warp(), eight = warp / 4 * 8;
-    const std::byte* block = reinterpret_cast<const std::byte*>(weights_.front()) +
-                             warp % 4 * 2 * tile_bytes_ + halves_ / 2 * Tiling::kBlockBytes;
-    const std::byte* mine = block + lane / 8 % 2 * tile_bytes_ + halves_ % 2 * (Tiling::kCodeBytes / 2) +
-                            lane / 16 * formats::kTileUnitBytes + (eight + lane % 8) * kUnitBytes;
+  /// Of 64 columns each.
+  VD_DEVICE uint32_t steps_in_chunk() const { return tile_bytes_ / (Tiling::kBlockBytes / 2); }
+
+  /// The columns of a step whose chunk has landed.
+  VD_DEVICE void take(const Core::Stepper& at, ptx::Quad (&operands)[4]) const {
+    const uint32_t half = Tiling::kHasGroups ? at.step() % 2 : at.step();
+    const std::byte* block = tile_ + (at.unit() * kUnitBytes + (at.step() - half) / 2 * Tiling::kBlockBytes);
+    const std::byte* mine = block + (half * (Tiling::kCodeBytes / 2) + lane_ * kUnitBytes);
     uint32_t words[2][2 * Format::kWords], pairs[2][2][4];
     VD_UNROLL
     for (int unit = 0; unit < 2 * Format::kWords; unit += 2) {
@@ -35,13 +42,13 @@ class WideUnpacker {
     }
     VD_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int tile = i % 2, quad = i / 2;
-      Format::unpack(&words[tile][quad * Format::kWords], pairs[tile][quad]);
+      const int eight = i % 2, quad = i / 2;
+      Format::unpack(&words[eight][quad * Format::kWords], pairs[eight][quad]);
       VD_UNROLL
       for (int unit = 0; unit < 4; ++unit) {
-        const int col = halves_ % 2 * kWideChunkCols + quad * formats::kQuadCols + unit * 8;
-        uint32_t& pair = pairs[tile][quad][unit];
-        pair = scaled(pair, block + tile * tile_bytes_, col, eight + lane / 4);
+        const int col = half * kWideChunkCols + quad * formats::kQuadCols + unit * 8;
+        uint32_t& pair = pairs[eight][quad][unit];
+        pair = scaled(pair, block, col, 8 * eight + lane_ / 4);
       }
     }
     VD_UNROLL
@@ -50,8 +57,6 @@ class WideUnpacker {
       operands[step] = {pairs[0][quad][unit], pairs[1][quad][unit], pairs[0][quad][unit + 1],
                         pairs[1][quad][unit + 1]};
     }
-    if (++halves_ * (Tiling::kBlockBytes / 2) == static_cast<unsigned>(tile_bytes_))
-      weights_.pop(), halves_ = 0;
   }
 
  private:
@@ -70,9 +75,9 @@ class WideUnpacker {
     return pair;
   }
 
-  Core::Stream<bf16>& weights_;
-  int tile_bytes_;       // in a chunk
-  unsigned halves_ = 0;  // of blocks, that have been taken of it
+  uint32_t tile_bytes_;    // in a chunk
+  const std::byte* tile_;  // this warp's, if the chunk began shared memory
+  int lane_;
 };
 
 }  // namespace vdcores::gpu

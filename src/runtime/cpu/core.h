@@ -80,6 +80,11 @@ class Core {
   }
 
   template <class T>
+  Stream<T> open_later(const code::Input& input) const {
+    return {*this, input};
+  }
+
+  template <class T>
   Tile<T> held(const code::Input& input) const {
     std::byte* place = bases_.of[code::kHeldMemory] + input.offset;
     Tile<T> tile = packed_tile<T>(place, input.rows, input.cols, input.group_shift);

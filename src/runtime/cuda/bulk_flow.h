@@ -18,12 +18,14 @@ class BulkFlow : FlowReader {
     for (; index_ < extent_.count; ++index_) {
       const code::Load load = next;
       next = loads[lesser(index_ + 1, extent_.count - 1)];
-      if (!execute(load)) return drain_copies();
+      if (!execute(load)) return drain();
     }
-    if (!watch_compute_core()) drain_copies();
+    if (!watch_compute_core()) drain();
   }
 
  private:
+  static constexpr uint32_t kMostTileSegments = kComputeWarps;
+
   /// Whether every lane that executes loads was successful.
   VD_DEVICE static bool all(bool succeeded) {
     return How == Copies::kBulk ? succeeded : !ptx::any_lane(!succeeded);
@@ -55,6 +57,11 @@ class BulkFlow : FlowReader {
             end_landing(place, lap);
           }
         });
+      if constexpr (How == Copies::kBulk)
+        if (features_.has_pairs && chunk.goes_across() && chunk.segments() <= kMostTileSegments &&
+            !(eviction == ptx::Eviction::kFirst ? stream_tiles<ptx::Eviction::kFirst>(load, chunk)
+                                                : stream_tiles<ptx::Eviction::kNormal>(load, chunk)))
+          return false;
       return stream(load, chunk, [&](std::byte* to, Place& place, uint32_t lap) {
         copy_chunk<How>(frame_, table_of(load), load, chunk, eviction, to, place, lap);
       });
@@ -75,6 +82,30 @@ class BulkFlow : FlowReader {
       Place& place = next_place();
       if (!all(await(WaitCause::kSlot, [&] { return has_room(load, chunk, place); }))) return false;
       copy(next_.data(), place, next_.lap);
+      next_.step();
+      ++in_flight_;
+    }
+    return true;
+  }
+
+  // A wide product's chunk is a copy for each warp, which `copy_chunk` issues no faster than memory delivers.
+  // This takes the chunks of full width, with all that they have in common worked out once.
+  template <ptx::Eviction Eviction>
+  VD_DEVICE bool stream_tiles(const code::Load& load, ChunkWalk& chunk) {
+    const uint32_t segments = chunk.segments(), bytes = chunk.spacing(), all_bytes = segments * bytes;
+    may_prefetch_ = frame_.prefetched > 0;
+    VD_NO_UNROLL
+    for (; chunk.is_full_width(); chunk.advance_across()) {
+      Place& place = next_place();
+      if (!await(WaitCause::kSlot, [&] { return has_room(load, chunk, place); })) return false;
+      begin_landing(place, next_.lap, all_bytes);
+      std::byte* to = next_.data();
+      const std::byte* from = chunk.origin();
+      VD_UNROLL
+      for (uint32_t segment = 1; segment <= kMostTileSegments; ++segment, to += bytes, from += load.pitch) {
+        ptx::bulk_copy(to, from, bytes, &place.full, Eviction);
+        if (segment == segments) break;
+      }
       next_.step();
       ++in_flight_;
     }

@@ -51,6 +51,7 @@ class Core {
   class Stream;
   template <class T>
   class Streams;
+  class Stepper;
 
   VD_DEVICE Core(const Frame& frame, bool may_trace) : frame_(frame), may_trace_(may_trace) {}
 
@@ -109,6 +110,12 @@ class Core {
       await(0, control().places[kFirstHeldPlace + input.barrier], input.parity);
     return packed_tile<T>(ptx::shared_memory() + frame_.held_offset + input.offset, input.rows, input.cols,
                           input.group_shift);
+  }
+
+  template <class T>
+  VD_DEVICE Stream<T> open_later(const code::Input& input) {
+    ptx::sync_warp();  // one lane has kept the cursor of the stream before
+    return {*this, input};
   }
 
   template <class Handlers>
@@ -219,3 +226,5 @@ class Core {
 }  // namespace vdcores::gpu
 
 #include "runtime/cuda/stream.h"
+// It needs the streams.
+#include "runtime/cuda/stepper.h"

@@ -62,6 +62,7 @@ struct Control {
   Bases bases;
   Place places[kPlaces];
   ptx::Barrier task_fetched;
+  ptx::Barrier partner_has_left;
   code::Extent task_extent;
   uint32_t small_loads_begun;
   uint32_t tasks_done;
@@ -73,6 +74,11 @@ struct Control {
 static_assert(sizeof(Control) <= code::kControlBytes && code::kControlBytes % 128 == 0);
 
 VD_DEVICE Control& control() { return *reinterpret_cast<Control*>(ptx::shared_memory()); }
+/// Tells that the partner's slot of the small ring is free. Held ranges have no use for this barrier.
+VD_DEVICE ptx::Barrier& partner_has_room(uint32_t slot) {
+  static_assert(kMaxSlots <= kHeldBarriers);
+  return control().places[kFirstHeldPlace + slot].empty;
+}
 VD_DEVICE int lane_index() { return ptx::thread_index() & (ptx::kWarpSize - 1); }
 VD_DEVICE bool is_aborted() { return ptx::load_shared_relaxed(&control().aborted) != 0; }
 

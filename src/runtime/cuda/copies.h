@@ -51,6 +51,13 @@ class ChunkWalk {
            ((load.segment_bytes - bytes_left_) << load.row_shift);
   }
 
+  /// Whether every chunk has all the segments, which lie evenly from `origin` on.
+  VD_DEVICE bool goes_across() const { return !is_indexed() && count_ <= chunk_segments_; }
+  VD_DEVICE const std::byte* origin() const { return origin_; }
+  VD_DEVICE bool is_full_width() const { return bytes_left_ >= piece_bytes_; }
+  /// `advance`, for a run that goes across.
+  VD_DEVICE void advance_across() { origin_ += piece_bytes_, bytes_left_ -= piece_bytes_; }
+
   VD_DEVICE void advance() {
     segment_ += chunk_segments_;
     const uint32_t across = segment_ < count_ ? 0 : piece_bytes_;
@@ -151,13 +158,28 @@ VD_DEVICE void copy_chunk(const Frame& frame, const int32_t* table, const code::
 }
 
 /// A block must not end while copies into its memory are in flight, as they may be after an abort.
-VD_DEVICE void drain_copies() {
+VD_DEVICE void drain_copies(bool has_partner) {
+  if (has_partner) return;  // its half of a chunk may never come; see `leave_partner`
   VD_NO_UNROLL
   for (Place& place : control().places) {
     VD_NO_UNROLL
     for (uint32_t begun = 0; (begun = ptx::load_shared_relaxed(&place.begun)) > 0;)
       if (ptx::barrier_test(&place.full, (begun - 1) & 1)) break;
   }
+}
+
+/// The memory core's warps call this last, so that neither partner ends while the other may still write to
+/// it. After an abort, the copies that either has begun get far more time than they take.
+VD_DEVICE void leave_partner() {
+  constexpr uint32_t kLongestCopyNs = 1'000'000;
+  ptx::partner_arrive(&control().partner_has_left);
+  VD_NO_UNROLL
+  while (!ptx::barrier_try_wait(&control().partner_has_left, 0)) {
+  }
+  if (!is_aborted()) return;
+  VD_NO_UNROLL
+  for (const uint64_t end = ptx::global_time_ns() + kLongestCopyNs; ptx::global_time_ns() < end;)
+    ptx::sleep_ns(kLongestCopyNs);
 }
 
 VD_DEVICE bool is_held(const code::Load& load) { return load.barrier != code::kNoBarrier; }
@@ -172,6 +194,7 @@ VD_DEVICE std::byte* held_data(const Frame& frame, const code::Load& load) {
 struct FlowFeatures {
   bool may_trace;
   bool has_local_tables;
+  bool has_pairs;
 };
 
 /// A position in a flow.
@@ -198,10 +221,10 @@ class FlowReader {
     if (load.link != Link::kCounter || load.counter == acquired_) return true;
     const uint32_t* word = counter_word(frame_, load.counter);
     const uint32_t target = counter_target(frame_, load);
-    // An acquiring read empties L1, where the step table and the bulk flow's loads are, so there is only one.
+    // An acquire empties L1, where the step table and the bulk flow's loads are, so there is only one.
     if (!await(WaitCause::kCounter, [&] { return has_reached(ptx::load_relaxed(word), target); }))
       return false;
-    ptx::load_acquire(word);
+    ptx::acquire(word);
     acquired_ = load.counter;
     ptx::fence_async_global();
     return true;
@@ -222,7 +245,10 @@ class FlowReader {
     ptx::store_shared_release(&control().lists_left[warp], index_ + 1);
   }
 
-  VD_DEVICE Place& next_place() const { return control().places[flow_ * kMaxSlots + next_.slot]; }
+  VD_DEVICE void drain() const { drain_copies(features_.has_pairs && frame_.has_pairs); }
+
+  VD_DEVICE Place& ring_place(uint32_t slot) const { return control().places[flow_ * kMaxSlots + slot]; }
+  VD_DEVICE Place& next_place() const { return ring_place(next_.slot); }
 
   /// All lanes store, since a flag for the one that leads would take a register throughout.
   VD_DEVICE void stamp(uint64_t LoadStamp::* moment) const {

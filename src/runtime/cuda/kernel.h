@@ -20,7 +20,7 @@ VD_DEVICE void set_up_control(const Frame& frame, int warp) {
     VD_UNROLL
     for (int place = warp; place < kPlaces; place += kThreads / ptx::kWarpSize) {
       ptx::barrier_init(&shared.places[place].full, 1);
-      ptx::barrier_init(&shared.places[place].empty, kComputeWarps);
+      ptx::barrier_init(&shared.places[place].empty, place < kFirstHeldPlace ? kComputeWarps : 1);
       shared.places[place].begun = 0;
     }
   }
@@ -32,6 +32,7 @@ VD_DEVICE void set_up_control(const Frame& frame, int warp) {
   if (thread == 0) {
     shared.bases.to_next_polled = frame.bases.to_next_polled;
     ptx::barrier_init(&shared.task_fetched, 1);
+    ptx::barrier_init(&shared.partner_has_left, kMemoryWarps);
     shared.task_extent = frame.cores[ptx::block_index()].tasks;
     shared.small_loads_begun = 0;
     shared.tasks_done = 0;
@@ -55,6 +56,16 @@ constexpr bool has_local_table(TypeList<Port...> /*ports*/) {
 template <class... Handler>
 constexpr bool has_local_tables(TypeList<Handler...> /*handlers*/) {
   return (has_local_table(PortsOf<Handler, Core>{}) || ...);
+}
+
+template <class... Port>
+constexpr bool has_paired_stream(TypeList<Port...> /*ports*/) {
+  return (requires { Port::kMayBePaired; } || ...);
+}
+
+template <class... Handler>
+constexpr bool has_paired_streams(TypeList<Handler...> /*handlers*/) {
+  return (has_paired_stream(PortsOf<Handler, Core>{}) || ...);
 }
 
 template <class Handler>
@@ -81,7 +92,13 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   const bool follows_fault = ptx::thread_index() == 0 && ptx::load_relaxed(frame.aborted) != 0;
   const int warp = Core::uniform_warp();
   set_up_control(frame, warp);
-  if (ptx::sync_threads_any(kBlockBarrier, kThreads, follows_fault)) return;
+  constexpr bool kLocalTables = has_local_tables(Handlers{}), kPairs = has_paired_streams(Handlers{});
+  const bool has_partner = kPairs && frame.has_pairs;
+  if (has_partner) ptx::sync_partners();
+  if (ptx::sync_threads_any(kBlockBarrier, kThreads, follows_fault)) {
+    if (has_partner && warp >= kComputeWarps && lane_index() == 0) leave_partner();
+    return;
+  }
 
   if (warp < kComputeWarps) {
     ptx::warpgroup_take_registers<kComputeRegisters>();
@@ -89,15 +106,16 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
     return;
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
-  constexpr bool kLocalTables = has_local_tables(Handlers{});
-  const FlowFeatures features{may_trace, kLocalTables};
+  const FlowFeatures features{may_trace, kLocalTables, kPairs};
   if (warp < kComputeWarps + kSmallWarps) {
     constexpr int kPollDepth = kLargeTiles ? 4 : kLargeHeads ? 8 : 16;
     SmallFlow<kPollDepth>(frame, features, bulk_copies, warp - kComputeWarps).run();
+    if (has_partner && lane_index() == 0) leave_partner();
   } else if (!bulk_copies) {
     BulkFlow<Copies::kByLanes>(frame, features).run();
   } else if (ptx::elect_one()) {  // the other lanes leave: waiting, they would take turns with this one
     BulkFlow<Copies::kBulk>(frame, features).run();
+    if (has_partner) leave_partner();
   }
 }
 

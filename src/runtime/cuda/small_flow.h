@@ -14,7 +14,7 @@ class SmallFlow : FlowReader {
       : FlowReader(frame, features, Flow::kSmall),
         bulk_copies_(bulk_copies),
         window_(control().small_loads[warp]),
-        mine_(kEveryThird << warp) {}
+        warp_(warp) {}
 
   VD_DEVICE void run() {
     uint64_t fetched = fetch(0);
@@ -24,9 +24,9 @@ class SmallFlow : FlowReader {
         stash(fetched, window_);
         fetched = fetch(index_ + kLoadWindow);
       }
-      if (!execute(window_[index_ % kLoadWindow])) return drain_copies();
+      if (!execute(window_[index_ % kLoadWindow])) return drain();
     }
-    if (is_aborted()) drain_copies();
+    if (is_aborted()) drain();
   }
 
  private:
@@ -50,6 +50,7 @@ class SmallFlow : FlowReader {
     const bool held = is_held(load);
     is_first_chunk_ = true;
     if (has_local_list(load) && ptx::any_lane(!await_turn(load.after))) return false;
+    if (features_.has_pairs && (load.flags & code::Load::kPaired) != 0) return execute_with_partner(load);
     const bool goes_on = each_run(table_of(load), load, [&](const Run& run) {
       VD_NO_UNROLL
       for (ChunkWalk chunk(frame_, load, run); !chunk.has_ended(); chunk.advance()) {
@@ -67,7 +68,73 @@ class SmallFlow : FlowReader {
     return goes_on;
   }
 
-  VD_DEVICE bool is_mine(uint32_t place) const { return (mine_ >> place & 1) != 0; }
+  VD_DEVICE bool is_mine(uint32_t place) const { return (kEveryThird << warp_ >> place & 1) != 0; }
+
+  VD_DEVICE bool await_room(uint32_t slot, uint32_t lap) const {
+    ptx::Barrier& empty = ring_place(slot).empty;
+    return await(WaitCause::kSlot, [&] { return ptx::barrier_try_wait(&empty, (lap & 1) ^ 1); });
+  }
+
+  VD_DEVICE bool execute_with_partner(const code::Load& load) {
+    const uint32_t chunks = ceil_div(load.segment_bytes, load.piece_bytes);
+    const Cursor before = next_;
+    next_.lap += before.slot > 0 ? 1 : 0;
+    next_.slot = 0;
+    bool goes_on = true;
+    if (ptx::elect_one()) goes_on = end_lap(before) && copy_halves(load, chunks);
+    ptx::sync_warp();
+    next_.lap += chunks / next_.slots, next_.slot = chunks % next_.slots;
+    return !ptx::any_lane(!goes_on);
+  }
+
+  /// Fills what is left of a lap with nothing, which puts the partners' rings in step.
+  VD_DEVICE bool end_lap(const Cursor& from) const {
+    VD_NO_UNROLL
+    for (uint32_t slot = from.slot; slot != 0 && slot < from.slots; ++slot) {
+      if (!is_mine(slot)) continue;
+      if (!await_room(slot, from.lap) || is_aborted()) return false;
+      begin_landing(ring_place(slot), from.lap, 0);
+    }
+    return true;
+  }
+
+  /// Each partner brings half of every chunk to both. A lap of a ring is short, so this loop is too.
+  VD_DEVICE bool copy_halves(const code::Load& load, uint32_t chunks) {
+    const std::byte* source = ChunkWalk(frame_, load, only_run(load)).plain_source();
+    const uint32_t piece_bytes = load.piece_bytes, all_bytes = load.segment_bytes;
+    const uint32_t is_second = ptx::block_index() % 2, slots = next_.slots;
+    if (warp_ >= slots) return true;
+    Cursor at = next_;
+    at.slot = warp_;
+    VD_NO_UNROLL
+    for (uint32_t lap_chunk = 0; lap_chunk + at.slot < chunks;) {
+      const uint32_t chunk = lap_chunk + at.slot, offset = chunk * piece_bytes;
+      const uint32_t bytes = lesser(piece_bytes, all_bytes - offset), mine = is_second * (bytes / 2);
+      Place& place = ring_place(at.slot);
+      if (chunk == 0) stamp(&LoadStamp::reached);
+      if (!await_room(at.slot, at.lap)) return false;
+      if (lap_chunk == 0) ptx::fence_async_shared();  // threads may have read or written what this replaces
+      if (!meet_partner(at.slot)) return false;
+      if (lap_chunk == 0 && !(await_turn(load.after) && await_counter(load))) return false;
+      if (is_aborted()) return false;
+      if (chunk == 0) stamp(&LoadStamp::ready);
+      begin_landing(place, at.lap, bytes);
+      ptx::bulk_copy_to_both(at.data() + mine, source + (offset + mine), bytes / 2, &place.full);
+      if (chunk == 0) ptx::add_shared_relaxed(&control().small_loads_begun, 1);
+      stamp(&LoadStamp::issued);
+      if ((at.slot += kSmallWarps) >= slots) at.slot = warp_, ++at.lap, lap_chunk += slots;
+    }
+    return true;
+  }
+
+  /// Tells the partner that a slot is free here, and waits until it is free there.
+  VD_DEVICE bool meet_partner(uint32_t slot) {
+    ptx::Barrier& barrier = partner_has_room(slot);
+    const uint32_t parity = meetings_ >> slot & 1;
+    meetings_ ^= 1U << slot;
+    ptx::partner_arrive(&barrier);
+    return await(WaitCause::kPartner, [&] { return ptx::barrier_try_wait(&barrier, parity); });
+  }
 
   VD_DEVICE void count_if_first() const {
     if (is_first_chunk_ && lane_index() == 0) ptx::add_shared_relaxed(&control().small_loads_begun, 1);
@@ -79,8 +146,7 @@ class SmallFlow : FlowReader {
     Place& place = held ? held_place(load) : next_place();
     std::byte* to = held ? held_data(frame_, load) : next_.data();
     const uint32_t lap = held ? load.parity : next_.lap;
-    bool goes_on =
-        held || await(WaitCause::kSlot, [&] { return ptx::barrier_try_wait(&place.empty, (lap & 1) ^ 1); });
+    bool goes_on = held || await_room(next_.slot, lap);
     // After an abort a slot may have been released before its last copy landed.
     goes_on = goes_on && await_turn(load.after) && !is_aborted();
 
@@ -185,7 +251,8 @@ class SmallFlow : FlowReader {
 
   const bool bulk_copies_;
   code::Load* window_;
-  uint32_t mine_;  // a bit for each slot or held barrier
+  const uint32_t warp_;
+  uint32_t meetings_ = 0;  // for each slot, the parity of the next with the partner
   bool is_first_chunk_ = true;
 };
 

@@ -113,6 +113,12 @@ class Core::Stream {
     return loan;
   }
 
+  /// Passes the empty chunks with which a paired load begins.
+  VD_DEVICE void skip_to_first_slot() {
+    VD_NO_UNROLL
+    for (; at_.slot != 0; at_.step()) front(), release(at_, 1);
+  }
+
   VD_DEVICE void skip_rest() {
     VD_NO_UNROLL
     for (; !empty(); pop()) front();
@@ -126,6 +132,10 @@ class Core::Stream {
   }
 
   VD_DEVICE bool has_next() const { return left_ > (is_showing_ ? 1 : 0); }
+
+  /// For a handler that has used all it reads of a chunk when it releases that. The fence which it then does
+  /// without would wait for its stores to global memory.
+  VD_DEVICE void release_without_fences() { needs_fences_ = false; }
 
   VD_DEVICE void release_tile() {
     if (is_showing_) pop();
@@ -180,6 +190,8 @@ class Core::Stream {
   }
 
  private:
+  friend class Stepper;
+
   VD_DEVICE Cursor& kept_cursor(int warp) const { return control().cursors[warp][flow_]; }
   VD_DEVICE Place& place(const Cursor& cursor) const {
     return control().places[flow_ * kMaxSlots + cursor.slot];
@@ -188,7 +200,7 @@ class Core::Stream {
   /// Arrives for `warps` warps. The fence orders this warp's reads before the bulk copy that refills the
   /// slot. The small flow often polls instead, so it fences for itself when it does not.
   VD_DEVICE void release(const Cursor& cursor, int warps) const {
-    if (flow_ == static_cast<int>(Flow::kBulk)) ptx::fence_async_shared();
+    if (flow_ == static_cast<int>(Flow::kBulk) && needs_fences_) ptx::fence_async_shared();
     ptx::sync_warp();
     if (lane_ < warps) ptx::barrier_arrive(&place(cursor).empty);
   }
@@ -211,6 +223,7 @@ class Core::Stream {
   bool has_skipped_ = false;  // so this warp cannot tell a lap by its parity alone
   bool is_showing_ = false;   // `next` has handed out the current chunk
   bool is_closed_ = false;
+  bool needs_fences_ = true;
   int row_ = 0, col_ = 0;  // of the next tile
 };
 

@@ -164,6 +164,41 @@ TEST(LocalTables, MustBeWrittenHeldAndLongEnough) {
               refuses("words that its local table does not have"));
 }
 
+TEST(PairedLoads, NeedATwinThatCanStart) {
+  Graph graph = graph_on(2, "link=counter");
+  const Value x = copy(graph, "x", bf16_input(graph, "in", 32, 64));
+  output(graph, "y", linear(graph, "product", x, weight(graph, "w", 64, 64)));
+  const Program program = verified(graph);
+  const auto with_a_twin = [&](const std::function<void(Program&, Load&)>& mutate) {
+    Program mutant = program;
+    mutate(mutant, mutant.cores[1].flow(Flow::kSmall).back());
+    return [mutant] { VerifiedProgram{mutant}; };
+  };
+  EXPECT_THAT(listing(program, 1), ::testing::HasSubstr("by 32x256 counter 0 paired"));
+  EXPECT_THAT(with_a_twin([](Program&, Load& twin) { twin.is_paired = false; }),
+              refuses("cores 0 and 1 disagree on their paired loads"));
+  EXPECT_THAT(with_a_twin([](Program&, Load& twin) { twin.chunk_cols /= 2; }),
+              refuses("cores 0 and 1 disagree on their paired loads"));
+  EXPECT_THAT(with_a_twin([](Program& mutant, Load&) { mutant.machine.architecture = 89; }),
+              refuses("on a machine that cannot"));
+}
+
+TEST(PairedLoads, CannotWaitForEachOthersTasks) {
+  Graph graph = graph_on(2, "link=counter");
+  const Value x = copy(graph, "x", bf16_input(graph, "in", 32, 64)), passed = graph.result("passed", 1, 8);
+  output(graph, "y", linear(graph, "product", x, weight(graph, "w", 64, 64)));
+  copy_on(graph, 0, "writer", bf16_input(graph, "other", 1, 8).all(), passed.all());
+  copy_on(graph, 1, "reader", passed.all(), {});
+  Program program = verified(graph);
+  // Core 1 reads first, but core 0 writes only after the product that both must run together.
+  CoreStreams& streams = program.cores[1];
+  Task &reader = streams.tasks.back(), &product = streams.tasks[streams.tasks.size() - 2];
+  std::ranges::reverse(streams.flow(Flow::kSmall));
+  std::swap(reader.inputs[0].load, product.inputs[1].load);
+  std::swap(reader, product);
+  EXPECT_THAT([&] { VerifiedProgram{program}; }, refuses("would deadlock"));
+}
+
 /// Breaks random programs in one place at a time.
 class Mutants : public ::testing::Test {
  protected:

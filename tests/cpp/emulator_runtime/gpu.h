@@ -100,6 +100,7 @@ struct Block {
   int index = 0;
   int live_threads = 0;
   int copies_in_flight = 0;
+  size_t warps_met = 0;  // in `sync_partners`
   std::span<Warp> warps;
   std::vector<Line> storage;
   std::span<std::byte> shared;
@@ -134,6 +135,13 @@ class Gpu {
 
   Thread& thread() { return *thread_; }
   Block& block() { return *thread_->warp->block; }
+  /// The other block of the current one's cluster, which must still be running.
+  Block& partner(const char* what) {
+    const size_t index = block().index ^ 1;
+    if (index >= blocks_.size() || blocks_[index].live_threads == 0)
+      fail("{}: the block's partner has ended, or there is none", what);
+    return blocks_[index];
+  }
   Random& random() { return random_; }
   [[nodiscard]] uint64_t now() const { return now_; }
 

@@ -84,12 +84,19 @@ void check_source(Gpu& gpu, const char* what, const void* from, uint32_t bytes) 
   }
 }
 
+/// What lies in `block` where `here` does in the current one.
+template <class T>
+T* place_in(Block& block, T* here) {
+  return reinterpret_cast<T*>(block.shared.data() +
+                              (reinterpret_cast<std::byte*>(here) - Gpu::current().block().shared.data()));
+}
+
 /// Poisons the destination now, reads the source later, and delivers it later still; returns when.
-uint64_t start_copy(Gpu& gpu, const char* what, void* to, const void* from, uint32_t bytes) {
+uint64_t start_copy(Gpu& gpu, const char* what, Block& block, void* here, const void* from, uint32_t bytes) {
   check_source(gpu, what, from, bytes);
-  gpu.check_shared(what, to, bytes, kCopyUnit);
+  gpu.check_shared(what, here, bytes, kCopyUnit);
+  void* to = place_in(block, here);
   std::memset(to, emulator::kPoison, bytes);
-  Block& block = gpu.block();
   ++block.copies_in_flight;
 
   emulator::Random& random = gpu.random();
@@ -102,6 +109,17 @@ uint64_t start_copy(Gpu& gpu, const char* what, void* to, const void* from, uint
     --block.copies_in_flight;
   });
   return gpu.now() + delay;
+}
+
+void start_bulk_copy(const char* what, Block& block, void* to, const void* from, uint32_t bytes,
+                     Barrier* barrier) {
+  Gpu& gpu = Gpu::current();
+  checked_state_of(gpu, what, barrier);
+  gpu.at(start_copy(gpu, what, block, to, from, bytes), [&block, bytes, there = place_in(block, barrier)] {
+    MemoryBarrier& state = state_of(block, there);
+    state.bytes_due -= bytes;
+    settle(block, state);
+  });
 }
 
 }  // namespace
@@ -138,13 +156,37 @@ bool barrier_try_wait(Barrier* barrier, uint32_t parity) {
 }
 
 void bulk_copy(void* to, const void* from, uint32_t bytes, Barrier* barrier, Eviction /*eviction*/) {
+  start_bulk_copy(__func__, Gpu::current().block(), to, from, bytes, barrier);
+}
+
+void bulk_copy_to_both(void* to, const void* from, uint32_t bytes, Barrier* barrier) {
+  Gpu& gpu = Gpu::current();
+  for (Block* block : {&gpu.block(), &gpu.partner(__func__)})
+    start_bulk_copy(__func__, *block, to, from, bytes, barrier);
+}
+
+void partner_arrive(Barrier* barrier) {
   Gpu& gpu = Gpu::current();
   checked_state_of(gpu, __func__, barrier);
-  gpu.at(start_copy(gpu, __func__, to, from, bytes), [=, &block = gpu.block()] {
-    MemoryBarrier& state = state_of(block, barrier);
-    state.bytes_due -= bytes;
-    settle(block, state);
-  });
+  Block& partner = gpu.partner(__func__);
+  MemoryBarrier& state = state_of(partner, place_in(partner, barrier));
+  --state.arrivals_due;
+  settle(partner, state);
+  gpu.signal();
+}
+
+// A kernel calls it once.
+void sync_partners() {
+  Gpu& gpu = Gpu::current();
+  const Block& partner = gpu.partner(__func__);
+  Block& block = gpu.block();
+  sync_warp();
+  if (gpu.thread().lane() == 0) {
+    ++block.warps_met;
+    gpu.signal();
+    while (block.warps_met + partner.warps_met < 2 * block.warps.size()) gpu.yield();
+  }
+  sync_warp();
 }
 
 void bulk_prefetch(const void* /*from*/, uint32_t /*bytes*/) {}
@@ -152,7 +194,7 @@ void bulk_prefetch(const void* /*from*/, uint32_t /*bytes*/) {}
 void async_copy(void* to, const void* from, Eviction /*eviction*/) {
   Gpu& gpu = Gpu::current();
   uint64_t& last_landing = gpu.thread().async_copies_land_at;
-  last_landing = std::max(last_landing, start_copy(gpu, __func__, to, from, kCopyUnit));
+  last_landing = std::max(last_landing, start_copy(gpu, __func__, gpu.block(), to, from, kCopyUnit));
 }
 
 void async_copy_burst(void* to, const void* from, Eviction eviction) {

@@ -54,7 +54,7 @@ Quad load_relaxed(const Quad* from) {
   return value;
 }
 
-uint32_t load_acquire(const uint32_t* from) { return load(access_global(__func__, from), from); }
+void acquire(const uint32_t* word) { access_global(__func__, word); }
 
 void store_relaxed(uint32_t* to, uint32_t value) { store(access_global(__func__, to), to, value); }
 

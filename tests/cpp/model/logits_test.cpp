@@ -115,6 +115,18 @@ TEST_P(Logits, NarrowProductsOfUpTo32Rows) {
   for (const int rows : {16, 32}) expect_right({rows}, rows);
 }
 
+// With an even number of cores, neighbours share x. Without a cut along k, tiles take their bias and addend.
+TEST_P(Logits, PairedLoadsAndTilesThatAdd) {
+  for (const auto& [schedule, format, rows] : {std::tuple{"cores=2,split=rows", "none", 260},
+                                               {"cores=2,small_slots=1", "packed12", 70},
+                                               {"cores=2,k_splits=2,tile=48", "none", 20}}) {
+    SCOPED_TRACE(schedule);
+    load({.hidden = 272, .inner = 144, .layers = 1, .vocab = 99, .bias = true},
+         {.quantization = format, .max_num_seqs = 32, .max_num_batched_tokens = 512, .schedule = schedule});
+    expect_right({rows}, rows);
+  }
+}
+
 // Blocks between the window's start and the first query need no mask, and take another path. Their length
 // depends on the size of a head and of a step.
 TEST_P(Logits, BlocksOfAttentionThatAllQueriesSee) {

@@ -1,5 +1,6 @@
 // Waits that pass their deadline, and requests for too much memory.
 #include "ops/attention/attention.h"
+#include "ops/linear/linear.h"
 #include "support/devices.h"
 #include "support/engines.h"
 #include "support/plain_model.h"
@@ -15,9 +16,10 @@ constexpr int kSlice = 3 * kShape.dim;  // a query, a key and a value
 /// One token attends to itself, so the result is its value. What reads it polls, whatever the machine.
 class AttentionThenCopy {
  public:
-  explicit AttentionThenCopy(Backend& backend)
+  /// With `shares_x`, a product on two cores waits for that reader, and its loads are paired.
+  explicit AttentionThenCopy(Backend& backend, bool shares_x = false)
       : plan_(kShape, AttentionMode::kDecode, 1, false, backend.machine().cores, layout_),
-        rig_(backend, build(backend.machine())) {}
+        rig_(backend, build(backend.machine(), shares_x)) {}
 
   /// Returns the right result.
   std::vector<float> write_input(uint64_t seed) {
@@ -39,17 +41,21 @@ class AttentionThenCopy {
     rig_.launch(table.words());
   }
 
+  const Program& program() const { return rig_.program(); }
   std::vector<float> result() const { return rig_.read("y"); }
 
  private:
-  Graph build(const Machine& machine) const {
-    Graph graph(machine, Schedule::parse("link=polled [reader] sms=1"));
+  Graph build(const Machine& machine, bool shares_x) const {
+    Graph graph(machine,
+                Schedule::parse("link=polled [reader] sms=1 [product] link=counter split=k sms=0-1"));
     const Value qkv = copy(graph, "in", bf16_input(graph, "qkv", 1, kShape.kv_heads * kSlice));
     const Value cache =
         graph.state("kv", {DType::kBf16, kPageRows, 2 * kShape.kv_heads * kShape.dim, kPageRows});
     const Value mixed = attention(graph, "mixed", qkv, plan_,
                                   {cache, graph.constant("rope", {DType::kF32, 1, kShape.dim / 2})});
-    output(graph, "y", copy(graph, "reader", mixed));
+    const Value y = copy(graph, "reader", mixed);
+    output(graph, "y", y);
+    if (shares_x) output(graph, "z", linear(graph, "product", y, weight(graph, "w", 32, y.cols)));
     return graph;
   }
 
@@ -98,6 +104,23 @@ TEST_P(Faults, AWaitPastItsDeadlineStopsTheRunAndTheNextIsRight) {
   }
   queued.run();
   EXPECT_EQ(queued.read("y"), ones);
+}
+
+TEST_P(Faults, PartnersLeaveTogetherAfterAFault) {
+  backend_ = open(GetParam(), small_gpu(4));
+  if (!backend_->machine().pairs_cores()) GTEST_SKIP() << "this machine pairs no loads";
+  AttentionThenCopy program(*backend_, true);
+  ASSERT_TRUE(std::ranges::any_of(program.program().cores[0].flow(Flow::kSmall), &Load::is_paired));
+  backend_->set_options({.deadline = std::chrono::milliseconds(20)});
+  program.launch(true);
+  program.launch(false);
+  EXPECT_THROW(backend_->wait(), DeviceError);
+
+  backend_->set_options({.poison = true});
+  const std::vector<float> expected = program.write_input(1);
+  program.launch(false);
+  backend_->wait();
+  EXPECT_EQ(program.result(), expected);
 }
 
 TEST_P(Faults, AnArenaThatDoesNotFitIsRefusedBeforeTheLaunch) {

@@ -49,7 +49,7 @@ TEST(Misuse, Addresses) {
               HasSubstr("offset 8 is not aligned to 16"));
   EXPECT_THAT(error_of([] { load_matrices_transposed(shared_memory() + 256); }), HasSubstr("are outside"));
   EXPECT_THAT(error_of([&] { store_shared_release(&global, 1); }), HasSubstr("are outside"));
-  EXPECT_THAT(error_of([] { load_acquire(shared_at<uint32_t>()); }), HasSubstr("not in global memory"));
+  EXPECT_THAT(error_of([] { load_relaxed(shared_at<uint32_t>()); }), HasSubstr("not in global memory"));
   EXPECT_THAT(error_of([] { async_copy(shared_memory(), &kSource[0].y, Eviction::kNormal); }),
               HasSubstr("not aligned to 16"));
 }

@@ -99,7 +99,7 @@ TEST(Threads, AFlagRaisedBeforeItsDataShows) {
             add_release(&flag, 1);
             data = step;
           } else {
-            while (load_acquire(&flag) < step) {
+            while (load_relaxed(&flag) < step) {
             }
             always &= data >= step;
           }
@@ -120,7 +120,7 @@ TEST(Threads, AWholeCardIsResidentAtOnce) {
   launch({.blocks = kBlocks, .threads = 384}, [&] {
     if (thread_index() == 0) {
       add_release(&arrived, 1);
-      while (load_acquire(&arrived) < kBlocks) {
+      while (load_relaxed(&arrived) < kBlocks) {
       }
       if (compare_and_swap_relaxed(&winner, 0, block_index() + 1) == 0) ++winners;
     }

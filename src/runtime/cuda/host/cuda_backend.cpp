@@ -169,8 +169,16 @@ class CudaBackend final : public Backend {
 
     // A cooperative launch makes all blocks resident at once, or fails.
     void* arguments[] = {&frame};
-    context_.call("launch the virtual cores", &Driver::launch_cooperative, kernel.function, cores, 1, 1,
-                  kThreads, 1, 1, frame.shared_bytes, run_stream_, arguments);
+    using Attribute = Driver::LaunchAttribute;
+    const Attribute attributes[] = {{Attribute::kCooperative, {1}}, {Attribute::kClusterBlocks, {2, 1, 1}}};
+    const Driver::Launch launch{.blocks = {static_cast<unsigned>(cores), 1, 1},
+                                .threads = {kThreads, 1, 1},
+                                .shared_bytes = frame.shared_bytes,
+                                .stream = run_stream_,
+                                .attributes = attributes,
+                                .attribute_count = frame.has_pairs ? 2U : 1U};
+    context_.call("launch the virtual cores", &Driver::launch_with, &launch, kernel.function, arguments,
+                  nullptr);
     context_.call("record an event", &Driver::record_event, slot.ended.get(), run_stream_);
     ++started_;
   }

@@ -23,6 +23,17 @@ class Driver {
   static constexpr int kSms = 16, kMajor = 75, kMinor = 76, kMostBlockSharedBytes = 97;
   static constexpr int kMostDynamicSharedBytes = 8;
 
+  struct LaunchAttribute {
+    enum : int { kCooperative = 2, kClusterBlocks = 4 } name;
+    alignas(8) unsigned value[16];
+  };
+  struct Launch {
+    unsigned blocks[3], threads[3], shared_bytes;
+    Handle stream;
+    const LaunchAttribute* attributes;
+    unsigned attribute_count;
+  };
+
   /// The stream that each thread has of its own.
   static Handle thread_stream() { return reinterpret_cast<Handle>(2); }
 
@@ -68,10 +79,8 @@ class Driver {
   Status (*launch)(Handle function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
                    unsigned threads_x, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
                    Handle stream, void** arguments, void** extra) = library_["cuLaunchKernel"];
-  Status (*launch_cooperative)(Handle function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
-                               unsigned threads_x, unsigned threads_y, unsigned threads_z,
-                               unsigned shared_bytes, Handle stream,
-                               void** arguments) = library_["cuLaunchCooperativeKernel"];
+  Status (*launch_with)(const Launch* launch, Handle function, void** arguments,
+                        void** extra) = library_["cuLaunchKernelEx"];
 };
 
 /// Throws `InputError` if it cannot be used.

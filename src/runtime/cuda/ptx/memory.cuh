@@ -18,10 +18,13 @@ VD_PTX Quad load_relaxed(const Quad* from) {
   return value;
 }
 
-VD_PTX uint32_t load_acquire(const uint32_t* from) {
-  uint32_t value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
-  return value;
+// An older card has no fence that only acquires, and another read is quicker than a full one.
+VD_PTX void acquire([[maybe_unused]] const uint32_t* word) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  asm volatile("{.reg .b32 value; ld.acquire.gpu.global.u32 value, [%0];}" ::"l"(word) : "memory");
+#endif
 }
 
 VD_PTX void store_relaxed(uint32_t* to, uint32_t value) {

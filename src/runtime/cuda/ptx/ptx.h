@@ -74,11 +74,20 @@ VD_PTX void async_copy_hold(Barrier* barrier);
 VD_PTX void fence_async_shared();
 VD_PTX void fence_async_global();
 
+// Clusters of two blocks, on cards with bulk copies. A block's partner has the index that differs in bit 0.
+/// For all threads of both. It makes the barriers that each has set up visible to the other.
+VD_PTX void sync_partners();
+/// Arrives at the partner's barrier that lies where this one does.
+VD_PTX void partner_arrive(Barrier* barrier);
+/// A `bulk_copy` that lands at the same place in both blocks, and counts on the barrier of each.
+VD_PTX void bulk_copy_to_both(void* to, const void* from, uint32_t bytes, Barrier* barrier);
+
 // Global memory, at the scope of the GPU.
 VD_PTX uint32_t load_relaxed(const uint32_t* from);
 /// Each of the four words is read whole; the four are not one snapshot.
 VD_PTX Quad load_relaxed(const Quad* from);
-VD_PTX uint32_t load_acquire(const uint32_t* from);
+/// Makes an acquire of a `load_relaxed` of this word that the thread has done.
+VD_PTX void acquire(const uint32_t* word);
 VD_PTX void store_relaxed(uint32_t* to, uint32_t value);
 VD_PTX void add_release(uint32_t* to, uint32_t value);
 /// Returns what was there.
@@ -115,6 +124,7 @@ VD_PTX uint32_t shared_address(const void* pointer) {
 }  // namespace vdcores::ptx
 
 #include "runtime/cuda/ptx/barrier.cuh"
+#include "runtime/cuda/ptx/cluster.cuh"
 #include "runtime/cuda/ptx/copy.cuh"
 #include "runtime/cuda/ptx/memory.cuh"
 #include "runtime/cuda/ptx/mma.cuh"

@@ -45,6 +45,25 @@ template <int N, bool Turned>
   requires WarpgroupWidth<N>
 VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b, uint32_t step = 0);
 
+/// Stores four matrices of bf16, which the warp holds as `load_matrices` gives them, each transposed. Row i %
+/// 8 of matrix i / 8 is then `rows[i]`, in shared memory.
+VD_DEVICE void store_matrices_transposed(Quad* rows, Quad matrices) {
+  const auto lane = static_cast<uint32_t>(thread_index()) % kWarpSize;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(shared_address(rows + lane)), "r"(matrices.x), "r"(matrices.y), "r"(matrices.z),
+                 "r"(matrices.w)
+               : "memory");
+#else
+  const uint32_t pairs[] = {matrices.x, matrices.y, matrices.z, matrices.w};
+  auto* mine = reinterpret_cast<std::byte*>(rows + lane % 4 * 2) + lane / 4 * sizeof(uint16_t);
+  VD_UNROLL
+  for (uint32_t i = 0; i < 8; ++i)
+    *reinterpret_cast<uint16_t*>(mine + (i / 2 * 8 + i % 2) * sizeof(Quad)) = pairs[i / 2] >> i % 2 * 16;
+#endif
+}
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /// Whether operands are read through the asynchronous proxy, so that a bulk copy may follow unfenced.
