@@ -55,7 +55,9 @@ struct RunnerLimits {
   std::string device;
   std::string weight_format;
   /// Tokens in a step that some sequence waits on for its next token. It bounds that wait.
-  int max_rows_while_decoding = 512;
+  int max_rows_while_decoding = 1024;
+  /// A step of more rows than this takes as long as one of the next multiple.
+  int tile_rows = 1;
   /// For a pool whose memory is committed on first use: with this many idle pages in the prefix cache,
   /// one of them is reused before the pool grows.
   int max_idle_pages = std::numeric_limits<int>::max();

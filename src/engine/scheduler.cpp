@@ -106,15 +106,25 @@ bool Scheduler::plan_drafts(Step& step) {
   return true;
 }
 
+// Those who decode would wait for a whole tile, so a part of one is left to the next step, which pads its
+// rows anyway.
+int Scheduler::rows_for_prompts(int decodes) const {
+  if (decodes == 0) return limits_.max_rows;
+  const int most =
+      std::min(limits_.max_rows, std::max(limits_.max_rows_while_decoding, decodes + kPageTokens));
+  int rows = decodes;
+  for (const Sequence* sequence : prefills_) rows = std::min(most, rows + sequence->backlog());
+  const int tile = limits_.tile_rows, over = rows % tile;
+  const bool cuts = over < tile * 3 / 4 && rows - over >= decodes + tile / 4;
+  return (cuts ? rows - over : most) - decodes;
+}
+
 // Short prompts go first, so that a huge one delays nobody. The oldest keeps half the rows, and half the
 // samples if it is scored, so that it moves.
 void Scheduler::plan_prefills(Step& step, Batch& batch) {
   if (prefills_.empty()) return;
-  const int decodes = static_cast<int>(batch.entries.size());
-  const int rows_while_decoding = std::max(limits_.max_rows_while_decoding, decodes + kPageTokens);
   const auto samples_left = [&] { return limits_.max_sequences - batch.samples; };
-  int rows_left =
-      (decodes > 0 ? std::min(limits_.max_rows, rows_while_decoding) : limits_.max_rows) - decodes;
+  int rows_left = rows_for_prompts(static_cast<int>(batch.entries.size()));
 
   const Sequence* oldest = prefills_.front();
   int kept_rows = std::min(oldest->backlog(), (rows_left + 1) / 2);

@@ -86,6 +86,7 @@ class Scheduler {
   bool start(Sequence& sequence);
 
   bool plan_drafts(Step& step);
+  [[nodiscard]] int rows_for_prompts(int decodes) const;
   void plan_prefills(Step& step, Batch& batch);
   void append(Sequence& sequence, int rows, Step& step, Batch& batch);
 

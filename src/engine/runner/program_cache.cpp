@@ -11,7 +11,6 @@
 namespace vdcores {
 
 int row_bucket(int rows, bool is_gpu) {
-  constexpr int kWidestTile = 256;
   if (!is_gpu) return rows <= kNarrowRows ? rows : round_up(rows, 4);
   return rows <= kWidestTile ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))
                              : round_up(rows, kWidestTile);

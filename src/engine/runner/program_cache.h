@@ -10,6 +10,8 @@
 
 namespace vdcores {
 
+constexpr int kWidestTile = 256;  // in rows, on a GPU
+
 struct LoadedProgram {
   std::shared_ptr<Executable> executable;
   StepFormat format;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/require.h"
+#include "engine/runner/program_cache.h"
 #include "runtime/cpu/processors.h"
 
 namespace vdcores {
@@ -131,6 +132,8 @@ RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& 
   limits.max_rows = or_default(options.max_num_batched_tokens, is_gpu ? 2048 : 256);
   limits.max_sequences = std::min(limits.max_sequences, limits.max_rows);
   if (!is_gpu) limits.max_rows_while_decoding = std::max(64, 2 * limits.max_sequences);
+  // With experts a further step costs more than padding, since even a few rows choose most of them.
+  if (is_gpu && ChosenExperts(config).count == 0) limits.tile_rows = kWidestTile;
   return limits;
 }
 

@@ -102,6 +102,26 @@ TEST(Prefill, UsesSmallerChunksWhileOthersDecode) {
   h.finish();
 }
 
+TEST(Prefill, LeavesASmallPartOfATileToTheNextStepWhileOthersDecode) {
+  const auto steps_with_prompt = [](int tokens, bool others_decode) {
+    Harness h({.max_rows = 128, .max_rows_while_decoding = 96, .tile_rows = 32});
+    if (others_decode) h.add(request_of({1}, 10));
+    h.step(2);
+    h.add(request_of(random_tokens(tokens, 1), 1));
+    h.finish();
+    std::vector<int> rows;
+    for (const auto& shape : h.runner->shapes)
+      if (shape.rows > 1) rows.push_back(shape.rows);
+    return rows;
+  };
+  using testing::ElementsAre;
+  EXPECT_THAT(steps_with_prompt(20, true), ElementsAre(21));
+  EXPECT_THAT(steps_with_prompt(70, true), ElementsAre(64, 8));
+  EXPECT_THAT(steps_with_prompt(90, true), ElementsAre(91));
+  EXPECT_THAT(steps_with_prompt(135, true), ElementsAre(96, 32, 10));
+  EXPECT_THAT(steps_with_prompt(70, false), ElementsAre(70));
+}
+
 TEST(Prefill, HugePromptsDoNotHoldUpAShortOne) {
   Harness h;
   for (int i = 0; i < 2; ++i) h.add(request_of(random_tokens(1000, i), 1));

@@ -40,6 +40,7 @@ Engine fake_engine(const Sizes& sizes, const EngineOptions& options, const Harne
                    .adapter_slots = sizes.adapter_slots,
                    .device = "fake",
                    .max_rows_while_decoding = sizes.max_rows_while_decoding,
+                   .tile_rows = sizes.tile_rows,
                    .max_idle_pages = sizes.max_idle_pages,
                    .windows = sizes.windows,
                    .keeps_every_position = sizes.keeps_every_position,

@@ -20,6 +20,7 @@ struct Sizes {
   int pages = 200;  ///< Usable ones.
   int max_rows = 64;
   int max_rows_while_decoding = 32;
+  int tile_rows = 1;
   int max_sequences = 8;
   int max_model_len = 1024;
   int adapter_slots = 2;

@@ -69,7 +69,9 @@ class Soak {
 };
 
 TEST(Soak, EveryRequestIsAccountedForAndEveryPageComesBack) {
-  Soak soak(1, cramped());
+  Sizes sizes = cramped();
+  sizes.tile_rows = 16;
+  Soak soak(1, sizes);
   soak.run(10'000);
   EXPECT_EQ(soak.h.replies.size(), 10'000);
   EXPECT_EQ(soak.h.runner->registered_adapters(), kAdapters);
