@@ -167,6 +167,7 @@ struct Program {
   Pacing pacing;
   std::vector<Tensor> tensors;
   std::vector<NodeInfo> nodes;
+  std::vector<std::string> spare_handlers;  // never called; with them, it shares another program's kernel
   std::vector<CoreStreams> cores;
   std::vector<int> counters;  // the signals that complete each
   int carried = -1;           // an i32 state tensor through which one run hands indices to the next

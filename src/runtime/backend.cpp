@@ -85,7 +85,7 @@ std::shared_ptr<Executable> Backend::load(const VerifiedProgram& program, const 
   auto executable = std::make_shared<Executable>(*program);
   Executable& loaded = *executable;
   if (observer_) loaded.observed = *program;
-  loaded.spec = KernelSpec::of(program->nodes, wanted);
+  loaded.spec = KernelSpec::of(program->nodes, wanted, program->spare_handlers);
   loaded.spec.traced = loaded.observed.has_value();
   for (const std::string& handler : loaded.spec.handlers)
     require(std::ranges::count(handlers_, handler) > 0, "{} is not among the handlers of {}", handler,

@@ -3,6 +3,7 @@
 #include <set>
 #include <string>
 #include <typeinfo>
+#include <vector>
 
 #include "isa/machine.h"
 
@@ -16,8 +17,9 @@ struct KernelSpec {
 
   /// For the operators of a graph or of a program.
   template <class Nodes>
-  static KernelSpec of(const Nodes& nodes, const Machine& machine) {
-    KernelSpec spec{.bulk_copies = machine.bulk_copies};
+  static KernelSpec of(const Nodes& nodes, const Machine& machine,
+                       const std::vector<std::string>& spare = {}) {
+    KernelSpec spec{.handlers = {spare.begin(), spare.end()}, .bulk_copies = machine.bulk_copies};
     for (const auto& node : nodes) spec.handlers.insert(node.handler);
     return spec;
   }

@@ -5,6 +5,7 @@
 #include "compiler/compiler.h"
 #include "compiler/graph/expand.h"
 #include "models/draft_network.h"
+#include "ops/attention/handlers.h"
 #include "ops/greedy.h"
 #include "ops/speculation/speculation.h"
 
@@ -82,6 +83,13 @@ Expansion expand_step(const ProgramFacts& facts, const ProgramKey& key) {
   return step;
 }
 
+/// Each program has a twin for long contexts, which also merges their pieces. With that handler in both, they
+/// share a kernel, and a first start compiles a third fewer.
+std::vector<std::string> spare_handlers(const ProgramFacts& facts, const ProgramKey& key) {
+  if (key.stage == Stage::kHead || facts.schedule.deterministic) return {};
+  return {handler_name<MergeAttention>()};
+}
+
 }  // namespace
 
 Schedule schedule_of(const EngineOptions& options) {
@@ -127,12 +135,14 @@ StepTensors::StepTensors(const ServedModel& model, int max_rows, int max_samples
 
 StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
   Expansion step = expand_step(facts, key);
-  return {compile(step.tasks), std::move(step.format)};
+  Program program = compile(step.tasks);
+  program.spare_handlers = spare_handlers(facts, key);
+  return {std::move(program), std::move(step.format)};
 }
 
 KernelSpec kernel_of_step(const ProgramFacts& facts, const ProgramKey& key) {
   const Graph graph = expand_step(facts, key).tasks;
-  return KernelSpec::of(graph.nodes(), graph.machine());
+  return KernelSpec::of(graph.nodes(), graph.machine(), spare_handlers(facts, key));
 }
 
 void report_idle_rules(const ProgramFacts& facts, const std::function<void(const std::string&)>& on_notice) {
