@@ -177,8 +177,21 @@ class Linker {
       tensor = global_tensor(range, layout, polls);
     }
     if (plan_.program.tensors[tensor].storage == Storage::kPolled) return {tensor, flow, Link::kPolled};
-    if (!std::exchange(needs.has_counter, true)) groups_.join(needs.sources);
-    return {tensor, flow, Link::kCounter, needs.sources.front()->task};
+    if (!std::exchange(needs.has_counter, true)) groups_.join(without_superseded(needs.sources));
+    return {tensor, flow, Link::kCounter, needs.sources.back()->task};
+  }
+
+  // A signal stands for its core's earlier tasks too. So of two operators that write one value, the first can
+  // keep its counter for the second to wait on.
+  Sources without_superseded(Sources sources) const {
+    const int last = plan_.tasks[sources.back()->task].node;
+    std::vector<bool> runs_last(plan_.program.machine.cores);
+    for (const Source* source : sources)
+      if (const PlannedTask& task = plan_.tasks[source->task]; task.node == last) runs_last[task.core] = true;
+    std::erase_if(sources, [&](const Source* source) {
+      return plan_.tasks[source->task].node != last && runs_last[plan_.tasks[source->task].core];
+    });
+    return sources;
   }
 
   // A load looks its indices up once its counter is complete, so their writers signal that counter too.

@@ -16,6 +16,7 @@
 #include "ops/lora/handlers.h"
 #include "ops/matmul.h"
 #include "ops/recurrent/handlers.h"
+#include "ops/recurrent/tile_handlers.h"
 #include "ops/rms_norm.h"
 #include "ops/sampling/draw.h"
 #include "ops/select/handlers.h"
@@ -59,7 +60,7 @@ using OtherHandlers = TypeList<
     RotateAndAppend<>, RotateAndAppend<true>, PrepareHeads, CausalAttention<64, false, 4>,
     CausalAttention<128, false, 4>, MergeAttention,
     // Recurrent layers
-    DeltaRule<1>, DeltaRule<delta::kTileRows>,
+    delta::DeltaRule, delta::PrepareDeltaTiles, delta::DeltaTiles,
     // Adapters
     NarrowLoraDown<1>, NarrowLoraDown<2>, NarrowLoraDown<4>, NarrowLoraDown<8>, WideLoraDown,
     // Choosing tokens

@@ -146,10 +146,10 @@ class NodeExpander {
     return {previous_rows(tasks_, name_, in_[0], in_[1], row_table())};
   }
   Results operator()(const ir::DeltaRule& op) const {
-    const DeltaPlan& plan = to_.format.delta
-                                .try_emplace(op.shape, op.shape, to_.shape.mode, in_[0].rows,
-                                             tasks_.machine().cores, to_.format.layout)
-                                .first->second;
+    const DeltaPlan& plan =
+        to_.format.delta
+            .try_emplace(op.shape, op.shape, to_.shape.mode, in_[0].rows, tasks_.machine(), to_.format.layout)
+            .first->second;
     return {delta_rule(tasks_, name_, plan, {in_[0], in_[1], in_[2], in_[3], in_[4], op.eps})};
   }
   Results operator()(const ir::Argmax& /*op*/) const {

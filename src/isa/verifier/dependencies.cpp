@@ -94,8 +94,13 @@ class DependencyCheck {
     check((load.link == Link::kPolled) == (tensor.storage == Storage::kPolled),
           "and the storage of '{}' disagree on polling", tensor.name);
     if (load.link == Link::kPolled || (load.link == Link::kNone && tensor.storage == Storage::kState)) return;
+    // An operator may go on from the state that another has left, and replace it in place.
+    const auto is_own_update = [&](const Write& write) {
+      return tensor.storage == Storage::kState && write.scattered &&
+             node_of(write.task) == node_of(check.task);
+    };
     for (const Write& write : writes)
-      if (write.region.overlap(region) > 0 && !waits_for(load, write.task))
+      if (write.region.overlap(region) > 0 && !waits_for(load, write.task) && !is_own_update(write))
         check(false, "reads '{}' without waiting for its writer, {}", tensor.name,
               program_.describe(write.task.core, write.task.index));
   }
@@ -112,6 +117,8 @@ class DependencyCheck {
         check(false, "gathers '{}' without waiting for the writer of its indices, {}", name,
               program_.describe(write.task.core, write.task.index));
   }
+
+  int node_of(TaskId task) const { return program_.cores[task.core].tasks[task.index].node; }
 
   // A signal also stands for the earlier tasks of its core.
   bool waits_for(const Load& load, TaskId writer) const {

@@ -53,7 +53,7 @@ Value gated_attention(const Module& m, const Config& c, const Value& x) {
   return m["o_proj"].linear(mixed * map(Function::kSigmoid, q_and_gate[1]), c.hidden, bias);
 }
 
-// The shared expert is gated before its last product, which comes last: so the routed ones need not wait.
+// The shared expert is gated before its last product, so that both additions fold.
 Value plus_experts(const Module& m, const Config& c, const Value& residual, const Value& x) {
   if (!c.flag("norm_topk_prob", true)) c.reject("norm_topk_prob", "only true is supported");
   const Module shared = m["shared_expert"];
@@ -64,10 +64,9 @@ Value plus_experts(const Module& m, const Config& c, const Value& residual, cons
   const Value inner = gate * shared["up_proj"].linear(x, width);
   const Value factor = map(Function::kSigmoid, share, m["shared_expert_gate.sigmoid"].name());
   const Value gated = map(Function::kMultiply, inner, factor, m["shared_expert_gate.multiply"].name());
-  const Value routed =
-      residual + expert_mlps(m["experts"], x, logits, c.integer("moe_intermediate_size"),
-                             {.chosen = c.integer("num_experts_per_tok"), .activation = activation(c)});
-  return routed + shared["down_proj"].linear(gated, c.hidden);
+  const Value sum = residual + shared["down_proj"].linear(gated, c.hidden);
+  return sum + expert_mlps(m["experts"], x, logits, c.integer("moe_intermediate_size"),
+                           {.chosen = c.integer("num_experts_per_tok"), .activation = activation(c)});
 }
 
 bool is_recurrent(const Config& c, int index) {

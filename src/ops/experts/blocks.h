@@ -1,6 +1,7 @@
 // The blocks that a step's choices make, and how a core lists its units of them in its table; see plan.h.
 #pragma once
 
+#include "ops/experts/lanes.h"
 #include "ops/experts/plan.h"
 
 namespace vdcores::experts {
@@ -9,14 +10,40 @@ struct Block {
   int expert, rows;
 };
 
-/// Of a lone row: a block for each choice.
-struct LoneBlocks {
-  const int32_t* experts;
-  int chosen;
+/// Of a lone row: a block for each choice. All but their experts is known before the router has spoken, so
+/// the table is written as if each were expert 0, and the words that name tiles are then amended.
+class LoneBlocks {
+ public:
+  /// `scratch` has a word for each of the table's. The threads must meet before they list.
+  template <class Core>
+  VD_DEVICE LoneBlocks(Core& core, const Plan& plan, int32_t* scratch)
+      : chosen_(plan.chosen), words_(plan.words()), notes_(reinterpret_cast<Note*>(scratch)) {
+    core.each(words_, [&](int word) { notes_[word] = {}; });
+  }
 
-  VD_DEVICE int size() const { return chosen; }
-  VD_DEVICE int distinct() const { return chosen; }
-  VD_DEVICE Block operator[](int block) const { return {experts[block], 1}; }
+  VD_DEVICE int size() const { return chosen_; }
+  VD_DEVICE int distinct() const { return chosen_; }
+  VD_DEVICE Block operator[](int /*block*/) const { return {0, 1}; }
+
+  /// This word of the table names one of the `tiles` of a block's expert.
+  VD_DEVICE void note(int word, int block, int tiles) const {
+    notes_[word] = {static_cast<int16_t>(block), static_cast<int16_t>(tiles)};
+  }
+
+  template <class Core>
+  VD_DEVICE void amend(Core& core, const int32_t* experts, int32_t* table) const {
+    core.each(words_, [&](int word) {
+      if (const Note note = notes_[word]; note.tiles > 0) table[word] += experts[note.block] * note.tiles;
+    });
+  }
+
+ private:
+  struct alignas(int32_t) Note {
+    int16_t block, tiles;
+  };
+
+  int chosen_, words_;
+  Note* notes_;
 };
 
 /// Of many rows: each expert in turn has as many blocks as its rows need, so none is ever dropped.
@@ -46,14 +73,20 @@ class SortedBlocks {
   template <class Core>
   VD_DEVICE void arrange(Core& core) const {
     core.sync();
-    core.each(plan_.experts + 1, [&](int expert) {
+    core.each_team(1, [&](auto& /*team*/, int /*job*/) {
+      using Threads = Lanes<Core>;
+      const int each = ceil_div<int>(plan_.experts, Threads::kCount), begin = Threads::index() * each,
+                end = lesser<int>(begin + each, plan_.experts);
       int blocks = 0, distinct = 0;
-      for (int other = 0; other < expert; ++other) {
-        blocks += (rows_[other] + plan_.block_rows() - 1) >> plan_.block_shift;
-        distinct += rows_[other] > 0 ? 1 : 0;
+      for (int expert = begin; expert < end; ++expert) {
+        blocks += blocks_of(expert);
+        distinct += rows_[expert] > 0 ? 1 : 0;
       }
-      first_[expert] = blocks;
-      if (expert == plan_.experts) first_[expert + 1] = distinct;
+      distinct += Threads::sum_before(distinct);
+      blocks = Threads::sum_before(blocks);
+      for (int expert = begin; expert < end; blocks += blocks_of(expert++)) first_[expert] = blocks;
+      if (Threads::index() == Threads::kCount - 1)
+        first_[plan_.experts] = blocks, first_[plan_.experts + 1] = distinct;
     });
     core.sync();
   }
@@ -74,7 +107,13 @@ class SortedBlocks {
             lesser<int>(plan_.block_rows(), rows_[expert] - (block - first_[expert]) * plan_.block_rows())};
   }
 
+  VD_DEVICE void note(int /*word*/, int /*block*/, int /*tiles*/) const {}
+
  private:
+  VD_DEVICE int blocks_of(int expert) const {
+    return (rows_[expert] + plan_.block_rows() - 1) >> plan_.block_shift;
+  }
+
   const Plan& plan_;
   int32_t *rows_, *earlier_rows_, *first_;
 };
@@ -98,9 +137,9 @@ class Lister {
       new_tally.put(0, 0, static_cast<int32_t>(static_cast<uint32_t>(tally(0, 0)) + blocks_.distinct()));
       new_tally.put(0, 1, static_cast<int32_t>(static_cast<uint32_t>(tally(0, 1)) + 1));
     } else if (const int product = job % kProducts; job < kProducts) {
-      plan_.is_summed&& product == kDown ? list_sums(team) : list_units(team, product);
+      plan_.sums(product) ? list_sums(team) : list_units(team, product);
     } else if (plan_.lists_tiles(product)) {
-      plan_.is_summed&& product == kDown ? list_summed_tiles(team) : list_tiles(team, product);
+      plan_.sums(product) ? list_summed_tiles(team) : list_tiles(team, product);
     }
   }
 
@@ -135,6 +174,7 @@ class Lister {
                                   index * plan_.block_rows(),
                                   rows,
                                   tiles.begin};
+      blocks_.note(plan_.units_at(product) + round * kWordsOf<Unit>, index, plan_.tiles[product]);
     });
     write_heads(team, product, units);
   }
@@ -144,39 +184,38 @@ class Lister {
   VD_DEVICE void list_tiles(Team& team, int product) const {
     const Deal deal(plan_, product, blocks_.size());
     team.each(plan_.units[product], [&](int round) {
-      Span tiles;
-      if (round < deal.size()) {
-        const Deal::Share share = deal[round];
-        tiles = {blocks_[share.block].expert * plan_.tiles[product] + share.tiles.begin, share.tiles.size};
-      }
-      int32_t* numbers = table_ + plan_.tiles_at(product) + round * plan_.unit_tiles;
+      const Deal::Share share = round < deal.size() ? deal[round] : Deal::Share{};
+      const int first = blocks_[share.block].expert * plan_.tiles[product] + share.tiles.begin,
+                numbers = plan_.tiles_at(product) + round * plan_.unit_tiles;
       VD_NO_UNROLL
-      for (int tile = 0; tile < plan_.unit_tiles; ++tile)
-        numbers[tile] = tiles.begin + (tile < tiles.size ? tile : 0);
+      for (int tile = 0; tile < plan_.unit_tiles; ++tile) {
+        table_[numbers + tile] = first + (tile < share.tiles.size ? tile : 0);
+        blocks_.note(numbers + tile, share.block, plan_.tiles[product]);
+      }
     });
   }
 
-  /// A summed unit is one tile of each of a few experts, and its block is their rows.
+  /// A summed unit is the same few tiles of each chosen expert, and its x has a row for each of those.
   template <class Team>
   VD_DEVICE void list_sums(Team& team) const {
     team.each(plan_.units[kDown], [&](int unit) {
-      const int tile = unit * kSummedAtOnce / plan_.chosen,
-                first_rank = unit * kSummedAtOnce - tile * plan_.chosen;
-      units_of(kDown)[unit] = {{plan_.tiles_at(kDown) + unit * kSummedAtOnce, kSummedAtOnce, 0},
-                               {first_rank / kSummedAtOnce, 1, 0},
-                               first_rank,
-                               kSummedAtOnce,
-                               plan_.own.begin + tile};
+      const int first = unit * kUnitTiles, count = lesser(kUnitTiles, plan_.own.size * plan_.chosen - first);
+      units_of(kDown)[unit] = {{plan_.tiles_at(kDown) + first, count, 0},
+                               {0, 1, 0},
+                               0,
+                               plan_.chosen,
+                               plan_.own.begin + first / plan_.chosen};
     });
     write_heads(team, kDown, plan_.units[kDown]);
   }
 
   template <class Team>
   VD_DEVICE void list_summed_tiles(Team& team) const {
-    team.each(plan_.own.size * plan_.chosen, [&](int index) {
+    team.each(plan_.units[kDown] * kUnitTiles, [&](int index) {
       const int tile = index / plan_.chosen, rank = index - tile * plan_.chosen;
       table_[plan_.tiles_at(kDown) + index] =
-          blocks_[rank].expert * plan_.tiles[kDown] + plan_.own.begin + tile;
+          blocks_[rank].expert * plan_.tiles[kDown] + plan_.own.begin + lesser(tile, plan_.own.size - 1);
+      blocks_.note(plan_.tiles_at(kDown) + index, rank, plan_.tiles[kDown]);
     });
   }
 

@@ -1,6 +1,7 @@
 #include "ops/experts/experts.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
@@ -8,12 +9,15 @@
 #include <utility>
 
 #include "ops/experts/handlers.h"
-#include "ops/linear/narrow_tasks.h"
+#include "ops/experts/side_work.h"
+#include "ops/linear/operands.h"
 #include "ops/rms_norm.h"
 
 namespace vdcores {
 namespace experts {
 namespace {
+
+bool V(int bit) { return getenv("V") && (atoi(getenv("V")) & bit); }
 
 /// What is decided before any row is routed.
 class Arrangement {
@@ -43,6 +47,7 @@ class Arrangement {
 
  private:
   int choose_block_rows(const Schedule& schedule, int rows) const;
+  uint8_t lone_unit_tiles(int chosen, int tiles) const;
   void deal(int rows, int hidden);
 
   std::vector<int> sms_;
@@ -66,13 +71,14 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
   block_rows = choose_block_rows(schedule, rows);
   common_.block_shift = static_cast<uint8_t>(std::countr_zero(static_cast<unsigned>(block_rows)));
   common_.unit_tiles = !machine.tensor_cores ? kPlainTiles
-                       : is_narrow           ? gpu::kNarrowTiles
-                                             : gpu::kWideTileRows / kWeightGroup;
+                       : rows == 1 && is_narrow
+                           ? lone_unit_tiles(chosen, operands.gate_up.weight.rows / experts / kWeightGroup)
+                           : kUnitTiles;
   common_.groups_blocks = machine.tensor_cores;
   common_.renormalizes = operands.renormalize;
   common_.logit_scale = operands.logit_scale;
-  common_.is_summed = is_narrow && rows == 1 && machine.tensor_cores && schedule.sum_experts &&
-                      chosen % kSummedAtOnce == 0 && kUnitsInTask * kSummedAtOnce % chosen == 0;
+  common_.is_summed =
+      is_narrow && rows == 1 && machine.tensor_cores && schedule.sum_experts && (chosen == 4 || chosen == 8);
 
   const int choices = rows * chosen, distinct = lesser(experts, choices);
   most_blocks_ = is_narrow ? distinct : distinct + (choices - distinct) / block_rows;
@@ -87,7 +93,9 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
             "{}: {} rows of experts this large are too many for {} cores", name, rows, cores());
     common_.tiles[product] = static_cast<int16_t>(tiles);
     common_.units[product] = static_cast<int16_t>(units);
-    common_.holds_terms[product] = weights.bias || FormatInfo::of(weights.format).has_row_factor;
+    // A tile's factors take eight times the room of its biases, and decoding's ring can least spare it.
+    const bool has_factors = FormatInfo::of(weights.format).has_row_factor;
+    common_.held_shift[product] = has_factors ? (is_narrow ? 2 : 3) : weights.bias ? 5 : 0;
   }
   deal(rows, operands.x.cols);
 }
@@ -100,6 +108,14 @@ int Arrangement::choose_block_rows(const Schedule& schedule, int rows) const {
                      : average >= kMost       ? kMost
                                               : std::min({2 * average, rows, kEnough});
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(is_narrow ? rows : greater(wanted, kFewest))));
+}
+
+// A unit takes as long with fewer tiles, so these are as few as need no further round.
+uint8_t Arrangement::lone_unit_tiles(int chosen, int tiles) const {
+  const auto rounds = [&](int unit_tiles) { return ceil_div(chosen * ceil_div(tiles, unit_tiles), cores()); };
+  uint8_t fewest = kUnitTiles;
+  while (fewest > 1 && rounds(fewest - 1) == rounds(kUnitTiles)) --fewest;
+  return fewest;
 }
 
 void Arrangement::deal(int rows, int hidden) {
@@ -118,13 +134,14 @@ void Arrangement::deal(int rows, int hidden) {
   for (size_t share = 0; share < shares.size(); ++share)
     plans[share * cores() / shares.size()].own = shares[share];
   for (Plan& plan : plans)
-    plan.units[kDown] = static_cast<int16_t>(plan.own.size * plan.chosen / kSummedAtOnce);
+    plan.units[kDown] = static_cast<int16_t>(ceil_div(plan.own.size * plan.chosen, kUnitTiles));
 }
 
 Span Arrangement::own_cols(int core) const {
   return Span{0, common_.tiles[kDown]}.part(core / row_blocks_, col_blocks_).scaled(kWeightGroup);
 }
 
+constexpr int kWordBytes = sizeof(int32_t);
 constexpr Gather kByLocalIndices{.indexed = true, .in_local_table = true};
 
 Gather by_units(int list, size_t run_byte, bool indexed = false) {
@@ -155,8 +172,11 @@ class Lowering {
 
   Value add_to(Graph& graph, const std::string& name) {
     Value x = in_.x;
+    const Span side_work = at_->is_narrow && graph.is_tuned() && needs_nothing_after_router(graph) && !V(1)
+                               ? arrange_side_work(graph, in_.logits)
+                               : Span{};
     if (at_->is_narrow) {
-      in_.x.rows == 1 ? route<1>(graph, name + ".route") : route<kNarrowRows>(graph, name + ".route");
+      in_.x.rows == 1 ? route_lone_row(graph, name + ".route") : route_few_rows(graph, name + ".route");
     } else {
       if (in_.norm.gain)
         x = rms_norm(graph, name + ".norm", x, std::exchange(in_.norm.gain, {}), in_.norm.eps);
@@ -164,11 +184,23 @@ class Lowering {
       x = spread(graph, name + ".spread", x);
     }
     const Value inner = multiply(graph, name + ".gate_up", kGateUp, x);
-    if (at_->plans.front().is_summed) return sum(graph, name, inner);
+    if (at_->is_narrow) {
+      // From the routing on, the weights are urgent and the inputs of these operators may be polled for.
+      graph.postpone(side_work);
+      graph.join_phase(graph.nodes().size() - side_work.size - (V(2) ? 1 : 2));
+    }
+    if (at_->plans.front().is_summed)
+      return in_.chosen == 4 ? sum<4>(graph, name, inner) : sum<8>(graph, name, inner);
     return mix(graph, name, multiply(graph, name + ".down", kDown, inner));
   }
 
  private:
+  bool needs_nothing_after_router(const Graph& graph) const {
+    return std::ranges::all_of(
+        std::array{in_.x, in_.norm.gain, in_.scales, in_.gate_up.weight, in_.gate_up.bias},
+        [&](Value value) { return value.id < in_.logits.id || graph.is_external(value); });
+  }
+
   Range table_of(const Plan& plan) const { return table_.row_range({plan.core, 1}); }
   Range live_rows() const {
     return in_.live_rows >= 0 && in_.x.rows > 1 ? Range::table(in_.live_rows, 1) : Range{};
@@ -178,14 +210,26 @@ class Lowering {
     return plan.core + 1 == plan.cores ? tally.row_range({in_.tally_row, 1}) : Range{};
   }
 
-  template <int Rows>
-  void route(Graph& graph, const std::string& name) const {
-    graph.add<RouteFewRows<Rows>>(name, [*this](auto& tasks) {
-      tasks.need_scratch(SortedBlocks::scratch_words(in_.logits.cols) * int{sizeof(int32_t)} +
-                         Choices::scratch_bytes(in_.x.rows, in_.logits.cols, in_.chosen));
+  void route_lone_row(Graph& graph, const std::string& name) const {
+    graph.add<RouteLoneRow>(name, [*this](auto& tasks) {
+      tasks.need_scratch((Choices::scratch_words(1, in_.chosen) + table_.cols) * kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
-        tasks.add(plan, in_.logits.all(), in_.scales.all(), live_rows(), tally_of(plan, in_.tally),
-                  table_of(plan), tally_of(plan, new_tally_));
+        tasks.add(plan, in_.logits.all(), in_.scales.all(), tally_of(plan, in_.tally), table_of(plan),
+                  tally_of(plan, new_tally_));
+      });
+    });
+  }
+
+  void route_few_rows(Graph& graph, const std::string& name) const {
+    // The rows of one group are polled for at once.
+    const int group = in_.x.rows == at_->block_rows && graph.is_tuned() ? in_.x.rows : 1;
+    graph.add<RouteFewRows>(name, [*this, group](auto& tasks) {
+      tasks.need_scratch(
+          (SortedBlocks::scratch_words(in_.logits.cols) + Choices::scratch_words(in_.x.rows, in_.chosen)) *
+          kWordBytes);
+      at_->each_core(tasks, [&](const Plan& plan) {
+        tasks.add(plan, in_.logits.all().in_groups(group), in_.scales.all(), live_rows(),
+                  tally_of(plan, in_.tally), table_of(plan), tally_of(plan, new_tally_));
       });
     });
   }
@@ -196,7 +240,7 @@ class Lowering {
                 weights = graph.result(name + ".weights", 1, in_.x.rows * width);
     graph.add<ChooseExperts>(name + ".choose", [*this, width, experts, weights](auto& tasks) {
       const int rows = std::clamp(kChunkBytes / 2 / (in_.logits.cols * int{sizeof(float)}), 1, kRankedRows);
-      tasks.need_scratch(Choices::scratch_bytes(rows, in_.logits.cols, in_.chosen));
+      tasks.need_scratch(Choices::scratch_words(rows, in_.chosen) * kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
         if (plan.own.size == 0 || at_->own_cols(plan.core).begin > 0) return;
         tasks.add({in_.chosen, {in_.renormalize, in_.logit_scale}},
@@ -205,7 +249,7 @@ class Lowering {
       });
     });
     graph.add<SortChoices>(name + ".route", [*this, width, experts, weights](auto& tasks) {
-      tasks.need_scratch(SortedBlocks::scratch_words(in_.logits.cols) * int{sizeof(int32_t)});
+      tasks.need_scratch(SortedBlocks::scratch_words(in_.logits.cols) * kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
         const auto own = [&](Value all) {
           return plan.own.size > 0 ? all.col_range(plan.own.scaled(width)) : Range{};
@@ -238,10 +282,10 @@ class Lowering {
     const auto& [weight, bias, format] = product == kGateUp ? in_.gate_up : in_.down;
     const LinearOperands operands{.weight = weight, .options = {.format = format}};
     Range blocks;
-    int chunk_rows = kWeightGroup, chunk_cols = 0;
+    int chunk_rows = kWeightGroup, chunk_cols = kChunkCols;
     if constexpr (Rows <= kNarrowRows) {
-      blocks = narrow_x_chunks(tasks, x, Rows);
-      chunk_cols = narrow_chunk_cols(tasks, gpu::kNarrowTiles * kWeightGroup, blocks, format);
+      blocks = x.all().in_groups(x_group(tasks.machine(), Rows)).in_chunks(Rows, kChunkCols);
+      chunk_rows *= formats::with_format(format, []<class Format>() { return kChunkTiles<Format>; });
     } else {
       blocks = wide_x_chunks(tasks.machine(), x.all(), Rows);
       chunk_rows = gpu::kWideTileRows, chunk_cols = wide_chunk_cols(format, Rows);
@@ -250,14 +294,15 @@ class Lowering {
       for (int task = 0; task < plan.tasks(product); ++task) {
         ProductRanges ranges{plan.heads_at(product) + task * kWordsOf<ListHead>,
                              Span{task, 1}.scaled(plan.units_in_task(product)).clipped(plan.units[product])};
-        const Span tiles = ranges.units.scaled(plan.unit_tiles);
-        const bool is_summed = plan.is_summed && product == kDown;
-        const int usual_tiles = is_summed ? tiles.size : tiles.overlap({0, at_->usual_tiles(product)});
+        const Span tiles = ranges.units.scaled(plan.tiles_in_unit(product));
+        const bool is_summed = plan.sums(product);
+        const int usual_tiles =
+            tiles.overlap({0, is_summed ? plan.own.size * plan.chosen : at_->usual_tiles(product)});
         ranges.weights =
             operands.weights({0, usual_tiles * kWeightGroup}, {0, x.cols}, chunk_rows, chunk_cols)
                 .gathered(by_units(ranges.list, offsetof(Unit, weights), is_summed));
         ranges.x = blocks.gathered(by_units(ranges.list, offsetof(Unit, x)));
-        ranges.x.region.rows = {0, ceil_div<int>(usual_tiles, plan.unit_tiles) * Rows};
+        ranges.x.region.rows = {0, ceil_div(usual_tiles, plan.tiles_in_unit(product)) * Rows};
 
         const int numbers = plan.tiles_at(product) + tiles.begin;
         ranges.bias = bias.row_range({numbers, tiles.size}).gathered(kByLocalIndices);
@@ -295,22 +340,21 @@ class Lowering {
     return y;
   }
 
+  template <int Chosen>
   Value sum(Graph& graph, const std::string& name, Value inner) const {
     const Value y = graph.result(name, 1, in_.x.cols);
     const auto lower = [*this, inner, y](auto& tasks) {
-      tasks.need_scratch(sizeof(SummedExperts<>::Scratch));
-      each_task<kSummedAtOnce>(tasks, kDown, inner, [&](const Plan& plan, const ProductRanges& ranges) {
-        const int in_tile = in_.chosen / kSummedAtOnce;
-        const Span tiles{plan.own.begin + ranges.units.begin / in_tile, ranges.units.size / in_tile},
-            cols = tiles.scaled(kWeightGroup);
-        tasks.add({ranges.list, plan.weights_at(), in_.chosen, tiles.begin, in_.down.format}, table_of(plan),
-                  ranges.weights, ranges.x, in_.add.col_range(cols), ranges.bias, ranges.factors,
-                  y.col_range(cols));
+      tasks.need_scratch(sizeof(typename SummedExperts<Chosen>::Scratch));
+      each_task<Chosen>(tasks, kDown, inner, [&](const Plan& plan, const ProductRanges& ranges) {
+        const Span tiles = ranges.units.scaled(kUnitTiles / Chosen).clipped(plan.own.size),
+                   cols = Span{plan.own.begin + tiles.begin, tiles.size}.scaled(kWeightGroup);
+        tasks.add({ranges.list, plan.weights_at(), in_.down.format}, table_of(plan), ranges.weights, ranges.x,
+                  in_.add.col_range(cols), ranges.bias, ranges.factors, y.col_range(cols));
       });
     };
-    graph.add<SummedExperts<>>(name, lower, formats::with_format(in_.down.format, []<class Format>() {
-                                 return handler_name<SummedExperts<Format>>();
-                               }));
+    graph.add<SummedExperts<Chosen>>(name, lower, formats::with_format(in_.down.format, []<class Format>() {
+                                       return handler_name<SummedExperts<Chosen, Format>>();
+                                     }));
     return y;
   }
 

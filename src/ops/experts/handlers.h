@@ -8,11 +8,11 @@
 namespace vdcores::experts {
 
 template <class... Format>
-TypeList<RouteFewRows<1>, RouteFewRows<kNarrowRows>, ChooseExperts, SortChoices, SpreadRows, MixExperts,
+TypeList<RouteLoneRow, RouteFewRows, ChooseExperts, SortChoices, SpreadRows, MixExperts,
          NarrowExperts<1, Format>..., NarrowExperts<2, Format>..., NarrowExperts<4, Format>...,
-         NarrowExperts<8, Format>..., SummedExperts<Format>..., WideExperts<16, Format>...,
-         WideExperts<32, Format>..., WideExperts<64, Format>..., WideExperts<128, Format>...,
-         WideExperts<256, Format>...>
+         NarrowExperts<8, Format>..., SummedExperts<4, Format>..., SummedExperts<8, Format>...,
+         WideExperts<16, Format>..., WideExperts<32, Format>..., WideExperts<64, Format>...,
+         WideExperts<128, Format>..., WideExperts<256, Format>...>
     handlers_in(TypeList<Format...>);
 
 }  // namespace vdcores::experts

@@ -12,10 +12,8 @@ namespace vdcores::experts {
 
 enum Product : uint8_t { kGateUp, kDown, kProducts };
 
-/// A task holds the biases and row factors of all its units, so with those it has only this many.
-constexpr int kUnitsInTask = 8;
-/// A lone row's down product takes this many experts at once; see `SummedExperts`.
-constexpr int kSummedAtOnce = 4;
+/// The most in a unit on a GPU, where each warp takes one.
+constexpr int kUnitTiles = 8;
 
 struct Unit {
   Run weights;
@@ -31,24 +29,24 @@ struct Plan {
   int16_t tiles[kProducts];  // of one expert
   int16_t units[kProducts];  // that this core can get
   uint8_t chosen, unit_tiles, block_shift;
-  bool holds_terms[kProducts];  // biases or row factors
-  bool groups_blocks : 1;       // a block is one row group, and not so many plain rows
+  uint8_t held_shift[kProducts];  // a task holds the biases and row factors of 2^this units; 0 without any
+  bool groups_blocks : 1;         // a block is one row group, and not so many plain rows
   bool renormalizes : 1;
   bool is_summed : 1;
   float logit_scale;
   Span own;  // the rows whose results this core mixes; if `is_summed`, the tiles that it sums
 
   VD_SHARED int block_rows() const { return 1 << block_shift; }
+  VD_SHARED bool sums(int product) const { return is_summed && product == kDown; }
+  VD_SHARED int tiles_in_unit(int product) const { return sums(product) ? kUnitTiles : unit_tiles; }
   VD_SHARED int units_in_task(int product) const {
-    return holds_terms[product] ? kUnitsInTask : units[product];
+    return held_shift[product] > 0 ? 1 << held_shift[product] : units[product];
   }
   VD_SHARED int tasks(int product) const {
-    return holds_terms[product] ? ceil_div<int>(units[product], kUnitsInTask)
-                                : lesser<int>(units[product], 1);
+    return held_shift[product] > 0 ? (units[product] + units_in_task(product) - 1) >> held_shift[product]
+                                   : lesser<int>(units[product], 1);
   }
-  VD_SHARED bool lists_tiles(int product) const {
-    return holds_terms[product] || (is_summed && product == kDown);
-  }
+  VD_SHARED bool lists_tiles(int product) const { return held_shift[product] > 0 || sums(product); }
   VD_SHARED int own_choices() const { return (is_summed ? 1 : own.size) * chosen; }
 
   // The table's parts, in their order.
@@ -70,7 +68,7 @@ struct Plan {
  private:
   VD_SHARED int words_of(int product) const {
     return tasks(product) * kWordsOf<ListHead> +
-           units[product] * (kWordsOf<Unit> + (lists_tiles(product) ? unit_tiles : 0));
+           units[product] * (kWordsOf<Unit> + (lists_tiles(product) ? tiles_in_unit(product) : 0));
   }
 };
 
@@ -96,11 +94,12 @@ class Deal {
   VD_DEVICE int size() const { return size_; }
 
   VD_DEVICE Share operator[](int round) const {
-    const int shift = round < whole_rounds_ ? 0 : last_shift_, tiles = plan_.unit_tiles >> shift;
+    const int shift = round < whole_rounds_ ? 0 : last_shift_, tiles = ((plan_.unit_tiles - 1) >> shift) + 1;
     const unsigned unit = round * plan_.cores + (plan_.core >> shift), block = unit / in_block_;
-    const int first =
-        (unit - block * in_block_) * plan_.unit_tiles + (plan_.core & ((1 << shift) - 1)) * tiles;
-    return {static_cast<int>(block), {first, lesser(tiles, tiles_ - first)}};
+    const int begin = (unit - block * in_block_) * plan_.unit_tiles,
+              first = begin + (plan_.core & ((1 << shift) - 1)) * tiles;
+    return {static_cast<int>(block),
+            {first, lesser(tiles, lesser(begin + plan_.unit_tiles, tiles_) - first)}};
   }
 
  private:

@@ -4,9 +4,9 @@
 
 #include "ops/experts/gate.h"
 #include "ops/experts/plan.h"
+#include "ops/experts/tile_products.h"
 #include "ops/linear/cpu_product.h"
 #include "ops/linear/epilogue.h"
-#include "ops/linear/narrow_gpu.h"
 #include "ops/linear/wide_gpu.h"
 
 namespace vdcores::experts {
@@ -38,21 +38,6 @@ VD_DEVICE Tile<bf16> factors_from(const Held<bf16>& factors, int first) {
   return rest;
 }
 
-/// Stores the results of the task's unit `index`, from a product that has `pair` and `squares`.
-template <class Core, class Sums>
-VD_DEVICE void finish_unit(Core& core, const ProductArgs& args, const Unit& unit, int index, const Sums& sums,
-                           bool is_normed, const Held<bf16>& bias, const Sink& y) {
-  y.fill(core, args.region_of(unit), [&](int row, int col) {
-    const float norm = is_normed ? rms_factor(sums.squares(row), args.inverse_cols, args.eps) : 1;
-    const auto product = [&](int weight_row) {
-      const Pair value = sums.pair(row, weight_row) * norm;
-      return bias ? value + load_pair(bias.values() + index * args.unit_tiles * kWeightGroup + weight_row)
-                  : value;
-    };
-    return result_pair(product, args.is_gated, args.gate, col);
-  });
-}
-
 /// For blocks of up to eight rows. On the CPU it takes any.
 template <int Rows, class Format = formats::Bf16>
 struct NarrowExperts {
@@ -61,28 +46,61 @@ struct NarrowExperts {
   static constexpr auto kDetail = kFormatDetail<Format>;
   using OnCpu = NarrowExperts<1>;
   using Args = ProductArgs;
-  using Scratch = gpu::NarrowScratch<Rows>[2];
+  using Scratch = gpu::NarrowScratch<Rows>;
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Streams<bf16, Core> weights,
                       Streams<bf16, Core> x, Held<bf16> gain, Held<bf16> bias, Held<bf16> factors, Sink y) {
-    const auto units = [&] { return table.list<Unit>(args.list); };  // read anew, since registers are scarce
-    VD_NO_UNROLL
-    for (int index = 0; index < units().size; ++index) {
-      const auto sums = [&] {
-        auto tiles = weights.next(), rows = x.next();
-        const Tile<bf16> own_factors = factors_from(factors, index * args.unit_tiles);
-        if constexpr (Core::kIsGpu) {
-          return gpu::NarrowProduct<Rows, Format>(core, tiles, rows, gain, own_factors, index % 2);
-        } else {
-          Tile<bf16> block = rows.whole();
-          block.rows = units()[index].rows;
-          return cpu::Product(
-              {tiles.whole(), args.format, own_factors}, block, gain, simd::fastest_kernels(),
-              args.is_deterministic ? cpu::Product::Rows::kMany : cpu::Product::Rows::kAsGiven);
+    const Records<Unit> units = table.list<Unit>(args.list);
+    const auto norm_of = [&](float squares) {
+      return gain ? rms_factor(squares, args.inverse_cols, args.eps) : 1;
+    };
+    const auto biased = [&](Pair value, int held_row) {
+      return bias ? value + load_pair(bias.values() + held_row) : value;
+    };
+    if constexpr (Core::kIsGpu) {
+      TileProducts<Rows, Format> products(weights, x);
+      Scratch& scratch = *core.template scratch<Scratch>();
+      VD_NO_UNROLL
+      for (int index = 0; index < units.size; ++index) {
+        const Unit& unit = units[index];
+        const int first_held = index * args.unit_tiles;
+        products.multiply(unit.weights.count, gain, factors.data + first_held * formats::kTileUnitBytes,
+                          scratch);
+        ptx::sync_warp();
+        // A lane has a pair from each half of its warp's tile.
+        const int warp = Core::warp(), row = gpu::lane_index() / 4, pair = gpu::lane_index() % 4;
+        if (warp < unit.weights.count && row < unit.rows) {
+          const float norm = norm_of(scratch.squares[row][warp]);
+          const int held_row = (first_held + warp) * kWeightGroup + 2 * pair, tile = unit.first_tile + warp;
+          const Pair low = biased(scratch.sums[row][pair][warp] * norm, held_row),
+                     high = biased(scratch.sums[row][pair + 4][warp] * norm, held_row + kGateRun);
+          const Pair first = args.is_gated ? args.gate(low, high) : low;
+          const int col = tile * (args.is_gated ? kGateRun : kWeightGroup) + 2 * pair;
+          y.write([&](const Writer& to) {
+            to.put_pair(unit.first_row + row, col, first);
+            if (!args.is_gated) to.put_pair(unit.first_row + row, col + kGateRun, high);
+          });
         }
-      }();
-      finish_unit(core, args, units()[index], index, sums, static_cast<bool>(gain), bias, y);
+        ptx::sync_warp();
+      }
+    } else {
+      for (int index = 0; index < units.size; ++index) {
+        Tile<bf16> block = x.next().whole();
+        block.rows = units[index].rows;
+        const cpu::Product sums(
+            {weights.next().whole(), args.format, factors_from(factors, index * args.unit_tiles)}, block,
+            gain, simd::fastest_kernels(),
+            args.is_deterministic ? cpu::Product::Rows::kMany : cpu::Product::Rows::kAsGiven);
+        y.fill(core, args.region_of(units[index]), [&](int row, int col) {
+          const float norm = norm_of(gain ? sums.squares(row) : 0);
+          const auto product = [&](int weight_row) {
+            return biased(sums.pair(row, weight_row) * norm,
+                          index * args.unit_tiles * kWeightGroup + weight_row);
+          };
+          return result_pair(product, args.is_gated, args.gate, col);
+        });
+      }
     }
   }
 };
@@ -132,63 +150,67 @@ struct WideExperts {
 };
 
 /// A lone row's down products, their weighted sum and the addend, so that no further hop mixes them. A core
-/// has some tiles of the result. It multiplies one tile of each of four experts by all four of their rows,
-/// and keeps the diagonal: the other twelve products cost nothing.
-template <class Format = formats::Bf16>
+/// has some tiles of the result. Each expert's tile meets the rows of all, since the other products cost
+/// nothing.
+template <int Chosen, class Format = formats::Bf16>
 struct SummedExperts {
   static constexpr auto kName = "expert_sum";
-  static constexpr int kVariant = kSummedAtOnce;
+  static constexpr int kVariant = Chosen;
   static constexpr auto kDetail = kFormatDetail<Format>;
-  using OnCpu = SummedExperts<>;
+  using OnCpu = SummedExperts<Chosen>;
   struct Args {
-    int32_t list, weights_at, chosen, first_tile;
+    int32_t list, weights_at;
     WeightFormat format;
   };
-  struct Scratch {
-    gpu::NarrowScratch<kSummedAtOnce> products[2];
-    Pair totals[kWeightGroup / 2];
-  };
+  using Scratch = gpu::NarrowScratch<Chosen>;
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Streams<bf16, Core> weights,
                       Streams<bf16, Core> x, Held<float> add, Held<bf16> bias, Held<bf16> factors, Sink y) {
-    const auto units = [&] { return table.list<Unit>(args.list); };  // read anew, since registers are scarce
-    Pair* totals = core.template scratch<Scratch>()->totals;
-    VD_NO_UNROLL
-    for (int index = 0; index < units().size; ++index) {
-      const int first_held = index * kSummedAtOnce;
-      // `product(expert, col)` is for `Count` of the unit's experts, from `first` on.
-      const auto add_experts = [&]<int Count>(int first, auto product) {
-        core.each(kWeightGroup / 2, [&](int pair) {
-          const Unit& unit = units()[index];
-          const int col = (unit.first_tile - args.first_tile) * kWeightGroup + 2 * pair,
-                    rank = unit.first_row;
-          Pair total = rank + first > 0 ? totals[pair] : add ? add.pair(0, col) : Pair{0, 0};
-          VD_UNROLL
-          for (int expert = first; expert < first + Count; ++expert) {
-            Pair value = product(expert, 2 * pair);
-            if (bias)
-              value = value + load_pair(bias.values() + (first_held + expert) * kWeightGroup + 2 * pair);
-            total = total + value * bit_cast<float>(table.words()[args.weights_at + rank + expert]);
+    constexpr int kUnitCols = kUnitTiles / Chosen * kWeightGroup;
+    const Records<Unit> units = table.list<Unit>(args.list);
+    const auto weight_of = [&](int rank) { return bit_cast<float>(table.words()[args.weights_at + rank]); };
+    const auto terms_of = [&](int col) {
+      Pair total = add ? add.pair(0, col) : Pair{0, 0};
+      const bf16* biases = bias.values() + col / kWeightGroup * Chosen * kWeightGroup + col % kWeightGroup;
+      VD_NO_UNROLL
+      for (int rank = 0; bias && rank < Chosen; ++rank)
+        total = total + load_pair(biases + rank * kWeightGroup) * weight_of(rank);
+      return total;
+    };
+    if constexpr (Core::kIsGpu) {
+      TileProducts<Chosen, Format> products(weights, x);
+      VD_NO_UNROLL
+      for (int index = 0; index < units.size; ++index) {
+        Scratch& scratch = *core.template scratch<Scratch>();
+        if (index > 0) core.sync();
+        const int pair = ptx::thread_index(), col = index * kUnitCols + 2 * pair;
+        const bool has_pair = 2 * pair < kUnitCols && col < y.cols();
+        Pair total = has_pair ? terms_of(col) : Pair{};
+        const Target aim = y.aim(0, col);
+        products.multiply(units[index].weights.count, {},
+                          factors.data + index * kUnitTiles * formats::kTileUnitBytes, scratch);
+        core.sync();
+        if (!has_pair) continue;
+        VD_UNROLL
+        for (int rank = 0; rank < Chosen; ++rank)
+          total = total + scratch.sums[rank][pair % 8][pair / 8 * Chosen + rank] * weight_of(rank);
+        y.put_pair(aim, 0, col, total);
+      }
+    } else {
+      for (int index = 0, col = 0; index < units.size; ++index) {
+        const auto tiles = weights.next(), rows = x.next();
+        for (int first = 0; first < units[index].weights.count; first += Chosen, col += kWeightGroup) {
+          Pair totals[kWeightGroup / 2] = {};
+          for (int rank = 0; rank < Chosen; ++rank) {
+            const cpu::Product sums({tiles.whole(first + rank), args.format,
+                                     factors_from(factors, index * kUnitTiles + first + rank)},
+                                    rows.whole().row(rank), {});
+            for (int pair = 0; pair < kWeightGroup / 2; ++pair)
+              totals[pair] = totals[pair] + sums.pair(0, 2 * pair) * weight_of(rank);
           }
-          totals[pair] = total;
-          if (rank + first + Count == args.chosen) y.put_pair(0, col, total);
-        });
-      };
-
-      auto tiles = weights.next(), rows = x.next();
-      if constexpr (Core::kIsGpu) {
-        const gpu::NarrowProduct<kSummedAtOnce, Format> sums(core, tiles, rows, {},
-                                                             factors_from(factors, first_held), index % 2);
-        add_experts.template operator()<kSummedAtOnce>(
-            0, [&](int expert, int col) { return sums.pair(expert, expert * kWeightGroup + col); });
-      } else {
-        for (int expert = 0; expert < kSummedAtOnce; ++expert) {
-          const cpu::Product sums(
-              {tiles.whole(expert), args.format, factors_from(factors, first_held + expert)},
-              rows.whole().row(expert), {});
-          add_experts.template operator()<1>(expert,
-                                             [&](int /*expert*/, int col) { return sums.pair(0, col); });
+          for (int pair = 0; pair < kWeightGroup / 2; ++pair)
+            y.put_pair(0, col + 2 * pair, terms_of(col + 2 * pair) + totals[pair]);
         }
       }
     }

@@ -12,50 +12,66 @@ VD_DEVICE int live_rows(const Records<int32_t>& stated, int rows) {
   return stated.size > 0 && stated[0] > 0 ? lesser(stated[0], rows) : rows;
 }
 
-/// For up to `Rows` rows, which are one or eight. All rows of x then meet each chosen expert: that costs a
-/// product nothing, and they need not be sorted.
-template <int Rows>
+/// For one row. A decoding step waits for this task, so it does all it can before the logits come.
+struct RouteLoneRow {
+  static constexpr auto kName = "route";
+  static constexpr int kVariant = 1;
+  using Args = Plan;
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Plan& plan, Stream<float, Core> logits, Held<bf16> scales,
+                      Held<int32_t> tally, LocalTableSink table, IndexSink new_tally) {
+    int32_t *scratch = core.template scratch<int32_t>(), *words = table.words();
+    const LoneBlocks blocks(core, plan, scratch + Choices::scratch_words(1, plan.chosen));
+    core.each(plan.own_choices(), [&](int rank) { words[Plan::kPlaces + rank] = rank; });
+    core.sync();
+    const Lister lister(plan, blocks, 1, words);
+    // The first team is spared, since it will rank.
+    core.each_team(1 + lister.kJobs, [&](auto& team, int job) {
+      if (job > 0) lister.run(team, job - 1, tally, new_tally);
+    });
+    int32_t* weights = plan.own_choices() > 0 ? words + plan.weights_at() : nullptr;
+    const Weighting how{plan.renormalizes, plan.logit_scale};
+
+    const Choices choices(core, logits.next(), plan.chosen, scratch);
+    blocks.amend(core, choices.experts(), words);
+    core.each_team(kRankedRows, [&](auto& team, int job) {
+      if (job == kRankedRows - 1 && weights != nullptr)  // the last team has the least to amend
+        choices.weigh(team, 0, how, scales, [&](int rank, int32_t bits) { weights[rank] = bits; });
+    });
+  }
+};
+
+/// For up to eight rows. All of them then meet each chosen expert: that costs a product nothing, and they
+/// need not be sorted.
 struct RouteFewRows {
   static constexpr auto kName = "route";
-  static constexpr int kVariant = Rows;
+  static constexpr int kVariant = kNarrowRows;
   using Args = Plan;
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Plan& plan, Held<float> logits, Held<bf16> scales,
                       Records<int32_t> live, Held<int32_t> tally, LocalTableSink table, IndexSink new_tally) {
-    logits.rows = Rows == 1 ? 1 : live_rows(live, logits.rows);
+    logits.rows = live_rows(live, logits.rows);
     int32_t *scratch = core.template scratch<int32_t>(), *words = table.words();
-    const auto fill_table = [&](const Choices& choices, const auto& blocks, auto place_of) {
-      const Lister lister(plan, blocks, logits.rows, words);
-      core.each_team(lister.kJobs + 1, [&](auto& team, int job) {
-        if (job < lister.kJobs) return lister.run(team, job, tally, new_tally);
-        team.each(plan.own_choices(), [&](int index) {
-          const int own_row = Rows == 1 ? 0 : index / plan.chosen, rank = index - own_row * plan.chosen;
-          const int row = Rows == 1 ? 0 : plan.own.begin + own_row;
-          const bool is_live = row < logits.rows;
-          words[Plan::kPlaces + index] = is_live ? place_of(row, rank) : 0;
-          words[plan.weights_at() + index] =
-              is_live ? bit_cast<int32_t>(
-                            choices.weight(row, rank, {plan.renormalizes, plan.logit_scale}, scales))
-                      : 0;
-        });
-      });
-    };
+    const SortedBlocks blocks(core, plan, scratch);
+    core.each(2 * plan.own_choices(), [&](int index) { words[Plan::kPlaces + index] = 0; });  // of padding
+    const Choices choices(core, logits, plan.chosen, scratch + SortedBlocks::scratch_words(plan.experts));
+    core.each(logits.rows * plan.chosen,
+              [&](int index) { blocks.count(core, choices.experts()[index], false); });
+    blocks.arrange(core);
 
-    if constexpr (Rows == 1) {
-      const Choices choices(core, logits, plan.chosen, scratch);
-      fill_table(choices, LoneBlocks{choices.experts(), plan.chosen},
-                 [](int /*row*/, int rank) { return rank; });
-    } else {
-      const SortedBlocks blocks(core, plan, scratch);
-      const Choices choices(core, logits, plan.chosen, scratch + SortedBlocks::scratch_words(plan.experts));
-      core.each(logits.rows * plan.chosen,
-                [&](int index) { blocks.count(core, choices.experts()[index], false); });
-      blocks.arrange(core);
-      fill_table(choices, blocks, [&](int row, int rank) {
-        return blocks.first_row_of(choices.experts()[row * plan.chosen + rank]) + row;
+    const Lister lister(plan, blocks, logits.rows, words);
+    const int own_rows = greater(0, lesser(plan.own.size, logits.rows - plan.own.begin));
+    core.each_team(lister.kJobs + own_rows, [&](auto& team, int job) {
+      if (job < lister.kJobs) return lister.run(team, job, tally, new_tally);
+      const int row = plan.own.begin + job - lister.kJobs, first = (job - lister.kJobs) * plan.chosen;
+      choices.weigh(team, row, {plan.renormalizes, plan.logit_scale}, scales, [&](int rank, int32_t bits) {
+        words[Plan::kPlaces + first + rank] =
+            blocks.first_row_of(choices.experts()[row * plan.chosen + rank]) + row;
+        words[plan.weights_at() + first + rank] = bits;
       });
-    }
+    });
   }
 };
 
@@ -77,12 +93,16 @@ struct ChooseExperts {
     while (logits.has_next()) {
       const Tile<float> tile = logits.next();
       const Choices choices(core, tile, args.chosen, core.template scratch<int32_t>());
-      core.each(tile.rows, width, [&](int row, int rank) {
-        const int at = (tile.first_row + row) * width + rank;
-        const bool is_used = rank < args.chosen;
-        experts.put(0, at, is_used ? choices.experts()[row * args.chosen + rank] : -1);
-        weights.put(0, at,
-                    is_used ? bit_cast<int32_t>(choices.weight(row, rank, args.weighting, scales)) : 0);
+      core.each_team(tile.rows, [&](auto& team, int row) {
+        const int first = (tile.first_row + row) * width;
+        choices.weigh(team, row, args.weighting, scales, [&](int rank, int32_t bits) {
+          experts.put(0, first + rank, choices.experts()[row * args.chosen + rank]);
+          weights.put(0, first + rank, bits);
+        });
+        team.each(width - args.chosen, [&](int spare) {
+          experts.put(0, first + args.chosen + spare, -1);
+          weights.put(0, first + args.chosen + spare, 0);
+        });
       });
       core.sync();
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/experts/plan.h"
+#include "runtime/cuda/control.h"
 
 namespace vdcores::experts {
 
@@ -53,6 +54,16 @@ struct MixExperts {
           return results.whole(row * args.chosen + rank).octet(0, col);
         }
       };
+      // A decoding step waits for the thread with most to do, so a short row is spread thinly.
+      if (Core::kIsGpu && y.cols() <= 2 * gpu::kComputeThreads) {
+        core.each(y.cols() / 2, [&](int pair) {
+          Pair total = addend.rows > 0 ? addend.pair(0, 2 * pair) : Pair{};
+          for (int rank = 0; rank < args.chosen; ++rank)
+            total = total + chunk.pair(rank, 2 * pair) * bit_cast<float>(weights[rank]);
+          y.put_pair(row, 2 * pair, total);
+        });
+        continue;
+      }
       y.fill_by_octets(core, {{row, 1}, {0, y.cols()}}, [&](int /*row*/, int col) {
         Octet total = addend.rows > 0 ? addend.octet(0, col) : Octet{};
         for (int rank = 0; rank < args.chosen; ++rank)

@@ -7,71 +7,148 @@
 
 #include "ops/linear/linear.h"
 #include "ops/recurrent/handlers.h"
+#include "ops/recurrent/tile_handlers.h"
 #include "ops/shape/shape.h"
 
 namespace vdcores {
 namespace {
 
+using delta::DeltaRule, delta::DeltaTiles, delta::PrepareDeltaTiles;
+
 // The gates' narrow product has a few tiles, and would make its cores the last to finish the large one after
 // it. So it gets the cores that the other can best spare. Its tiles count twice, since they stay in bf16.
-void set_gates_apart(Graph& graph, Value inputs, Value gates) {
+bool set_gates_apart(Graph& graph, Value inputs, Value gates) {
   constexpr int kFewestCores = 16;
   const std::vector<Node>& nodes = graph.nodes();
   const int large = static_cast<int>(nodes.size()) - 1, small = large - 1, cores = graph.machine().cores;
   if (inputs.rows > narrow_rows(graph.machine(), graph.schedule()) || cores < kFewestCores || small < 0 ||
       nodes[large].name != graph.name_of(inputs) || nodes[small].name != graph.name_of(gates))
-    return;
+    return false;
   const int apart = std::ranges::min(std::views::iota(1, cores / 4), {}, [&](int count) {
     const int each = 2 * ceil_div(gates.cols, kWeightGroup * count);
     return std::pair{greater(each, ceil_div(inputs.cols, kWeightGroup * (cores - count))), each};
   });
   graph.confine({small, 1}, {cores - apart, apart});
   graph.confine({large, 1}, {0, cores - apart});
+  return true;
 }
+
+/// Adds the operators, whose lowerings each keep a copy of it.
+class DeltaLowering {
+ public:
+  DeltaLowering(Graph& graph, const std::string& name, const DeltaPlan& plan, const DeltaOperands& operands)
+      : plan_(plan), in_(operands), transposes_(operands.gates.rows * operands.gates.cols > kMostHeldGates) {
+    if (transposes_) in_.gates = transpose(graph, name + ".gates", in_.gates);
+    y_ = graph.result(name, plan.rows(), shape().value_heads * shape().value_dim);
+  }
+
+  Value add_to(Graph& graph, const std::string& name) const {
+    const Value blocks = graph.updated(in_.blocks);
+    add_rows(graph, name, blocks);
+    if (plan_.most_tiles() > 0)
+      add_scan(graph, name + ".tiles", add_preparation(graph, name + ".prepare"), blocks);
+    return y_;
+  }
+
+ private:
+  static constexpr int kMostHeldGates = 4096;
+
+  const delta::Shape& shape() const { return plan_.shape(); }
+  delta::Args args_of(int head) const {
+    return {shape(), static_cast<int16_t>(head), static_cast<int16_t>(plan_.batch_rows()), transposes_,
+            in_.eps};
+  }
+  static Gather by_pieces(int list, size_t run_byte) {
+    return {.list = list,
+            .record_words = kWordsOf<delta::Piece>,
+            .run_word = static_cast<int>(run_byte / sizeof(int32_t))};
+  }
+  Range inputs_of(int list, int rows) const {
+    return in_.inputs.col_range({0, shape().loaded_cols()})
+        .in_chunks(rows, shape().loaded_cols())
+        .gathered({.list = list, .record_words = kWordsOf<Run>});
+  }
+  Range gates_of(int head) const {
+    return transposes_ ? in_.gates.row_range({plan_.gate_rows(head), 2}).gathered({.indexed = true})
+                       : in_.gates.all();
+  }
+  Range taps_of(int head) const {
+    return in_.taps.row_range({plan_.tap_groups(head), plan_.tap_rows()})
+        .in_groups(kWeightGroup)
+        .gathered({.indexed = true, .whole_groups = true});
+  }
+  Range out_of(int head) const {
+    return y_.col_range(Span{head, 1}.scaled(shape().value_dim)).covering(Coverage::kScattered);
+  }
+
+  void add_rows(Graph& graph, const std::string& name, Value new_blocks) const {
+    graph.add<DeltaRule>(name, [*this, new_blocks](Tasks<DeltaRule>& tasks) {
+      const int rows = plan_.batch_rows();
+      tasks.need_scratch(rows * int{sizeof(delta::StagedRow)});
+      for (int lane = 0; lane < plan_.lanes(); ++lane)
+        for (int head = 0; head < shape().value_heads; ++head) {
+          const Span cols = Span{head, 1}.scaled(shape().head_floats());
+          tasks.add(args_of(head), Range::table(plan_.piece_list(lane)),
+                    in_.blocks.col_range(cols)
+                        .in_chunks(1, delta::kChunkFloats)
+                        .gathered(by_pieces(plan_.piece_list(lane), offsetof(delta::Piece, block))),
+                    inputs_of(plan_.input_list(lane, head),
+                              rows == 1 ? 1 : lesser(plan_.rows(), rows + delta::kEarlierRows)),
+                    gates_of(head), taps_of(head), in_.constants.all(), out_of(head),
+                    new_blocks.col_range(cols).covering(Coverage::kSparse));
+        }
+    });
+  }
+
+  Value add_preparation(Graph& graph, const std::string& name) const {
+    const Value tiles = graph.result(name, plan_.most_tiles(), shape().value_heads * delta::kPreparedCols);
+    graph.add<PrepareDeltaTiles>(name, [*this, tiles](Tasks<PrepareDeltaTiles>& tasks) {
+      tasks.need_scratch(sizeof(PrepareDeltaTiles::Scratch));
+      for (int share = 0; share < plan_.tile_shares(); ++share)
+        for (int head = 0; head < shape().value_heads; ++head)
+          tasks.add(args_of(head), Range::table(plan_.tile_list(share)),
+                    inputs_of(plan_.tile_input_list(share, head), delta::kTileRows + delta::kEarlierRows),
+                    gates_of(head), taps_of(head), in_.constants.all(),
+                    tiles.col_range(Span{head, 1}.scaled(delta::kPreparedCols)).covering(Coverage::kSparse));
+    });
+    return tiles;
+  }
+
+  void add_scan(Graph& graph, const std::string& name, Value tiles, Value blocks) const {
+    const Value new_blocks = graph.updated(blocks);
+    graph.add<DeltaTiles>(name, [*this, tiles, blocks, new_blocks](Tasks<DeltaTiles>& tasks) {
+      tasks.need_scratch(sizeof(DeltaTiles::Scratch));
+      for (int lane = 0; lane < plan_.lanes(); ++lane)
+        for (int head = 0; head < shape().value_heads; ++head) {
+          const int list = plan_.long_piece_list(lane);
+          const Span cols{head * shape().head_floats(), shape().matrix_floats()};
+          tasks.add(args_of(head), Range::table(list),
+                    blocks.col_range(cols)
+                        .in_chunks(1, delta::kChunkFloats)
+                        .gathered(by_pieces(list, offsetof(delta::Piece, block))),
+                    tiles.col_range(Span{head, 1}.scaled(delta::kPreparedCols))
+                        .in_chunks(1, delta::kPreparedCols)
+                        .gathered(by_pieces(list, offsetof(delta::Piece, tiles))),
+                    out_of(head), new_blocks.col_range(cols).covering(Coverage::kSparse));
+        }
+    });
+  }
+
+  DeltaPlan plan_;
+  DeltaOperands in_;
+  bool transposes_;
+  Value y_;
+};
 
 }  // namespace
 
 Value delta_rule(Graph& graph, const std::string& name, const DeltaPlan& plan,
                  const DeltaOperands& operands) {
-  using Handler = DeltaRule<1>;
-  constexpr int kMostHeldGates = 4096;
-  const delta::Shape& shape = plan.shape();
-  set_gates_apart(graph, operands.inputs, operands.gates);
-  const bool transposes = operands.gates.rows * operands.gates.cols > kMostHeldGates;
-  const Value gates = transposes ? transpose(graph, name + ".gates", operands.gates) : operands.gates;
-  const Value y = graph.result(name, plan.rows(), shape.value_heads * shape.value_dim);
-  const Value new_blocks = graph.updated(operands.blocks);
-
-  const auto lower = [=, in = operands](Tasks<Handler>& tasks) {
-    tasks.need_scratch(
-        static_cast<int>(sizeof(delta::StagedTaps) + plan.tile_rows() * sizeof(delta::StagedRow)));
-    const int loaded_rows =
-        plan.tile_rows() == 1 ? 1 : lesser(plan.rows(), plan.tile_rows() + delta::kTaps - 1);
-    for (int lane = 0; lane < plan.lanes(); ++lane)
-      for (int16_t head = 0; head < shape.value_heads; ++head) {
-        const Span block_cols = Span{head, 1}.scaled(shape.head_floats());
-        const Gather pieces{.list = plan.piece_list(lane),
-                            .record_words = kWordsOf<delta::Piece>,
-                            .run_word = offsetof(delta::Piece, block) / sizeof(int32_t)};
-        tasks.add(
-            {shape, head, static_cast<int16_t>(plan.tile_rows()), transposes, in.eps},
-            Range::table(pieces.list),
-            in.blocks.col_range(block_cols).in_chunks(1, delta::kChunkFloats).gathered(pieces),
-            in.inputs.col_range({0, shape.loaded_cols()})
-                .in_chunks(loaded_rows, shape.loaded_cols())
-                .gathered({.list = plan.input_list(lane, head), .record_words = kWordsOf<Run>}),
-            transposes ? gates.row_range({plan.gate_rows(head), 2}).gathered({.indexed = true}) : gates.all(),
-            in.taps.row_range({plan.tap_groups(head), plan.tap_rows()})
-                .in_groups(kWeightGroup)
-                .gathered({.indexed = true, .whole_groups = true}),
-            in.constants.all(),
-            y.col_range(Span{head, 1}.scaled(shape.value_dim)).covering(Coverage::kScattered),
-            new_blocks.col_range(block_cols).covering(Coverage::kSparse));
-      }
-  };
-  const bool one_at_a_time = plan.tile_rows() == 1 || graph.schedule().deterministic;
-  graph.add<Handler>(name, lower,
-                     one_at_a_time ? handler_name<Handler>() : handler_name<DeltaRule<delta::kTileRows>>());
+  const bool is_decoding = set_gates_apart(graph, operands.inputs, operands.gates);
+  const size_t product = graph.nodes().size() - 1;
+  const Value y = DeltaLowering(graph, name, plan, operands).add_to(graph, name);
+  // A task starts only with its gates, so they are polled for while the large product runs.
+  if (is_decoding && !(getenv("V") && (atoi(getenv("V")) & 4))) graph.join_phase(product);
   return y;
 }
 

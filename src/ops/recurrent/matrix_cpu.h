@@ -11,14 +11,13 @@ class CpuMatrix {
  public:
   explicit CpuMatrix(const Shape& shape) : shape_(shape) {}
 
-  /// Calls `first(row, col)` for every eighth column of each row, and then `second(row, col, sum)` with the
-  /// sum of what the first returned for that row.
-  template <class First, class Second>
-  static void each_octet(int rows, int /*turn*/, First first, Second second) {
-    for (int row = 0; row < rows; ++row) {
-      float sum = 0;
-      for (int col = 0; col < kDim; col += Octet::kSize) sum += first(row, col);
-      for (int col = 0; col < kDim; col += Octet::kSize) second(row, col, sum);
+  /// Calls `f(part, col, rows)` for every other column of the query, the key and the value.
+  template <class Runs, class F>
+  static void each_column_pair(Runs& inputs, F f) {
+    for (int part = 0; part < kConvolved; ++part) {
+      inputs.next_run();
+      const Tile<bf16> rows = inputs.next();
+      for (int col = 0; col < kDim; col += 2) f(part, col, rows);
     }
   }
 
@@ -31,7 +30,13 @@ class CpuMatrix {
   void store(const Writer& to, int block) const { to.put_run(block, 0, matrix_[0], shape_.matrix_floats()); }
 
   void step(StagedRow& row) {
-    const float decay = exponential(row.gates.log_decay), key_factor = row.factors[kKey];
+    const auto factor_of = [&](int part) {
+      float squares = 0;
+      for (const float value : row.parts[part]) squares += value * value;
+      return length_factor(squares, part, shape_);
+    };
+    const float decay = exponential(row.gates.log_decay), key_factor = factor_of(kKey),
+                query_factor = factor_of(kQuery);
     float change[kDim] = {}, out[kDim] = {};
     for (int i = 0; i < shape_.key_dim; ++i) {
       const float key = row.parts[kKey][i];
@@ -46,7 +51,7 @@ class CpuMatrix {
         out[col] += query * matrix_[i][col];
       }
     }
-    for (int col = 0; col < kDim; ++col) row.out[col] = out[col] * row.factors[kQuery];
+    for (int col = 0; col < kDim; ++col) row.out[col] = out[col] * query_factor;
   }
 
  private:

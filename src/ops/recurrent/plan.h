@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "ops/attention/plan.h"
 #include "ops/recurrent/shape.h"
@@ -11,7 +12,8 @@ namespace vdcores {
 
 class DeltaPlan {
  public:
-  DeltaPlan(const delta::Shape& shape, AttentionMode mode, int rows, int cores, TableLayout& layout);
+  DeltaPlan(const delta::Shape& shape, AttentionMode mode, int rows, const Machine& machine,
+            TableLayout& layout);
 
   /// Sequences in block 0 are padding, as are the rows after the last.
   void write(std::span<const AttentionSequence> sequences, StepTable& table) const;
@@ -19,28 +21,40 @@ class DeltaPlan {
   const delta::Shape& shape() const { return shape_; }
   int rows() const { return rows_; }
   int lanes() const { return lanes_; }
-  int tile_rows() const { return tile_rows_; }
+  int batch_rows() const { return batch_rows_; }
+  /// Of one head, however the rows belong to sequences. With none, all rows go one at a time.
+  int most_tiles() const { return most_tiles_; }
+  /// Each head has so many tasks that prepare tiles.
+  int tile_shares() const { return tile_shares_; }
   /// Of one head's query, key and value.
   int tap_rows() const { return 2 * shape_.key_dim + shape_.value_dim; }
 
   // Word offsets in the step table.
-  int piece_list(int lane) const { return piece_lists_ + lane * kWordsOf<ListHead>; }
-  int input_list(int lane, int head) const {
-    return input_lists_ + (lane * shape_.value_heads + head) * kWordsOf<ListHead>;
-  }
+  int piece_list(int lane) const { return list(lane, 0); }
+  int long_piece_list(int lane) const { return list(lane, 1); }
+  int input_list(int lane, int head) const { return list(lane, 2 + head); }
+  int tile_list(int share) const { return list(lanes_ + share, 0); }
+  int tile_input_list(int share, int head) const { return input_list(lanes_ + share, head); }
   /// A head's two rows of the transposed gates.
   int gate_rows(int head) const { return indices_ + head * indices_of_head(); }
   /// A head's row groups of the convolution's weight.
   int tap_groups(int head) const { return gate_rows(head) + 2; }
 
  private:
+  int list(int group, int index) const {
+    return lists_ + (group * (2 + shape_.value_heads) + index) * kWordsOf<ListHead>;
+  }
   int indices_of_head() const;
+  std::vector<delta::Piece> pieces_of(std::span<const AttentionSequence> sequences) const;
   void write_indices(StepTable& table) const;
-  void write_lane(int lane, std::span<const delta::Piece> pieces, StepTable& table) const;
+  void write_lane(int lane, std::vector<delta::Piece> pieces, StepTable& table) const;
+  void write_tiles(std::span<const delta::Piece> pieces, StepTable& table) const;
+  /// A run's column is its `delta::Part`, which each head's list turns into a place.
+  void write_inputs(int group, std::span<const Run> runs, StepTable& table) const;
 
   delta::Shape shape_;
-  int rows_, lanes_, tile_rows_;
-  int piece_lists_, input_lists_, indices_;
+  int rows_, lanes_, batch_rows_, most_tiles_, tile_shares_;
+  int lists_, indices_;
 };
 
 }  // namespace vdcores

@@ -10,16 +10,20 @@ namespace vdcores::delta {
 constexpr int kDim = 128;
 /// The longest convolution. Shorter ones get leading taps of zero.
 constexpr int kTaps = 4;
-/// A task takes a sequence's rows in tiles of up to one MMA's depth.
+/// The rows before a token that its convolution reads.
+constexpr int kEarlierRows = kTaps - 1;
+/// Rows that go through a matrix one at a time are convolved in batches of up to this many.
+constexpr int kBatchRows = 8;
+/// A long piece goes through it in tiles, of one MMA's depth.
 constexpr int kTileRows = 16;
-constexpr int kMostDrafts = kTileRows - 1;
+constexpr int kMostDrafts = 15;
 /// The key columns of a matrix that fill one chunk of the bulk ring.
 constexpr int kChunkKeys = 32;
 constexpr int kChunkFloats = kChunkKeys * kDim;
 
 /// The inputs of a head, in the order in which they arrive. The first three pass through the convolution.
 enum Part : uint8_t { kQuery, kKey, kValue, kGate };
-constexpr int kConvolved = kGate;
+constexpr int kConvolved = kGate, kParts = kGate + 1;
 
 struct Gates {
   float log_decay;
@@ -63,7 +67,7 @@ struct Shape {
 
   VD_SHARED int matrix_chunks() const { return ceil_div<int>(key_dim, kChunkKeys); }
   VD_SHARED int matrix_floats() const { return matrix_chunks() * kChunkFloats; }
-  VD_SHARED int logged_rows() const { return kTaps - 1 + (most_drafts > 0 ? most_drafts + 1 : 0); }
+  VD_SHARED int logged_rows() const { return kEarlierRows + (most_drafts > 0 ? most_drafts + 1 : 0); }
   /// Of one value head in a block. Each keeps its own copy of the key head's rows, so no task waits for
   /// another to have read them.
   VD_SHARED int head_floats() const {
@@ -80,38 +84,77 @@ static_assert(kFloatsOf<LogHead> + (kTaps + kMostDrafts) * kFloatsOf<LoggedRow> 
 /// One sequence's rows in a step, or the padding.
 struct Piece {
   Run block;  // of none for padding
+  Run tiles;  // if it is long: the `PreparedTile`s of all but its first `kEarlierRows`
   int32_t first_row;
   int32_t rows;
   int32_t settled_rows;  // the others leave the matrix in the block as it is, and only enter the log
   int32_t position;
 
-  /// Of the tile that begins at `row`. Rows below 0 are in the log.
-  VD_SHARED int tile_end(int row, int tile_rows) const {
-    return lesser(row + tile_rows, row < 0 ? 0 : row < settled_rows ? settled_rows : rows);
+  // The rows that go one at a time. Those below 0 are in the log.
+  VD_SHARED int batch_end(int row, int batch_rows) const {
+    const int end = tiles.count > 0 && row == 0 ? kEarlierRows : row < settled_rows ? settled_rows : rows;
+    return lesser(row + batch_rows, row < 0 ? 0 : end);
   }
-  /// A tile is loaded with the rows before it that its convolution needs.
-  VD_SHARED static int first_loaded(int row) { return greater(0, row - (kTaps - 1)); }
+  VD_SHARED int row_after(int end) const {
+    return tiles.count > 0 && end == kEarlierRows ? rows - kEarlierRows : end;
+  }
+  /// Whether a batch is the end of the last tile, which is loaded again for the log.
+  VD_SHARED bool is_only_logged(int row) const { return tiles.count > 0 && row > 0; }
+  /// A batch is loaded with the rows before it that its convolution needs.
+  VD_SHARED static int first_loaded(int row) { return greater(0, row - kEarlierRows); }
+};
+
+/// Up to `kTileRows` rows of a long piece.
+struct TileRecord {
+  int32_t first_row, rows;
+  int32_t place;  // its row among the prepared tiles
 };
 
 struct Args {
   Shape shape;
   int16_t head;
-  int16_t tile_rows;
+  int16_t batch_rows;
   bool gates_are_transposed;  // to two rows of this head; else a row has b and then a of all heads
   float eps;
 };
 
-/// A row of a tile in scratch. Its query and key keep their lengths, so the norms cost no second rounding.
+/// A row of a batch in scratch. Its query and key keep their lengths, so the norms cost no second rounding.
 struct alignas(16) StagedRow {
   bf16 parts[kConvolved][kDim];
   float out[kDim];
-  float factors[2];  // which norm the query and the key
   Gates gates;
 };
-static_assert(sizeof(StagedRow) / 16 % 2 == 1, "eight rows must spread over all banks of shared memory");
 
-struct alignas(16) StagedTaps {
-  bf16 of[kConvolved][kTaps][kDim];
+/// One part of a tile. Each row has its units in another order, so that eight spread over all banks.
+struct alignas(16) TilePart {
+  bf16 elements[kTileRows * kDim];
+
+  VD_SHARED static int index_of(int row, int col) { return row * kDim + (col ^ row % 8 * 8); }
+  VD_SHARED const bf16* at(int row, int col) const { return elements + index_of(row, col); }
 };
+
+/// All that can be known of a head's tile without its matrix; `GpuTiles` has the formulas. Missing rows
+/// change nothing. The output gate has its SiLU and the norm's gain.
+struct alignas(128) PreparedTile {
+  TilePart parts[kParts];
+  bf16 changes[kTileRows][kTileRows], scores[kTileRows][kTileRows];
+  float key_factors[kTileRows], query_factors[kTileRows], fades[kTileRows];
+  float decay;
+  Gates gates[kTileRows];  // the CPU has only these, and the parts
+
+  // In bytes, since NVRTC has no `offsetof`.
+  static constexpr int kChangesAt = sizeof parts, kScoresAt = kChangesAt + sizeof changes,
+                       kKeyFactorsAt = kScoresAt + sizeof scores,
+                       kQueryFactorsAt = kKeyFactorsAt + sizeof key_factors,
+                       kFadesAt = kQueryFactorsAt + sizeof query_factors, kDecayAt = kFadesAt + sizeof fades,
+                       kGatesAt = kDecayAt + sizeof decay;
+};
+constexpr int kPreparedCols = sizeof(PreparedTile) / sizeof(bf16);
+
+/// What norms a query or a key with this sum of squares.
+VD_SHARED float length_factor(float squares, int part, const Shape& shape) {
+  constexpr float kEps = 1e-6F;
+  return inverse_sqrt((squares + kEps) * static_cast<float>(part == kQuery ? shape.key_dim : 1));
+}
 
 }  // namespace vdcores::delta

@@ -149,6 +149,8 @@ class Core::Stream {
     rows_ = run_.count << input_.group_shift;
   }
 
+  void next_run(int /*chunks*/) { next_run(); }
+
   /// All of a run that is not indexed, at once.
   Tile<T> whole() const {
     return {core_.address(load(), run_, 0), rows_, cols(), static_cast<int>(load().pitch),

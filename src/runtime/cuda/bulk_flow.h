@@ -135,25 +135,27 @@ class BulkFlow : FlowReader {
   // Memory is idle until `after` tasks have ended and written the list. Meanwhile the next weights that need
   // no list go to L2. Polls set the pace, since a sleep would delay the list's first chunk.
   VD_DEVICE void overtake(uint32_t after) {
-    constexpr uint32_t kFarthest = 8, kPollsPerChunk = 12;
+    constexpr uint32_t kFarthest = 20, kPollsPerChunk = 12;
     const auto is_over = [&] {
       return ptx::load_shared_relaxed(&control().tasks_done) >= after || is_aborted();
     };
     const code::Load* known = frame_.loads + (extent_.first + index_);
     const code::Load* last = known + lesser(kFarthest, extent_.count - 1 - index_);
-    do {
-      if (known++ == last || frame_.prefetched == 0 || is_over()) return;
-    } while ((known->flags & (code::Load::kListed | code::Load::kIndexed)) != 0 || is_held(*known) ||
-             known->link != Link::kNone);
-    ChunkWalk ahead(frame_, *known, only_run(*known));
     VD_NO_UNROLL
-    for (uint32_t left = frame_.prefetched; left > 0 && !ahead.has_ended(); --left, ahead.advance()) {
+    for (uint32_t left = frame_.prefetched; left > 0 && known++ != last && !is_over();) {
+      if ((known->flags & (code::Load::kListed | code::Load::kIndexed)) != 0 || is_held(*known) ||
+          known->link != Link::kNone)
+        continue;
       VD_NO_UNROLL
-      for (uint32_t polls = 0; polls < kPollsPerChunk || in_flight_ > 0; ++polls) {
-        if (is_over()) return;
-        count_landed(oldest_has_landed());
+      for (ChunkWalk ahead(frame_, *known, only_run(*known)); left > 0 && !ahead.has_ended();
+           --left, ahead.advance()) {
+        VD_NO_UNROLL
+        for (uint32_t polls = 0; polls < kPollsPerChunk || in_flight_ > 0; ++polls) {
+          if (is_over()) return;
+          count_landed(oldest_has_landed());
+        }
+        send_to_l2(ahead);
       }
-      send_to_l2(ahead);
     }
   }
 

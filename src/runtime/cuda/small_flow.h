@@ -166,7 +166,9 @@ class SmallFlow : FlowReader {
       goes_on = goes_on && await_counter(load);
       if (ptx::any_lane(!goes_on)) return false;
       if (is_first_chunk_) stamp(&LoadStamp::ready);
-      if (!bulk_copies_) {
+      if (held && features_.has_local_tables && is_in_local_table(load)) {
+        gather_by_lanes(load, chunk, to, place);
+      } else if (!bulk_copies_) {
         copy_chunk<Copies::kByLanes>(frame_, table_of(load), load, chunk, ptx::Eviction::kNormal, to, place,
                                      lap);
       } else if (ptx::elect_one()) {
@@ -177,6 +179,20 @@ class SmallFlow : FlowReader {
     count_if_first();
     stamp(&LoadStamp::issued);
     return true;
+  }
+
+  /// For many short segments, which one thread would take 0.1 us each to look up and send.
+  VD_DEVICE void gather_by_lanes(const code::Load& load, const ChunkWalk& chunk, std::byte* to,
+                                 Place& place) const {
+    VD_NO_UNROLL
+    for (uint32_t segment = lane_index(); segment < chunk.segments(); segment += ptx::kWarpSize) {
+      const std::byte* from = chunk.source(frame_, table_of(load), load, segment);
+      VD_NO_UNROLL
+      for (uint32_t byte = 0; byte < chunk.bytes(); byte += kUnitBytes)
+        ptx::async_copy(to + (segment * chunk.spacing() + byte), from + byte, ptx::Eviction::kNormal);
+    }
+    ptx::async_copy_hold(&place.full);
+    end_landing(place, load.parity);
   }
 
   VD_DEVICE void copy_within_core(const ChunkWalk& chunk, std::byte* to) const {

@@ -89,6 +89,14 @@ class Core::Stream {
     open(runs_.pop(core_.frame_.table, input_.record_words));
   }
 
+  /// The same without reading the list or dividing, for a handler that knows the chunks of all its runs. Its
+  /// tiles then have no size.
+  VD_DEVICE void next_run(int chunks) {
+    release_tile();
+    runs_ = {};
+    left_ = chunks;
+  }
+
   /// Waits for the current chunk. Row groups lie in it `chunk_cols()` wide.
   VD_DEVICE const T* front() const {
     core_.await(1 + flow_, place(at_), at_.parity(), has_skipped_ ? at_.lap + 1 : 0);
@@ -257,6 +265,12 @@ class Core::Streams {
     ptx::sync_warp();  // one lane has kept the cursor of the stream before
     const int32_t* run = table() + head().offset + taken_++ * input_.record_words + input_.run_word;
     return {core_, input_, {run[0], run[1], run[2]}};
+  }
+
+  /// One stream for all runs, each of which the handler opens with `next_run(chunks)`.
+  VD_DEVICE Stream<T> joined() {
+    taken_ = INT32_MAX;
+    return {core_, input_, {}};
   }
 
  private:

@@ -217,8 +217,8 @@ VD_TEST_ON_EVERY_DEVICE(Experts);
 TEST(ExpertUnits, CoverEachTileOnceAndEvenly) {
   for (const int16_t cores : {1, 5, 132})
     for (const int16_t tiles : {1, 6, 96, 361})
-      for (const int blocks : {1, 4, 8, 51}) {
-        vdcores::experts::Plan plan{.cores = cores, .tiles = {tiles}, .unit_tiles = 4};
+      for (const auto& [blocks, unit_tiles] : {std::pair<int, uint8_t>{1, 8}, {4, 6}, {8, 3}, {51, 8}}) {
+        vdcores::experts::Plan plan{.cores = cores, .tiles = {tiles}, .unit_tiles = unit_tiles};
         std::vector<int> reads(size_t{1} * blocks * tiles), by_core(cores);
         for (; plan.core < cores; ++plan.core) {
           const vdcores::experts::Deal deal(plan, 0, blocks);
@@ -227,7 +227,8 @@ TEST(ExpertUnits, CoverEachTileOnceAndEvenly) {
               ++reads.at(deal[round].block * tiles + deal[round].tiles.begin + tile);
         }
         EXPECT_THAT(reads, ::testing::Each(1));
-        EXPECT_LT(std::ranges::max(by_core), ceil_div(blocks * round_up<int>(tiles, 4), int{cores}) + 4);
+        EXPECT_LT(std::ranges::max(by_core),
+                  ceil_div(blocks * round_up<int>(tiles, unit_tiles), int{cores}) + unit_tiles);
       }
 }
 

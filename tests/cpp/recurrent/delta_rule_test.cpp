@@ -116,7 +116,8 @@ class Stepper {
 
   void step(const std::vector<Share>& shares, int rows, AttentionMode mode = AttentionMode::kCausal) {
     TableLayout layout;
-    const DeltaPlan plan(layer_.shape, mode, rows, backend_.machine().cores, layout);
+    if (schedule_.deterministic && mode == AttentionMode::kCausal) mode = AttentionMode::kOrdered;
+    const DeltaPlan plan(layer_.shape, mode, rows, schedule_.narrowed(backend_.machine()), layout);
     std::vector<AttentionSequence> sequences;
     Floats inputs, gates;
     for (const auto& [block, count, drafts, rejected] : shares) {
@@ -227,7 +228,16 @@ TEST_P(DeltaRuleTest, GatesMayBeShutOrWideOpen) {
 
 TEST_P(DeltaRuleTest, AStepOfManyRowsTransposesItsGates) {
   Stepper stepper(*backend_, {{2, 8, 16, 16, 4}});
-  stepper.step({{1, 3}, {2, 20}}, 272);
+  stepper.step({{1, 3}, {2, 36}}, 272);
+  stepper.expect_the_definition();
+}
+
+// One head has several long sequences on a core, and a share has more tiles than a core has warps.
+TEST_P(DeltaRuleTest, LongSequencesGoInTilesAfterTheirLogAndLeaveOne) {
+  Stepper stepper(*backend_, {{1, 1, 32, 16, 4, 3}}, Schedule::parse("cores=1"));
+  stepper.step({{1, 4, 3, 1}, {3, 36}}, 40);
+  stepper.step({{1, 32}, {2, 150}, {3, 33}}, 224);
+  stepper.step({{1}, {2}, {3}}, 3, AttentionMode::kDecode);
   stepper.expect_the_definition();
 }
 
@@ -246,11 +256,11 @@ TEST_P(DeltaRuleTest, ADeterministicScheduleGivesTheSameBitsHoweverASequenceIsCu
   const Layer layer{{1, 2, 32, 32, 4, 3}};
   Stepper whole(*backend_, layer, Schedule::parse("deterministic=1"));
   Stepper cut(*backend_, layer, Schedule::parse("deterministic=1"));
-  whole.step({{1, 24}}, 32);
+  whole.step({{1, 32}}, 32);
   cut.step({{2, 2}, {1, 5}}, 16);
   cut.step({{1, 4, 3, 2}}, 16);
   cut.step({{1}}, 1, AttentionMode::kDecode);
-  cut.step({{1, 16}}, 16);
+  cut.step({{1, 24}}, 24);
   EXPECT_EQ(whole.results[1], cut.results[1]);
   whole.expect_the_definition();
 }
