@@ -32,6 +32,7 @@ struct Config {
   bool is_multimodal = false;           ///< The keys are those of `text_config`.
   std::vector<float> rope_frequencies;  ///< Radians per position for each of a head's pairs that turn.
   float rope_scale = 1;
+  QueryGrowth query_growth;  ///< None unless sequences may be long enough for it to begin.
 
   /// With the heads and the RoPE of one layer, for a family in which they differ.
   [[nodiscard]] Config of_layer(int index, bool is_sliding) const;
@@ -100,6 +101,8 @@ struct Family {
   std::string multimodal_type;
   /// Optional: modules that a checkpoint may have although the model does not read them.
   std::function<std::vector<std::string>(const Config& config)> unused_modules;
+  /// As `defaults`, for the keys beside `text_config`.
+  std::string multimodal_defaults = "{}";
 };
 
 /// For the rest of the process, in place of any family of that `model_type`.

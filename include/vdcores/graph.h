@@ -92,11 +92,13 @@ class Value {
   int id_ = -1;
 };
 
-/// The rows that one sequence has in a run of attention or `rope`. Sequences follow one another from row 0.
+/// The rows that one sequence has in a run of attention, `rope` or `delta_rule`. Sequences follow one another
+/// from row 0.
 struct Sequence {
   int rows = 1;
   int position = 0;            ///< Of its first row.
   std::vector<int32_t> pages;  ///< In order, up to the one that takes its last row.
+  int block = 0;               ///< Its row of each `delta_rule`'s state, from 1 on.
 };
 
 struct RunOptions {
@@ -203,11 +205,18 @@ struct RopeOptions {
 Value rope(const Value& x, const std::vector<float>& frequencies, const RopeOptions& options = {},
            const std::string& name = "");
 
+/// Multiplies a query by 1 + rate * ln(1 + floor(position / every)), as Ministral 3 does.
+struct QueryGrowth {
+  float rate = 0;
+  int every = 1;
+};
+
 struct AttendOptions {
   int head_dim = 0;
   int window = 0;         ///< Positions that a token sees; 0 for all.
   float score_scale = 0;  ///< 0 for the inverse root of `head_dim`.
   Value sinks;            ///< One row: for each query head, a score that joins the softmax and has no value.
+  QueryGrowth query_growth;
 };
 
 /// Causal attention, which appends the rows' keys and values to `cache`.

@@ -1,4 +1,4 @@
-// Recurrent layers for model families. They declare state, which the engine keeps for each sequence. See
+// Recurrent layers. In a model family they declare state, which the engine keeps for each sequence. See
 // docs/recurrent.md.
 #pragma once
 
@@ -19,9 +19,23 @@ struct DeltaRuleOptions {
   float eps = 1e-6F;
 };
 
+/// Each is a `Graph::weight`.
+struct DeltaRuleWeights {
+  Value taps;            ///< A row for each column of `qkv`.
+  Value a_log, dt_bias;  ///< One row, with a number for each value head.
+  Value gain;            ///< One row of `value_dim`.
+};
+
 /// All that Gated DeltaNet does between its products, as one operator: `causal_conv` and SiLU on `qkv`, the
 /// delta rule with the gates `b` and `a` of each value head, and a norm of each head, times the SiLU of `z`.
-/// It reads m's conv1d.weight, A_log, dt_bias and norm.weight.
+/// `state` is a `Graph::state` of f32 that nothing else reads, with a row for each `Sequence::block`. A
+/// sequence begins with a row of zeros.
+Value delta_rule(const Value& qkv, const Value& z, const Value& b, const Value& a,
+                 const DeltaRuleWeights& weights, const Value& state, const DeltaRuleOptions& options,
+                 const std::string& name = "");
+int delta_rule_state_cols(const DeltaRuleOptions& options);
+
+/// `delta_rule` with m's conv1d.weight, A_log, dt_bias and norm.weight.
 Value gated_delta_rule(const Module& m, const Value& qkv, const Value& z, const Value& b, const Value& a,
                        const DeltaRuleOptions& options);
 

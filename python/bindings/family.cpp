@@ -11,7 +11,6 @@
 #include <utility>
 
 #include "base/require.h"
-#include "vdcores/recurrent.h"
 
 namespace nb = nanobind;
 using nb::literals::operator""_a;
@@ -110,15 +109,6 @@ void bind_blocks(nb::module_& module) {
       "root"_a, "config"_a, "tokens"_a, "layer"_a);
   module.def("sliding_windows", sliding_windows, "config"_a, "enabled"_a = true, "full_layers"_a = 0,
              "full_every"_a = 0);
-  module.def("causal_conv", causal_conv, "m"_a, "x"_a, "taps"_a);
-  module.def(
-      "gated_delta_rule",
-      [](const Module& m, const Value& qkv, const Value& z, const Value& b, const Value& a, int key_heads,
-         int value_heads, int key_dim, int value_dim, int taps, float eps) {
-        return gated_delta_rule(m, qkv, z, b, a, {key_heads, value_heads, key_dim, value_dim, taps, eps});
-      },
-      "m"_a, "qkv"_a, "z"_a, "b"_a, "a"_a, nb::kw_only(), "key_heads"_a, "value_heads"_a, "key_dim"_a,
-      "value_dim"_a, "taps"_a = 4, "eps"_a = 1e-6);
 }
 
 }  // namespace

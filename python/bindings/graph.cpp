@@ -29,7 +29,8 @@ namespace {
 using Maybe = std::optional<Value>;
 using ValueOrNumber = std::variant<Value, float>;
 using Shape = std::vector<std::optional<int>>;
-using Sequences = std::vector<std::tuple<int, int, std::vector<int32_t>>>;
+using Pages = std::vector<int32_t>;
+using Sequences = std::vector<std::variant<std::tuple<int, int, Pages>, std::tuple<int, int, Pages, int>>>;
 
 template <class Enum, class Names>
 Enum named(const Names& names, const std::string& name) {
@@ -149,8 +150,9 @@ auto with_keywords(Method method) {
       if (const nb::object current = torch_stream(self.device()); !current.is_none())
         stream = nb::cast<uintptr_t>(current.attr("cuda_stream"));
     RunOptions options{reinterpret_cast<void*>(stream.value_or(0))};
-    for (const auto& [rows, position, pages] : sequences)
-      options.sequences.push_back({rows, position, pages});
+    for (const auto& sequence : sequences)
+      options.sequences.push_back(
+          std::visit([](const auto& fields) { return std::make_from_tuple<Sequence>(fields); }, sequence));
     const nb::gil_scoped_release no_gil;
     return (self.*method)(tensors, options);
   };
@@ -327,11 +329,13 @@ void bind_operators(nb::module_& module) {
   module.def(
       "attend",
       [](const Value& q, const Value& k, const Value& v, const Value& cache, int head_dim, int window,
-         float score_scale, const Maybe& sinks, const std::string& as) {
-        return attend(q, k, v, cache, {head_dim, window, score_scale, sinks.value_or(kNone)}, as);
+         float score_scale, const Maybe& sinks, std::pair<float, int> growth, const std::string& as) {
+        return attend(q, k, v, cache,
+                      {head_dim, window, score_scale, sinks.value_or(kNone), {growth.first, growth.second}},
+                      as);
       },
       "q"_a, "k"_a, "v"_a, "cache"_a, nb::kw_only(), "head_dim"_a, "window"_a = 0, "score_scale"_a = 0.0,
-      "sinks"_a = nb::none(), name);
+      "sinks"_a = nb::none(), "query_growth"_a = std::pair(0.F, 1), name);
   module.def("attend_again", attend_again, "q"_a, "earlier"_a, nb::kw_only(), name);
   module.def(
       "top_k",
@@ -389,6 +393,7 @@ namespace vdcores {
 
 void bind_family(nb::module_& module);
 void bind_experts(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 void bind_examine(nb::module_& module);
 
 void bind_graph(nb::module_& module) {
@@ -399,6 +404,7 @@ void bind_graph(nb::module_& module) {
   graph::bind_operators(module);
   bind_family(module);
   bind_experts(module);
+  bind_recurrent(module);
   bind_examine(module);
 }
 

@@ -221,7 +221,7 @@ class Value:
     def __matmul__(self, other: Value) -> Value: ...
     def __neg__(self) -> Value: ...
 
-_Sequences: TypeAlias = Sequence[tuple[int, int, Sequence[int]]]
+_Sequences: TypeAlias = Sequence[tuple[int, int, Sequence[int]] | tuple[int, int, Sequence[int], int]]
 
 class Profile:
     summary: str
@@ -299,9 +299,27 @@ def attend(
     window: int = 0,
     score_scale: float = 0,
     sinks: Value | None = None,
+    query_growth: tuple[float, int] = (0, 1),
     name: str = "",
 ) -> Value: ...
 def attend_again(q: Value, earlier: Value, *, name: str = "") -> Value: ...
+def delta_rule(
+    qkv: Value,
+    z: Value,
+    b: Value,
+    a: Value,
+    state: Value,
+    *,
+    taps: Value,
+    a_log: Value,
+    dt_bias: Value,
+    gain: Value,
+    key_heads: int,
+    key_dim: int,
+    eps: float = 1e-6,
+    name: str = "",
+) -> Value: ...
+def delta_rule_state_cols(*, value_heads: int, key_dim: int) -> int: ...
 def experts(
     x: Value,
     logits: Value,

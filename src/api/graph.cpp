@@ -52,10 +52,11 @@ Value Graph::weight(const std::string& name, const Tensor& tensor, const std::st
   check_view(name, tensor);
   require(tensor.dtype != DType::kI32 && tensor.form == Form::kPlain, "'{}' must be plain bf16 or f32", name);
   const bool is_vector = tensor.rows == 1;
-  require(is_vector || tensor.cols % 16 == 0, "'{}' has {} columns, and a weight needs a multiple of 16",
-          name, tensor.cols);
+  require(is_vector || tensor.cols % 16 == 0 || tensor.cols <= delta::kTaps,
+          "'{}' has {} columns, and a weight needs a multiple of 16", name, tensor.cols);
   WeightSpec spec{{{name, is_vector ? tensor.cols : tensor.rows}}, is_vector ? 0 : tensor.cols};
-  if (const WeightFormat format = format_to_round_to(quantization); !is_vector) spec.format = format;
+  if (const WeightFormat format = format_to_round_to(quantization); !is_vector && tensor.cols % 16 == 0)
+    spec.format = format;
   Value value = builder_->append({name, ir::Weight{spec}, {}, spec.layout()});
   builder_->weights[name] = tensor;
   return value;

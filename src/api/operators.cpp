@@ -168,9 +168,15 @@ Value attend(const Value& q, const Value& k, const Value& v, const Value& cache,
                                .score_scale = options.score_scale,
                                .sinks = options.sinks};
   check_cache(op, cache, heads);
+  require(std::isfinite(options.query_growth.rate) && options.query_growth.every > 0,
+          "{}: queries cannot grow by {} every {} positions", op, options.query_growth.rate,
+          options.query_growth.every);
   if (!name.empty()) builder.check_name(name);
   const Value qkv = add(builder.free_name(op + ".qkv"), ir::Concat{1, heads.kv_heads}, {q, k, v}, 3);
-  return attention(qkv, cache, builder.literal("no_rotation", std::vector<float>(dim / 2)), heads, name);
+  const Value y =
+      attention(qkv, cache, builder.literal("no_rotation", std::vector<float>(dim / 2)), heads, name);
+  builder.graph[builder.id_of(y, op)].as<ir::Attention>()->query_growth = options.query_growth;
+  return y;
 }
 
 Value attend_again(const Value& q, const Value& earlier, const std::string& name) {
@@ -185,6 +191,7 @@ Value attend_again(const Value& q, const Value& earlier, const std::string& name
                             .kv_heads = first->kv_heads,
                             .window = first->window,
                             .score_scale = first->score_scale,
+                            .query_growth = first->query_growth,
                             .borrows_cache = true};
   require(
       q.cols() > 0 && q.cols() % (again.kv_heads * dim) == 0 && again.heads <= kLargestGroup * again.kv_heads,

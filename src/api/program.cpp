@@ -29,14 +29,26 @@ struct Variant {
   auto operator<=>(const Variant&) const = default;
 };
 
+// They change in place while the run goes on.
+void check_recurrent_states(const ir::Graph& graph) {
+  for (const ir::Node& rule : graph.nodes) {
+    if (!rule.is<ir::DeltaRule>()) continue;
+    const ir::Id state = rule.inputs[ir::DeltaRule::kBlocks];
+    for (const ir::Node& other : graph.nodes)
+      require(&other == &rule || std::ranges::count(other.inputs, state) == 0,
+              "{}: nothing else may read or update '{}'", rule.name, graph[state].name);
+  }
+}
+
 ir::Graph fused_graph(ir::Graph graph, const Schedule& schedule) {
   check_readers_of_formats(graph);
-  // An operator may have taken a rearranged copy of a weight in its place.
+  // An operator may have taken a rearranged copy of a weight in its place, or a state itself.
   std::vector<ir::Id> roots;
   for (ir::Id id = 0; id < graph.size(); ++id)
-    if (!graph[id].is<ir::Weight>()) roots.push_back(id);
+    if (!graph[id].is<ir::Weight, ir::Copy>()) roots.push_back(id);
   for (const ir::Output& output : graph.outputs) roots.push_back(output.value);
   graph.keep(roots);
+  check_recurrent_states(graph);
   passes::fuse(graph, schedule.fusions, schedule.rules);
   return graph;
 }

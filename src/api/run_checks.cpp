@@ -46,6 +46,9 @@ RunChecks::RunChecks(const ir::Graph& graph, const Backend& backend)
       int& limit = rows > 0 ? input.limit : input.limit_in_rows;
       limit = std::min(limit, std::abs(rows));
     }
+    if (node.is<ir::DeltaRule>())
+      blocks_ =
+          std::min(blocks_ > 0 ? blocks_ : INT32_MAX, graph[node.inputs[ir::DeltaRule::kBlocks]].layout.rows);
     if (!node.is<ir::Constant, ir::State>()) continue;
     const bool is_state = node.is<ir::State>();
     const Tensor& tensor = is_state ? node.as<ir::State>()->tensor : node.as<ir::Constant>()->tensor;
@@ -100,9 +103,9 @@ std::vector<int> RunChecks::check_tensors(const Tensors& tensors, int rows) cons
 std::vector<AttentionSequence> RunChecks::check_sequences(const std::vector<Sequence>& sequences,
                                                           int rows) const {
   std::vector<AttentionSequence> checked;
-  std::set<int32_t> appended_to;
+  std::set<int32_t> appended_to, blocks;
   int64_t total = 0;
-  for (const auto& [count, position, pages] : sequences) {
+  for (const auto& [count, position, pages, block] : sequences) {
     const size_t index = checked.size();
     const int64_t room = pages_ > 0 ? std::ssize(pages) * kPageRows : INT32_MAX;
     require(count > 0 && position >= 0 && int64_t{position} + count <= room,
@@ -114,7 +117,9 @@ std::vector<AttentionSequence> RunChecks::check_sequences(const std::vector<Sequ
     for (int page = position / kPageRows; pages_ > 0 && page * kPageRows < position + count; ++page)
       require(appended_to.insert(pages[page]).second,
               "sequence {} appends to page {}, which the run appends to already", index, pages[page]);
-    checked.push_back({count, position});
+    require(blocks_ == 0 || (block > 0 && block < blocks_ && blocks.insert(block).second),
+            "sequence {} has block {}, and needs one of its own from 1 to {}", index, block, blocks_ - 1);
+    checked.push_back({.rows = count, .position = position, .block = block});
     total += count;
   }
   const int wanted = ir::with_rows({.rows = sequence_rows_}, rows).rows;

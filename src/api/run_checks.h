@@ -45,6 +45,7 @@ class RunChecks {
   std::vector<Argument> arguments_;
   std::vector<IndexInput> indices_;
   Tensors constants_, states_;  // the plain ones
+  int blocks_ = 0;              // of the smallest state of a delta rule
   int pages_ = 0;               // of the smallest cache
   int sequence_rows_;
 };

@@ -121,6 +121,7 @@ bool ModelConfig::extend_context(int positions) {
   if (!long_context || positions <= max_positions) return false;
   rope_frequencies = long_context->rope_frequencies;
   max_positions = long_context->max_positions;
+  query_growth = long_context->query_growth;
   return true;
 }
 
@@ -147,9 +148,10 @@ ModelConfig parse_config(const JsonValue& stated, bool is_draft) {
   config.layers = count(json["num_hidden_layers"], kMostCount);
   config.eps = static_cast<float>(json["rms_norm_eps"].positive_number_or(1e-6));
   // A stored head wins over either claim.
+  const JsonValue outer = stated.with_defaults(is_multimodal ? config.family->multimodal_defaults : "{}");
   config.tied_embeddings =
       json["tie_word_embeddings"].boolean_or(false) ||
-      stated["tie_word_embeddings"].boolean_or(stated["model_type"].string() == "mistral3");
+      outer["tie_word_embeddings"].boolean_or(outer.defaults()["tie_word_embeddings"].boolean_or(false));
   config.kv_heads = config.heads = count(json["num_attention_heads"], kMostCount);
   config.head_dim = config.hidden / config.heads;
   read_heads(json["num_key_value_heads"], json["head_dim"], config);

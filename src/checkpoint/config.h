@@ -16,10 +16,12 @@ struct ModelConfig : graph::Config {
   int max_positions = 0;  // with what linear or YaRN scaling adds
   std::vector<int> eos_token_ids;
 
-  /// LongRoPE has other frequencies for sequences that are longer than `max_positions`.
+  /// Sequences that are longer than `max_positions` have other frequencies under LongRoPE, and growing
+  /// queries in Ministral 3.
   struct LongContext {
     std::vector<float> rope_frequencies;
     int max_positions = 0;
+    graph::QueryGrowth query_growth;
   };
   std::optional<LongContext> long_context;
 

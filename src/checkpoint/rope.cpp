@@ -189,8 +189,15 @@ RopeSettings read_rope(const JsonValue& json, int head_dim, bool is_sliding) {
   }
   // Scaling some of the layers does not take the model further.
   if (differs_between_layers(json)) result.max_positions = positions;
-  // From there on, this would scale the queries by their position.
-  if (nonzero_or(rope["llama_4_scaling_beta"], 0) != 0) limit_positions(result, trained_positions);
+  // Growth takes an operator of its own, so it waits until a longer context is asked for.
+  if (const double rate = nonzero_or(rope["llama_4_scaling_beta"], 0); rate != 0) {
+    const int all_positions = result.max_positions;
+    limit_positions(result, trained_positions);
+    if (json.defaults()["rope_parameters"]["llama_4_scaling_beta"] && !result.long_context &&
+        all_positions > result.max_positions)
+      result.long_context = {
+          result.frequencies, all_positions, {static_cast<float>(rate), result.max_positions}};
+  }
   return result;
 }
 

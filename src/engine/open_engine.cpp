@@ -13,8 +13,9 @@ namespace vdcores {
 std::unique_ptr<EngineCore> open_engine(const std::string& model, const EngineOptions& options) {
   check_options(options);
   ModelSource source = open_model(model);
-  if (const int trained = source.config.max_positions;
-      source.config.extend_context(options.max_model_len) && options.on_notice)
+  if (const int trained = source.config.max_positions; source.config.extend_context(options.max_model_len) &&
+                                                       source.config.query_growth.rate == 0 &&
+                                                       options.on_notice)
     options.on_notice(
         fmt::format("max_model_len is above {0}, so every sequence gets LongRoPE's long factors. "
                     "transformers takes the short ones for up to {0} tokens.",

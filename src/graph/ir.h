@@ -85,7 +85,8 @@ struct Attention {
   int window = 0;  // 0 for all positions
   float rope_scale = 1;
   float eps = 0;
-  float score_scale = 0;       // 0 for the inverse root of a head's size
+  float score_scale = 0;  // 0 for the inverse root of a head's size
+  graph::QueryGrowth query_growth;
   bool fp8_cache = false;      // which is then half as wide
   bool norms_values = false;   // each head of them, without a gain
   bool key_is_value = false;   // before either is normed, so the input has no values

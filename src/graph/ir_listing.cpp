@@ -86,6 +86,7 @@ class CallWriter {
     attribute("rope_scale", op.rope_scale, 1.0F);
     attribute("eps", op.eps);
     attribute("score_scale", op.score_scale);
+    attribute("query_growth", op.query_growth.rate);
     attribute("fp8_cache", op.fp8_cache);
     attribute("norms_values", op.norms_values);
     attribute("key_is_value", op.key_is_value);

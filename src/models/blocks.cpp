@@ -25,7 +25,8 @@ Value self_attention(const Module& m, const Config& c, const Value& x, const Sel
   const Value q = rotated("q", c.heads), k = rotated("k", c.kv_heads);
   const Value v = m["v_proj"].linear(x, c.kv_heads * c.head_dim, options.qkv_bias);
   const Value sinks = options.sinks ? m.row("sinks", c.heads) : Value{};
-  const Value mixed = m.attend(q, k, v, {c.head_dim, options.window, options.score_scale, sinks});
+  const Value mixed =
+      m.attend(q, k, v, {c.head_dim, options.window, options.score_scale, sinks, c.query_growth});
   return m["o_proj"].linear(mixed, c.hidden, options.output_bias);
 }
 

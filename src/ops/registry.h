@@ -71,7 +71,7 @@ using OtherHandlers = TypeList<
     speculation::AcceptDrafts, speculation::CountAccepted,
     // General operators
     GatherRows, CopyRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, AddNorm,
-    LayerNorm, RotateHeads, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest,
+    LayerNorm, RotateHeads, GrowQueries, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest,
     PublishIndices>;
 
 using BuiltInHandlers =

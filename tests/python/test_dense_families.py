@@ -209,6 +209,15 @@ def test_a_long_context_gets_the_long_factors(copy_of):
     Reference(folder, SEQUENCES[:1]).check(engine.logits(SEQUENCES[:1], 70))
 
 
+def test_a_long_context_of_ministral_grows_its_queries(device, tmp_path):
+    yarn = rope("yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.5)
+    folder = write_checkpoint(tmp_path, "ministral3", **yarn, max_position_embeddings=512)
+    assert _core.Engine(str(folder), device="cpu").info.max_model_len == 16
+    reference, engine = Reference(folder, SEQUENCES[:3]), load(folder, device)
+    for rows in (1, 3, 70):
+        reference.check(engine.logits(reference.sequences, rows))
+
+
 @pytest.mark.parametrize(
     ("case", "key", "value"),
     [

@@ -113,9 +113,20 @@ def test_an_operator_that_the_host_cannot_compile_is_refused_at_its_line(tmp_pat
 
 @pytest.mark.release
 @pytest.mark.parametrize("machine", ["a100", "rtx-3090", "rtx-4090", "h100", "b200", "rtx-5090"])
-@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3-8b"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "llama-3.2-1b --enable-lora",
+        "qwen3-8b --enable-lora",
+        "qwen3-30b-a3b",
+        "gpt-oss-20b",
+        "qwen3.6-35b-a3b --quantization fp8",
+        "qwen3.8-27b --quantization fp8",
+        "gemma-4-31b --quantization fp8",
+    ],
+)
 def test_every_kernel_compiles_and_none_that_decodes_spills(python, model, machine):
-    flags = ["--model", model, "--machine", machine, "--enable-lora"]
+    flags = ["--model", *model.split(), "--machine", machine]
     kernels = python("-m", "vdcores", "compile", *flags, VDCORES_NVRTC_OPTIONS="").stdout.splitlines()[1:]
     assert not [line for line in kernels if "serialized" in line]
     decoding = [line for line in kernels if "decode_attention" in line]

@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import quantized_checkpoints as published
 from checkpoints import (
@@ -21,7 +22,7 @@ from checkpoints import (
 )
 from comparisons import check_against_solo, check_every_step_shape, emulated_logits, greedy, load
 from routing import untied_reference
-from vdcores import LLM, InputError, SamplingParams, _core
+from vdcores import LLM, InputError, SamplingParams, _core, graph
 
 LENGTHS = [70, 33, 17, 16, 15, 9, 2, 1]
 SEQUENCES = [random_tokens(length, length) for length in LENGTHS]
@@ -155,6 +156,54 @@ def test_a_quantized_checkpoint(settings, ignore, device, tmp_path):
 def test_deterministic_logits_do_not_depend_on_the_steps(case, device, written):
     engine = load(written(case)[0], device, deterministic=True)
     assert (engine.logits(SEQUENCES[:1], 70)[0] == engine.logits(SEQUENCES[:3], 3)[0]).all()
+
+
+def delta_graph(device, weights, state_use=lambda state: None):
+    g = graph.Graph()
+    columns = graph.delta_rule_state_cols(value_heads=2, key_dim=16)
+    state = g.state("state", torch.zeros(3, columns, device=device))
+    inputs = graph.split(g.input("x", (None, 164)), [96, 64, 2, 2])
+    named = {name: g.weight(name, weight) for name, weight in weights.items()}
+    g.output("y", graph.delta_rule(*inputs, state, **named, key_heads=1, key_dim=16))
+    state_use(state)
+    return g.compile(graph.Device(device))
+
+
+def delta_definition(x, taps, a_log, dt_bias, gain):
+    functional = torch.nn.functional
+    qkv, z, b, a = x.split([96, 64, 2, 2], 1)
+    convolved = functional.silu(functional.conv1d(functional.pad(qkv.T, (3, 0)), taps[:, None], groups=96).T)
+    q, k, v = convolved.split([16, 16, 64], 1)
+    q, k, matrices, rows = functional.normalize(q) / 4, functional.normalize(k), torch.zeros(2, 32, 16), []
+    for t in range(len(x)):
+        matrices = matrices * torch.exp(-a_log.exp() * functional.softplus(a[t] + dt_bias))[:, None, None]
+        change = b[t].sigmoid()[:, None] * (v[t].view(2, 32) - matrices @ k[t])
+        matrices = matrices + change[..., None] * k[t]
+        rows.append(functional.rms_norm(matrices @ q[t], [32], gain, 1e-6).flatten())
+    return torch.stack(rows) * functional.silu(z)
+
+
+def test_the_graph_api_has_the_delta_rule(device):
+    torch.manual_seed(0)
+    shapes = {"taps": (96, 4), "a_log": (2,), "dt_bias": (2,), "gain": (32,)}
+    weights = {name: (torch.randn(shape) / 2).bfloat16().float() for name, shape in shapes.items()}
+    one, other = torch.randn(41, 164).bfloat16().float(), torch.randn(3, 164).bfloat16().float()
+    program = delta_graph(device, weights)
+
+    def run(x, *sequences):
+        return torch.from_dlpack(program(x=x.to(device), sequences=sequences)["y"]).cpu()
+
+    first = run(torch.cat([one[:40], other[:2]]), (40, 0, [], 2), (2, 0, [], 1))
+    second = run(torch.cat([other[2:], one[40:]]), (1, 2, [], 1), (1, 40, [], 2))
+    for x, got in ((one, torch.cat([first[:40], second[1:]])), (other, torch.cat([first[40:], second[:1]]))):
+        wanted = delta_definition(x, **weights)
+        assert (got - wanted).norm() < 0.012 * wanted.norm()
+
+    for blocks in ((1, 1), (0, 1), (1, 3)):
+        with pytest.raises(InputError, match="needs one of its own from 1 to 2"):
+            run(other[:2], *((1, 0, [], block) for block in blocks))
+    with pytest.raises(InputError, match="nothing else may read"):
+        delta_graph(device, weights, lambda state: state + 1)
 
 
 def test_state_survives_chunks_and_preemption(device, written):

@@ -83,8 +83,14 @@ class NodeExpander {
                                                  to_.shape.splits, tasks_.machine().cores, to_.format.layout)
                                     .first->second;
     const Value appended = op.lends_cache ? tasks_.updated(in_[kCache]) : Value{};
+    const Value qkv = op.query_growth.rate == 0
+                          ? in_[kQkv]
+                          : grow_queries(tasks_, name_ + ".growth", in_[kQkv],
+                                         {op.query_growth.rate, op.query_growth.every,
+                                          in_[kQkv].cols / op.kv_heads, heads.group() * heads.dim},
+                                         row_table());
     return {(graph_.is_model && is_plain ? plugin().attention : attention)(
-                tasks_, name_, in_[kQkv], plan,
+                tasks_, name_, qkv, plan,
                 {in_[kCache], in_[kFrequencies], op.rope_scale, in_[kQGain], in_[kKGain], op.eps,
                  op.score_scale, in_[kSinks], op.norms_values, appended}),
             appended};

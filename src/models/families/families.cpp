@@ -36,9 +36,10 @@ Registry& registry() {
 
 void register_family(Family family) {
   require(!family.model_type.empty() && family.logits, "a family needs a model_type and a function");
-  const JsonValue defaults =
-      JsonValue::parse(family.defaults, "the defaults of " + printable(family.model_type));
-  if (!defaults.is_object()) defaults.reject("it must be an object");
+  for (const std::string& text : {family.defaults, family.multimodal_defaults}) {
+    const JsonValue defaults = JsonValue::parse(text, "the defaults of " + printable(family.model_type));
+    if (!defaults.is_object()) defaults.reject("it must be an object");
+  }
   auto entry = std::make_shared<const Family>(std::move(family));
   const std::scoped_lock lock(registry().mutex);
   std::swap(registry().families[entry->model_type], entry);

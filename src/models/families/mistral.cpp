@@ -11,6 +11,7 @@ constexpr auto kMinistralDefaults = R"({
     "max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5,
     "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1,
                         "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}})";
+constexpr auto kMultimodalDefaults = R"({"tie_word_embeddings": true})";
 
 Value logits(const Module& root, const Config& c, const Value& tokens) {
   const bool reads_layer_types = !c.is_multimodal && c.text("model_type") == "mistral";
@@ -24,7 +25,9 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family mistral() { return {"mistral", kDefaults, logits, "mistral3"}; }
-Family ministral3() { return {"ministral3", kMinistralDefaults, logits, "mistral3"}; }
+Family mistral() { return {"mistral", kDefaults, logits, "mistral3", {}, kMultimodalDefaults}; }
+Family ministral3() {
+  return {"ministral3", kMinistralDefaults, logits, "mistral3", {}, kMultimodalDefaults};
+}
 
 }  // namespace vdcores::graph

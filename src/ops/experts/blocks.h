@@ -179,12 +179,14 @@ class Lister {
     write_heads(team, product, units);
   }
 
-  /// A held load has a fixed size, so the places that no tile takes name the first.
+  /// A held load has a fixed size, so spare places name some tile too. Each core names another, since L2
+  /// serves the reads of one line in turn.
   template <class Team>
   VD_DEVICE void list_tiles(Team& team, int product) const {
     const Deal deal(plan_, product, blocks_.size());
     team.each(plan_.units[product], [&](int round) {
-      const Deal::Share share = round < deal.size() ? deal[round] : Deal::Share{};
+      const Deal::Share share =
+          round < deal.size() ? deal[round] : Deal::Share{0, {plan_.core % plan_.tiles[product], 0}};
       const int first = blocks_[share.block].expert * plan_.tiles[product] + share.tiles.begin,
                 numbers = plan_.tiles_at(product) + round * plan_.unit_tiles;
       VD_NO_UNROLL

@@ -17,12 +17,11 @@ namespace vdcores {
 namespace experts {
 namespace {
 
-bool V(int bit) { return getenv("V") && (atoi(getenv("V")) & bit); }
-
 /// What is decided before any row is routed.
 class Arrangement {
  public:
-  Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands);
+  /// The first `spare` cores have no columns of the addend.
+  Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands, int spare);
 
   int cores() const { return static_cast<int>(sms_.size()); }
   /// Of the blocks together, however the rows choose.
@@ -48,14 +47,15 @@ class Arrangement {
  private:
   int choose_block_rows(const Schedule& schedule, int rows) const;
   uint8_t lone_unit_tiles(int chosen, int tiles) const;
-  void deal(int rows, int hidden);
+  void deal(int rows, int hidden, int spare);
 
   std::vector<int> sms_;
   Plan common_{};
   int most_blocks_ = 0, usual_blocks_ = 0, row_blocks_ = 0, col_blocks_ = 0;
 };
 
-Arrangement::Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands) {
+Arrangement::Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands,
+                         int spare) {
   constexpr int kPlainTiles = 32;  // in a unit without tensor cores
   const Machine& machine = graph.machine();
   const Schedule schedule = graph.schedule().of(name);
@@ -97,16 +97,15 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
     const bool has_factors = FormatInfo::of(weights.format).has_row_factor;
     common_.held_shift[product] = has_factors ? (is_narrow ? 2 : 3) : weights.bias ? 5 : 0;
   }
-  deal(rows, operands.x.cols);
+  deal(rows, operands.x.cols, spare);
 }
 
-// An expert that needs a second block is read twice, so there is room for twice the average.
+// A second block costs an expert about as much as its first, so there is room for more than the average.
 int Arrangement::choose_block_rows(const Schedule& schedule, int rows) const {
-  constexpr int kFewest = 16, kEnough = 128, kMost = 256;
+  constexpr int kFewest = kSheafRows, kMost = 256;
   const int average = ceil_div(rows * common_.chosen, int{common_.experts});
-  const int wanted = schedule.expert_rows > 0 ? schedule.expert_rows
-                     : average >= kMost       ? kMost
-                                              : std::min({2 * average, rows, kEnough});
+  const int wanted =
+      schedule.expert_rows > 0 ? schedule.expert_rows : std::min({3 * average / 2, rows, kMost});
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(is_narrow ? rows : greater(wanted, kFewest))));
 }
 
@@ -118,7 +117,7 @@ uint8_t Arrangement::lone_unit_tiles(int chosen, int tiles) const {
   return fewest;
 }
 
-void Arrangement::deal(int rows, int hidden) {
+void Arrangement::deal(int rows, int hidden, int spare) {
   constexpr int kFewestCols = 128;
   row_blocks_ = lesser(rows, cores());
   col_blocks_ = lesser(cores() / row_blocks_, ceil_div(hidden, kFewestCols));
@@ -127,12 +126,13 @@ void Arrangement::deal(int rows, int hidden) {
     plans[core].core = static_cast<int16_t>(core);
     if (!common_.is_summed && core < row_blocks_ * col_blocks_)
       plans[core].own = Span{0, rows}.part(core % row_blocks_, row_blocks_);
+    plans[core].fills_sources = core < row_blocks_;
   }
   if (!common_.is_summed) return;
   // As `linear` is cut and placed, so that the residual stays on its core.
-  const std::vector<Span> shares = narrow_shares(hidden, cores());
+  const std::vector<Span> shares = narrow_shares(hidden, cores() - spare);
   for (size_t share = 0; share < shares.size(); ++share)
-    plans[share * cores() / shares.size()].own = shares[share];
+    plans[spare + share * (cores() - spare) / shares.size()].own = shares[share];
   for (Plan& plan : plans)
     plan.units[kDown] = static_cast<int16_t>(ceil_div(plan.own.size * plan.chosen, kUnitTiles));
 }
@@ -164,7 +164,9 @@ struct ProductRanges {
 class Lowering {
  public:
   Lowering(Graph& graph, const std::string& name, const ExpertOperands& operands)
-      : in_(operands), at_(std::make_shared<Arrangement>(graph, name, operands)) {
+      : in_(operands),
+        at_(std::make_shared<Arrangement>(graph, name, operands,
+                                          set_router_apart(graph, name, operands.x, operands.logits))) {
     const int words = std::ranges::max(at_->plans, {}, &Plan::words).words();
     table_ = graph.result(name + ".route", at_->cores(), round_up(words, 4));
     if (in_.tally) new_tally_ = graph.updated(in_.tally);
@@ -172,7 +174,7 @@ class Lowering {
 
   Value add_to(Graph& graph, const std::string& name) {
     Value x = in_.x;
-    const Span side_work = at_->is_narrow && graph.is_tuned() && needs_nothing_after_router(graph) && !V(1)
+    const Span side_work = at_->is_narrow && graph.is_tuned() && needs_nothing_after_router(graph)
                                ? arrange_side_work(graph, in_.logits)
                                : Span{};
     if (at_->is_narrow) {
@@ -180,14 +182,13 @@ class Lowering {
     } else {
       if (in_.norm.gain)
         x = rms_norm(graph, name + ".norm", x, std::exchange(in_.norm.gain, {}), in_.norm.eps);
-      sort(graph, name);
-      x = spread(graph, name + ".spread", x);
+      x = gather(graph, name + ".gather", x, sort(graph, name));
     }
     const Value inner = multiply(graph, name + ".gate_up", kGateUp, x);
     if (at_->is_narrow) {
       // From the routing on, the weights are urgent and the inputs of these operators may be polled for.
       graph.postpone(side_work);
-      graph.join_phase(graph.nodes().size() - side_work.size - (V(2) ? 1 : 2));
+      graph.join_phase(graph.nodes().size() - side_work.size - 2);
     }
     if (at_->plans.front().is_summed)
       return in_.chosen == 4 ? sum<4>(graph, name, inner) : sum<8>(graph, name, inner);
@@ -234,7 +235,10 @@ class Lowering {
     });
   }
 
-  void sort(Graph& graph, const std::string& name) const {
+  /// Returns the sources.
+  Value sort(Graph& graph, const std::string& name) const {
+    const Value sources = graph.result(name + ".sources", at_->cores(),
+                                       ceil_div(at_->most_rows() / kSheafRows, at_->cores()) * kSheafRows);
     const int width = choice_words(in_.chosen);
     const Value experts = graph.result(name + ".chosen", 1, in_.x.rows * width),
                 weights = graph.result(name + ".weights", 1, in_.x.rows * width);
@@ -242,13 +246,13 @@ class Lowering {
       const int rows = std::clamp(kChunkBytes / 2 / (in_.logits.cols * int{sizeof(float)}), 1, kRankedRows);
       tasks.need_scratch(Choices::scratch_words(rows, in_.chosen) * kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
-        if (plan.own.size == 0 || at_->own_cols(plan.core).begin > 0) return;
+        if (!plan.fills_sources) return;
         tasks.add({in_.chosen, {in_.renormalize, in_.logit_scale}},
                   in_.logits.row_range(plan.own).in_chunks(rows, in_.logits.cols), in_.scales.all(),
                   experts.col_range(plan.own.scaled(width)), weights.col_range(plan.own.scaled(width)));
       });
     });
-    graph.add<SortChoices>(name + ".route", [*this, width, experts, weights](auto& tasks) {
+    graph.add<SortChoices>(name + ".route", [*this, width, experts, weights, sources](auto& tasks) {
       tasks.need_scratch(SortedBlocks::scratch_words(in_.logits.cols) * kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
         const auto own = [&](Value all) {
@@ -256,21 +260,29 @@ class Lowering {
         };
         tasks.add(plan, experts.all().in_chunks(1, lesser<int>(experts.cols, kChunkBytes / sizeof(int32_t))),
                   own(experts), own(weights), live_rows(), tally_of(plan, in_.tally), table_of(plan),
-                  tally_of(plan, new_tally_));
+                  tally_of(plan, new_tally_), sources.all().covering(Coverage::kScattered));
       });
     });
+    return sources;
   }
 
-  // All cores take the same columns at about the same time, so their scattered stores meet in L2.
-  Value spread(Graph& graph, const std::string& name, Value x) const {
-    const Value blocks = graph.result(name, at_->most_rows(), x.cols);
-    graph.add<SpreadRows>(name, [*this, x, blocks](auto& tasks) {
-      constexpr int kChunkRows = 16, kChunkCols = kChunkBytes / kChunkRows / sizeof(bf16);
+  Value gather(Graph& graph, const std::string& name, Value x, Value sources) const {
+    const int sheaves = sources.cols / kSheafRows;
+    const Value tables = graph.result(name + ".list", at_->cores(), round_up(ListSources::words(sheaves), 4)),
+                blocks = graph.result(name, at_->most_rows(), x.cols);
+    graph.add<ListSources>(name + ".list", [*this, sources, tables](auto& tasks) {
       at_->each_core(tasks, [&](const Plan& plan) {
-        if (plan.own.size == 0) return;
-        const Span cols = at_->own_cols(plan.core);
-        tasks.add({in_.chosen}, table_of(plan), x.at(plan.own, cols).in_chunks(kChunkRows, kChunkCols),
-                  blocks.col_range(cols).covering(Coverage::kSparse));
+        tasks.add({}, sources.row_range({plan.core, 1}), tables.row_range({plan.core, 1}));
+      });
+    });
+    graph.add<GatherSheaves>(name, [*this, x, tables, blocks](auto& tasks) {
+      const Range rows =
+          x.row_range({0, lesser(x.rows, ceil_div(x.rows * in_.chosen, at_->cores()))})
+              .in_chunks(kSheafRows, kChunkBytes / kSheafRows / sizeof(bf16))
+              .gathered({.list = 0, .record_words = kWordsOf<Run>, .indexed = true, .in_local_table = true});
+      at_->each_core(tasks, [&](const Plan& plan) {
+        tasks.add({plan.core, plan.cores}, tables.row_range({plan.core, 1}), rows,
+                  blocks.all().covering(Coverage::kSparse));
       });
     });
     return blocks;

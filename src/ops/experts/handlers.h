@@ -8,7 +8,7 @@
 namespace vdcores::experts {
 
 template <class... Format>
-TypeList<RouteLoneRow, RouteFewRows, ChooseExperts, SortChoices, SpreadRows, MixExperts,
+TypeList<RouteLoneRow, RouteFewRows, ChooseExperts, SortChoices, ListSources, GatherSheaves, MixExperts,
          NarrowExperts<1, Format>..., NarrowExperts<2, Format>..., NarrowExperts<4, Format>...,
          NarrowExperts<8, Format>..., SummedExperts<4, Format>..., SummedExperts<8, Format>...,
          WideExperts<16, Format>..., WideExperts<32, Format>..., WideExperts<64, Format>...,

@@ -15,6 +15,9 @@ enum Product : uint8_t { kGateUp, kDown, kProducts };
 /// The most in a unit on a GPU, where each warp takes one.
 constexpr int kUnitTiles = 8;
 
+/// Sorted blocks are filled in *sheaves* of this many rows, which go round the cores too.
+constexpr int kSheafRows = 16;
+
 struct Unit {
   Run weights;
   Run x;
@@ -33,6 +36,7 @@ struct Plan {
   bool groups_blocks : 1;         // a block is one row group, and not so many plain rows
   bool renormalizes : 1;
   bool is_summed : 1;
+  bool fills_sources : 1;  // for its own rows, as one core must
   float logit_scale;
   Span own;  // the rows whose results this core mixes; if `is_summed`, the tiles that it sums
 
@@ -50,10 +54,8 @@ struct Plan {
   VD_SHARED int own_choices() const { return (is_summed ? 1 : own.size) * chosen; }
 
   // The table's parts, in their order.
-  /// How many of the own rows are not padding.
-  static constexpr int kLiveRows = 0;
   /// For each own choice, its row among the blocks, and then the bits of its weight.
-  static constexpr int kPlaces = 1;
+  static constexpr int kPlaces = 0;
   VD_SHARED int weights_at() const { return kPlaces + own_choices(); }
   /// For each product: a `ListHead` for each task, the `Unit`s, and perhaps the number of each one's tiles.
   VD_SHARED int heads_at(int product) const {

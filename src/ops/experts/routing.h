@@ -110,6 +110,8 @@ struct ChooseExperts {
 };
 
 /// The second: a counting sort of all choices by expert, of which a core keeps the places of its own.
+/// `sources` has a row for each core, and there for each place in its sheaves the row of x that belongs in
+/// it, or -1.
 struct SortChoices {
   static constexpr auto kName = "sort_choices";
   using Args = Plan;
@@ -117,7 +119,7 @@ struct SortChoices {
   template <class Core>
   VD_HANDLER void run(Core& core, const Plan& plan, Stream<int32_t, Core> experts, Held<int32_t> own_experts,
                       Held<int32_t> own_weights, Records<int32_t> live, Held<int32_t> tally,
-                      LocalTableSink table, IndexSink new_tally) {
+                      LocalTableSink table, IndexSink new_tally, IndexSink sources) {
     const int width = choice_words(plan.chosen), rows = live_rows(live, experts.cols() / width);
     const int own_rows = greater(0, lesser(plan.own.size, rows - plan.own.begin));
     const SortedBlocks blocks(core, plan, core.template scratch<int32_t>());
@@ -127,7 +129,6 @@ struct SortChoices {
       words[plan.weights_at() + row * plan.chosen + rank] =
           row < own_rows ? own_weights.values()[row * width + rank] : 0;
     });
-    if (core.leads()) words[Plan::kLiveRows] = own_rows;
     core.sync();
 
     while (experts.has_next()) {
@@ -145,6 +146,19 @@ struct SortChoices {
         for (int rank = 0; rank < plan.chosen; ++rank)
           if (own_experts.values()[row * width + rank] == expert)
             words[Plan::kPlaces + row * plan.chosen + rank] = place++;
+    });
+    core.each(sources.cols(), [&](int col) {
+      const int place = (col / kSheafRows * plan.cores + plan.core) * kSheafRows + col % kSheafRows,
+                block = place >> plan.block_shift;
+      if (block >= blocks.size() || place - block * plan.block_rows() >= blocks[block].rows)
+        sources.put(plan.core, col, -1);
+    });
+    core.sync();
+    // Cores that mix the same rows know the same places.
+    core.each(plan.fills_sources ? own_rows * plan.chosen : 0, [&](int index) {
+      const int place = words[Plan::kPlaces + index], sheaf = place / kSheafRows;
+      sources.put(sheaf % plan.cores, sheaf / plan.cores * kSheafRows + place % kSheafRows,
+                  plan.own.begin + index / plan.chosen);
     });
     const Lister lister(plan, blocks, 0, words);
     core.each_team(lister.kJobs, [&](auto& team, int job) { lister.run(team, job, tally, new_tally); });

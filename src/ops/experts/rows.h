@@ -6,27 +6,58 @@
 
 namespace vdcores::experts {
 
-/// Copies each of the core's own rows to its places among the blocks.
-struct SpreadRows {
-  static constexpr auto kName = "spread_rows";
+/// Turns the core's row of sources into a table that loads can follow: a `ListHead`, a `Run` for each sheaf,
+/// and the sources.
+struct ListSources {
+  static constexpr auto kName = "list_sources";
+  struct Args {};
+
+  VD_SHARED static constexpr int words(int sheaves) {
+    return kWordsOf<ListHead> + sheaves * (kWordsOf<Run> + kSheafRows);
+  }
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& /*args*/, Held<int32_t> sources, LocalTableSink table) {
+    const int sheaves = sources.cols / kSheafRows, first = words(sheaves) - sources.cols;
+    int32_t* to = table.words();
+    if (core.leads()) *reinterpret_cast<ListHead*>(to) = {kWordsOf<ListHead>, sheaves};
+    core.each(sources.cols, [&](int place) { to[first + place] = sources.values()[place]; });
+    core.each(sheaves, [&](int sheaf) {
+      int rows = 0;
+      for (int row = 0; row < kSheafRows; ++row)
+        rows += sources.values()[sheaf * kSheafRows + row] >= 0 ? 1 : 0;
+      reinterpret_cast<Run*>(to + kWordsOf<ListHead>)[sheaf] = {first + sheaf * kSheafRows, rows, 0};
+    });
+  }
+};
+
+/// Copies rows to the core's sheaves. A block interleaves its rows, so only neighbours together fill a
+/// sector.
+struct GatherSheaves {
+  static constexpr auto kName = "gather_sheaves";
   struct Args {
-    int chosen;
+    int core, cores;
   };
 
   template <class Core>
-  VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Stream<bf16, Core> x, Sink blocks) {
+  VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Streams<bf16, Core> x, Sink blocks) {
+    constexpr int kNeighbours = 4;  // more would meet in the banks of shared memory
     const Sink::Open open(blocks);
-    while (x.has_next()) {
-      const Tile<bf16> tile = x.next();
-      const int rows = lesser(tile.rows, table.words()[Plan::kLiveRows] - tile.first_row);
-      core.each(rows, tile.cols / Octet::kSize, [&](int row, int octet) {
-        const Octet values = tile.octet(row, octet * Octet::kSize);
-        const int32_t* places = table.words() + Plan::kPlaces + (tile.first_row + row) * args.chosen;
-        open.write([&](const Writer& to) {
-          for (int rank = 0; rank < args.chosen; ++rank)
-            to.put_octet(places[rank], tile.first_col + octet * Octet::kSize, values, Octet::kSize);
-        });
-      });
+    for (int sheaf = 0; sheaf < table.list<Run>(0).size; ++sheaf) {
+      const int first_row = (sheaf * args.cores + args.core) * kSheafRows;
+      for (auto rows = x.next(); rows.has_next();) {
+        const Tile<bf16> tile = rows.next();
+        const int together = Core::kIsGpu ? kNeighbours : 1;
+        core.each(
+            ceil_div(tile.rows, together), tile.cols / Octet::kSize * together, [&](int some, int item) {
+              const int row = some * together + item % together, col = item / together * Octet::kSize;
+              if (row >= tile.rows) return;
+              const Octet values = tile.octet(row, col);
+              open.write([&](const Writer& to) {
+                to.put_octet(first_row + tile.first_row + row, tile.first_col + col, values, Octet::kSize);
+              });
+            });
+      }
     }
   }
 };

@@ -148,7 +148,7 @@ Value delta_rule(Graph& graph, const std::string& name, const DeltaPlan& plan,
   const size_t product = graph.nodes().size() - 1;
   const Value y = DeltaLowering(graph, name, plan, operands).add_to(graph, name);
   // A task starts only with its gates, so they are polled for while the large product runs.
-  if (is_decoding && !(getenv("V") && (atoi(getenv("V")) & 4))) graph.join_phase(product);
+  if (is_decoding) graph.join_phase(product);
   return y;
 }
 

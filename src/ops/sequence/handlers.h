@@ -36,6 +36,26 @@ struct RotateHeads {
   }
 };
 
+/// Multiplies the queries in attention's input by 1 + rate * ln(1 + floor(position / every)).
+struct GrowQueries {
+  static constexpr auto kName = "grow_queries";
+  struct Args {
+    float rate;
+    int every;
+    int slice_cols, query_cols;  // of a KV head, whose queries come first
+    int first_col = 0;
+  };
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& args, Records<RowInSequence> rows, Held<float> x, Sink y) {
+    y.fill(core, [&](int row, int col) {
+      const int steps =
+          (args.first_col + col) % args.slice_cols < args.query_cols ? rows[row].position / args.every : 0;
+      return x.pair(row, col) * (1 + args.rate * logarithm(static_cast<float>(1 + steps)));
+    });
+  }
+};
+
 /// Moves each row down by one within its sequence. `kept` has, for each row, the one before its sequence.
 /// One task takes all rows, so a block has been read before it is written.
 struct ShiftRows {

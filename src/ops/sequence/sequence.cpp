@@ -1,6 +1,5 @@
 #include "ops/sequence/sequence.h"
 
-#include "ops/sequence/handlers.h"
 #include "ops/tiles.h"
 
 namespace vdcores {
@@ -23,6 +22,19 @@ Value rope(Graph& graph, const std::string& name, Value x, Value frequencies, in
         tasks.add({head_dim, scale}, Range::table(table.records + row * kWordsOf<RowInSequence>, rows.size),
                   x.at(rows, cols), frequencies.all(), y.at(rows, cols));
       }
+  });
+  return y;
+}
+
+Value grow_queries(Graph& graph, const std::string& name, Value qkv, GrowQueries::Args how, RowTable table) {
+  const Value y = graph.result(name, qkv.rows, qkv.cols);
+  graph.add<GrowQueries>(name, [=](Tasks<GrowQueries>& tasks) {
+    each_tile(tasks, y, [&](Span rows, Span cols) {
+      GrowQueries::Args args = how;
+      args.first_col = cols.begin;
+      tasks.add(args, Range::table(table.records + rows.begin * kWordsOf<RowInSequence>, rows.size),
+                qkv.at(rows, cols), y.at(rows, cols));
+    });
   });
   return y;
 }

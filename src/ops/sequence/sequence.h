@@ -4,6 +4,7 @@
 #include <string>
 
 #include "graph/graph.h"
+#include "ops/sequence/handlers.h"
 
 namespace vdcores {
 
@@ -15,6 +16,8 @@ struct RowTable {
 
 Value rope(Graph& graph, const std::string& name, Value x, Value frequencies, int head_dim, float scale,
            RowTable table);
+
+Value grow_queries(Graph& graph, const std::string& name, Value qkv, GrowQueries::Args how, RowTable table);
 
 /// For each row, the one before it in its sequence. `blocks` is f32 state with the latest rows of each.
 Value previous_rows(Graph& graph, const std::string& name, Value x, Value blocks, RowTable table);

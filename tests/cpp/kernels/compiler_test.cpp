@@ -66,6 +66,12 @@ TEST_P(AnyKernel, DecodingWithLargeHeadsDoesNotSpill) {
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
+// Two layers are both recurrent, and have experts.
+TEST_P(AnyKernel, DecodingWithExpertsAndRecurrentLayersDoesNotSpill) {
+  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode}}, "fp8", "qwen3.6-35b-a3b");
+  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
+}
+
 TEST_P(AnyKernel, ACardNewerThanTheCompilerGetsPtx) {
   KernelCompiler newer(Nvrtc::find(), {990}, {});
   EXPECT_THAT(newer.begin("#include \"runtime/cuda/roof.cuh\"").get().image,
