@@ -8,6 +8,8 @@
 //   kHasRowFactor   whether each row has a factor, which multiplies its sums
 //   kGroupCols      how many columns of a row share a `Scale`, or 0
 //   Scale           has `factor()`, and with `kHasZero` a `zero()` that is taken off first
+//   kLift           if not 0, a pattern times its factor is exact in bf16, and `Scale::lifted()` is a pair of
+//                   that factor times 2^kLift
 //
 // So a weight is (pattern * 2^kShift - zero) * factor * row factor.
 //
@@ -55,7 +57,7 @@ VD_SHARED constexpr float power_of_two(int exponent) {
 
 /// The defaults of a format.
 struct Unscaled {
-  static constexpr int kShift = 0, kGroupCols = 0;
+  static constexpr int kShift = 0, kGroupCols = 0, kLift = 0;
   static constexpr bool kHasRowFactor = false, kHasZero = false;
   struct Scale {};
 };
