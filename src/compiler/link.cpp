@@ -229,7 +229,8 @@ class Linker {
     // A large range takes many rounds of polls, and one wait for a counter is then quicker.
     const bool is_small =
         range.gather || range.region.area() * size_of(layout.dtype) <= schedule.polled_kib * int64_t{1024};
-    const bool suits = plan_.program.machine.polling && layout.rows <= schedule.polled_rows && is_small;
+    const bool suits = plan_.program.machine.polling &&
+                       (layout.rows <= schedule.polled_rows || range.has_few_tokens) && is_small;
     const bool wanted =
         schedule.link == LinkChoice::kPolled || (schedule.link != LinkChoice::kCounter && suits);
     const int64_t elements = int64_t{layout.rows} * layout.cols;

@@ -28,6 +28,7 @@ struct Range {
   std::optional<TableSlice> records;
   int indices = -1;  // the value that holds a gather's indices, if this run computes them
   std::optional<Flow> flow;
+  bool has_few_tokens = false;
 
   /// Asks for a computed value in groups of this many rows; see base/layout.h.
   Range in_groups(int rows) const { return with(&Range::group, rows); }
@@ -39,6 +40,8 @@ struct Range {
   }
   /// Asks for the ring of this flow, where the other's slots would be too small.
   Range on(Flow wanted) const { return with(&Range::flow, wanted); }
+  /// For a value with several rows for each of a few tokens, which may be polled however many those are.
+  Range of_few_tokens() const { return with(&Range::has_few_tokens, true); }
   Range covering(Coverage part) const { return with(&Range::coverage, part); }
 
   /// Records of the step table; see `TableSlice`.

@@ -30,7 +30,9 @@ namespace vdcores {
 template <bool Gelu, class... Format>
 using ProductsOf = TypeList<
     NarrowLinear<1, Format, Gelu>..., NarrowLinear<2, Format, Gelu>..., NarrowLinear<4, Format, Gelu>...,
-    NarrowLinear<8, Format, Gelu>..., NarrowLinear<16, Format, Gelu>..., NarrowLinear<32, Format, Gelu>...,
+    NarrowLinear<8, Format, Gelu>..., NarrowLinear<16, Format, Gelu>..., StackedLinear<8, Gelu>,
+    StackedLinear<16, Gelu>, OrderedLinear<1, Format, Gelu>..., OrderedLinear<2, Format, Gelu>...,
+    OrderedLinear<4, Format, Gelu>..., OrderedLinear<8, Format, Gelu>..., OrderedLinear<16, Format, Gelu>...,
     WideProduct<16, Format, Gelu>..., WideProduct<32, Format, Gelu>..., WideProduct<64, Format, Gelu>...,
     WideProduct<128, Format, Gelu>..., WideProduct<256, Format, Gelu>..., FinishProduct<bf16, Gelu>,
     FinishProduct<float, Gelu>, NarrowLoraUp<Gelu>, WideLoraUp<Gelu>>;
@@ -54,6 +56,8 @@ using AttentionOf = decltype(DecodeAttentionOf<Fp8, PlainHeads<false>, 64, 128, 
                              CausalAttentionOf<Fp8, 64, 128, 256, 512, kAnyHeads>{});
 
 using OtherHandlers = TypeList<
+    // Around products
+    SumParts<8>, SumParts<16>, BeginNorm,
     // Embeddings
     GatherWeights<formats::Packed12>, GatherWeights<formats::Fp8>,
     // Attention

@@ -36,7 +36,7 @@ std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_
                            method != nullptr ? method->traits().network : nullptr};
   std::vector<ProgramKey> keys = gpu_program_keys(facts, limits.max_rows, limits.max_samples());
   if (options.enable_lora && !plugin().changes_models) {
-    const std::vector<ProgramKey> adapted = with_adapters(keys, 1);
+    const std::vector<ProgramKey> adapted = with_adapters(keys, 1, schedule);
     keys.insert(keys.begin(), adapted.begin(), adapted.end());
   }
 

@@ -17,7 +17,6 @@ int row_bucket(int rows, bool is_gpu) {
 }
 
 int most_decode_rows(const Machine& machine, const Schedule& schedule) {
-  if (schedule.deterministic) return 0;
   // The most that was measured, on sm_90. Elsewhere those kernels spill.
   const int usual = machine.architecture == 90 ? 256 : narrow_rows(machine, schedule);
   const auto rows = static_cast<unsigned>(schedule.decode_rows > 0 ? schedule.decode_rows : usual);
@@ -69,10 +68,12 @@ std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows
   return keys;
 }
 
-std::vector<ProgramKey> with_adapters(const std::vector<ProgramKey>& plain, int rank) {
+std::vector<ProgramKey> with_adapters(const std::vector<ProgramKey>& plain, int rank,
+                                      const Schedule& schedule) {
   std::vector<ProgramKey> keys;
   for (ProgramKey key : plain) {
     if (key.stage == Stage::kHead || key.stage == Stage::kDraft) continue;
+    if (key.stage == Stage::kWhole && !decodes_with_adapters(schedule)) continue;
     for (const int depth : LoraPlan::depths_for(key.shape.rows, ceil_div(rank, lora::kRankTile))) {
       key.shape.lora_depth = depth;
       keys.push_back(key);
@@ -110,7 +111,9 @@ void ProgramCache::load_all(int max_rows, int max_samples) {
   for (const ProgramKey& key : base_keys_) backend_.reserve_arena(*get(key).executable);
 }
 
-void ProgramCache::load_for_adapters(int rank) { load_missing(with_adapters(base_keys_, rank)); }
+void ProgramCache::load_for_adapters(int rank) {
+  load_missing(with_adapters(base_keys_, rank, facts_.schedule));
+}
 
 void ProgramCache::set_schedule(const Schedule& schedule) {
   schedule.narrowed(facts_.machine);  // refuses what the machine cannot do

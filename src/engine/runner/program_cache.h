@@ -23,6 +23,8 @@ int row_bucket(int rows, bool is_gpu);
 
 /// The most sequences of one token each that run as one program, with decoding's attention.
 int most_decode_rows(const Machine& machine, const Schedule& schedule);
+/// Whether steps with adapters can too. Their narrow products sum in an order of their own.
+inline bool decodes_with_adapters(const Schedule& schedule) { return !schedule.deterministic; }
 /// The attention of all other steps.
 AttentionMode prompt_mode(const Schedule& schedule);
 
@@ -36,7 +38,8 @@ ProgramKey draft_key(const ProgramFacts& facts, int graph, int rows, bool is_gpu
 /// first.
 std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows, int max_samples);
 /// Those that take the place of `plain` for adapters of up to this rank.
-std::vector<ProgramKey> with_adapters(const std::vector<ProgramKey>& plain, int rank);
+std::vector<ProgramKey> with_adapters(const std::vector<ProgramKey>& plain, int rank,
+                                      const Schedule& schedule);
 
 /// A model's programs, each compiled, verified and loaded once.
 class ProgramCache {

@@ -14,11 +14,10 @@ namespace {
 
 /// Fitted to Llama-3.1-8B's plain steps on an H100, and to SmolLM2-135M's decoding and prefill on a CPU.
 float cost_of_rows(int rows, bool is_deterministic, bool is_gpu) {
-  const int bucket = row_bucket(std::max(rows, is_deterministic ? kNarrowRows + 1 : 1), is_gpu);
+  const int bucket = row_bucket(std::max(rows, is_deterministic && !is_gpu ? kNarrowRows + 1 : 1), is_gpu);
   if (!is_gpu) return 0.8F + 0.2F * static_cast<float>(bucket);
   constexpr std::array kByPowerOfTwo = {1.0F, 1.006F, 1.02F, 1.04F, 1.09F, 1.19F, 1.32F};
-  const float cost = kByPowerOfTwo.at(std::countr_zero(static_cast<unsigned>(bucket)));
-  return is_deterministic ? std::max(cost, 1.21F) : cost;
+  return kByPowerOfTwo.at(std::countr_zero(static_cast<unsigned>(bucket)));
 }
 
 speculation::DraftChoice choice_of(const StepSequence& sequence, const DraftPass::Row& row) {

@@ -65,7 +65,8 @@ StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu,
           "a step with drafts has too many rows, or a sequence that does not draw from one known token");
 
   const bool is_whole = rows <= most_decode_rows(facts.machine, facts.schedule) && rows == samples() &&
-                        (verifies || rows == std::ssize(step.sequences));
+                        (verifies || rows == std::ssize(step.sequences)) &&
+                        (lora_tiles_.empty() || decodes_with_adapters(facts.schedule));
   const bool decodes = is_whole && !verifies;
   const int bucket = row_bucket(is_whole ? rows : std::max(rows, kNarrowRows + 1), is_gpu);
   if (decodes) rows_.pad_to(bucket);

@@ -64,7 +64,8 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
 
   const int rows = operands.x.rows, experts = operands.logits.cols, chosen = operands.chosen;
   // Without tensor cores, a row that has not chosen an expert is not free.
-  is_narrow = rows <= lesser(narrow_rows(machine, schedule), machine.tensor_cores ? kNarrowRows : 1);
+  is_narrow = !schedule.deterministic &&
+              rows <= lesser(narrow_rows(machine, schedule), machine.tensor_cores ? kNarrowRows : 1);
   common_.experts = static_cast<int16_t>(experts);
   common_.chosen = static_cast<uint8_t>(chosen);
   common_.cores = static_cast<int16_t>(cores());

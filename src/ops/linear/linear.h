@@ -18,7 +18,7 @@ constexpr int kGateRun = kWeightGroup / 2;
 /// Up to this many rows, a product costs the arithmetic of one.
 constexpr int kNarrowRows = 8;
 /// A narrow product can take this many, with an MMA for each eight.
-constexpr int kMostNarrowRows = 32;
+constexpr int kMostNarrowRows = 16;
 /// From this much shared memory on, the rings have room for large chunks of both x and the weights.
 constexpr int kRoomySharedBytes = 200 << 10;
 
@@ -37,7 +37,8 @@ struct LinearOptions {
   /// Whether sums may be rounded to bf16 on their way to the bias, which is quicker for more than eight rows.
   bool rounds_parts = false;
   WeightFormat format = WeightFormat::kBf16;
-  bool gelu = false;  // by tanh, in place of the gate's silu
+  bool gelu = false;           // by tanh, in place of the gate's silu
+  bool keeps_k_whole = false;  // if it is narrow, so that it is one operator on the cores of `narrow_shares`
 };
 
 /// A constant of `rows` by `cols` weights. Unless they are bf16, only `linear` and `gather_weights` can read

@@ -8,17 +8,127 @@
 namespace vdcores {
 namespace {
 
-template <int Rows, class Handler>
-void lower(Tasks<Handler>& tasks, const LinearOperands& operands) {
+template <int Rows, Narrow Kind>
+using Linear = NarrowLinear<Rows, formats::Bf16, false, Kind>;
+
+bool has_deep_ring(const Machine& machine, const Schedule& schedule) {
+  return machine.shared_bytes >= kRoomySharedBytes &&
+         (schedule.bulk_slots == 0 || schedule.bulk_slots >= gpu::kNarrowTiles);
+}
+
+int tiles_on_a_core(int weight_rows, int cores) { return ceil_div(weight_rows, cores * kWeightGroup); }
+
+/// How the tasks of a product are cut.
+struct Cut {
+  int tiles = 0;  // the most in a task
+  int scratch_bytes = 0;
+  int chunk_cols = 0;  // of the weights; 0 if they follow the task's size
+  int ordered_cols = 0;
+};
+
+template <int Rows, Narrow Kind>
+Cut cut_of(TaskList& tasks, const LinearOperands& operands) {
+  constexpr int kMostTiles = Linear<Rows, Kind>::kMostTiles;
+  if constexpr (Kind == Narrow::kPlain) {
+    return {narrow_task_tiles(tasks), sizeof(gpu::NarrowScratch<Rows>)};
+  } else if constexpr (Kind == Narrow::kStacked) {
+    tasks.need_bulk_slots(2);
+    return {kMostTiles, sizeof(gpu::NarrowScratch<Rows, 2>)};
+  } else {
+    const int k = operands.x.cols, weight_rows = operands.weight.rows;
+    const int part_cols = ordered_part_cols(tasks.machine(), tasks.schedule(), k, weight_rows);
+    const int parts = ceil_div(k, part_cols);
+    const int tiles =
+        std::min({kMostTiles, gpu::kMostChains / parts, tiles_on_a_core(weight_rows, tasks.cores())});
+    return {tiles, gpu::OrderedProduct<Rows>::scratch_bytes(tiles, parts, k), kOrderedCols, part_cols};
+  }
+}
+
+/// With several `parts` of k, neighbouring cores take the same tiles, and y has the rows of each part in
+/// turn.
+template <int Rows, Narrow Kind>
+void lower(Tasks<Linear<Rows, Kind>>& tasks, const LinearOperands& operands, int parts) {
   const auto& [x, weight, y, options] = operands;
-  const NarrowArgs args{options.norm.eps, 1.0F / static_cast<float>(x.cols), options.gate, options.format,
-                        options.gelu};
-  each_narrow_task<Rows>(tasks, weight.rows, x, [&](Span rows, const Range& all_of_x) {
-    const int chunk_cols = narrow_chunk_cols(tasks, rows.size, all_of_x, operands.options.format);
-    const Span cols = operands.y_cols(rows);
-    tasks.add(args, operands.weights(rows, {0, operands.x.cols}, kWeightGroup, chunk_cols), all_of_x,
-              operands.options.norm.gain.all(), operands.options.bias.col_range(rows),
-              operands.options.add.col_range(cols), operands.row_factors(rows), operands.y.col_range(cols));
+  const Cut cut = cut_of<Rows, Kind>(tasks, operands);
+  tasks.need_scratch(cut.scratch_bytes);
+  // A wide product rounds whatever it leaves to its second operator.
+  const bool is_finished_apart =
+      cut.ordered_cols < x.cols || options.bias || options.add || weight.rows % 2 != 0;
+  const NarrowArgs args{.eps = options.norm.eps,
+                        .inverse_cols = 1.0F / static_cast<float>(x.cols),
+                        .gate = options.gate,
+                        .format = options.format,
+                        .gelu = options.gelu,
+                        .rounds = options.rounds_parts && is_finished_apart,
+                        .part_cols = cut.ordered_cols};
+  const Span steps{0, ceil_div(x.cols, gpu::kNarrowChunkCols)};
+  Range x_part = narrow_x_chunks(tasks, x, Rows);
+  for (int share = 0; const Span mine : narrow_shares(weight.rows, tasks.cores() / parts))
+    for (int part = 0; part < parts; ++part) {
+      tasks.begin_share(share++);
+      const Span k = x_part.region.cols =
+          steps.part(part, parts).scaled(gpu::kNarrowChunkCols).clipped(x.cols);
+      for (int first = mine.begin; first < mine.end(); first += cut.tiles) {
+        const Span rows =
+            Span{first, cut.tiles}.clipped(mine.end()).scaled(kWeightGroup).clipped(weight.rows);
+        const int chunk_cols =
+            cut.chunk_cols > 0 ? cut.chunk_cols : narrow_chunk_cols(tasks, rows.size, x_part, options.format);
+        const Span cols = operands.y_cols(rows);
+        tasks.add(args, operands.weights(rows, k, kWeightGroup, chunk_cols), x_part, options.norm.gain.all(),
+                  options.bias.col_range(rows), options.add.col_range(cols), operands.row_factors(rows),
+                  y.at({part * x.rows, x.rows}, cols));
+      }
+    }
+}
+
+template <int Rows, Narrow Kind>
+void add_variant(Graph& graph, const std::string& name, const LinearOperands& operands, int parts = 1) {
+  const std::string variant = formats::with_format(operands.options.format, [&]<class Format>() {
+    return operands.options.gelu ? handler_name<NarrowLinear<Rows, Format, true, Kind>>()
+                                 : handler_name<NarrowLinear<Rows, Format, false, Kind>>();
+  });
+  graph.add<Linear<Rows, Kind>>(
+      name, [=](auto& tasks) { lower<Rows, Kind>(tasks, operands, parts); }, variant);
+}
+
+// From eight rows on, a product is bound by its instructions. Stacks halve those for x, and the tasks.
+bool is_worth_stacking(const Machine& machine, const Schedule& schedule, const LinearOperands& operands) {
+  const int tiles = schedule.tile > 0 ? ceil_div(schedule.tile, kWeightGroup)
+                                      : tiles_on_a_core(operands.weight.rows, schedule.cores_on(machine));
+  return operands.options.format == formats::kId<formats::Packed12> && tiles > gpu::kNarrowTiles &&
+         machine.architecture == 90 && has_deep_ring(machine, schedule);
+}
+
+// For a lone tile, a core reads nearly as much of x as of the weights. If that is too much to poll, it is
+// quicker to take four tiles and a quarter of k, although the sums then make one more hop.
+int parts_of_k(const Machine& machine, const Schedule& schedule, const LinearOperands& operands) {
+  constexpr int kMostParts = 8, kLongestBytes = 64 << 10;
+  const auto& [x, weight, y, options] = operands;
+  const int cores = schedule.cores_on(machine);
+  if (!machine.tensor_cores || schedule.split == Split::kRows || options.keeps_k_whole || options.norm.gain ||
+      options.bias || options.gate || weight.rows % kWeightGroup != 0)
+    return 1;
+  const bool pays = tiles_on_a_core(weight.rows, cores) == 1 && x.rows * x.cols * 2 > kLongestBytes;
+  const int wanted = schedule.k_splits > 0 ? schedule.k_splits : pays ? gpu::kNarrowTiles : 1;
+  const int parts = std::min({wanted, kMostParts, cores, ceil_div(x.cols, gpu::kNarrowChunkCols)});
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(parts)));
+}
+
+template <int Rows>
+void add_in_parts(Graph& graph, const std::string& name, const LinearOperands& operands, int parts) {
+  const Value sums = graph.result(name + ".parts", parts * Rows, operands.y.cols);
+  add_variant<Rows, Narrow::kPlain>(
+      graph, name, {operands.x, operands.weight, sums, {.format = operands.options.format}}, parts);
+  // The cores are those of the whole product, so a residual stays where it is.
+  graph.add<SumParts<Rows>>(name, [=](Tasks<SumParts<Rows>>& tasks) {
+    for (int share = 0; const Span mine : narrow_shares(sums.cols, tasks.cores())) {
+      tasks.begin_share(share++);
+      for (int first = mine.begin; first < mine.end(); first += gpu::kNarrowTiles) {
+        const Span cols = Span{first, gpu::kNarrowTiles}.clipped(mine.end()).scaled(kWeightGroup);
+        tasks.add({}, sums.col_range(cols).in_groups(sums.rows).of_few_tokens(),
+                  operands.options.add.col_range(cols), operands.y.col_range(cols));
+      }
+    }
   });
 }
 
@@ -33,18 +143,22 @@ Range narrow_x_chunks(const TaskList& tasks, Value x, int rows) {
       .in_chunks(rows, round_up(ceil_div(bytes, rows * 2), gpu::kNarrowChunkCols));
 }
 
+int narrow_task_tiles(const TaskList& tasks) {
+  constexpr int kMostPlainTiles = 32;  // in a task without tensor cores, which norms x anew
+  const int most = tasks.machine().tensor_cores ? gpu::kNarrowTiles : kMostPlainTiles;
+  const int stated = ceil_div(tasks.schedule().tile, kWeightGroup);
+  return stated > 0 ? lesser(stated, most) : most;
+}
+
 int narrow_chunk_cols(TaskList& tasks, int weight_rows, const Range& x, WeightFormat format) {
-  const int most =
-      formats::with_format(format, []<class Format>() { return gpu::NarrowProduct<1, Format>::kMostSteps; });
+  const int most = gpu::most_narrow_steps(FormatInfo::of(format).words);
   // As many steps as leave a chunk for each pair of warps.
   const int all = ceil_div(weight_rows, kWeightGroup) * ceil_div(x.region.cols.size, gpu::kNarrowChunkCols);
   auto steps =
       static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(all / gpu::kNarrowTiles, 1, most))));
   // Teams whose chunks are longer than those of x go through x together, so each needs a slot.
-  const int slots = tasks.schedule().bulk_slots, x_steps = x.chunk_cols / gpu::kNarrowChunkCols;
-  const bool has_deep_ring =
-      tasks.machine().shared_bytes >= kRoomySharedBytes && (slots == 0 || slots >= gpu::kNarrowTiles);
-  while (!has_deep_ring && x_steps % steps != 0) steps /= 2;
+  const int x_steps = x.chunk_cols / gpu::kNarrowChunkCols;
+  while (!has_deep_ring(tasks.machine(), tasks.schedule()) && x_steps % steps != 0) steps /= 2;
   if (x_steps % steps != 0) tasks.need_bulk_slots(gpu::kNarrowTiles);
   return steps * gpu::kNarrowChunkCols;
 }
@@ -57,13 +171,17 @@ std::vector<Span> narrow_shares(int weight_rows, int cores) {
 }
 
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands) {
-  with_variant<1, 2, 4, 8, 16, kMostNarrowRows>(operands.x.rows, [&]<int Rows>() {
-    std::string variant;
-    formats::with_format(operands.options.format, [&]<class Format>() {
-      variant = operands.options.gelu ? handler_name<NarrowLinear<Rows, Format, true>>()
-                                      : handler_name<NarrowLinear<Rows, Format>>();
-    });
-    graph.add<NarrowLinear<Rows>>(name, [operands](auto& tasks) { lower<Rows>(tasks, operands); }, variant);
+  const Schedule schedule = graph.schedule().of(name);
+  with_variant<1, 2, 4, kNarrowRows, kMostNarrowRows>(operands.x.rows, [&]<int Rows>() {
+    if (schedule.deterministic) return add_variant<Rows, Narrow::kOrdered>(graph, name, operands);
+    if constexpr (Rows >= kNarrowRows) {
+      if (const int parts = parts_of_k(graph.machine(), schedule, operands);
+          parts > 1 && operands.x.rows == Rows)
+        return add_in_parts<Rows>(graph, name, operands, parts);
+      if (is_worth_stacking(graph.machine(), schedule, operands))
+        return add_variant<Rows, Narrow::kStacked>(graph, name, operands);
+    }
+    add_variant<Rows, Narrow::kPlain>(graph, name, operands);
   });
 }
 

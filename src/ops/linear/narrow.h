@@ -1,9 +1,11 @@
-// `linear` for up to 32 rows, with all its options in one task.
+// `linear` for up to 16 rows, with all its options in one task.
 #pragma once
 
+#include "ops/formats/packed12.h"
 #include "ops/linear/cpu_product.h"
 #include "ops/linear/epilogue.h"
 #include "ops/linear/narrow_gpu.h"
+#include "ops/linear/ordered_gpu.h"
 
 namespace vdcores {
 
@@ -13,15 +15,30 @@ struct NarrowArgs {
   bool gate;
   WeightFormat format;
   bool gelu;
+  // Of an ordered product: whether its parts are rounded to bf16, and their length.
+  bool rounds = false;
+  int part_cols = 0;
 };
 
-template <int Rows, class Format = formats::Bf16, bool Gelu = false>
+/// How a GPU's warps share a narrow product.
+enum class Narrow : uint8_t {
+  kPlain,
+  kStacked,  // each takes two tiles at once
+  kOrdered,  // so that the results are those of a wide product
+};
+
+template <int Rows, class Format = formats::Bf16, bool Gelu = false, Narrow Kind = Narrow::kPlain>
 struct NarrowLinear {
-  static constexpr auto kName = Gelu ? "linear_gelu" : "linear";
+  static constexpr bool kIsOrdered = Kind == Narrow::kOrdered;
+  static constexpr int kStack = Kind == Narrow::kStacked ? 2 : 1;
+  static constexpr int kMostTiles = kIsOrdered ? gpu::kComputeWarps : kStack * gpu::kNarrowTiles;
+  static constexpr auto kName = kIsOrdered   ? (Gelu ? "ordered_linear_gelu" : "ordered_linear")
+                                : kStack > 1 ? (Gelu ? "stacked_linear_gelu" : "stacked_linear")
+                                             : (Gelu ? "linear_gelu" : "linear");
   static constexpr int kVariant = Rows;
   static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
-  using OnCpu = NarrowLinear<1>;
-  using OnHost = NarrowLinear<Rows, Format>;
+  using OnCpu = NarrowLinear<1, formats::Bf16, false, kIsOrdered ? Kind : Narrow::kPlain>;
+  using OnHost = NarrowLinear<Rows, Format, false, Kind>;
   using Args = NarrowArgs;
 
   /// Turns products into one pair of results.
@@ -39,13 +56,21 @@ struct NarrowLinear {
 
     template <class Product>
     VD_DEVICE Pair operator()(const Product& product, int row) const {
-      const Pair first = product.pair(row, weight_row_),
-                 up = product.pair(row, weight_row_ + (args_.gate ? kGateRun : 0));
       // RMS norm is one factor for each row, so it can follow the product instead of preceding it.
       const float norm = rms_factor(product.squares(row), args_.inverse_cols, args_.eps),
                   scale = is_normed_ ? norm : 1;
-      const Pair value = first * scale + bias_;
-      return (args_.gate ? Gating<Gelu>{args_.gelu}(value, up * scale + up_bias_) : value) + addend_;
+      const auto scaled = [&](int weight_row) {
+        if constexpr (kIsOrdered) {
+          return product.pair(row, weight_row, scale);
+        } else {
+          return product.pair(row, weight_row) * scale;
+        }
+      };
+      const Pair value = scaled(weight_row_) + bias_;
+      // Where it is cheap, reading both at once is quicker than a branch.
+      if (kIsOrdered && !args_.gate) return value + addend_;
+      const Pair up = scaled(weight_row_ + (args_.gate ? kGateRun : 0)) + up_bias_;
+      return (args_.gate ? Gating<Gelu>{args_.gelu}(value, up) : value) + addend_;
     }
 
    private:
@@ -59,9 +84,16 @@ struct NarrowLinear {
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
                       Held<bf16> gain, Held<bf16> bias, Held<float> add, Held<bf16> factors, Sink y) {
     if constexpr (Core::kIsGpu) {
-      // With up to eight rows, a thread has at most one pair. Threads go in the order in which the next
-      // product's x lies, so that a warp stores whole lines.
-      const auto multiply = [&] { return gpu::NarrowProduct<Rows, Format>(core, weights, x, gain, factors); };
+      const auto multiply = [&] {
+        if constexpr (kIsOrdered) {
+          return gpu::OrderedProduct<Rows, Format>(core, weights, x, gain, factors, args.part_cols,
+                                                   args.rounds);
+        } else {
+          return gpu::NarrowProduct<Rows, Format, kStack>(core, weights, x, gain, factors);
+        }
+      };
+      // With up to eight rows and four tiles, a thread has at most one pair. Threads go in the order in which
+      // the next product's x lies, so that a warp stores whole lines.
       const auto finish_after = [&](auto await_product) {
         const auto thread = static_cast<unsigned>(ptx::thread_index());
         const int row = thread / 4 % Rows, col = thread / (4 * Rows) * 8 + thread % 4 * 2,
@@ -78,7 +110,7 @@ struct NarrowLinear {
         };
         put(finish, aim, col);
         constexpr int kRoundCols = 2 * gpu::kComputeThreads / Rows;
-        if constexpr (Rows > kNarrowRows) {
+        if constexpr (kRoundCols < kMostTiles * kWeightGroup) {
           VD_NO_UNROLL
           for (int at = col + kRoundCols; at < cols; at += kRoundCols)
             put(Finish(args, gain, bias, add, row, at), y.aim(row, at), at);
@@ -91,9 +123,40 @@ struct NarrowLinear {
         finish_after([product = multiply()] { return product; });
       }
     } else {
-      const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), gain);
+      const cpu::Product::Weights all{weights.whole(), args.format, factors};
+      const auto product = [&] {
+        if constexpr (kIsOrdered) {
+          return cpu::multiply_in_order(all, x.whole(), gain, args.part_cols, args.rounds);
+        } else {
+          return cpu::Product(all, x.whole(), gain);
+        }
+      }();
       y.fill(core, [&](int row, int col) { return Finish(args, gain, bias, add, row, col)(product, row); });
     }
+  }
+};
+
+/// Stacks pay only where both tiles wait in registers: bf16 does not fit, and longer chunks keep their slots.
+template <int Rows, bool Gelu = false>
+using StackedLinear = NarrowLinear<Rows, formats::Packed12, Gelu, Narrow::kStacked>;
+template <int Rows, class Format = formats::Bf16, bool Gelu = false>
+using OrderedLinear = NarrowLinear<Rows, Format, Gelu, Narrow::kOrdered>;
+
+/// Ends a narrow product that was cut along k. The parts' rows follow one another.
+template <int Rows>
+struct SumParts {
+  static constexpr auto kName = "sum_parts";
+  static constexpr int kVariant = Rows;
+  struct Args {};
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& /*args*/, Held<float> parts, Held<float> add, Sink y) {
+    core.each(Rows * y.cols() / 2, [&](unsigned item) {
+      const int row = item / 4 % Rows, col = item / (4 * Rows) * 8 + item % 4 * 2;
+      Pair sum = add ? add.pair(row, col) : Pair{};
+      for (int at = row; at < parts.rows; at += Rows) sum = sum + parts.pair(at, col);
+      y.put_pair(row, col, sum);
+    });
   }
 };
 

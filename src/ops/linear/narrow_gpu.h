@@ -1,4 +1,4 @@
-// The product of up to four weight tiles with up to 32 rows, on tensor cores.
+// The product of up to four weight tiles, or stacks of them, with up to 16 rows, on tensor cores.
 //
 // A pair of warps takes a chunk, and a pair stays with one tile. After a stall that drains the ring
 // far faster than all eight warps taking every chunk would.
@@ -10,85 +10,100 @@ namespace vdcores::gpu {
 
 /// A chunk is one step of this many columns. In fewer bits it may be several, and so stays near 16 KB.
 constexpr int kNarrowChunkCols = 2 * kWarpCols;
+VD_SHARED constexpr int most_narrow_steps(int format_words) { return formats::Bf16::kWords / format_words; }
+/// In a task, unless they are stacked.
 constexpr int kNarrowTiles = 4;
 
-template <int Rows, class Format = formats::Bf16>
+/// A warp takes the same columns of `Stack` neighbouring tiles at once, and reads their x only once.
+template <int Rows, class Format = formats::Bf16, int Stack = 1>
 class NarrowProduct {
   using Tiling = formats::Tiling<Format>;
-  using Weights = WarpWeights<Rows, Format>;
+  using Weights = WarpWeights<Rows, Format, Stack>;
   static constexpr int kWarpsPerTeam = kNarrowChunkCols / kWarpCols;
   static constexpr int kTeams = kComputeWarps / kWarpsPerTeam;
+  static constexpr bool kIsOneStep = most_narrow_steps(Format::kWords) == 1;
+  static_assert(Stack == 1 || (Stack == 2 && kIsOneStep));
 
  public:
-  using Scratch = NarrowScratch<Rows>;
-  static constexpr int kMostSteps = formats::Bf16::kWords / Format::kWords;
+  using Scratch = NarrowScratch<Rows, Stack>;
 
   /// `factors` has the last units of each tile, if the format has any. Products that follow each other in
   /// one task alternate between two `Scratch`es, so that none waits until the last one's sums have been read.
   VD_DEVICE NarrowProduct(Core& core, Core::Stream<bf16>& weights, Core::Stream<bf16>& x,
                           const Held<bf16>& gain, const Tile<bf16>& factors = {}, int scratch = 0)
       : scratch_(core.scratch<Scratch>()[scratch]) {
-    // Chunks go down the tiles, then along k. Fewer tiles than teams leave several teams to each.
-    const int tiles = ceil_div(weights.rows(), Tiling::kStoredRows), sharing = tiles == 1   ? kTeams
-                                                                               : tiles == 2 ? kTeams / 2
-                                                                                            : 1;
-    const int warp = Core::uniform_warp(), team = warp / kWarpsPerTeam, half = warp % kWarpsPerTeam;
-    const int turn = tiles == 1 ? team : tiles == 2 ? team / 2 : 0, tile = team - turn * tiles;
+    // Chunks go down the tiles, then along k. Fewer stacks than teams leave several teams to each.
+    const int tiles = ceil_div(weights.rows(), Tiling::kStoredRows), stacks = ceil_div(tiles, Stack);
+    const int sharing = stacks == 1 ? kTeams : stacks == 2 ? kTeams / 2 : 1;
+    const int warp = Core::uniform_warp(), team = warp / kWarpsPerTeam, member = warp % kWarpsPerTeam;
+    const int turn = stacks == 1 ? team : stacks == 2 ? team / 2 : 0, stack = team - turn * stacks;
+    const bool has_second = Stack > 1 && stack * Stack + 1 < tiles;
     seats_per_tile_ = sharing * kWarpsPerTeam;
-    const int seat = tile * seats_per_tile_ + turn * kWarpsPerTeam + half;
 
-    const int cols = x.cols(), x_chunk_cols = x.chunk_cols();
-    const int chunk_cols = kMostSteps == 1 ? kNarrowChunkCols : Tiling::cols_in(weights.chunk_cols());
+    const int cols = x.cols(), end = stack < stacks ? cols : 0;
+    const int chunk_cols = kIsOneStep ? kNarrowChunkCols : Tiling::cols_in(weights.chunk_cols());
     const bool is_normed = static_cast<bool>(gain);
     const bf16* gains = gain.values();
-    int x_end = 0;
-    const auto x_at = [&](int col) {
-      VD_NO_UNROLL
-      for (; col >= x_end; x_end += x_chunk_cols) {
-        if (x_end > 0) x.pop();
-        x.front();
-      }
-      return x.landed() + (col - (x_end - x_chunk_cols)) * Rows;
-    };
+    WalkedColumns<Rows> x_columns(x);
+    auto dealt = weights.deal_freely();
+    dealt.skip(turn * tiles + stack * Stack);
 
     const int lane = lane_index();
-    NarrowSums<Rows, Format> sums(lane);
-    int chunk_col = turn * chunk_cols;
-    // A team that waits for a slot must not keep x from the team that holds that slot.
-    const auto let_x_pass = [&] {
-      if constexpr (!Weights::kAreHeld || kMostSteps > 1)
-        if (weights.slots() < kTeams && team < sharing * tiles && chunk_col < cols) [[unlikely]]
-          x_at(chunk_col);
-    };
-    let_x_pass();
-    weights.deal<kWarpsPerTeam>(sharing * tiles, [&](int /*index*/, const bf16* chunk, auto release) {
+    NarrowSums<Rows, Format, Stack> sums(lane);
+    int squares_in = is_normed ? stack : -1;  // steps; the stacks take turns
+    VD_NO_UNROLL
+    for (int chunk_col = turn * chunk_cols; chunk_col < end; chunk_col += sharing * chunk_cols) {
+      // A team that waits for a slot must not keep x from the team that holds that slot.
+      if constexpr (!Weights::kAreHeld || !kIsOneStep)
+        if (weights.slots() < kTeams * Stack) [[unlikely]]
+          x_columns.from(chunk_col);
+      const bf16* chunks[Stack];
+      VD_UNROLL
+      for (int tile = 0; tile < Stack; ++tile) chunks[tile] = dealt.front(tile > 0 && has_second);
       VD_NO_UNROLL
       for (int step_col = 0;; step_col += kNarrowChunkCols) {
-        const int in_chunk = step_col + half * kWarpCols, col = chunk_col + in_chunk;
+        const int in_chunk = step_col + member * kWarpCols, col = chunk_col + in_chunk;
         const bool is_last =
-            kMostSteps == 1 || step_col + kNarrowChunkCols >= lesser(chunk_cols, cols - chunk_col);
+            kIsOneStep || step_col + kNarrowChunkCols >= lesser(chunk_cols, cols - chunk_col);
         const bool is_whole = col + kWarpCols <= cols;
-        Weights mine(chunk, in_chunk, cols - chunk_col);
-        if constexpr (Weights::kAreHeld) {
-          is_whole ? mine.template load<true>(lane) : mine.template load<false>(lane);
-          if (is_last) release();
-          mine.unpack();
-        }
-        const bf16* my_x = x_at(col);
-        if (!is_whole) [[unlikely]] {
-          sums.template add<false>(mine, my_x, is_normed, gains, col, cols);
-        } else if (is_normed) {
-          sums.template add<true>(mine, my_x, true, gains, col, cols);
+        Weights mine[Stack];
+        VD_UNROLL
+        for (int tile = 0; tile < Stack; ++tile)
+          mine[tile] = Weights(chunks[tile], in_chunk, cols - chunk_col);
+        if (is_whole) {
+          VD_UNROLL
+          for (Weights& one : mine) one.template hold<true>(lane);
         } else {
-          sums.template add<true>(mine, my_x, false, gains, col, cols);
+          VD_UNROLL
+          for (Weights& one : mine) one.template hold<false>(lane);
+        }
+        if (Weights::kAreHeld && is_last) dealt.release(kWarpsPerTeam, has_second);
+        mine[0].unpack_held();
+        const bf16* x_now = x_columns.from(col);
+        if (!is_whole) [[unlikely]] {
+          sums.template add<false>(mine, x_now, is_normed, gains, col, cols);
+        } else if (is_normed) {
+          sums.template add<true>(mine, x_now, true, gains, col, cols);
+        } else {
+          sums.template add<true>(mine, x_now, false, gains, col, cols);
+        }
+        if (!Weights::kAreHeld && is_last) dealt.release(kWarpsPerTeam, has_second);
+        if (squares_in-- == 0) {
+          is_whole ? sums.template add_squares<true>(x_now, cols - col)
+                   : sums.template add_squares<false>(x_now, cols - col);
+          squares_in = stacks - 1;
         }
         if (is_last) break;
       }
-      if constexpr (!Weights::kAreHeld) release();
-      chunk_col += sharing * chunk_cols;
-      let_x_pass();
-    });
-    sums.store(scratch_, seat, tile == 0, factors.data + lesser(tile, tiles - 1) * formats::kTileUnitBytes);
+      dealt.skip(sharing * tiles);
+    }
+    VD_UNROLL
+    for (int tile = 0; tile < Stack; ++tile) {
+      const int index = stack * Stack + tile;
+      sums.store(scratch_, tile, index * seats_per_tile_ + turn * kWarpsPerTeam + member,
+                 factors.data + lesser(index, tiles - 1) * formats::kTileUnitBytes);
+    }
+    sums.store_squares(scratch_, warp);
     x.make_way();
     core.sync();
   }

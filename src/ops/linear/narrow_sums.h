@@ -5,9 +5,11 @@
 // row n % Rows of "strand" n / Rows, and an MMA with one strand's weights is right in that strand's
 // columns. With more than 8 rows, each eight of them has an MMA of its own with the same weights.
 //
-// The MMAs take a format's patterns as they are. Zero points and factors are applied to the sums, in fp32.
+// No weight is rounded. The MMAs take a format's patterns as they are, and zero points and factors are
+// applied to the sums in fp32, unless a pattern times its factor is exact in bf16.
 #pragma once
 
+#include "ops/formats/in_bf16.h"
 #include "ops/linear/linear.h"
 #include "runtime/cuda/compute_core.h"
 
@@ -25,19 +27,48 @@ VD_DEVICE int opaque(int offset) {
   return offset;
 }
 
-/// Where the warps leave their sums. A tile's warps have neighbouring seats.
+VD_DEVICE ptx::Quad times(ptx::Quad a, ptx::Quad b) {
+  return {ptx::multiply_pairs(a.x, b.x), ptx::multiply_pairs(a.y, b.y), ptx::multiply_pairs(a.z, b.z),
+          ptx::multiply_pairs(a.w, b.w)};
+}
+
+/// A warp's way along a stream of x, whose chunks have all the rows.
 template <int Rows>
+class WalkedColumns {
+ public:
+  VD_DEVICE explicit WalkedColumns(Core::Stream<bf16>& x) : x_(x), chunk_cols_(x.chunk_cols()) {}
+
+  /// Lets the chunks before a column go, and waits for its own.
+  VD_DEVICE const bf16* from(int col) {
+    VD_NO_UNROLL
+    for (; col >= end_; end_ += chunk_cols_) {
+      if (end_ > 0) x_.pop();
+      x_.front();
+    }
+    return x_.landed() + (col - (end_ - chunk_cols_)) * Rows;
+  }
+
+ private:
+  Core::Stream<bf16>& x_;
+  int chunk_cols_, end_ = 0;
+};
+
+/// Where the warps leave their sums. A tile's warps have neighbouring seats.
+template <int Rows, int Stack = 1>
 struct alignas(16) NarrowScratch {
-  Pair sums[Rows][kWeightGroup / 2][kComputeWarps + 2];  // padded against bank conflicts
+  Pair sums[Rows][kWeightGroup / 2][Stack * kComputeWarps + 2];  // padded against bank conflicts
   float squares[Rows][kComputeWarps];
 };
 
-template <int Rows, class Format>
+template <int Rows, class Format, int Stack = 1>
 class WarpWeights {
   using Tiling = formats::Tiling<Format>;
 
  public:
   static constexpr int kStrands = 8 / lesser(Rows, 8);
+  /// With few strands, it is cheaper to scale the weights than their sums, where that is exact.
+  static constexpr bool kAreScaled = Format::kLift > 0 && kStrands <= 2;
+  static constexpr bool kScalesSums = Tiling::kHasGroups && !kAreScaled;
   /// Whether they wait in registers for x, while their slot is refilled. Not if scales are still to be read
   /// from it, nor where that would spill.
   static constexpr bool kAreHeld = !Tiling::kHasGroups && ptx::kWarpgroupsPassRegisters;
@@ -45,9 +76,10 @@ class WarpWeights {
   /// Which of the warp's units is a strand's next. Strands that take turns read x without bank conflicts, but
   /// a sum can be scaled only if its columns are neighbours.
   VD_DEVICE static constexpr int unit_of(int strand, int index) {
-    return Tiling::kHasGroups ? strand * (kWarpUnits / kStrands) + index : index * kStrands + strand;
+    return kScalesSums ? strand * (kWarpUnits / kStrands) + index : index * kStrands + strand;
   }
 
+  WarpWeights() = default;
   /// From column `first_col` of a chunk on, which has `cols` or more.
   VD_DEVICE WarpWeights(const bf16* chunk, int first_col, int cols)
       : chunk_(reinterpret_cast<const std::byte*>(chunk)), first_col_(first_col), last_col_(cols - 1) {}
@@ -80,14 +112,37 @@ class WarpWeights {
       Format::unpack(&words_[i % 2][i / 2 * Format::kWords], pairs_[i % 2][i / 2]);
   }
 
-  /// Those that are not held come as late as they can, before the MMAs of a strand's unit `index`.
+  template <bool Whole>
+  VD_DEVICE void hold(int lane) {
+    if constexpr (kAreHeld) load<Whole>(lane);
+  }
+  /// Unpacked, a stack's would spill.
+  VD_DEVICE void unpack_held() {
+    if constexpr (kAreHeld && Stack == 1) unpack();
+  }
+
+  /// The rest is done as late as it can be, before the MMAs of a strand's unit `index`.
   template <bool Whole>
   VD_DEVICE void fetch_for(int lane, int index) {
-    constexpr int kAtOnce = Tiling::kHasGroups && kStrands > 1 ? kBlocks : 1;
+    constexpr int kAtOnce = kScalesSums && kStrands > 1 ? kBlocks : 1;
     constexpr int kEvery = kWarpUnits / kStrands / kBlocks * kAtOnce;
-    if (kAreHeld || index % kEvery != 0) return;
-    load<Whole>(lane, {index / kEvery, kAtOnce});
+    if ((kAreHeld && Stack == 1) || index % kEvery != 0) return;
+    if constexpr (!kAreHeld) load<Whole>(lane, {index / kEvery, kAtOnce});
     unpack({index / kEvery, kAtOnce});
+    if constexpr (kAreScaled)
+      change_block<Whole>(lane, index / kEvery, [](uint32_t pair, const typename Format::Scale& scale) {
+        return ptx::multiply_pairs(pair, scale.lifted());
+      });
+  }
+
+  /// The first block, as a wide product takes it.
+  template <bool Whole>
+  VD_DEVICE void fetch_rounded(int lane) {
+    load<Whole>(lane, {0, 1});
+    unpack({0, 1});
+    change_block<Whole>(lane, 0, [](uint32_t pair, const typename Format::Scale& scale) {
+      return formats::in_bf16<Format>(pair, scale);
+    });
   }
 
   /// For the MMA of a strand's units `index` and `index + 1`.
@@ -99,12 +154,16 @@ class WarpWeights {
 
   template <bool Whole>
   VD_DEVICE typename Format::Scale scale(int row, int unit) const {
-    const auto wanted = static_cast<unsigned>(unit * kUnitCols);
-    // Written so, the compiler knows that a warp's columns begin with a block.
-    const unsigned block = first_col_ / formats::kBlockCols + wanted / formats::kBlockCols;
-    const unsigned kept = Whole ? block : lesser<unsigned>(block, last_col_ / formats::kBlockCols);
-    return Tiling::scale(chunk_ + kept * Tiling::kBlockBytes,
-                         wanted % formats::kBlockCols / Format::kGroupCols, row);
+    if constexpr (Tiling::kHasGroups) {
+      const auto wanted = static_cast<unsigned>(unit * kUnitCols);
+      // Written so, the compiler knows that a warp's columns begin with a block.
+      const unsigned block = first_col_ / formats::kBlockCols + wanted / formats::kBlockCols;
+      const unsigned kept = Whole ? block : lesser<unsigned>(block, last_col_ / formats::kBlockCols);
+      return Tiling::scale(chunk_ + kept * Tiling::kBlockBytes,
+                           wanted % formats::kBlockCols / Format::kGroupCols, row);
+    } else {
+      return {};
+    }
   }
 
  private:
@@ -113,15 +172,26 @@ class WarpWeights {
   /// The two units of one load. In bf16 they are an operand as it is.
   static constexpr int kApart = Tiling::kIsPlain ? kStrands : 1;
 
+  template <bool Whole, class Change>
+  VD_DEVICE void change_block(int lane, int block, Change change) {
+    VD_UNROLL
+    for (int i = 0; i < 2 * kWarpUnits / kBlocks; ++i) {
+      const int unit = block * kWarpUnits / kBlocks + i / 2;
+      uint32_t& pair = pairs_[i % 2][unit / 4][unit % 4];
+      pair = change(pair, scale<Whole>(lane / 4 + i % 2 * 8, unit));
+    }
+  }
+
   const std::byte* chunk_;
   int first_col_, last_col_;
   uint32_t words_[2][kUnits], pairs_[2][kQuads][4];  // of the upper eight rows, and of the lower
 };
 
-template <int Rows, class Format>
+/// For a stack of tiles, which share the reading and the preparing of x.
+template <int Rows, class Format, int Stack = 1>
 class NarrowSums {
-  using Weights = WarpWeights<Rows, Format>;
-  static constexpr bool kHasGroups = formats::Tiling<Format>::kHasGroups;
+  using Weights = WarpWeights<Rows, Format, Stack>;
+  static constexpr bool kHasGroups = Weights::kScalesSums;
   static constexpr int kStrands = Weights::kStrands;
   /// The MMAs for each operand of weights, and the rows of x in one.
   static constexpr int kEights = greater(Rows / 8, 1), kRows = Rows / kEights;
@@ -129,68 +199,79 @@ class NarrowSums {
   static constexpr bool kHidesStrands = kStrands > 2 && !kHasGroups && !ptx::kWarpgroupsPassRegisters;
   /// Independent sums, which hide the MMA's latency. Where there are groups, the next group does that.
   static constexpr int kChains = kHasGroups                      ? kStrands
-                                 : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4 / kEights)
-                                                                 : greater(1, 2 / kEights);
+                                 : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4 / kEights / Stack)
+                                                                 : greater(1, 2 / kEights / Stack);
   /// x makes up this much of a format's shift, so that no product underflows.
-  static constexpr int kBoost = Format::kShift > 0 ? 60 : 0;
+  static constexpr int kBoost = Format::kShift > 0 && !Weights::kAreScaled ? 60 : 0;
 
  public:
   VD_DEVICE explicit NarrowSums(int lane) : lane_(lane) {}
 
   /// Adds columns from `col` on. Unless they are `Whole`, x is zero from `cols` on.
   template <bool Whole>
-  VD_DEVICE void add(Weights& weights, const bf16* x, bool is_normed, const bf16* gains, int col, int cols) {
-    const int lane = Whole ? lane_ : lane_index(),
-              units = (cols - col) / kUnitCols - Weights::unit_of(lane / 4 / kRows, 0);
-    const int my_unit = Weights::unit_of(lane % 8 / kRows, lane / 8);  // whose address this lane gives
-    const bf16 *my_x = x + (my_unit * Rows + lane % kRows) * kUnitCols,
-               *my_gains = gains + (col + my_unit * kUnitCols);
-    const int last_gain = cols - col - (my_unit + 1) * kUnitCols;
+  VD_DEVICE void add(Weights (&stack)[Stack], const bf16* x, bool is_normed, const bf16* gains, int col,
+                     int cols) {
+    const Columns<Whole> columns(Whole ? lane_ : lane_index(), x, cols - col);
+    const bf16* my_gains = gains + (col + columns.my_unit * kUnitCols);
+    const int last_gain = cols - col - (columns.my_unit + 1) * kUnitCols;
     VD_UNROLL
     for (int load = 0; load < kRows; ++load) {
       const int skipped = Weights::unit_of(0, 4 * load) * kUnitCols;
-      const auto kept = [&](int matrix, uint32_t pair) {
-        return Whole || Weights::unit_of(0, 4 * load + matrix) < units ? pair : 0;
-      };
-      ptx::Quad gain{};
+      const ptx::Quad gain =
+          is_normed ? ptx::load_matrices(my_gains + (Whole ? skipped : lesser(skipped, last_gain)))
+                    : ptx::Quad{};
       VD_UNROLL
       for (int eight = 0; eight < kEights; ++eight) {
-        Sums& sums = eights_[eight];
-        ptx::Quad b = ptx::load_matrices(my_x + (skipped * Rows + 8 * eight * kUnitCols));
-        b = {kept(0, b.x), kept(1, b.y), kept(2, b.z), kept(3, b.w)};
-        if (is_normed) {
-          if (eight == 0)
-            gain = ptx::load_matrices(my_gains + (Whole ? skipped : lesser(skipped, last_gain)));
-          // The diagonal of x times x holds the sums of squares: in one MMA's upper rows, and the other's
-          // lower.
-          ptx::multiply_add(sums.squares[0], b, b.x, b.z);
-          ptx::multiply_add(sums.squares[1], b, b.y, b.w);
-          b = times(b, gain);
-        }
+        ptx::Quad b = columns.load(load, eight);
+        if (is_normed) b = times(b, gain);
         if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
-        if (eight == 0) weights.template fetch_for<Whole>(lane_, 4 * load);
-        multiply<Whole>(sums, weights, 4 * load, b.x, b.y);
-        if (eight == 0) weights.template fetch_for<Whole>(lane_, 4 * load + 2);
-        multiply<Whole>(sums, weights, 4 * load + 2, b.z, b.w);
+        multiply<Whole>(eight, stack, 4 * load, b.x, b.y);
+        multiply<Whole>(eight, stack, 4 * load + 2, b.z, b.w);
       }
     }
   }
 
-  /// `factors` are the last units of the warp's tile.
-  VD_DEVICE void store(NarrowScratch<Rows>& scratch, int seat, bool counts_squares,
-                       const std::byte* factors) const {
-    const int lane = lane_, first_column = lane % 4 * 2, column = lane % 8;
+  /// The diagonal of x times x holds the sums of squares: in one MMA's upper rows, and another's lower.
+  template <bool Whole>
+  VD_DEVICE void add_squares(const bf16* x, int cols) {
+    constexpr int kApart = kRows == 8 && kEights == 1 ? 2 : 1;
+    const Columns<Whole> columns(Whole ? lane_ : lane_index(), x, cols);
+    float upper[kEights * kApart][4] = {}, lower[kEights * kApart][4] = {};
+    VD_UNROLL
+    for (int i = 0; i < kRows * kEights; ++i) {
+      const ptx::Quad b = columns.load(i / kEights, i % kEights);
+      ptx::multiply_add(upper[i % (kEights * kApart)], b, b.x, b.z);
+      ptx::multiply_add(lower[i % (kEights * kApart)], b, b.y, b.w);
+    }
+    VD_UNROLL
+    for (int i = 0; i < kEights * kApart; ++i)
+      eights_[i % kEights].diagonal +=
+          lane_ / 4 % 2 == 0 ? upper[i][0] + lower[i][2] : upper[i][1] + lower[i][3];
+  }
+
+  template <class Scratch>
+  VD_DEVICE void store_squares(Scratch& scratch, int warp) const {
+    const int column = lane_ % 8;
     VD_UNROLL
     for (int eight = 0; eight < kEights; ++eight) {
-      const Sums& sums = eights_[eight];
-      const float diagonal = lane / 4 % 2 == 0 ? sums.squares[0][0] + sums.squares[1][2]
-                                               : sums.squares[0][1] + sums.squares[1][3];
-      const float squares = combine_lanes<kRows, 8>(shuffle(diagonal, column * 4 + column / 2), Plus{});
+      const float squares =
+          combine_lanes<kRows, 8>(shuffle(eights_[eight].diagonal, column * 4 + column / 2), Plus{});
+      if (lane_ < kRows) scratch.squares[8 * eight + lane_][warp] = squares;
+    }
+  }
+
+  /// Of one tile of the stack, whose last units are `factors`.
+  template <class Scratch>
+  VD_DEVICE void store(Scratch& scratch, int tile, int seat, const std::byte* factors) const {
+    const int lane = lane_, first_column = lane % 4 * 2;
+    VD_UNROLL
+    for (int eight = 0; eight < kEights; ++eight) {
+      const TileSums& sums = eights_[eight].tiles[tile];
       float values[4];
       VD_UNROLL
       for (int i = 0; i < 4; ++i) {
         values[i] = kHasGroups ? sums.totals[i] : own_product(sums, i);
-        if constexpr (kBoost > 0) values[i] *= kUnboost;
+        if constexpr (Format::kShift > 0) values[i] *= kUnboost;
         if constexpr (Format::kHasRowFactor) values[i] *= formats::row_factor(factors, lane / 4 + i / 2 * 8);
       }
       VD_UNROLL
@@ -203,30 +284,53 @@ class NarrowSums {
           reinterpret_cast<float*>(
               &scratch.sums[8 * eight + first_column + i % 2][lane / 8 + i / 2 * 4][seat])[lane / 4 % 2] =
               values[i];
-      if (lane < kRows) scratch.squares[8 * eight + lane][seat] = counts_squares ? squares : 0;
     }
   }
 
  private:
-  struct Sums {
+  struct TileSums {
     float products[kChains][4];
-    float squares[2][4];
-    float of_x[4], totals[4];  // where there are groups
+    float totals[4];  // where there are groups
+  };
+  struct Sums {
+    TileSums tiles[Stack];
+    float of_x[4];  // where there are zero points
+    float diagonal;
   };
 
-  static constexpr float kUnboost = formats::power_of_two(Format::kShift - kBoost);
+  /// The warp's columns of x, of which there are `cols` unless they are `Whole`.
+  template <bool Whole>
+  struct Columns {
+    VD_DEVICE Columns(int lane, const bf16* x, int cols)
+        : my_unit(Weights::unit_of(lane % 8 / kRows, lane / 8)),
+          units(cols / kUnitCols - Weights::unit_of(lane / 4 / kRows, 0)),
+          mine(x + (my_unit * Rows + lane % kRows) * kUnitCols) {}
+
+    /// Every strand's units from `4 * index` on.
+    VD_DEVICE ptx::Quad load(int index, int eight) const {
+      const auto kept = [&](int matrix, uint32_t pair) {
+        return Whole || Weights::unit_of(0, 4 * index + matrix) < units ? pair : 0;
+      };
+      const ptx::Quad b =
+          ptx::load_matrices(mine + (Weights::unit_of(0, 4 * index) * Rows + 8 * eight) * kUnitCols);
+      return {kept(0, b.x), kept(1, b.y), kept(2, b.z), kept(3, b.w)};
+    }
+
+    int my_unit;  // whose address this lane gives
+    int units;
+    const bf16* mine;
+  };
+
+  static constexpr float kUnboost =
+      formats::power_of_two(Format::kShift - (Weights::kAreScaled ? Format::kLift : kBoost));
 
   VD_DEVICE static ptx::Quad all(uint32_t pair) { return {pair, pair, pair, pair}; }
-  VD_DEVICE static ptx::Quad times(ptx::Quad a, ptx::Quad b) {
-    return {ptx::multiply_pairs(a.x, b.x), ptx::multiply_pairs(a.y, b.y), ptx::multiply_pairs(a.z, b.z),
-            ptx::multiply_pairs(a.w, b.w)};
-  }
 
   /// Of the column that this lane's sum `i` is in.
   VD_DEVICE int strand_of(int i) const { return (lane_ % 4 * 2 + (Rows == 1 ? i % 2 : 0)) / kRows; }
 
   /// Sum `i` of the chains that are right in its column.
-  VD_DEVICE float own_product(const Sums& sums, int i) const {
+  VD_DEVICE float own_product(const TileSums& sums, int i) const {
     if constexpr (kHidesStrands) return sums.products[0][i] + sums.products[1][i];
     float own = 0;
     VD_UNROLL
@@ -241,32 +345,42 @@ class NarrowSums {
 
   /// Every strand's units `index` and `index + 1`.
   template <bool Whole>
-  VD_DEVICE void multiply(Sums& sums, const Weights& weights, int index, uint32_t x_low, uint32_t x_high) {
+  VD_DEVICE void multiply(int eight, Weights (&stack)[Stack], int index, uint32_t x_low, uint32_t x_high) {
+    Sums& sums = eights_[eight];
     VD_UNROLL
-    for (int strand = 0; strand < kStrands; ++strand) {
-      const bool is_seen = !kHidesStrands || lane_ / 4 / kRows == strand;
-      ptx::multiply_add(sums.products[(index / 2 * kStrands + strand) % kChains],
-                        weights.operand(strand, index), is_seen ? x_low : 0, is_seen ? x_high : 0);
+    for (int tile = 0; tile < Stack; ++tile) {
+      if (eight == 0) stack[tile].template fetch_for<Whole>(lane_, index);
+      VD_UNROLL
+      for (int strand = 0; strand < kStrands; ++strand) {
+        const bool is_seen = !kHidesStrands || lane_ / 4 / kRows == strand;
+        ptx::multiply_add(sums.tiles[tile].products[(index / 2 * kStrands + strand) % kChains],
+                          stack[tile].operand(strand, index), is_seen ? x_low : 0, is_seen ? x_high : 0);
+      }
     }
     // Taking the zero point off the sum is cheaper than taking it off each weight.
     if constexpr (Format::kHasZero) ptx::multiply_add(sums.of_x, all(both_halves(0)), x_low, x_high);
-    if constexpr (kHasGroups)
-      if ((index + 2) % lesser(Format::kGroupCols / kUnitCols, kWarpUnits / kStrands) == 0)
-        end_group<Whole>(sums, weights, index);
+    if constexpr (kHasGroups) {
+      if ((index + 2) % lesser(Format::kGroupCols / kUnitCols, kWarpUnits / kStrands) != 0) return;
+      VD_UNROLL
+      for (int tile = 0; tile < Stack; ++tile)
+        end_group<Whole>(sums.tiles[tile], sums.of_x, stack[tile], index);
+      VD_UNROLL
+      for (float& sum : sums.of_x) sum = 0;
+    }
   }
 
   template <bool Whole>
-  VD_DEVICE void end_group(Sums& sums, const Weights& weights, int index) {
+  VD_DEVICE void end_group(TileSums& sums, const float (&of_x)[4], const Weights& weights, int index) {
     VD_UNROLL
     for (int i = 0; i < 4; ++i) {
       const auto scale =
           weights.template scale<Whole>(lane_ / 4 + i / 2 * 8, Weights::unit_of(strand_of(i), index));
       float sum = own_product(sums, i);
-      if constexpr (Format::kHasZero) sum -= scale.zero() * sums.of_x[i];
+      if constexpr (Format::kHasZero) sum -= scale.zero() * of_x[i];
       sums.totals[i] += sum * scale.factor();
     }
     VD_UNROLL
-    for (int i = 0; i < 4 * kChains; ++i) sums.products[i / 4][i % 4] = sums.of_x[i % 4] = 0;
+    for (int i = 0; i < 4 * kChains; ++i) sums.products[i / 4][i % 4] = 0;
   }
 
   int lane_;

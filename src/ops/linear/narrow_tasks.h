@@ -17,6 +17,8 @@ inline Range in_narrow_chunks(const Range& weights) {
 
 /// All of x, for a product of up to `rows` rows.
 Range narrow_x_chunks(const TaskList& tasks, Value x, int rows);
+/// The most tiles in a task.
+int narrow_task_tiles(const TaskList& tasks);
 /// The columns in a chunk of a task's weights, which then has the bulk slots that they need.
 int narrow_chunk_cols(TaskList& tasks, int weight_rows, const Range& x, WeightFormat format);
 
@@ -25,13 +27,10 @@ int narrow_chunk_cols(TaskList& tasks, int weight_rows, const Range& x, WeightFo
 /// of its own gained nothing. Calls `add(weight_rows, all_of_x)` for each task.
 template <int Rows, class Add>
 void each_narrow_task(TaskList& tasks, int weight_rows, Value x, Add add) {
-  constexpr int kMostPlainTiles = 32;  // in a task without tensor cores, which norms x anew
-  const Schedule& schedule = tasks.schedule();
   const Range all_of_x = narrow_x_chunks(tasks, x, Rows);
   tasks.need_scratch(sizeof(typename gpu::NarrowProduct<Rows>::Scratch));
 
-  const int most = tasks.machine().tensor_cores ? gpu::kNarrowTiles : kMostPlainTiles;
-  const int at_once = schedule.tile > 0 ? lesser(ceil_div(schedule.tile, kWeightGroup), most) : most;
+  const int at_once = narrow_task_tiles(tasks);
   for (int share = 0; const Span mine : narrow_shares(weight_rows, tasks.cores())) {
     tasks.begin_share(share++);
     for (int first = mine.begin; first < mine.end(); first += at_once)

@@ -23,6 +23,15 @@ struct LinearOperands {
 
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands);
 
+/// In a deterministic program, the columns in each part of k but the last, for any number of rows.
+int ordered_part_cols(const Machine& machine, const Schedule& schedule, int k, int weight_rows);
+
+/// What a deterministic wide product reads instead of a normed x.
+struct BegunNorm {
+  Value gained, squares;
+};
+BegunNorm begin_norm(Graph& graph, const std::string& name, Value x, Value gain);
+
 /// The chunks of x, and the columns in one of the weights, for a wide product's tiles of `rows` rows.
 Range wide_x_chunks(const Machine& machine, const Range& x, int rows);
 int wide_chunk_cols(WeightFormat format, int rows);

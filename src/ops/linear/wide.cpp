@@ -59,13 +59,17 @@ void each_product_tile(TaskList& tasks, const LinearOperands& operands, const Wi
   const int k_step = options.format == WeightFormat::kBf16 ? gpu::kWideChunkCols : formats::kBlockCols;
   const int chunk_cols = wide_chunk_cols(options.format, block_rows) * (gpu::kWideTileRows / tiling.height);
   const Span k_steps{0, ceil_div(x.cols, k_step)};
+  const auto k_of = [&](int part) {
+    if (!tasks.schedule().deterministic) return k_steps.part(part, tiling.parts).scaled(k_step);
+    return Span{part, 1}.scaled(ordered_part_cols(tasks.machine(), tasks.schedule(), x.cols, weight.rows));
+  };
   const int together = tasks.machine().pairs_cores() && tasks.cores() % 2 == 0 ? 2 : 1;
   const int count = tiling.tiles * tiling.parts * tiling.row_blocks;
   for (int first = 0, added = 0; first < tiling.tiles; first += together)
     for (int part = 0; part < tiling.parts; ++part)
       for (int block = 0; block < tiling.row_blocks; ++block)
         for (int tile = first; tile < lesser(first + together, tiling.tiles); ++tile) {
-          const Span k = k_steps.part(part, tiling.parts).scaled(k_step).clipped(x.cols);
+          const Span k = k_of(part).clipped(x.cols);
           const Span rows = Span{block, 1}.scaled(block_rows).clipped(x.rows);
           const Span weight_rows = Span{tile, 1}.scaled(tiling.height).clipped(weight.rows);
           tasks.begin_share(share_of(added++, count, together, tasks.cores()));
@@ -133,14 +137,16 @@ WideTiling cut_into_tiles(const Machine& machine, const Schedule& schedule, cons
   };
   WideTiling tiling = in_blocks_of(kMostRows);
   // Too few tiles to go round are cut along k as well. Of a tiling, only those cuts change a sum's bits.
-  int parts = std::clamp(cores / (block_tiles * (schedule.deterministic ? 1 : tiling.row_blocks)),
-                         schedule.split == Split::kK ? 2 : 1, kMostParts);
+  int parts =
+      std::clamp(cores / (block_tiles * tiling.row_blocks), schedule.split == Split::kK ? 2 : 1, kMostParts);
   // Where neighbours share x, tiles of half the size cost less than the operator that adds up two parts.
   if (parts == 2 && schedule.split == Split::kAuto && schedule.k_splits == 0 && !schedule.deterministic &&
       !shape.has_addend && machine.pairs_cores())
     parts = 1, tiling = in_blocks_of(kMostRows / 2);
   if (schedule.k_splits > 0) parts = schedule.k_splits;
   tiling.parts = schedule.split == Split::kRows ? 1 : std::clamp(parts, 1, ceil_div(shape.k, kShortestPart));
+  if (schedule.deterministic)
+    tiling.parts = ceil_div(shape.k, ordered_part_cols(machine, schedule, shape.k, shape.weight_rows));
 
   // Lower tiles fill the last wave. Higher ones, longer chunks and padded weights gain nothing.
   const int tasks_of_tile = tiling.parts * tiling.row_blocks;
@@ -176,10 +182,10 @@ int wide_chunk_cols(WeightFormat format, int rows) {
 }
 
 int narrow_rows(const Machine& machine, const Schedule& schedule) {
-  if (schedule.deterministic) return 0;  // the two products sum in different orders
-  if (!machine.tensor_cores) return kNarrowRows;
+  // A CPU gains nothing from a narrow product that sums as a wide one does.
+  if (!machine.tensor_cores) return schedule.deterministic ? 0 : kNarrowRows;
   // At 32 rows, every SM reading all of x costs more than the wide product's second operator.
-  return schedule.narrow_rows > 0 ? schedule.narrow_rows : 2 * kNarrowRows;
+  return schedule.narrow_rows > 0 ? lesser(schedule.narrow_rows, kMostNarrowRows) : kMostNarrowRows;
 }
 
 std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& schedule,
@@ -201,7 +207,13 @@ std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& sc
 WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value weight,
                         const LinearOptions& options, const WideTiling& tiling, const SplitNorms& norms) {
   WideResults results{graph.result(name, x.rows, options.gate ? weight.rows / 2 : weight.rows)};
-  if (options.norm.gain) x = rms_norm(graph, name + ".norm", x, options.norm.gain, options.norm.eps);
+  Value squares = norms.squares;
+  if (options.norm.gain && graph.schedule().deterministic && graph.machine().tensor_cores) {
+    const BegunNorm norm = begin_norm(graph, name + ".norm", x, options.norm.gain);
+    x = norm.gained, squares = norm.squares;
+  } else if (options.norm.gain) {
+    x = rms_norm(graph, name + ".norm", x, options.norm.gain, options.norm.eps);
+  }
   const LinearOperands operands{x, weight, results.y, options};
   if (norms.next_gain) {
     results.gained = graph.result(name + ".gained", x.rows, results.y.cols);
@@ -224,7 +236,7 @@ WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value we
     product.options = {.norm = options.norm, .format = options.format};
   }
   with_variant<16, 32, 64, 128, kMostRows>(
-      tiling.block_rows, [&]<int Rows>() { add_product<Rows>(graph, name, product, norms.squares, tiling); });
+      tiling.block_rows, [&]<int Rows>() { add_product<Rows>(graph, name, product, squares, tiling); });
   if (!tiling.is_finished_apart) return results;
 
   // A task has few stores, so a user's values are not asked for in yet another form.

@@ -2,6 +2,7 @@
 // group, so the weights are, and are rounded to bf16 as a dequantized checkpoint's would be.
 #pragma once
 
+#include "ops/formats/in_bf16.h"
 #include "ops/linear/linear.h"
 #include "runtime/cuda/compute_core.h"
 
@@ -61,18 +62,11 @@ class WideUnpacker {
 
  private:
   VD_DEVICE static uint32_t scaled(uint32_t pair, const std::byte* block, unsigned col, int row) {
-    if constexpr (Format::kShift > 0) pair = ptx::multiply_pairs(pair, both_halves(Format::kShift));
     if constexpr (Tiling::kHasGroups) {
-      const auto scale = Tiling::scale(block, col / Format::kGroupCols, row);
-      if constexpr (Format::kHasZero)
-        pair = ptx::multiply_add_pairs(pair, both_halves(0), pack_pair(-scale.zero(), -scale.zero()));
-      const uint32_t high = pack_pair(scale.factor(), scale.factor());
-      if constexpr (sizeof scale == 1) return ptx::multiply_pairs(pair, high);
-      // A longer factor goes in two parts, so that only the weight is rounded.
-      const float rest = scale.factor() - unpack_pair(high).first;
-      pair = ptx::multiply_add_pairs(pair, high, ptx::multiply_pairs(pair, pack_pair(rest, rest)));
+      return formats::in_bf16<Format>(pair, Tiling::scale(block, col / Format::kGroupCols, row));
+    } else {
+      return formats::in_bf16<Format>(pair, {});
     }
-    return pair;
   }
 
   uint32_t tile_bytes_;    // in a chunk

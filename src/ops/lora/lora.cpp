@@ -149,17 +149,20 @@ Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weigh
   require(plan.parts() <= kMostParts && weight.rows % kWeightGroup == 0 && (period | second | third) % 8 == 0,
           "{}: adapters need a multiple of {} outputs, from at most {} parts in runs of a multiple of 8",
           name, kWeightGroup, kMostParts);
-  // A wide product normalizes first, and both products can read that.
+  // A wide product normalizes first. The base product reads that too, unless it must give the bits that it
+  // gives in a step without adapters.
+  Projection projection{name, x, options.norm, std::exchange(options.gate, false), plan, adapters};
   if (!plan.is_narrow() && options.norm.gain) {
-    const Norm norm = std::exchange(options.norm, {});
-    x = rms_norm(graph, name + ".norm", x, norm.gain, norm.eps);
+    const Norm norm = std::exchange(projection.norm, {});
+    projection.x = rms_norm(graph, name + ".norm", x, norm.gain, norm.eps);
+    if (!graph.schedule().deterministic) x = projection.x, options.norm = {};
   }
-  // Bias and addend commute with the adapters' term, so the base product keeps them.
-  const Projection projection{name, x, options.norm, std::exchange(options.gate, false), plan, adapters};
   const bool gelu = std::exchange(options.gelu, false);
   const size_t first_node = graph.nodes().size();
   const Value reduced =
       plan.is_narrow() ? projection.add_narrow_down(graph) : projection.add_wide_down(graph);
+  // Bias and addend commute with the adapters' term, so the base product keeps them.
+  options.keeps_k_whole = true;
   const Value base = linear(graph, name + ".base", x, weight, options);
   const Value y = graph.result(name, x.rows, projection.y_cols({0, base.cols}).size);
   if (plan.is_narrow()) {

@@ -182,6 +182,44 @@ class Core::Stream {
     }
   }
 
+  /// One warp's way through a run of which it takes only some chunks.
+  class Dealt {
+   public:
+    VD_DEVICE Dealt(const Stream& stream, const Cursor& at) : stream_(stream), at_(at) {}
+
+    VD_DEVICE void skip(int chunks) { at_.advance(chunks); }
+    /// Waits for the current chunk, or the one after it.
+    VD_DEVICE const T* front(bool after = false) const {
+      const Cursor at = cursor(after);
+      stream_.core_.await(1 + stream_.flow_, stream_.place(at), at.parity(), at.lap + 1);
+      return reinterpret_cast<const T*>(at.data());
+    }
+    /// Releases the current chunk, and perhaps the one after it, which so many warps have taken.
+    VD_DEVICE void release(int warps, bool also_after = false) const {
+      const int arrivals = kComputeWarps / warps;
+      stream_.release(cursor(also_after && stream_.lane_ >= arrivals), also_after ? 2 * arrivals : arrivals);
+    }
+
+   private:
+    VD_DEVICE Cursor cursor(bool after) const {
+      Cursor at = at_;
+      if (after) at.step();
+      return at;
+    }
+
+    const Stream& stream_;
+    Cursor at_;
+  };
+
+  /// Leaves it to the handler which warps take which of the run's chunks. Each must be taken.
+  VD_DEVICE Dealt deal_freely() {
+    const Dealt dealt(*this, at_);
+    at_.advance(left_);
+    has_skipped_ = true;
+    left_ = 0;
+    return dealt;
+  }
+
   /// As `deal<1>` for a run of up to eight chunks, without a loop around `f(chunk, release)`.
   template <class F>
   VD_DEVICE void deal_one(F f) {

@@ -72,6 +72,10 @@ class Formats : public DeviceTest {
  protected:
   /// Fills the weight "w", and returns its values.
   std::vector<float> write_weight(Rig& rig, WeightFormat format, int rows, int cols) {
+    if (format == kId<Bf16>) {
+      const std::vector<float> values = normal_bf16(size_t{1} * rows * cols, random_);
+      return rig.write("w", values), values;
+    }
     if (format == kId<Packed12>) {
       std::vector<float> values = normal_bf16(size_t{1} * rows * cols, random_);
       for (size_t i = 0; i < values.size(); ++i)
@@ -89,7 +93,10 @@ class Formats : public DeviceTest {
     return weight.values;
   }
 
-  void check(WeightFormat format, Shape shape, std::string_view options_of_schedule = "") {
+  /// Returns the first row of results, whose operands depend on nothing but the format and the weight's
+  /// shape.
+  std::vector<float> check(WeightFormat format, Shape shape, std::string_view options_of_schedule = "") {
+    random_.seed(7);
     const auto [rows, outputs, cols, is_fused] = shape;
     SCOPED_TRACE(fmt::format("{}: {} x {} x {}", FormatInfo::of(format).name, rows, outputs, cols));
     const Schedule schedule = Schedule::parse(options_of_schedule);
@@ -106,8 +113,8 @@ class Formats : public DeviceTest {
     Rig rig(*backend_, graph);
 
     const std::vector<float> weights = write_weight(rig, format, outputs, cols);
-    const std::vector<float> inputs = normal_bf16(size_t{1} * rows * cols, random_),
-                             gains = normal_bf16(cols, random_);
+    const std::vector<float> gains = normal_bf16(cols, random_),
+                             inputs = normal_bf16(size_t{1} * rows * cols, random_);
     rig.write("x", inputs);
     if (is_fused) rig.write("gain", gains);
     rig.run();
@@ -132,17 +139,19 @@ class Formats : public DeviceTest {
       }
     }
     // Decoding rounds no weight. Otherwise each of a gate's two products may round weights and x to bf16.
-    const bool is_exact = !is_fused && is_narrow && (rows <= kNarrowRows || backend_->is_gpu());
+    const bool is_exact =
+        !is_fused && is_narrow && !schedule.deterministic && (rows <= kNarrowRows || backend_->is_gpu());
     EXPECT_LT(std::sqrt(error / size), is_exact ? 1e-4 : is_fused ? 6e-3 : 2.5e-3);
+    return {got.begin(), got.begin() + y.cols};
   }
 
   void check_all(std::initializer_list<Shape> shapes, std::string_view schedule = "") {
-    for (int format = 1; format <= static_cast<int>(kId<NvFp4>); ++format)
+    for (int format = 0; format <= static_cast<int>(kId<NvFp4>); ++format)
       for (const Shape& shape : shapes) check(static_cast<WeightFormat>(format), shape, schedule);
   }
 
  private:
-  std::mt19937 random_{7};
+  std::mt19937 random_;
 };
 
 TEST_P(Formats, NarrowProducts) {
@@ -155,7 +164,37 @@ TEST_P(Formats, NarrowProducts) {
 
 TEST_P(Formats, NarrowProductsOfMoreThanEightRows) {
   if (!backend_->machine().tensor_cores) GTEST_SKIP() << "a CPU has no such product";
-  check_all({{11, 200, 1232, false}, {29, 160, 592, true}}, "narrow_rows=32");
+  check_all({{11, 200, 1232, false}, {16, 160, 592, true}});
+}
+
+// An odd last tile, a last task whose stacks are shared by several teams, and a k that ends within a step.
+TEST_P(Formats, NarrowProductsOfStackedTiles) {
+  if (!backend_->machine().tensor_cores) GTEST_SKIP() << "a CPU has no such product";
+  for (const WeightFormat format : {kId<Packed12>, kId<Fp8>})
+    for (const Shape shape : {Shape{7, 144, 2320, true}, {13, 104, 1296, false}})
+      check(format, shape, "cores=1");
+}
+
+TEST_P(Formats, NarrowProductsCutAlongK) {
+  if (!backend_->machine().tensor_cores) GTEST_SKIP() << "a CPU does not cut them";
+  check(kId<Bf16>, {8, 48, 4624, false}, "cores=4");
+  for (const WeightFormat format : {kId<Packed12>, kId<Int4<128>>})
+    check(format, {16, 176, 2640, false}, "cores=2 k_splits=2");
+}
+
+TEST_P(Formats, DeterministicProductsHaveTheSameBitsNarrowOrWide) {
+  if (!backend_->machine().tensor_cores) GTEST_SKIP() << "a CPU has only the wide one";
+  // The second has more chains than warps.
+  for (const auto& [shape, schedule] :
+       {std::pair{Shape{1, 144, 1104, true}, "deterministic=1 cores=1"},
+        {Shape{9, 48, 1552, false}, "deterministic=1 cores=1 k_splits=4 bulk_slots=2 small_slots=1"}})
+    for (int format = 0; format <= static_cast<int>(kId<NvFp4>); ++format) {
+      Shape wide = shape;
+      wide.rows = kMostNarrowRows + 1;
+      EXPECT_EQ(check(static_cast<WeightFormat>(format), shape, schedule),
+                check(static_cast<WeightFormat>(format), wide, schedule))
+          << "format " << format << " with " << schedule;
+    }
 }
 
 // As on a card with little shared memory, where the warps that share a tile must let x pass.

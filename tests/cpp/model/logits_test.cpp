@@ -109,10 +109,15 @@ TEST_P(Logits, EveryTileWidth) {
   for (const int rows : {16, 17, 64, 100, 256}) expect_right({rows}, rows);
 }
 
-TEST_P(Logits, NarrowProductsOfUpTo32Rows) {
-  load({.hidden = 528, .inner = 208, .layers = 1, .bias = true}, {.schedule = "narrow_rows=32"});
-  for (const int batch : {9, 19}) expect_right(std::vector(batch, 2), 1);
-  for (const int rows : {16, 32}) expect_right({rows}, rows);
+TEST_P(Logits, NarrowProductsOfUpTo16Rows) {
+  load({.hidden = 528, .inner = 208, .layers = 1, .bias = true});
+  expect_right(std::vector(9, 2), 1);
+  expect_right({16}, 16);
+}
+
+TEST_P(Logits, ANarrowProductThatIsCutAlongKAddsItsResidualOnce) {
+  load({.inner = 528}, {.schedule = "[*.down_proj] k_splits=2"});
+  expect_right(std::vector(5, 2), 1);
 }
 
 // With an even number of cores, neighbours share x. Without a cut along k, tiles take their bias and addend.
