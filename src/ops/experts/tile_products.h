@@ -20,7 +20,9 @@ class TileProducts {
   using Scratch = gpu::NarrowScratch<Rows>;
 
   VD_DEVICE TileProducts(gpu::Core::Streams<bf16>& weights, gpu::Core::Streams<bf16>& x)
-      : weights_(weights.joined()), x_(x.joined()) {}
+      : weights_(weights.joined()), x_(x.joined()) {
+    weights_.release_without_fences();
+  }
 
   /// Of the next unit. `factors` has the last units of each of its tiles, if the format has any.
   VD_DEVICE void multiply(int tiles, const Held<bf16>& gain, const std::byte* factors, Scratch& scratch) {
