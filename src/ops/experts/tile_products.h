@@ -41,14 +41,14 @@ class TileProducts {
       VD_NO_UNROLL
       for (int step = 0; step < end; step += gpu::kWarpCols, x += gpu::kWarpCols * Rows) {
         const bool is_whole = step + gpu::kWarpCols <= left;
-        Weights mine(chunk + own, step, left);
-        if constexpr (Weights::kAreHeld) {
-          is_whole ? mine.template load<true>(lane) : mine.template load<false>(lane);
-          mine.unpack();
-        }
+        Weights mine[] = {Weights(chunk + own, step, left)};
+        is_whole ? mine[0].template hold<true>(lane) : mine[0].template hold<false>(lane);
+        mine[0].unpack_held();
         if (!is_whole) [[unlikely]] {
           sums.template add<false>(mine, x, is_normed, gain.values(), chunk_col + step, cols);
+          if (is_normed) sums.template add_squares<false>(x, left - step);
         } else if (is_normed) {
+          sums.template add_squares<true>(x, left - step);
           sums.template add<true>(mine, x, true, gain.values(), chunk_col + step, cols);
         } else {
           sums.template add<true>(mine, x, false, gain.values(), chunk_col + step, cols);
@@ -59,7 +59,9 @@ class TileProducts {
       chunk_col += kChunkCols;
     });
     x_.skip_rest();
-    if (warp < tiles) sums.store(scratch, warp, true, factors + warp * formats::kTileUnitBytes);
+    if (warp >= tiles) return;
+    sums.store(scratch, 0, warp, factors + warp * formats::kTileUnitBytes);
+    sums.store_squares(scratch, warp);
   }
 
  private:

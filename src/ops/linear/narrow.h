@@ -32,8 +32,8 @@ struct NarrowLinear {
   static constexpr bool kIsOrdered = Kind == Narrow::kOrdered;
   static constexpr int kStack = Kind == Narrow::kStacked ? 2 : 1;
   static constexpr int kMostTiles = kIsOrdered ? gpu::kComputeWarps : kStack * gpu::kNarrowTiles;
-  static constexpr auto kName = kIsOrdered   ? (Gelu ? "ordered_linear_gelu" : "ordered_linear")
-                                : kStack > 1 ? (Gelu ? "stacked_linear_gelu" : "stacked_linear")
+  static constexpr auto kName = kIsOrdered   ? (Gelu ? "linear_ordered_gelu" : "linear_ordered")
+                                : kStack > 1 ? (Gelu ? "linear_stacked_gelu" : "linear_stacked")
                                              : (Gelu ? "linear_gelu" : "linear");
   static constexpr int kVariant = Rows;
   static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;

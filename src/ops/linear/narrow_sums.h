@@ -198,9 +198,11 @@ class NarrowSums {
   /// Where sums for each strand would spill, they share theirs, and an MMA sees only its own strand of x.
   static constexpr bool kHidesStrands = kStrands > 2 && !kHasGroups && !ptx::kWarpgroupsPassRegisters;
   /// Independent sums, which hide the MMA's latency. Where there are groups, the next group does that.
-  static constexpr int kChains = kHasGroups                      ? kStrands
-                                 : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4 / kEights / Stack)
-                                                                 : greater(1, 2 / kEights / Stack);
+  /// Unpacked fp8 leaves no registers for four.
+  static constexpr int kMostChains = ptx::kWarpgroupsPassRegisters && Format::kWords > 2 ? 4 : 2;
+  static constexpr int kChains =
+      kHasGroups ? kStrands
+                 : greater(ptx::kWarpgroupsPassRegisters ? kStrands : 1, kMostChains / kEights / Stack);
   /// x makes up this much of a format's shift, so that no product underflows.
   static constexpr int kBoost = Format::kShift > 0 && !Weights::kAreScaled ? 60 : 0;
 
