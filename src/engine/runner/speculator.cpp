@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 
 #include "compiler/compiler.h"
 #include "engine/runner/row_writer.h"
@@ -12,12 +13,23 @@
 namespace vdcores {
 namespace {
 
+/// How much dearer further rows are on a GPU than for Llama-3.1-8B in bf16: their arithmetic hides behind
+/// fewer bytes. Fitted on an H100 to that shape's formats and to Llama-3.2-1B.
+float dearness_of_rows(const ServedModel& model) {
+  double plain = 0, stored = 0;
+  for (const auto& [name, spec] : model.weights) {
+    plain += static_cast<double>(spec.layout().bytes());
+    stored += static_cast<double>(spec.stored_layout().bytes());
+  }
+  return static_cast<float>(std::pow(plain / stored, 1.7) * std::clamp(std::sqrt(16e9 / plain), 1.0, 3.0));
+}
+
 /// Fitted to Llama-3.1-8B's plain steps on an H100, and to SmolLM2-135M's decoding and prefill on a CPU.
-float cost_of_rows(int rows, bool is_deterministic, bool is_gpu) {
+float cost_of_rows(int rows, float dearness, bool is_deterministic, bool is_gpu) {
   const int bucket = row_bucket(std::max(rows, is_deterministic && !is_gpu ? kNarrowRows + 1 : 1), is_gpu);
   if (!is_gpu) return 0.8F + 0.2F * static_cast<float>(bucket);
-  constexpr std::array kByPowerOfTwo = {1.0F, 1.006F, 1.02F, 1.04F, 1.09F, 1.19F, 1.32F};
-  return kByPowerOfTwo.at(std::countr_zero(static_cast<unsigned>(bucket)));
+  constexpr std::array kExtraByPowerOfTwo = {0.0F, 0.006F, 0.02F, 0.04F, 0.09F, 0.19F, 0.32F};
+  return 1 + dearness * kExtraByPowerOfTwo.at(std::countr_zero(static_cast<unsigned>(bucket)));
 }
 
 speculation::DraftChoice choice_of(const StepSequence& sequence, const DraftPass::Row& row) {
@@ -54,21 +66,24 @@ int64_t bytes_of_drafting(const ServedModel& model, const DraftMethod& method, i
 
 void choose_speculation_limits(const ServedModel& model, const DraftMethod& method, const Schedule& schedule,
                                bool is_gpu, RunnerLimits& limits) {
-  // Estimates: what a GPU reads while the host takes its turn, and what attention in two operators adds.
-  constexpr float kBytesOfTurn = 120e6F, kShareOfAttention = 0.04F, kShareOfRereading = 0.6F;
+  // Estimates: what a GPU could read while the host takes its turn and while any step waits for its own
+  // results, and what a verifying step's attention adds.
+  constexpr float kBytesOfTurn = 120e6F, kBytesOfWaiting = 200e6F;
+  constexpr float kShareOfAttention = 0.04F, kShareOfRereading = 0.6F;
   limits.max_verified_rows = std::min(
       {kMostVerifiedRows, limits.max_rows, limits.max_sequences * (1 + method.traits().most_drafts)});
   const auto weight_bytes = static_cast<float>(model.streamed_bytes());
   const auto relative = [&](int64_t bytes) { return static_cast<float>(bytes) / weight_bytes; };
+  const float dearness = dearness_of_rows(model);
   StepCosts& costs = limits.costs;
   for (int rows = 0; rows <= limits.max_verified_rows; ++rows)
-    costs.of_rows.push_back(cost_of_rows(rows, schedule.deterministic, is_gpu) +
+    costs.of_rows.push_back(cost_of_rows(rows, dearness, schedule.deterministic, is_gpu) +
                             relative(model.streamed_bytes(std::max(rows, 1)) - model.streamed_bytes()));
   for (const SequenceState& state : model.states)
     if (state.kind == SequenceState::Kind::kPaged && state.window == 0)
       costs.of_position += relative(int64_t{state.cols} * size_of(state.dtype));
   costs.of_position_again = kShareOfRereading * costs.of_position;
-  const float of_round = is_gpu ? kShareOfAttention + kBytesOfTurn / weight_bytes : 0;
+  const float of_round = is_gpu ? kShareOfAttention + kBytesOfTurn / (weight_bytes + kBytesOfWaiting) : 0;
   for (int drafts = 0; drafts <= method.traits().most_drafts; ++drafts)
     costs.of_drafts.push_back(relative(bytes_of_drafting(model, method, drafts)) +
                               (drafts > 0 ? of_round : 0));

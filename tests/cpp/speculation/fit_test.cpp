@@ -72,5 +72,21 @@ TEST(DraftShapes, HaveThePublishedSizes) {
   }
 }
 
+// Too low an estimate would let drafts slow a quantized model down.
+TEST(StepCosts, OfEightRowsAreNearThoseMeasuredOnAnH100) {
+  for (const auto& [name, format, measured] : {std::tuple{"llama-3.1-8b", "none", 1.04},
+                                               {"llama-3.1-8b", "packed12", 1.06},
+                                               {"llama-3.1-8b", "fp8", 1.14},
+                                               {"llama-3.1-8b", "int4", 1.34},
+                                               {"llama-3.2-1b", "packed12", 1.27}}) {
+    const ModelSource target = open_model(name);
+    const EngineOptions options{.quantization = format};
+    const auto method = open_draft_method(target, options, true);
+    RunnerLimits limits{.max_rows = 8, .max_sequences = 1};
+    choose_speculation_limits(*served_model(target, options, true, method.get()), *method, {}, true, limits);
+    EXPECT_NEAR(limits.costs.of_rows.at(8) - 1, measured - 1, 0.4 * (measured - 1)) << name << ' ' << format;
+  }
+}
+
 }  // namespace
 }  // namespace vdcores::testing
