@@ -6,6 +6,7 @@ The texts are this project's own code and docs, as they are in the working tree.
 import argparse
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ class Tally:
     seconds: float = 0.0
 
 
-def measure(model: Model, prompts: list[str], params: SamplingParams) -> Tally:
+def measure(model: Model, prompts: list[str], params: SamplingParams, clock: Callable[[], float]) -> Tally:
     tally = Tally()
     for prompt in prompts:
         model.engine.add(
@@ -57,12 +58,12 @@ def measure(model: Model, prompts: list[str], params: SamplingParams) -> Tally:
         outputs: list[Output] = []
         while not outputs:
             outputs = model.engine.step()
-        started = time.perf_counter()
+        started = clock()
         while not outputs[-1].finish_reason:
             outputs = model.engine.step()
             tally.tokens += len(outputs)
             tally.rounds += 1
-        tally.seconds += time.perf_counter() - started
+        tally.seconds += clock() - started
         if outputs[-1].error:
             raise RuntimeError(outputs[-1].error)
         tally.drafted += outputs[-1].drafted_tokens
@@ -73,12 +74,12 @@ def measure(model: Model, prompts: list[str], params: SamplingParams) -> Tally:
 
 
 def measure_tasks(flags: argparse.Namespace, config: dict[str, Any]) -> dict[str, Tally]:
-    model = Model(
-        flags.model, device=flags.device, max_num_seqs=1, max_model_len=4096, speculative_config=config
-    )
+    sizes = {"max_num_seqs": 1, "max_model_len": 4096} | ({"threads": 1} if flags.cpu_time else {})
+    model = Model(flags.model, device=flags.device, speculative_config=config, **sizes)
+    clock = time.process_time if flags.cpu_time else time.perf_counter
     params = SamplingParams(max_tokens=flags.max_tokens, temperature=flags.temperature, seed=0)
-    measure(model, ["Hello."], SamplingParams(max_tokens=8))
-    return {task: measure(model, prompts, params) for task, prompts in tasks().items()}
+    measure(model, ["Hello."], SamplingParams(max_tokens=8), clock)
+    return {task: measure(model, prompts, params, clock) for task, prompts in tasks().items()}
 
 
 def main() -> None:
@@ -91,7 +92,10 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--untimed", action="store_true", help="leaves out the plain run and the speed-up")
+    parser.add_argument("--cpu-time", action="store_true", help="for a shared CPU: one thread's own time")
     flags = parser.parse_args()
+    if flags.cpu_time and flags.device != "cpu":
+        parser.error("--cpu-time needs --device cpu")
     plain = {} if flags.untimed else measure_tasks(flags, {"method": "none"})
     for config in flags.speculative_config:
         for task, tally in measure_tasks(flags, config).items():
