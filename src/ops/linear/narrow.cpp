@@ -63,9 +63,9 @@ void lower(Tasks<Linear<Rows, Kind>>& tasks, const LinearOperands& operands, int
                         .part_cols = cut.ordered_cols};
   const Span steps{0, ceil_div(x.cols, gpu::kNarrowChunkCols)};
   Range x_part = narrow_x_chunks(tasks, x, Rows);
-  for (int share = 0; const Span mine : narrow_shares(weight.rows, tasks.cores() / parts))
+  for (int share = 0; const Span mine : narrow_shares(weight.rows, greater(1, tasks.cores() / parts)))
     for (int part = 0; part < parts; ++part) {
-      tasks.begin_share(share++);
+      tasks.begin_share(share++ % tasks.cores());
       const Span k = x_part.region.cols =
           steps.part(part, parts).scaled(gpu::kNarrowChunkCols).clipped(x.cols);
       for (int first = mine.begin; first < mine.end(); first += cut.tiles) {

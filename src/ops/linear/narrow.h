@@ -67,7 +67,7 @@ struct NarrowLinear {
         }
       };
       const Pair value = scaled(weight_row_) + bias_;
-      // Where it is cheap, reading both at once is quicker than a branch.
+      // Elsewhere a pair is so cheap that reading a second is quicker than a branch.
       if (kIsOrdered && !args_.gate) return value + addend_;
       const Pair up = scaled(weight_row_ + (args_.gate ? kGateRun : 0)) + up_bias_;
       return (args_.gate ? Gating<Gelu>{args_.gelu}(value, up) : value) + addend_;
@@ -117,7 +117,7 @@ struct NarrowLinear {
         }
       };
       // With registers to spare, it prepares all that it can before it waits for x.
-      if constexpr (ptx::kWarpgroupsPassRegisters) {
+      if constexpr (ptx::kWarpgroupsPassRegisters && kStack == 1) {
         finish_after(multiply);
       } else {
         finish_after([product = multiply()] { return product; });

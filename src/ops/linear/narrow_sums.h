@@ -116,9 +116,8 @@ class WarpWeights {
   VD_DEVICE void hold(int lane) {
     if constexpr (kAreHeld) load<Whole>(lane);
   }
-  /// Unpacked, a stack's would spill.
   VD_DEVICE void unpack_held() {
-    if constexpr (kAreHeld && Stack == 1) unpack();
+    if constexpr (kWaitUnpacked) unpack();
   }
 
   /// The rest is done as late as it can be, before the MMAs of a strand's unit `index`.
@@ -126,7 +125,7 @@ class WarpWeights {
   VD_DEVICE void fetch_for(int lane, int index) {
     constexpr int kAtOnce = kScalesSums && kStrands > 1 ? kBlocks : 1;
     constexpr int kEvery = kWarpUnits / kStrands / kBlocks * kAtOnce;
-    if ((kAreHeld && Stack == 1) || index % kEvery != 0) return;
+    if (kWaitUnpacked || index % kEvery != 0) return;
     if constexpr (!kAreHeld) load<Whole>(lane, {index / kEvery, kAtOnce});
     unpack({index / kEvery, kAtOnce});
     if constexpr (kAreScaled)
@@ -167,6 +166,8 @@ class WarpWeights {
   }
 
  private:
+  /// Unpacked, a stack would spill, and so would fp8 beside eight rows of x.
+  static constexpr bool kWaitUnpacked = kAreHeld && Stack == 1 && (Rows < 8 || Format::kWords > 2);
   static constexpr int kBlocks = kWarpCols / formats::kBlockCols;
   static constexpr int kQuads = kWarpCols / formats::kQuadCols, kUnits = kQuads * Format::kWords;
   /// The two units of one load. In bf16 they are an operand as it is.
@@ -198,11 +199,9 @@ class NarrowSums {
   /// Where sums for each strand would spill, they share theirs, and an MMA sees only its own strand of x.
   static constexpr bool kHidesStrands = kStrands > 2 && !kHasGroups && !ptx::kWarpgroupsPassRegisters;
   /// Independent sums, which hide the MMA's latency. Where there are groups, the next group does that.
-  /// Unpacked fp8 leaves no registers for four.
-  static constexpr int kMostChains = ptx::kWarpgroupsPassRegisters && Format::kWords > 2 ? 4 : 2;
-  static constexpr int kChains =
-      kHasGroups ? kStrands
-                 : greater(ptx::kWarpgroupsPassRegisters ? kStrands : 1, kMostChains / kEights / Stack);
+  static constexpr int kChains = kHasGroups                      ? kStrands
+                                 : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4 / kEights / Stack)
+                                                                 : greater(1, 2 / kEights / Stack);
   /// x makes up this much of a format's shift, so that no product underflows.
   static constexpr int kBoost = Format::kShift > 0 && !Weights::kAreScaled ? 60 : 0;
 

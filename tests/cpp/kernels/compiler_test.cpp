@@ -72,6 +72,12 @@ TEST_P(AnyKernel, DecodingWithExpertsAndRecurrentLayersDoesNotSpill) {
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
+// Only Hopper holds weights in registers, and fp8 has the most work beside them.
+TEST_P(AnyKernel, DecodingInFp8DoesNotSpill) {
+  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "fp8");
+  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
+}
+
 TEST_P(AnyKernel, ACardNewerThanTheCompilerGetsPtx) {
   KernelCompiler newer(Nvrtc::find(), {990}, {});
   EXPECT_THAT(newer.begin("#include \"runtime/cuda/roof.cuh\"").get().image,
