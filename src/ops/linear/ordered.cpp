@@ -36,11 +36,12 @@ OrderedSums cpu::multiply_in_order(const Product::Weights& weights, const Tile<b
   return {sums, to, x.rows, pitch, parts, chunks, rounds};
 }
 
-// Enough parts that tiles of 128 weight rows go round the cores.
+// Enough parts that tiles of 128 weight rows go round the cores. Those are all the machine's, since a
+// product's own depend on what runs beside it, and so on the rows.
 int ordered_part_cols(const Machine& machine, const Schedule& schedule, int k, int weight_rows) {
   constexpr int kMostParts = gpu::kComputeWarps, kTileRows = gpu::kComputeWarps * kWeightGroup;
-  const int enough = greater(schedule.cores_on(machine) / ceil_div(weight_rows, kTileRows),
-                             schedule.split == Split::kK ? 2 : 1);
+  const int enough =
+      greater(machine.cores / ceil_div(weight_rows, kTileRows), schedule.split == Split::kK ? 2 : 1);
   const int wanted = schedule.split == Split::kRows ? 1 : schedule.k_splits > 0 ? schedule.k_splits : enough;
   return round_up(ceil_div(k, lesser(wanted, kMostParts)), kOrderedCols);
 }

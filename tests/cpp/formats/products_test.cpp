@@ -197,6 +197,13 @@ TEST_P(Formats, DeterministicProductsHaveTheSameBitsNarrowOrWide) {
     }
 }
 
+// The compiler takes cores from a product to make room for a small step's attention.
+TEST_P(Formats, DeterministicProductsHaveTheSameBitsOnFewerCores) {
+  if (!backend_->machine().tensor_cores) GTEST_SKIP() << "a CPU has no placement to speak of";
+  const Shape shape{1, 32, 1104, false};
+  EXPECT_EQ(check(kId<Bf16>, shape, "deterministic=1 sms=0"), check(kId<Bf16>, shape, "deterministic=1"));
+}
+
 // As on a card with little shared memory, where the warps that share a tile must let x pass.
 TEST_P(Formats, NarrowProductsWithFewSlots) {
   for (const int outputs : {16, 64})
