@@ -259,6 +259,20 @@ def test_a_missing_expert_is_named(copy_of):
         load(folder, "cpu")
 
 
+def test_the_router_has_cores_of_its_own_and_the_residual_stays_local(written):
+    step = {"contexts": [1], "prefill": 0, "schedule": "", "on_notice": print, "graph": False}
+
+    def tasks_of(*cores):
+        folder = str(written("qwen3_moe")[0])
+        text = _core.inspect_model(folder, machine="h100", quantization="none", cores=list(cores), **step)
+        return text, set(re.findall(r"^ +\d+ \S+ model\.layers\.1\.(\S+)$", text, re.MULTILINE))
+
+    (_, first), (text, last) = tasks_of(0), tasks_of(131)
+    assert "mlp.gate" in first - last
+    assert {"self_attn.o_proj", "mlp.experts"} <= last - first
+    assert "local  model.layers.1.self_attn.o_proj" in text
+
+
 def test_the_graph_api_has_the_operator(device):
     torch.manual_seed(0)
     x, logits = torch.randn(5, 32), torch.randn(5, 4)

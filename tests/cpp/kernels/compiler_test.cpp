@@ -66,9 +66,10 @@ TEST_P(AnyKernel, DecodingWithLargeHeadsDoesNotSpill) {
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
-// Two layers are both recurrent, and have experts.
-TEST_P(AnyKernel, DecodingWithExpertsAndRecurrentLayersDoesNotSpill) {
-  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode}}, "fp8", "qwen3.6-35b-a3b");
+// Alone, which is quick. The release checks have whole models.
+TEST_P(AnyKernel, ExpertsAndRecurrentLayersDoNotSpillInDecoding) {
+  const KernelSpec spec{{"delta_rule", "expert_linear<8,mxfp4>", "expert_sum<8,fp8>"}};
+  const KernelUsage usage = KernelUsage::of(compiler_->begin(compiler_->source_of(spec)).get());
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
