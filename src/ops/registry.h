@@ -46,7 +46,8 @@ template <class... A, class... B>
 TypeList<A..., B...> operator+(TypeList<A...>, TypeList<B...>);
 
 template <bool Fp8, int... Dim>
-using CausalAttentionOf = TypeList<CausalAttention<Dim, Fp8, 0>..., CausalAttention<Dim, Fp8>...>;
+using CausalAttentionOf =
+    TypeList<CausalAttention<Dim, Fp8, Prompts::kNone>..., CausalAttention<Dim, Fp8>...>;
 template <bool Fp8, class Heads, int... Dim>
 using DecodeAttentionOf = TypeList<DecodeAttention<Dim, Fp8, Heads>...>;
 template <bool Fp8>
@@ -61,8 +62,10 @@ using OtherHandlers = TypeList<
     // Embeddings
     GatherWeights<formats::Packed12>, GatherWeights<formats::Fp8>,
     // Attention
-    RotateAndAppend<>, RotateAndAppend<true>, PrepareHeads, CausalAttention<64, false, 4>,
-    CausalAttention<128, false, 4>, MergeAttention,
+    RotateAndAppend<>, RotateAndAppend<true>, PrepareHeads,
+    DecodeAttention<64, false, PlainHeads<false>, true>, DecodeAttention<128, false, PlainHeads<false>, true>,
+    CausalAttention<64, false, Prompts::kInLongBlocks>, CausalAttention<128, false, Prompts::kInLongBlocks>,
+    CausalAttention<256, false, Prompts::kInLongBlocks>, MergeAttention,
     // Recurrent layers
     delta::DeltaRule, delta::PrepareDeltaTiles, delta::DeltaTiles,
     // Adapters

@@ -6,14 +6,39 @@
 
 namespace vdcores::gpu {
 
-/// A warpgroup takes `BlockPages` at a time of what all its queries see.
-template <int Dim, bool Fp8, int BlockPages>
+/// The four warps that a thread is one of, where they work apart from the other four as a `Core` would.
+struct Warpgroup {
+  static constexpr bool kIsGpu = true;
+  static constexpr int kWarps = 4, kThreads = kWarps * ptx::kWarpSize;
+
+  VD_DEVICE static int index() { return Core::uniform_warp() / kWarps; }
+  template <class F>
+  VD_DEVICE static void each(int count, F f) {
+    VD_NO_UNROLL
+    for (int i = ptx::thread_index() % kThreads; i < count; i += kThreads) f(i);
+  }
+  template <class F>
+  VD_DEVICE static void each_team(int count, F f) {
+    Team team;
+    VD_NO_UNROLL
+    for (int i = Core::uniform_warp() % kWarps; i < count; i += kWarps) f(team, i);
+  }
+  VD_DEVICE static void sync() { ptx::sync_threads(kComputeBarrier + 1 + index(), kThreads); }
+};
+
+/// With `Long`, a warpgroup takes four pages at a time of what all its queries see, or two of heads of 256.
+/// `Crew` works on a single token.
+template <int Dim, bool Fp8, bool Long = false, class Crew = Core>
 class Attend {
+  static constexpr int kBlockPages = Long && Dim <= kLargestSmallHead ? 4 : 2;
   // A chunk is a warpgroup's block, or more if that fits 16 KB.
-  static constexpr int kBlocks = BlockPages == 4 || Dim == 64 || (Dim == 128 && Fp8) ? 2 : 1;
+  static constexpr int kBlocks = kBlockPages == 4 || Dim == 64 || (Dim == 128 && Fp8) ? 2 : 1;
+  static constexpr int kWarps = std::is_same_v<Crew, Core> ? kComputeWarps : Warpgroup::kWarps;
+  static constexpr int kCrewThreads = kWarps * ptx::kWarpSize;
+  using Prompt = WarpSoftmax<Dim, 2, Fp8>;
   static constexpr int kParts = Fp8 ? 1 : 2;
   // A warp takes eight of a token's query heads, so more need two warps for each block.
-  static constexpr int kBlockWarps = Dim == kAnyHeads ? 2 : 1, kPartials = kComputeWarps / kBlockWarps;
+  static constexpr int kBlockWarps = Dim == kAnyHeads ? 2 : 1, kPartials = kWarps / kBlockWarps;
   static constexpr int kHeadPairs = (Dim == kAnyHeads ? 128 : Dim) / 2;
   static constexpr bool kAimsEarly = ptx::kWarpgroupsPassRegisters;  // or it would spill
 
@@ -33,21 +58,22 @@ class Attend {
         begin_(piece.begin),
         end_(piece.end),
         position_(piece.position),
-        aim_(kAimsEarly ? aim(ptx::thread_index()) : Target{}) {}
+        aim_(kAimsEarly ? aim(ptx::thread_index() % kCrewThreads) : Target{}) {}
 
   /// The warps take the blocks in turn, and their results are joined. Only large heads have gates.
   template <class FindSinks, class NextGates>
   VD_DEVICE void token(const bf16* queries, Fresh fresh, Core::Stream<bf16>& pages, bf16* spare,
                        FindSinks find_sinks, NextGates /*next_gates*/) const {
-    const int warp = Core::uniform_warp(), partial = warp / kBlockWarps, first_head = warp % kBlockWarps * 8;
+    const int warp = Core::uniform_warp() % kWarps, partial = warp / kBlockWarps,
+              first_head = warp % kBlockWarps * 8;
     const int heads = args_.group - first_head;
-    WarpSoftmax<Dim, 1, Fp8> softmax(args_, queries + (heads > 0 ? first_head * args_.head_pitch() : 0),
-                                     greater(heads, 1));
+    WarpSoftmax<Dim, 1, Fp8> softmax(args_);
+    softmax.take_queries(queries + (heads > 0 ? first_head * args_.head_pitch() : 0), greater(heads, 1),
+                         args_.head_pitch());
     // In order, the first warp takes all blocks, and the join adds nothing to its result.
     const bool in_order = args_.in_order;
     const int first_block = !in_order ? warp % kBlocks : warp % kBlocks * kBlocks;
-    pages.deal<kBlocks * kBlockWarps>(in_order ? 1 : kPartials / kBlocks, [&](int index, const bf16* chunk,
-                                                                              auto release) {
+    const auto take = [&](int index, const bf16* chunk, auto release) {
       VD_NO_UNROLL
       for (int number = first_block; number < kBlocks; ++number) {
         const int begin = begin_ + index * kChunkPositions + number * kBlockPositions;
@@ -59,7 +85,8 @@ class Attend {
         if (!in_order) break;
       }
       release();
-    });
+    };
+    pages.deal<kBlocks * kBlockWarps, kWarps>(in_order ? 1 : kPartials / kBlocks, take);
     if (in_order) softmax.normalize();
     softmax.each_result(heads, [&](int head, int col, float top, float total) {
       bf16* to = spare + (partial * args_.group + first_head + head) * args_.head_pitch();
@@ -68,9 +95,9 @@ class Attend {
           [to = to + col](int offset, Pair values) { store_pair(to + offset, values.first, values.second); };
     });
     const Sinks sinks = find_sinks();
-    Core::sync();
-    Core::each(args_.group * kHeadPairs, [&](int item) {
-      join(spare, item, kAimsEarly && item < kComputeThreads ? aim_ : aim(item), sinks);
+    Crew::sync();
+    Crew::each(args_.group * kHeadPairs, [&](int item) {
+      join(spare, item, kAimsEarly && item < kCrewThreads ? aim_ : aim(item), sinks);
     });
   }
 
@@ -78,56 +105,101 @@ class Attend {
   template <class FindSinks>
   VD_DEVICE static void tokens(const AttentionArgs& args, const Piece& piece, Core::Stream<bf16>& queries,
                                Core::Stream<bf16>& pages, const Sink& out, FindSinks find_sinks) {
-    const int first_token = Core::uniform_warp() * args.tile_tokens();
-    const int count = lesser(args.tile_tokens(), piece.queries.count - first_token);
+    const Tokens mine(args, piece, Core::uniform_warp());
     queries.deal_one([&](const bf16* tile, auto release) {
-      WarpSoftmax<Dim, 2, Fp8> softmax(args, tile, count * args.group);
+      Prompt softmax(args);
+      softmax.take_queries(tile, mine.count * args.group, args.head_pitch());
       release();
-      const int first = piece.position + first_token, end = piece.end, row = lane_index() / 4;
-      const int positions[2] = {first + row / args.group, first + (row + 8) / args.group};
-      const Span open = pages.slots() > 1 ? open_to_warpgroup(args, piece) : Span{};
-      VD_NO_UNROLL
-      for (int chunk_begin = piece.begin; chunk_begin < first + count; chunk_begin += kChunkPositions) {
-        if constexpr (Dim != kAnyHeads && !Fp8)
-          if (const int chunks = (open.end() - chunk_begin) / kChunkPositions;
-              chunk_begin >= open.begin && chunks > 0) {
-            softmax.template add_as_warpgroup<BlockPages, 2 * kBlocks / BlockPages>(pages, chunks);
-            chunk_begin += (chunks - 1) * kChunkPositions;
-            continue;
-          }
-        const bf16* block = pages.front();
-        VD_NO_UNROLL
-        for (int begin = chunk_begin; begin < lesser(chunk_begin + kChunkPositions, first + count);
-             begin += kBlockPositions, block += kBlockPositions * kParts * args.dim)
-          softmax.add(block, end - 1 - begin,
-                      {seen_by(args, end, positions[0], begin), seen_by(args, end, positions[1], begin)});
-        pages.pop();
-      }
-      pages.skip_rest();
-      const Sinks sinks = find_sinks();
-      const auto put_results = [&](const Writer& writer) {
-        const AttentionResult result{args, piece, writer};
-        softmax.each_result(count * args.group, [&](int query, int col, float top, float total) {
-          const int token = first_token + query / args.group, head = query % args.group;
-          const float kept = sinks.absorb(head, top, total);
-          if (col == 0) result.put_weight(token, head, top, total);
-          return [to = writer.from(result.col_of(head) + col).moved_to(piece.out_row + token, 0),
-                  inverse = quotient(kept, total)](int offset, Pair values) {
-            to.put_pair(0, offset, values * inverse);
-          };
-        });
-      };
-      out.write([&](const Writer& writer) { writer.specialized(put_results); });
+      add_pages(softmax, args, piece, mine, pages);
+      put_results(softmax, args, piece, mine, out, find_sinks(), nullptr);
     });
     pages.skip_rest();
   }
 
+  /// The same for heads of 256. Both warpgroups work out the same scores, and each keeps half of the sums.
+  template <class FindSinks>
+  VD_DEVICE static void tokens_by_halves(const AttentionArgs& args, const Piece& piece,
+                                         Core::Stream<bf16>& queries, Core::Stream<bf16>& pages,
+                                         const Sink& out, FindSinks find_sinks) {
+    const int tile = Core::uniform_warp() % Warpgroup::kWarps;
+    const Tokens mine(args, piece, tile);
+    Prompt softmax(args, Warpgroup::index() * kLargestSmallHead);
+    VD_NO_UNROLL
+    for (int first = 0; first < piece.queries.count; first += args.tile_tokens(), queries.pop())
+      if (const bf16* heads = queries.front(); first == mine.first)
+        softmax.take_queries(heads, mine.count * args.group, args.head_pitch());
+    if (mine.count <= 0) return pages.skip_rest();
+    add_pages(softmax, args, piece, mine, pages);
+    VD_NO_UNROLL
+    for (int other = 0; args.gated && other < tile; ++other) queries.front(), queries.pop();
+    put_results(softmax, args, piece, mine, out, find_sinks(), args.gated ? queries.front() : nullptr);
+  }
+
  private:
-  /// The positions that all queries of this warpgroup see; none unless each of its warps has some.
-  VD_DEVICE static Span open_to_warpgroup(const AttentionArgs& args, const Piece& piece) {
-    const int tile = args.tile_tokens(), first_token = Core::uniform_warp() / 4 * 4 * tile;
-    const int first = piece.position + first_token, begin = first + 4 * tile - args.window;
-    return {begin, first_token + 3 * tile < piece.queries.count ? first + 1 - begin : 0};
+  /// Those of a piece that are in one of its tiles.
+  struct Tokens {
+    VD_DEVICE Tokens(const AttentionArgs& args, const Piece& piece, int tile)
+        : first(tile * args.tile_tokens()), count(lesser(args.tile_tokens(), piece.queries.count - first)) {}
+
+    int first, count;
+  };
+
+  /// The positions that all queries of so many first tiles see; none unless each tile has some.
+  VD_DEVICE static Span open_to(const AttentionArgs& args, const Piece& piece, int tiles) {
+    const int begin = piece.position + tiles * args.tile_tokens() - args.window;
+    return {begin, (tiles - 1) * args.tile_tokens() < piece.queries.count ? piece.position + 1 - begin : 0};
+  }
+
+  VD_DEVICE static void add_pages(Prompt& softmax, const AttentionArgs& args, const Piece& piece, Tokens mine,
+                                  Core::Stream<bf16>& pages) {
+    const int first = piece.position + mine.first, after = first + mine.count, end = piece.end,
+              row = lane_index() / 4;
+    const int positions[2] = {first + row / args.group, first + (row + 8) / args.group};
+    const int warpgroup = Warpgroup::index();
+    const bool has_both =
+        is_large_head(Dim) || (kComputeWarps - 1) * args.tile_tokens() < piece.queries.count;
+    const Span open = pages.slots() > 1 && (has_both || warpgroup == 0)
+                          ? open_to(args, piece, has_both ? tiles_in_piece(Dim) : Warpgroup::kWarps)
+                          : Span{};
+    VD_NO_UNROLL
+    for (int chunk_begin = piece.begin; chunk_begin < after; chunk_begin += kChunkPositions) {
+      if constexpr (Dim != kAnyHeads && !Fp8)
+        if (const int chunks = (open.end() - chunk_begin) / kChunkPositions;
+            chunk_begin >= open.begin && chunks > 0) {
+          softmax.template add_as_warpgroup<kBlockPages, 2 * kBlocks / kBlockPages>(
+              pages, chunks, has_both && pages.slots() > 2 ? Alternation(warpgroup) : Alternation());
+          chunk_begin += (chunks - 1) * kChunkPositions;
+          continue;
+        }
+      const bf16* block = pages.front();
+      VD_NO_UNROLL
+      for (int begin = chunk_begin; begin < lesser(chunk_begin + kChunkPositions, after);
+           begin += kBlockPositions, block += kBlockPositions * kParts * args.dim)
+        softmax.add(block, end - 1 - begin,
+                    {seen_by(args, end, positions[0], begin), seen_by(args, end, positions[1], begin)});
+      pages.pop();
+    }
+    pages.skip_rest();
+  }
+
+  /// `gates` lie as the tile's queries did, or are null.
+  VD_DEVICE static void put_results(const Prompt& softmax, const AttentionArgs& args, const Piece& piece,
+                                    Tokens mine, const Sink& out, Sinks sinks, const bf16* gates) {
+    const auto put = [&](const Writer& writer) {
+      const AttentionResult result{args, piece, writer};
+      softmax.each_result(mine.count * args.group, [&](int query, int col, float top, float total) {
+        const int token = mine.first + query / args.group, head = query % args.group;
+        const float kept = sinks.absorb(head, top, total);
+        if (col == 0) result.put_weight(token, head, top, total);
+        return [&, to = writer.from(result.col_of(head) + col).moved_to(piece.out_row + token, 0),
+                gate = query * args.head_pitch() + col,
+                inverse = quotient(kept, total)](int offset, Pair values) {
+          to.put_pair(0, offset,
+                      (gates != nullptr ? Gates::applied(gates + gate + offset, values) : values) * inverse);
+        };
+      });
+    };
+    out.write([&](const Writer& writer) { writer.specialized(put); });
   }
 
   // An item is a pair of columns of one head.

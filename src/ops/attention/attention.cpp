@@ -124,13 +124,18 @@ class AttentionBuilder {
     return slices;
   }
 
-  /// Whether a prompt's softmax takes four pages at once, which changes the order of its sums. With heads of
-  /// 128 those are 32 KB, as the slots are that take activations to the widest products.
+  /// Long blocks change the order of a prompt's sums. Above heads of 64 they are 32 KB, as the slots are that
+  /// take activations to the widest products.
   bool takes_long_blocks() const {
     constexpr int kWidestRows = 256;
     const Machine& machine = graph_.machine();
     return !plan_.is_ordered() && machine.architecture == 90 &&
            (args_.dim == 64 || (plan_.rows() >= kWidestRows && machine.shared_bytes >= kRoomySharedBytes));
+  }
+
+  /// Whether cores get several pieces, and so may take them in turns. Other cards lack the registers.
+  bool has_many_pieces() const {
+    return plan_.rows() * shape_.kv_heads > plan_.shares() && graph_.machine().architecture == 90;
   }
 
   template <bool Fp8>
@@ -145,49 +150,52 @@ class AttentionBuilder {
       has_plain_heads() ? add_append<RotateAndAppend<Fp8>>(qkv, queries, appended)
                         : add_preparation(qkv, queries, appended);
       return with_variant_of<64, 128, 256, 512>([&]<int Dim>() {
-        if (!plan_.has_prompts()) return add_causal<Dim, Fp8, 0>(queries, appended, out);
-        if constexpr (!Fp8 && (Dim == 64 || Dim == 128))
-          if (takes_long_blocks()) return add_causal<Dim, Fp8, 4>(queries, appended, out);
-        add_causal<Dim, Fp8, 2>(queries, appended, out);
+        if (!plan_.has_prompts()) return add_causal<Dim, Fp8, Prompts::kNone>(queries, appended, out);
+        if constexpr (!Fp8 && Dim != kAnyHeads && Dim != 512)
+          if (takes_long_blocks())
+            return add_causal<Dim, Fp8, Prompts::kInLongBlocks>(queries, appended, out);
+        add_causal<Dim, Fp8, Prompts::kInShortBlocks>(queries, appended, out);
       });
     }
     if (operands_.sinks || !has_plain_heads())
       return with_variant_of<64, 256, 512>(
           [&]<int Dim>() { add_decode<Dim, Fp8, GeneralHeads>(qkv, appended, out); });
     with_variant_of<64, 128>([&]<int Dim>() {
+      if constexpr (!Fp8 && Dim != kAnyHeads)
+        if (plan_.is_decode() && has_many_pieces())
+          return add_decode<Dim, Fp8, PlainHeads<false>, true>(qkv, appended, out);
       plan_.is_decode() ? add_decode<Dim, Fp8, PlainHeads<false>>(qkv, appended, out)
                         : add_decode<Dim, Fp8, PlainHeads<true>>(qkv, appended, out);
     });
   }
 
-  template <int Dim, bool Fp8, class Heads>
+  template <int Dim, bool Fp8, class Heads, bool InTurns = false>
   void add_decode(Value qkv, Value appended, const Range& out) {
-    using Handler = DecodeAttention<Dim, Fp8, Heads>;
-    using Attend = AttendOnGpu<Dim, Fp8>;
+    using Handler = DecodeAttention<Dim, Fp8, Heads, InTurns>;
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
       const int earlier = Heads::kHasDrafts ? lesser(plan.rows(), kMostFreshRows) - 1 : 0;
-      tasks.need_scratch(
-          2 * (TokenScratch{args, nullptr, earlier}.spare_offset() + Attend::spare_elements(args)));
+      tasks.need_scratch((InTurns ? 2 : 1) * Handler::scratch_elements(args, earlier) * int{sizeof(bf16)});
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
         const Range slices = Heads::kHasDrafts
                                  ? slices_in_groups(qkv, list, args, plan.row_group())
                                  : queries_of(qkv, list, args.slice_cols(), 1, args.slice_cols());
-        tasks.add(args, Range::table(list), pages_of(in.cache, list, args, Attend::kChunkPositions), slices,
-                  in.frequencies.all(), in.q_gain.all(), (in.sinks ? in.sinks : in.k_gain).all(), out,
+        tasks.add(args, Range::table(list), pages_of(in.cache, list, args, Handler::OnGpu::kChunkPositions),
+                  slices, in.frequencies.all(), in.q_gain.all(), (in.sinks ? in.sinks : in.k_gain).all(), out,
                   appended.all().covering(Coverage::kSparse));
       }
     });
   }
 
-  template <int Dim, bool Fp8, int BlockPages>
+  template <int Dim, bool Fp8, Prompts Kind>
   void add_causal(Value queries, Value appended, const Range& out) {
-    using Handler = CausalAttention<Dim, Fp8, BlockPages>;
-    using Attend = AttendOnGpu<Dim, Fp8, greater(BlockPages, 2)>;
-    const int chunk_tokens = BlockPages == 0      ? 1
-                             : is_large_head(Dim) ? greater(1, gpu::kLargeRows / args_.group)
-                                                  : args_.tile_tokens();
-    const Flow flow = Dim == 128 && BlockPages == 4 ? Flow::kSmall : Flow::kBulk;
+    using Handler = CausalAttention<Dim, Fp8, Kind>;
+    using Attend = typename Handler::OnGpu;
+    const int chunk_tokens = Kind == Prompts::kNone ? 1
+                             : is_large_head(Dim) && !Handler::kLong
+                                 ? greater(1, gpu::kLargeRows / args_.group)
+                                 : args_.tile_tokens();
+    const Flow flow = Handler::kLong && Dim > 64 ? Flow::kSmall : Flow::kBulk;
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
       tasks.need_scratch(2 * Attend::spare_elements(args));
       for (int share = 0; share < plan.shares(); ++share) {

@@ -1,27 +1,29 @@
 // How a compute core's warps share a piece of attention with heads of 256 or 512.
 #pragma once
 
+#include "ops/attention/attend_gpu.h"
 #include "ops/attention/large_softmax_gpu.h"
-#include "ops/attention/result.h"
 
 namespace vdcores::gpu {
 
 /// As `Attend`. With heads of 512, two warps work out the same scores, and each keeps half of the sums.
-template <int Dim, bool Fp8>
+template <int Dim, bool Fp8, bool Long = false>
 class AttendLarge {
-  using Running = LargeSoftmax<Dim, Fp8>;
-  static constexpr int kColumnWarps = Dim / kLargeCols;
-  static constexpr int kChunkWarps = kLargestGroup / kLargeRows * kColumnWarps;
+  // More columns for each warp of a single token would spill where a thread has 168 registers.
+  static constexpr int kCols = ptx::kWarpgroupsPassRegisters ? kLargeCols : kLargeCols / 2;
+  using Running = LargeSoftmax<Dim, Fp8, kCols>;
+  static constexpr int kColumnWarps = Dim / kCols, kChunkWarps = kLargestGroup / kLargeRows * kColumnWarps;
   static constexpr int kPartials = kComputeWarps / kChunkWarps;
-  /// What a single token takes at once. More would spill where a thread has 168 registers.
-  static constexpr int kTokenPositions = ptx::kWarpgroupsPassRegisters ? Running::kPositions : 8;
-  static_assert(kComputeWarps / kColumnWarps * kLargeRows == large_piece_rows(Dim));
+  static constexpr int kPositions = Long ? kBlockPositions : Running::kPositions;  // that a chunk has
+  static constexpr int kPromptColumnWarps = Dim / kLargeCols;
+  static_assert(kComputeWarps / kPromptColumnWarps * kLargeRows == 16 * tiles_in_piece(Dim));
 
  public:
-  static constexpr int kChunkPositions = kPageRows;
+  static constexpr int kChunkPositions = Long ? kBlockPositions : kPageRows;
 
+  /// On any card.
   VD_SHARED static int spare_elements(const AttentionArgs& args) {
-    return kPartials * args.group * args.head_pitch();
+    return kComputeWarps / (kLargestGroup / kLargeRows * Dim / kLargeCols) * args.group * args.head_pitch();
   }
 
   VD_DEVICE AttendLarge(const AttentionArgs& args, const Piece& piece, const Sink& out)
@@ -34,8 +36,8 @@ class AttendLarge {
                        FindSinks find_sinks, NextGates next_gates) const {
     const int warp = Core::uniform_warp();
     // With few heads, half of each team is idle. This leaves every scheduler a warp that is not.
-    const int seat = (warp + warp / 4 * kColumnWarps) % kChunkWarps;
-    const int first_head = seat / kColumnWarps * kLargeRows, first_col = seat % kColumnWarps * kLargeCols;
+    const int seat = (warp + warp / 4 * kColumnWarps % 4) % kChunkWarps;
+    const int first_head = seat / kColumnWarps * kLargeRows, first_col = seat % kColumnWarps * kCols;
     const int end = piece_.end, position = piece_.position;
     Running softmax(args_.score_scale, first_col);
     pages.deal<kChunkWarps>(kPartials, [&](int index, const bf16* chunk, auto release) {
@@ -43,15 +45,15 @@ class AttendLarge {
         if (fresh.count > 0 && position < begin + Running::kPositions)
           Running::patch(chunk, position - begin, fresh.first);
         VD_NO_UNROLL
-        for (int first = begin; first < lesser(end, begin + Running::kPositions); first += kTokenPositions) {
+        for (int first = begin; first < lesser(end, begin + kPositions); first += Running::kPositions) {
           // Made here, or the address of every step would be hoisted and spilled.
           const int lane = lane_index();
           const bf16* mine = queries + lesser(first_head + lane % 8, args_.group - 1) * args_.head_pitch() +
                              lane / 8 % 2 * 16 + lane / 16 * 8;
-          softmax.template add<kTokenPositions>(
-              chunk + (first - begin) * 8, end - 1 - first, seen_by(args_, end, position, first),
-              [&](int step) { return ptx::load_matrices(mine + 32 * step); });
-          if (kTokenPositions == Running::kPositions) break;
+          softmax.add(chunk + (first - begin) * 2 * Dim, end - 1 - first,
+                      seen_by(args_, end, position, first),
+                      [&](int step) { return ptx::load_matrices(mine + 32 * step); });
+          if (!Long) break;
         }
       }
       release();
@@ -74,10 +76,12 @@ class AttendLarge {
   template <class FindSinks>
   VD_DEVICE static void tokens(const AttentionArgs& args, const Piece& piece, Core::Stream<bf16>& queries,
                                Core::Stream<bf16>& pages, const Sink& out, FindSinks find_sinks) {
-    const int warp = Core::uniform_warp(), first_row = warp / kColumnWarps * kLargeRows;
+    if constexpr (Long)
+      return Attend<Dim, Fp8, Long>::tokens_by_halves(args, piece, queries, pages, out, find_sinks);
+    const int warp = Core::uniform_warp(), first_row = warp / kPromptColumnWarps * kLargeRows;
     const int rows = piece.queries.count * args.group, row = first_row + lane_index() / 4;
     const int token = lesser(row, rows - 1) / args.group, head = lesser(row, rows - 1) - token * args.group;
-    const int first_col = warp % kColumnWarps * kLargeCols, col = lane_index() % 4 * 2;
+    const int first_col = warp % kPromptColumnWarps * kLargeCols, col = lane_index() % 4 * 2;
     // Calls `read(head)` with this lane's head, in the chunk that has it.
     const auto pass_heads = [&](auto read) {
       VD_NO_UNROLL
@@ -96,14 +100,13 @@ class AttendLarge {
       for (int step = 0; step < Running::kSteps; ++step, words += 16)
         held[step] = {words[0], words[8], words[4], words[12]};
     });
-    Running softmax(args.score_scale, first_col);
+    LargeSoftmax<Dim, Fp8, kLargeCols> softmax(args.score_scale, first_col);
     VD_NO_UNROLL
     for (int index = 0; !pages.empty(); ++index) {
       const bf16* chunk = pages.front();
       if (const int begin = first_position(piece, index); begin < piece.end && first_row < rows)
-        softmax.template add<Running::kPositions>(chunk, piece.end - 1 - begin,
-                                                  seen_by(args, piece.end, piece.position + token, begin),
-                                                  [&](int step) { return held[step]; });
+        softmax.add(chunk, piece.end - 1 - begin, seen_by(args, piece.end, piece.position + token, begin),
+                    [&](int step) { return held[step]; });
       pages.pop();
     }
     if (args.gated)
@@ -131,7 +134,7 @@ class AttendLarge {
   VD_DEVICE static int first_position(const Piece& piece, int chunk) {
     const bool is_second = folds_pages(Dim, Fp8) && chunk >= piece.pages.count;
     return piece.begin +
-           (is_second ? (chunk - piece.pages.count) * kPageRows + kPageRows / 2 : chunk * kPageRows);
+           (is_second ? (chunk - piece.pages.count) * kPageRows + kPageRows / 2 : chunk * kChunkPositions);
   }
 
   /// A warp takes one head, or with few heads a part of one, and so weighs the partial results once.

@@ -1,5 +1,5 @@
 // The two products of attention for heads of 256 and 512. Sixteen query rows would need more sums than a
-// thread has registers, so a warp takes eight, and 256 columns of their results.
+// thread has registers, so a warp takes eight, and up to 256 columns of their results.
 #pragma once
 
 #include "ops/attention/softmax_gpu.h"
@@ -9,9 +9,9 @@ namespace vdcores::gpu {
 constexpr int kLargeRows = 8, kLargeCols = 256;
 
 /// One warp's running softmax. A lane has a part of row lane / 4.
-template <int Dim, bool Fp8>
+template <int Dim, bool Fp8, int Cols>
 class LargeSoftmax {
-  static constexpr int kUnits = Dim / 8, kOwnUnits = kLargeCols / 8, kUnitStride = kPageRows * 8;
+  static constexpr int kUnits = Dim / 8, kOwnUnits = Cols / 8, kUnitStride = kPageRows * 8;
   static constexpr bool kFolded = folds_pages(Dim, Fp8);
   static constexpr int kToValues = Fp8 ? 0 : kFolded ? 8 * 8 : kUnits * kUnitStride;  // from a chunk's keys
 
@@ -23,11 +23,11 @@ class LargeSoftmax {
   VD_DEVICE LargeSoftmax(float score_scale, int first_col)
       : scale_(score_scale * kLog2E), to_own_values_(kToValues + first_col / 8 * kUnitStride) {}
 
-  /// Takes in `Positions` of a chunk. Its rows after `last` may hold NaN, so that row stands in for them.
+  /// Takes in a chunk. Its rows after `last` may hold NaN, so that row stands in for them.
   /// This lane's row sees the positions of `seen`, and `queries(step)` gives its operand.
-  template <int Positions, class Queries>
+  template <class Queries>
   VD_DEVICE void add(const bf16* chunk, int last, Span seen, Queries queries) {
-    constexpr int kEights = Positions / 8;
+    constexpr int kEights = kPositions / 8;
     const int lane = lane_index();
     const bf16* rows[kEights];
     VD_UNROLL

@@ -14,8 +14,6 @@
 namespace vdcores {
 namespace {
 
-constexpr int kTilesPerPiece = 8;  // one for each warp
-
 // Costs count positions that a single token reads, and those of large heads several times.
 constexpr int kPieceCost = 96;     // of starting a piece and joining its warps
 constexpr int kCutMultiple = 64;   // a whole chunk, for any head size
@@ -33,8 +31,7 @@ template <class Visit>
 void each_whole_piece(const AttentionShape& shape, std::span<const AttentionSequence> sequences, int cores,
                       Visit visit) {
   // Where cores would stay idle, a piece gets one warpgroup instead of two, and ends sooner.
-  int most_tokens = is_large_head(shape.dim) ? large_piece_rows(shape.dim) / shape.group()
-                                             : kTilesPerPiece * shape.args().tile_tokens();
+  int most_tokens = tiles_in_piece(shape.dim) * shape.args().tile_tokens();
   int halves = 0;
   for (const AttentionSequence& sequence : sequences) halves += ceil_div(sequence.rows, most_tokens / 2);
   if (halves * shape.kv_heads <= cores) most_tokens /= 2;
@@ -203,6 +200,12 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, AttentionMode mode, in
   shape.check();
   require(!is_ordered() || shape.window >= kPageRows,
           "deterministic attention needs a window of at least {} positions, not {}", kPageRows, shape.window);
+}
+
+// In order, a piece may read the first page of its window twice, so that page must have no fresh rows.
+bool AttentionPlan::is_fused() const {
+  if (!is_ordered()) return is_decode() || (fills_all_rows() && shape_.is_plain);
+  return fills_all_rows() && shape_.is_plain && shape_.window >= kPageRows + kMostFreshRows;
 }
 
 int AttentionPlan::row_group() const {

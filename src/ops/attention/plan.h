@@ -74,7 +74,7 @@ class AttentionPlan {
   int rows() const { return rows_; }
   bool is_decode() const { return mode_ == AttentionMode::kDecode; }
   /// Whether attention's own tasks rotate the heads and append to the cache.
-  bool is_fused() const { return fills_all_rows() && (shape_.is_plain || (is_decode() && !is_ordered())); }
+  bool is_fused() const;
   /// Whether padding rows have pieces too.
   bool fills_all_rows() const { return mode_ <= AttentionMode::kVerify; }
   /// Of the input of a fused task that verifies. One poll then brings a head of all those rows.

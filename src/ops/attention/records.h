@@ -13,8 +13,8 @@ constexpr int kPageRows = 16;
 /// Heads are multiples of 16 up to this, or large.
 constexpr int kLargestSmallHead = 128;
 VD_SHARED constexpr bool is_large_head(int dim) { return dim == 256 || dim == 512; }
-/// Query heads, over all its tokens, in a piece of large heads.
-VD_SHARED constexpr int large_piece_rows(int dim) { return dim == 256 ? 64 : 32; }
+/// A tile is 16 query heads, over all its tokens. A small one takes one warp, and a large one several.
+VD_SHARED constexpr int tiles_in_piece(int dim) { return 8 / greater(1, dim / kLargestSmallHead); }
 /// A KV head's part of such a page would fill two slots. So each half of its columns has eight of the
 /// positions: their keys in the upper rows, and their values in the lower.
 VD_SHARED constexpr bool folds_pages(int dim, bool fp8) { return dim == 512 && !fp8; }

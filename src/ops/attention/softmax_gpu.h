@@ -59,22 +59,49 @@ struct Partials {
   float fades[Count], top = kVeryNegative, total = 0;
 };
 
-/// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight.
+/// Lets the two warpgroups start products in turn, so that the tensor cores work for one while the other
+/// weighs. Left alone, they fall into step and then wait together. Both must take the same number of turns.
+class Alternation {
+ public:
+  /// For a warpgroup that works alone.
+  Alternation() = default;
+  VD_DEVICE explicit Alternation(int warpgroup) : mine_(kFirstBarrier + warpgroup) {}
+
+  /// Waits for the first turn.
+  VD_DEVICE void begin() const {
+    if (mine_ > kFirstBarrier) pass(false);
+    await();
+  }
+  VD_DEVICE void await() const {
+    if (mine_ != 0) ptx::warpgroup_await_turn(mine_);
+  }
+  VD_DEVICE void pass(bool was_last) const {
+    if (mine_ > kFirstBarrier ? !was_last : mine_ != 0) ptx::warpgroup_give_turn(mine_ ^ 1);
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 4;
+  int mine_ = 0;
+};
+
+/// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight. Of
+/// heads of 256, it keeps half of the sums.
 template <int Dim, int Eights, bool Fp8>
 class WarpSoftmax {
-  static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kSums = kUnits * Eights / 2;
+  static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kOwnUnits = lesser(kUnits, 16);
+  static constexpr int kSums = kOwnUnits * Eights / 2;
   template <int Pages>
   using Scores = float[2][Pages][4];  // for the first eight positions of each page, and then for the second
   template <int Pages>
   using Weights = uint32_t[Pages][2][2];  // by page, eight of its positions, and eight of the queries
 
  public:
+  VD_DEVICE explicit WarpSoftmax(const AttentionArgs& args, int first_col = 0)
+      : units_(args.dim / 8), first_unit_(first_col / 8), scale_(args.score_scale * kLog2E) {}
+
   /// Rows past `rows` repeat the last.
-  VD_DEVICE WarpSoftmax(const AttentionArgs& args, const bf16* queries, int rows)
-      : units_(args.dim / 8),
-        scale_(args.score_scale * kLog2E),
-        query_row_(queries + lesser(lane_index() % 16, rows - 1) * args.head_pitch() +
-                   lane_index() / 16 * 8) {
+  VD_DEVICE void take_queries(const bf16* queries, int rows, int pitch) {
+    query_row_ = queries + lesser(lane_index() % 16, rows - 1) * pitch + lane_index() / 16 * 8;
     VD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 2)
       if (kHoldsQueries && has(unit)) queries_[unit / 2] = ptx::load_matrices(query_row_ + unit * 8);
@@ -105,9 +132,9 @@ class WarpSoftmax {
     }));
     Weights<2> weights;
     pack(scores, weights);
-    const bf16* value = row_of(block, lesser(lane, last)) + (Fp8 ? 0 : units_ * kUnitStride);
+    const bf16* value = row_of(block, lesser(lane, last)) + ((Fp8 ? 0 : units_) + first_unit_) * kUnitStride;
     VD_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) {
+    for (int unit = 0; unit < kOwnUnits; ++unit) {
       if (!has(unit)) continue;
       const ptx::Quad v =
           in_bf16<Fp8>(ptx::load_matrices_transposed(value + unit * kUnitStride), fp8_cache::kValue);
@@ -123,41 +150,53 @@ class WarpSoftmax {
   /// They share one read of them. The tensor cores add a block's values while the warps weigh the next, which
   /// takes two slots.
   template <int Pages, int Blocks>
-  VD_DEVICE void add_as_warpgroup(Core::Stream<bf16>& pages, int chunks) {
-    const auto await_chunk = [&] {
-      const bf16* chunk = pages.front();
-      if (!pages.comes_in_bulk()) ptx::fence_async_shared();
-      return chunk;
-    };
-    const auto sees_all = [](int /*r*/, int /*position*/) { return true; };
+  VD_DEVICE void add_as_warpgroup(Core::Stream<bf16>& pages, int chunks, Alternation turns) {
+    const bool needs_fence = !pages.comes_in_bulk();
     Scores<Pages> scores;
     Weights<Pages> weights;
-    const bf16* block = await_chunk();
+    unsigned left = chunks * Blocks - 1;
+    turns.begin();
+    const bf16* block = pages.front();
+    if (needs_fence) ptx::fence_async_shared();
     start_scores(block, scores);
+    turns.pass(left == 0);
+    Loan loan = Blocks == 1 ? pages.lend() : Loan();
     ptx::warpgroup_wait<0>();
     fence(scores);
-    fade_sums(weigh(scores, sees_all));
+    fade_sums(weigh(scores, SeesAll{}));
     pack(scores, weights);
+    // The next block is found while the tensor cores work, and only a late one is waited for.
+    const bf16* next = Blocks == 1 ? pages.landed() : block + Pages * kPageElements;
+    bool has_come = Blocks > 1;
     VD_NO_UNROLL
-    for (unsigned next = 1; next < static_cast<unsigned>(chunks * Blocks); ++next) {
-      const bf16* weighed = block;
-      Loan loan = next % Blocks == 0 ? pages.lend() : Loan();
-      block = next % Blocks == 0 ? await_chunk() : block + Pages * kPageElements;
-      start_scores(block, scores);
-      start_values(weighed, weights);
+    while (left > 0) {
+      if (!has_come) [[unlikely]]
+        pages.front();
+      if (needs_fence) [[unlikely]]
+        ptx::fence_async_shared();
+      turns.await();
+      start_scores(next, scores);
+      start_values(block, weights);
+      turns.pass(--left == 0);
+      block = next;
+      const bool ends_chunk = left % Blocks == 0;
+      const Loan next_loan = ends_chunk ? pages.lend() : Loan();
+      next = ends_chunk ? pages.landed() : block + Pages * kPageElements;
       ptx::warpgroup_wait<1>();
       fence(scores);
-      const Fades fades = weigh(scores, sees_all);
+      has_come = !ends_chunk || pages.has_come();
+      const Fades fades = weigh(scores, SeesAll{});
       // The branch also keeps the assembler from moving the second wait up among the weights.
       fence(scores);
       if (fades.matter()) await_values(), scale_sums(fades);
       await_values();
-      loan.end();
       pack(scores, weights);
+      loan.end();
+      loan = next_loan;
     }
     start_values(block, weights);
     await_values();
-    pages.lend().end();
+    loan.end();
   }
 
   /// Replaces those of `rows` that lie in a block by keys and values that are `pitch` apart.
@@ -202,9 +241,9 @@ class WarpSoftmax {
       const int row = lane_index() / 4 + 8 * r;
       const float total = combine_lanes<1, 4>(total_[r], Plus{});
       if (row >= rows) continue;
-      const auto put = open(row, lane_index() % 4 * 2, top_[r] * (1 / kLog2E), total);
+      const auto put = open(row, first_unit_ * 8 + lane_index() % 4 * 2, top_[r] * (1 / kLog2E), total);
       VD_UNROLL
-      for (int unit = 0; unit < kUnits; ++unit) {
+      for (int unit = 0; unit < kOwnUnits; ++unit) {
         const float (&sum)[4] = sums_[unit * Eights / 2];
         const int half = Eights == 2 ? r : unit % 2;
         if (has(unit)) put(unit * 8, Pair{sum[2 * half], sum[2 * half + 1]});
@@ -260,9 +299,9 @@ class WarpSoftmax {
     ptx::warpgroup_begin();
     VD_UNROLL
     for (int page = 0; page < Pages; ++page)
-      ptx::warpgroup_multiply_add<Dim, true>(
+      ptx::warpgroup_multiply_add<8 * kOwnUnits, true>(
           sums_, operand(weights[page]),
-          {block, 8 * kUnitBytes, kUnitStrideBytes, page * kPageUnits + kPageUnits / 2});
+          {block, 8 * kUnitBytes, kUnitStrideBytes, page * kPageUnits + (kUnits + first_unit_) * kPageRows});
     ptx::warpgroup_commit();
   }
 
@@ -297,6 +336,10 @@ class WarpSoftmax {
     }
   }
 
+  struct SeesAll {
+    VD_DEVICE bool operator()(int /*r*/, int /*position*/) const { return true; }
+  };
+
   /// Turns scores into weights. `is_seen(r, position)` masks.
   template <int Pages, class IsSeen>
   VD_DEVICE Fades weigh(Scores<Pages>& scores, IsSeen is_seen) {
@@ -330,9 +373,9 @@ class WarpSoftmax {
     return is_first ? 1 : fade;
   }
 
-  int units_;
+  int units_, first_unit_;
   float scale_;  // to powers of two
-  const bf16* query_row_;
+  const bf16* query_row_ = nullptr;
   ptx::Quad queries_[kUnits / 2] = {};
   float sums_[kSums][4] = {};
   float top_[2] = {kVeryNegative, kVeryNegative};

@@ -103,6 +103,11 @@ class Core::Stream {
     return reinterpret_cast<const T*>(at_.data());
   }
 
+  /// Whether `front` would surely not wait.
+  VD_DEVICE bool has_come() const {
+    return ptx::barrier_test(&place(at_).full, at_.parity()) && !has_skipped_;
+  }
+
   /// Releases the current chunk, for which this warp has waited.
   VD_DEVICE void pop() {
     release(at_, 1);
@@ -164,16 +169,23 @@ class Core::Stream {
     return tile;
   }
 
-  /// Deals the run's chunks in turn to the first `teams` teams of `Warps` neighbouring warps. A warp
-  /// calls `f(index, chunk, release)` for each of its team's, and `f` calls `release()` once.
-  template <int Warps, class F>
-  VD_DEVICE void deal(int teams, F f) {
-    const int team = uniform_warp() / Warps, end = team < teams ? left_ : 0;
-    Cursor mine = at_;
-    mine.advance(team);
+  /// Passes what is left of the run, which other warps wait for and release.
+  VD_DEVICE void leave_to_others() {
     at_.advance(left_);
     has_skipped_ = true;
     left_ = 0;
+  }
+
+  /// Deals the run's chunks in turn to the first `teams` teams of `Warps` neighbouring warps. A warp
+  /// calls `f(index, chunk, release)` for each of its team's, and `f` calls `release()` once. With a `Crew`
+  /// of four warps, the teams are in this warpgroup, and the other calls `leave_to_others`.
+  template <int Warps, int Crew = kComputeWarps, class F>
+  VD_DEVICE void deal(int teams, F f) {
+    const int team = (Crew < kComputeWarps ? uniform_warp() % Crew : uniform_warp()) / Warps,
+              end = team < teams ? left_ : 0;
+    Cursor mine = at_;
+    mine.advance(team);
+    leave_to_others();
     VD_NO_UNROLL
     for (int index = team; index < end; index += teams) {
       core_.await(1 + flow_, place(mine), mine.parity(), mine.lap + 1);

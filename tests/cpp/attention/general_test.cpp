@@ -19,12 +19,13 @@ struct Case {
   int window = 0;
   bool norms = false;  // of queries, keys and values
   bool key_is_value = false, gated = false, sinks = false;
+  float spread = 1;    // of the queries
   bool again = false;  // the result is that of a second set of queries
 };
 
 using Head = std::vector<double>;
 constexpr float kEps = 1e-6F, kRopeScale = 1.125F;
-constexpr int kLongest = 192, kSequences = 2, kPages = kLongest / 16;
+constexpr int kLongest = 272, kSequences = 2, kPages = kLongest / 16;
 constexpr int kDistinctRows = 53;  // after which the inputs repeat
 
 class GeneralAttention : public GraphApi {
@@ -39,7 +40,9 @@ class GeneralAttention : public GraphApi {
     keys_.clear(), values_.clear();
     frequencies_.resize(c.turning > 0 ? c.turning : c.dim / 2);
     for (size_t i = 0; i < frequencies_.size(); ++i) frequencies_[i] = std::pow(0.9F, static_cast<float>(i));
-    q_ = random(kDistinctRows, q_cols()), k_ = random(q_.rows, kv_cols());
+    const Matrix q = random(kDistinctRows, q_cols());
+    q_ = Matrix(q.rows, q.cols, [&](int row, int col) { return c.spread * q(row, col); }),
+    k_ = random(q_.rows, kv_cols());
     v_ = c.key_is_value ? k_ : random(q_.rows, kv_cols());
     q_gain_ = random(1, c.dim), k_gain_ = random(1, c.dim), sinks_ = random(1, c.heads, 2);
     const Program program = build(schedule);
@@ -166,10 +169,25 @@ TEST_P(GeneralAttention, ABorrowedCache) {
 }
 
 TEST_P(GeneralAttention, ACutContextHasItsSinkAndItsGateOnce) {
-  const std::vector<std::array<int, kSequences>> steps = {{kLongest - 2, 1}, {1, 1}, {1, 9}};
+  const std::vector<std::array<int, kSequences>> steps = {{190, 1}, {1, 1}, {1, 9}};
   run_steps({.dim = 64, .heads = 1, .kv_heads = 1, .sinks = true}, "split_above_kib=1", steps);
   run_steps({.dim = 512, .heads = 1, .kv_heads = 1, .turning = 8, .gated = true, .sinks = true},
             "split_above_kib=1", steps);
+}
+
+TEST_P(GeneralAttention, WarpgroupsShareALongPromptOfLargeHeads) {
+  run_steps({.dim = 256, .heads = 3, .kv_heads = 1, .turning = 8, .window = 120, .gated = true}, "cores=2",
+            {{2, 37}, {255, 1}});
+}
+
+TEST_P(GeneralAttention, WarpgroupsFollowScoresThatGrowLate) {
+  run_steps({.dim = 128, .heads = 4, .kv_heads = 1, .spread = 8}, "cores=2", {{255, 1}});
+}
+
+TEST_P(GeneralAttention, WarpgroupsTakeACoresTokensInTurn) {
+  for (const int dim : {64, 128})
+    run_steps({.dim = dim, .heads = 6, .kv_heads = 3}, "cores=2 balance_attention=0",
+              {{143, 3}, {1, 1}, {1, 1}});
 }
 
 VD_TEST_ON_EVERY_DEVICE(GeneralAttention);

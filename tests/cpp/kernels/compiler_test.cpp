@@ -60,12 +60,6 @@ TEST_P(AnyKernel, EveryHandlerIsDeviceCode) {
     EXPECT_NO_THROW(compiler_->begin(KernelCompiler::source_of(job)).get());
 }
 
-// The last layer is a full one, so both sizes of head are there.
-TEST_P(AnyKernel, DecodingWithLargeHeadsDoesNotSpill) {
-  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "fp8", "gemma-4-31b");
-  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
-}
-
 // Alone, which is quick. The release checks have whole models.
 TEST_P(AnyKernel, ExpertsAndRecurrentLayersDoNotSpillInDecoding) {
   const KernelSpec spec{{"delta_rule", "expert_linear<8,mxfp4>", "expert_sum<8,fp8>"}};
@@ -86,6 +80,16 @@ TEST_P(AnyKernel, ACardNewerThanTheCompilerGetsPtx) {
 }
 
 INSTANTIATE_TEST_SUITE_P(For, AnyKernel, ::testing::Values("h100"));
+
+class KernelWithFewestRegisters : public Kernels {};
+
+// The last layer is a full one, so both sizes of head are there.
+TEST_P(KernelWithFewestRegisters, DecodingWithLargeHeadsDoesNotSpill) {
+  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "fp8", "gemma-4-31b");
+  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
+}
+
+INSTANTIATE_TEST_SUITE_P(For, KernelWithFewestRegisters, ::testing::Values("a100"));
 
 TEST(KernelUsage, IsReadOffTheAssemblersReport) {
   const KernelUsage usage = KernelUsage::of(

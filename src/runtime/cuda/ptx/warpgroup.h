@@ -81,6 +81,14 @@ VD_DEVICE void warpgroup_give_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
+/// Two warpgroups order their products by these, on a named barrier for each. They order no memory.
+VD_DEVICE void warpgroup_await_turn(int barrier) {
+  asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory");
+}
+VD_DEVICE void warpgroup_give_turn(int barrier) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory");
+}
+
 /// Orders earlier register accesses before the products that follow.
 VD_DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -180,6 +188,8 @@ template <int Registers>
 VD_DEVICE void warpgroup_take_registers() {}
 template <int Registers>
 VD_DEVICE void warpgroup_give_registers() {}
+VD_DEVICE void warpgroup_await_turn(int /*barrier*/) {}
+VD_DEVICE void warpgroup_give_turn(int /*barrier*/) {}
 VD_DEVICE void warpgroup_begin() {}
 VD_DEVICE void warpgroup_commit() {}
 template <int Pending>
