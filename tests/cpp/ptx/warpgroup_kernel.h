@@ -8,7 +8,7 @@ namespace vdcores::ptx {
 constexpr int kRows = 64;
 constexpr int kDepth = 16;
 constexpr int kThreads = 128;
-constexpr uint32_t kTurned = 16384, kA = 32768, kSharedBytes = kA + 4096;
+constexpr uint32_t kTurned = 16384, kSharedBytes = 2 * kTurned;
 
 // Small integers, so that the sums are exact in any order.
 VD_SHARED float a_at(int row, int k) { return static_cast<float>((row * 7 + k * k * 3) % 67 - 33); }
@@ -29,11 +29,6 @@ VD_DEVICE void multiply_in_each_form(float* product, uint32_t k_stride, uint32_t
     element(matrix + n % 8 * 16 + k % 8 * 2) = bf16(b_at(k, n));
     element(kTurned + matrix + k % 8 * 16 + n % 8 * 2) = bf16(b_at(k, n));
   }
-  for (int i = thread_index(); i < kRows * kDepth; i += kThreads) {
-    const int m = i / kDepth;
-    const int k = i % kDepth;
-    element(kA + m / 8 * 512 + k / 8 * 256 + m % 8 * 16 + k % 8 * 2) = bf16(a_at(m, k));
-  }
   fence_async_shared();
   sync_threads(0, kThreads);
 
@@ -44,9 +39,8 @@ VD_DEVICE void multiply_in_each_form(float* product, uint32_t k_stride, uint32_t
   warpgroup_fence(sums);
   warpgroup_begin();
   const Operand plain{shared_memory(), k_stride, n_stride};
-  warpgroup_multiply_add<N>(sums, {shared_memory() + kA, 256, 512}, plain);
   warpgroup_multiply_add<N, false>(sums, a, plain);
-  warpgroup_multiply_add<N, true>(sums, a, {shared_memory() + kTurned, k_stride, n_stride});
+  warpgroup_multiply_add<N, true>(sums, a, {shared_memory(), k_stride, n_stride, kTurned / 16});
   warpgroup_commit();
   warpgroup_wait<0>();
   warpgroup_fence(sums);

@@ -32,7 +32,7 @@ void check_product(int n, uint32_t k_stride, uint32_t n_stride) {
   context.call("wait", &gpu::Driver::await_stream, nullptr);
   for (int i = 0; i < kRows * n; ++i) {
     float expected = 0;
-    for (int k = 0; k < kDepth; ++k) expected += 3 * a_at(i / n, k) * b_at(k, i % n);
+    for (int k = 0; k < kDepth; ++k) expected += 2 * a_at(i / n, k) * b_at(k, i % n);
     ASSERT_EQ(static_cast<float*>(product)[i], expected)
         << "row " << i / n << ", column " << i % n << " of " << n;
   }

@@ -84,13 +84,11 @@ template <int N>
 void check_warpgroup_product(uint32_t k_stride, uint32_t n_stride) {
   const std::vector a = random_rows(64, 4);
   const std::vector b = random_rows(N, 5);
-  constexpr uint32_t kTurned = 16384, kA = 32768;
-  launch({.threads = 128, .shared_bytes = kA + 4096}, [&] {
-    for (int i = thread_index(); i < 256 * kDepth; i += 128) {
+  constexpr uint32_t kTurned = 16384;
+  launch({.threads = 128, .shared_bytes = 2 * kTurned}, [&] {
+    for (int i = thread_index(); i < N * kDepth; i += 128) {
       const int n = i / kDepth;
       const int k = i % kDepth;
-      if (n < 64) *shared_at<bf16>(kA + n / 8 * 512 + k / 8 * 256 + n % 8 * 16 + k % 8 * 2) = a[i];
-      if (n >= N) continue;
       const uint32_t matrix = n / 8 * n_stride + k / 8 * k_stride;
       *shared_at<bf16>(matrix + n % 8 * 16 + k % 8 * 2) = b[i];
       *shared_at<bf16>(kTurned + matrix + k % 8 * 16 + n % 8 * 2) = b[i];
@@ -101,13 +99,12 @@ void check_warpgroup_product(uint32_t k_stride, uint32_t n_stride) {
     float sums[N / 8][4] = {};
     warpgroup_fence(sums);
     warpgroup_begin();
-    warpgroup_multiply_add<N>(sums, {shared_memory() + kA, 256, 512}, plain);
     warpgroup_multiply_add<N, false>(sums, a_fragment(a), plain);
-    warpgroup_multiply_add<N, true>(sums, a_fragment(a), {shared_memory() + kTurned, k_stride, n_stride});
+    warpgroup_multiply_add<N, true>(sums, a_fragment(a), {shared_memory(), k_stride, n_stride, kTurned / 16});
     warpgroup_commit();
     warpgroup_wait<0>();
     warpgroup_fence(sums);
-    for (int tile = 0; tile < N / 8; ++tile) expect_product(sums[tile], a, b, tile * 8, 3);
+    for (int tile = 0; tile < N / 8; ++tile) expect_product(sums[tile], a, b, tile * 8, 2);
   });
 }
 

@@ -3,7 +3,7 @@
 //
 //   warpgroup_fence(sums);
 //   warpgroup_begin();
-//   warpgroup_multiply_add<N>(sums, a, b);  // any number
+//   warpgroup_multiply_add<N, Turned>(sums, a, b);  // any number
 //   warpgroup_commit();
 //   warpgroup_wait<0>();  // only now may `sums` be read, and `a` and `b` overwritten
 //   warpgroup_fence(sums);
@@ -32,15 +32,9 @@ struct Operand {
   uint32_t units_on = 0;  // of 16 bytes, from `data`; in a loop, cheaper to change than that
 };
 
-/// sums += a times the transpose of b, where a has 64 rows and b has N. Each warp gets 16 of a's rows, and
-/// `sums[i]` (columns 8i to 8i + 7) is laid out as for `multiply_add`. Both operands start `step` times
-/// 16 values of k on.
-template <int N>
-  requires WarpgroupWidth<N>
-VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Operand a, Operand b, uint32_t step = 0);
-
-/// The same with this warp's rows of `a` in registers, laid out as for `multiply_add`. They must be left
-/// alone until the product has ended. With `Turned`, each 128 bytes of b are 8 values of k of 8 rows each.
+/// sums += a times the transpose of b, where a has 64 rows and b has N. Each warp has 16 of a's rows in
+/// registers. They and `sums[i]` (columns 8i to 8i + 7) are laid out as for `multiply_add`. b starts `step`
+/// times 16 values of k on. With `Turned`, each 128 bytes of b are 8 values of k of 8 rows each.
 template <int N, bool Turned>
   requires WarpgroupWidth<N>
 VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b, uint32_t step = 0);
@@ -140,22 +134,10 @@ VD_DEVICE uint64_t matrix_descriptor(Operand operand, uint32_t step) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "    \
                  "{%0" VD_SUMS_##n(VD_SUM_NAME) "}, " a_and_b ", 1, 1, 1, " turned ";" \
                  : "+f"(sums[0][0]) VD_SUMS_##n(VD_SUM_OPERAND) : __VA_ARGS__ : "memory")
-#define VD_FROM_SHARED(n, a_and_b) \
-  VD_WGMMA(n, a_and_b, "0, 0", "l"(matrix_descriptor(a, step)), "l"(matrix_descriptor(b, step)))
 #define VD_FROM_REGISTERS(n, a_and_b, turned) \
   VD_WGMMA(n, a_and_b, turned, "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(matrix_descriptor(b, step)), \
            "n"(Turned ? 1 : 0))
 // clang-format on
-
-template <int N>
-  requires WarpgroupWidth<N>
-VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Operand a, Operand b, uint32_t step) {
-  VD_FROM_SHARED(16, "%8, %9");
-  VD_FROM_SHARED(32, "%16, %17");
-  VD_FROM_SHARED(64, "%32, %33");
-  VD_FROM_SHARED(128, "%64, %65");
-  VD_FROM_SHARED(256, "%128, %129");
-}
 
 template <int N, bool Turned>
   requires WarpgroupWidth<N>
@@ -176,7 +158,6 @@ VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b
 #undef VD_SUM_NAME
 #undef VD_SUM_OPERAND
 #undef VD_WGMMA
-#undef VD_FROM_SHARED
 #undef VD_FROM_REGISTERS
 
 #else  // Each product is complete when it returns, so there is nothing to order.
@@ -214,14 +195,6 @@ VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Quad a, Operand b
     multiply_add(sums[tile], a, two_tiles.x, two_tiles.y);
     multiply_add(sums[tile + 1], a, two_tiles.z, two_tiles.w);
   }
-}
-
-template <int N>
-  requires WarpgroupWidth<N>
-VD_DEVICE void warpgroup_multiply_add(float (&sums)[N / 8][4], Operand a, Operand b, uint32_t step) {
-  const auto thread = static_cast<uint32_t>(thread_index());
-  const void* row = matrix_row(a, thread / kWarpSize % 4 * 2 + thread / 8 % 2, 2 * step + thread / 16 % 2);
-  warpgroup_multiply_add<N, false>(sums, load_matrices(row), b, step);
 }
 
 #endif
