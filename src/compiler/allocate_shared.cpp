@@ -138,8 +138,8 @@ void allocate_shared(Program& program, const Schedule& schedule) {
   // Where activations are much of the traffic, L2 has neither room nor bandwidth to spare: prefetching gains
   // about 1% at batch 8, and loses 3% at 128 rows.
   constexpr int kPrefetched = 12;
-  const double much = program.machine.pairs_cores() ? 0.62 : 0.3;
-  if (schedule.prefetch && program.pacing.ahead_in_flight > 0 && small_part < much)
+  constexpr double kMuch = 0.3;
+  if (schedule.prefetch && program.pacing.ahead_in_flight > 0 && small_part < kMuch)
     program.pacing.prefetched = kPrefetched;
 
   std::vector<std::vector<Tenancy>> held;

@@ -47,9 +47,9 @@ struct WideProduct {
     if constexpr (Core::kIsGpu) {
       gpu::WideSums<Rows> sums(weights, x, Format{});
       if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors);
-      if (is_normed) core.sync(), sums.scale(scratch.norms);
+      if (is_normed) core.sync(), sums.scale(scratch.norms, y.rows());
       if (bias) sums.add_to_weight_rows(bias.values(), bias.cols);
-      if (args.gate) sums.gate(Gating<Gelu>{args.gelu});
+      if (args.gate) sums.gate(Gating<Gelu>{args.gelu}, y.rows());
       sums.store(scratch.staging, args.gate, y);
     } else {
       const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), {},

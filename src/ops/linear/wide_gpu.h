@@ -66,7 +66,9 @@ class WideSums {
         x_at.await(), x_at.advance().release(leads);
       }
     }
-    ptx::Quad even[4], odd[4];
+    // ptxas counts a wait as a use of both sets. Unless they are set here and the loop for the last columns
+    // names both, it keeps their registers from every other handler.
+    ptx::Quad even[4] = {}, odd[4] = {};
     ptx::warpgroup_fence(sums_);
     VD_NO_UNROLL
     for (; left >= 2 * kWideChunkCols; left -= 2 * kWideChunkCols) multiply(even), multiply(odd);
@@ -75,7 +77,9 @@ class WideSums {
     VD_NO_UNROLL
     for (int sixteen = 0; 16 * sixteen < left; ++sixteen) {
       if (sixteen == 4) weight_at.advance().release(leads), x_at.advance().release(leads);
-      if (sixteen % 4 == 0) weight_at.await(), unpacker.take(weight_at, even), await_x();
+      if (sixteen % 4 == 0) weight_at.await(), unpacker.take(weight_at, odd), await_x();
+      VD_UNROLL
+      for (int i = 0; i < 4; ++i) even[i] = sixteen % 4 == 0 ? odd[i] : even[i];
       ptx::warpgroup_begin();
       start(even[0], sixteen % 4);
       ptx::warpgroup_commit();
@@ -165,26 +169,24 @@ class WideSums {
     }
   }
 
-  /// Multiplies by a factor for each row of x.
-  VD_DEVICE void scale(const float* factors) {
+  /// Multiplies the first `rows` rows of x by a factor each.
+  VD_DEVICE void scale(const float* factors, int rows) {
     const float* mine = factors + lane_index() % 4 * 2;
-    VD_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
+    each_block<1>(rows, [&](int block) {
       const Pair factor = load_pair(mine + 8 * block);
       VD_UNROLL
       for (int i = 0; i < 4; ++i) sums_[block][i] *= i % 2 == 0 ? factor.first : factor.second;
-    }
+    });
   }
 
   /// Halves the columns. An even block keeps its own results, and then those of the next block.
   template <class Gate>
-  VD_DEVICE void gate(Gate gated) {
-    VD_UNROLL
-    for (int block = 0; block < kBlocks; block += 2) {
+  VD_DEVICE void gate(Gate gated, int rows = Rows) {
+    each_block<2>(rows, [&](int block) {
       float (&even)[4] = sums_[block], (&odd)[4] = sums_[block + 1];
       even[0] = gated(even[0], even[2]), even[1] = gated(even[1], even[3]);
       even[2] = gated(odd[0], odd[2]), even[3] = gated(odd[1], odd[3]);
-    }
+    });
   }
 
   template <class Output>
@@ -203,6 +205,18 @@ class WideSums {
 
  private:
   static constexpr int kBlocks = Rows / 8;
+
+  /// Every `Step`th block, as far as `rows` reach. The branches keep the assembler from starting on all
+  /// blocks at once, for which it has too few registers.
+  template <int Step, class F>
+  VD_DEVICE static void each_block(int rows, F f) {
+    constexpr int kBlocksAtOnce = 8;
+    VD_UNROLL
+    for (int block = 0; block < kBlocks; block += Step) {
+      if (block > 0 && block % kBlocksAtOnce == 0 && 8 * block >= rows) break;
+      f(block);
+    }
+  }
 
   /// Four matrices of 8 by 8 at a time: two blocks' columns, or under a gate four blocks.
   VD_DEVICE void store_octets(WideStaging& staging, bool is_gated, const Writer& writer, int rows, int cols) {
@@ -252,11 +266,8 @@ class WideSums {
       }
     };
     if constexpr (IsCommon) {
-      VD_UNROLL
-      for (int block = 0; block < kBlocks; block += 2) put(block, sums_[block]);
-      if (is_gated) return;
-      VD_UNROLL
-      for (int block = 1; block < kBlocks; block += 2) put(block, sums_[block]);
+      each_block<2>(rows, [&](int block) { put(block, sums_[block]); });
+      if (!is_gated) each_block<2>(rows, [&](int block) { put(block + 1, sums_[block + 1]); });
     } else {
       // Unrolled, these stores and their branches would double the time that a kernel takes to compile.
       VD_NO_UNROLL
