@@ -80,13 +80,12 @@ class ModelBench {
     Workload workload(engine_, one, plan_, next_prompt_seed_);
     Result result{
         .model = model_, .device = engine_.info().device, .weight_format = engine_.info().weight_format};
-    const auto take_experts = [&] {
-      if (plan_.host_only.empty())
-        result.experts = runner_->take_expert_use(static_cast<int>(one.contexts.size()) *
-                                                  (1 + (plan_.accept ? most_drafts() : 0)));
-    };
-    result.ms_per_step = median_of(plan_.repeats, [&] { return workload.ms_per_step(take_experts); });
-    take_experts();
+    // A recurrent model computes the end of a cached prompt again, with many more experts than a token has.
+    const auto forget_experts = [&] { runner_->forget_expert_use(); };
+    result.ms_per_step = median_of(plan_.repeats, [&] { return workload.ms_per_step(forget_experts); });
+    if (plan_.host_only.empty())
+      result.experts = runner_->take_expert_use(static_cast<int>(one.contexts.size()) *
+                                                (1 + (plan_.accept ? most_drafts() : 0)));
     result.contexts = workload.contexts();
     result.tokens_per_step = workload.tokens_per_step();
     result.host_bytes = workload.heap_while_running() - heap_when_loaded_;

@@ -46,8 +46,9 @@ int growth_of(const Plan& plan) {
 Workload::Workload(Engine& engine, const Case& measured, const Plan& plan, uint64_t& next_prompt_seed)
     : engine_(engine), case_(measured), plan_(plan), next_prompt_seed_(next_prompt_seed) {}
 
-double Workload::ms_per_step(const std::function<void()>& on_idle) {
-  start_batch(case_.churn, on_idle);
+double Workload::ms_per_step(const std::function<void()>& before_timing) {
+  start_batch(case_.churn);
+  before_timing();
   const size_t least = contexts_.size() * (1 + plan_.accept.value_or(0));
   size_t all_tokens = 0;
   const Clock::time_point start = Clock::now();
@@ -114,7 +115,7 @@ Request Workload::request(int sequence, int prompt_tokens, uint64_t prompt_seed)
 Request Workload::new_prompt(int tokens) { return request(0, tokens, kMaxNumSeqs + next_prompt_seed_++); }
 
 // No two sequences share a prompt, so each reads KV of its own.
-void Workload::start_batch(bool churn, const std::function<void()>& on_idle) {
+void Workload::start_batch(bool churn) {
   const int lead_in = std::min(lead_in_steps(case_.contexts.front()), std::ranges::min(case_.contexts));
   std::vector<Request> requests;
   for (int i = 0; i < std::ssize(case_.contexts); ++i) {
@@ -125,7 +126,6 @@ void Workload::start_batch(bool churn, const std::function<void()>& on_idle) {
     engine_.add(requests.emplace_back(request(i, prompt_tokens, i)));
   }
   drain();  // Now the prompts are cached, and the adapters are on the device.
-  if (on_idle) on_idle();
 
   if (churn) {
     visitor_ = std::move(requests.back());

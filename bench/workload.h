@@ -24,8 +24,8 @@ class Workload {
   /// `next_prompt_seed` counts the prompts that must miss the prefix cache, across workloads.
   Workload(Engine& engine, const Case& measured, const Plan& plan, uint64_t& next_prompt_seed);
 
-  /// `on_idle` is called once the prompts are cached. Only steps of the batch follow it.
-  double ms_per_step(const std::function<void()>& on_idle);
+  /// Only decoding steps of the batch are submitted after `before_timing`.
+  double ms_per_step(const std::function<void()>& before_timing);
   double ttft_ms();
   /// The longest that the batch waits for a token while a prompt prefills beside it.
   double stall_ms(int prompt_tokens);
@@ -40,7 +40,7 @@ class Workload {
  private:
   [[nodiscard]] Request request(int sequence, int prompt_tokens, uint64_t prompt_seed) const;
   Request new_prompt(int tokens);
-  void start_batch(bool churn, const std::function<void()>& on_idle = {});
+  void start_batch(bool churn);
   std::vector<Output> step();
   void drain();
   void stop_batch();

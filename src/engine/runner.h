@@ -195,6 +195,8 @@ class Runner {
   /// Averages over the steps since the last call, which had `rows` rows each. Nothing for a model without
   /// experts.
   virtual std::optional<ExpertUse> take_expert_use(int /*rows*/) { return {}; }
+  /// Leaves the steps submitted so far out of that, even those that have not ended.
+  virtual void forget_expert_use() {}
   /// The weights that a draft network reads for a round with so many drafts.
   [[nodiscard]] virtual int64_t bytes_per_draft(int /*drafts*/) const { return 0; }
   /// Times a plain read of that many bytes of device memory.

@@ -23,6 +23,7 @@ from checkpoints import (
 from comparisons import check_against_solo, check_every_step_shape, emulated_logits, greedy, load
 from routing import untied_reference
 from vdcores import LLM, InputError, SamplingParams, _core, graph
+from vdcores.cli import main
 
 LENGTHS = [70, 33, 17, 16, 15, 9, 2, 1]
 SEQUENCES = [random_tokens(length, length) for length in LENGTHS]
@@ -156,6 +157,13 @@ def test_a_quantized_checkpoint(settings, ignore, device, tmp_path):
 def test_deterministic_logits_do_not_depend_on_the_steps(case, device, written):
     engine = load(written(case)[0], device, deterministic=True)
     assert (engine.logits(SEQUENCES[:1], 70)[0] == engine.logits(SEQUENCES[:3], 3)[0]).all()
+
+
+def test_the_benchmark_counts_no_experts_of_a_prompt(written, capfd):
+    folder = written("experts")[0]
+    assert main(["bench", "--model", str(folder), "--context", "64", "--steps", "2", "--json"]) == 0
+    result = json.loads(capfd.readouterr().out)
+    assert result["distinct_experts"] == pytest.approx(result["uniform_experts"])
 
 
 def delta_graph(device, weights, state_use=lambda state: None):

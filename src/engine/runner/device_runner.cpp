@@ -49,6 +49,7 @@ class DeviceRunner final : public Runner {
   }
   int64_t bytes_per_step(std::span<const int> contexts) const override;
   std::optional<ExpertUse> take_expert_use(int rows) override;
+  void forget_expert_use() override;
   int64_t bytes_per_draft(int drafts) const override;
   double read_roof_ms(int64_t bytes) override { return backend_->read_roof_ms(bytes); }
 
@@ -90,6 +91,7 @@ class DeviceRunner final : public Runner {
   AdapterSlots adapters_;
   std::optional<StateMemory> sequence_memory_;
   std::map<std::string, Buffer> state_;  // what is not a sequence's
+  const std::byte* empty_tally_ = nullptr;
   std::array<Results, kMaxStepsInFlight> results_;
   std::optional<ProgramCache> programs_;
   std::optional<Sampler> sampler_;
@@ -139,7 +141,10 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   const StepTensors tensors(*model_, row_bucket(std::max(limits_.max_rows, kNarrowRows + 1), is_gpu),
                             row_bucket(limits_.max_samples(), is_gpu), method_.get());
   for (const auto& [name, layout] : tensors.for_drafts) add_state(name, layout, poison);
-  if (tensors.tally.rows > 0) add_state(StepTensors::kTally, tensors.tally, false);
+  if (tensors.tally.rows > 0) {
+    add_state(StepTensors::kTally, tensors.tally, false);
+    empty_tally_ = add_state(std::string(StepTensors::kTally) + ".empty", tensors.tally, false);
+  }
   add_state(StepTensors::kHidden, tensors.hidden, poison);
   std::byte* logits = add_state(StepTensors::kLogits, tensors.logits, poison);
   std::byte* chosen = add_state(StepTensors::kChosen, tensors.carried, false);
@@ -366,6 +371,12 @@ std::optional<ExpertUse> DeviceRunner::take_expert_use(int rows) {
   }
   backend_->fill(tally, 0, layout.bytes());
   return use;
+}
+
+void DeviceRunner::forget_expert_use() {
+  if (empty_tally_ != nullptr)
+    backend_->copy_in_order(state_.at(StepTensors::kTally).get(), empty_tally_,
+                            facts().tensors.tally.bytes());
 }
 
 int64_t DeviceRunner::bytes_per_draft(int drafts) const {
