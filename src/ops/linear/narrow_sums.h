@@ -66,9 +66,13 @@ class WarpWeights {
 
  public:
   static constexpr int kStrands = 8 / lesser(Rows, 8);
-  /// With few strands, it is cheaper to scale the weights than their sums, where that is exact.
-  static constexpr bool kAreScaled = Format::kLift > 0 && kStrands <= 2;
+  /// With few strands, it is cheaper to scale the weights than their sums, where that is exact. With many, it
+  /// still takes fewer registers.
+  static constexpr bool kAreScaled = Format::kLift > 0 && (kStrands <= 2 || !ptx::kWarpgroupsPassRegisters);
   static constexpr bool kScalesSums = Tiling::kHasGroups && !kAreScaled;
+  /// Taking a zero point off the sums is cheaper than off each weight, but needs sums of x for each eight
+  /// rows.
+  static constexpr bool kLoseZeros = Format::kHasZero && Rows > 8 && !ptx::kWarpgroupsPassRegisters;
   /// Whether they wait in registers for x, while their slot is refilled. Not if scales are still to be read
   /// from it, nor where that would spill.
   static constexpr bool kAreHeld = !Tiling::kHasGroups && ptx::kWarpgroupsPassRegisters;
@@ -132,6 +136,10 @@ class WarpWeights {
       change_block<Whole>(lane, index / kEvery, [](uint32_t pair, const typename Format::Scale& scale) {
         return ptx::multiply_pairs(pair, scale.lifted());
       });
+    if constexpr (kLoseZeros)
+      change_block<Whole>(lane, index / kEvery, [](uint32_t pair, const typename Format::Scale& scale) {
+        return formats::without_zero(pair, scale);
+      });
   }
 
   /// The first block, as a wide product takes it.
@@ -143,6 +151,8 @@ class WarpWeights {
       return formats::in_bf16<Format>(pair, scale);
     });
   }
+
+  VD_DEVICE void skip_block() { first_col_ += formats::kBlockCols; }
 
   /// For the MMA of a strand's units `index` and `index + 1`.
   VD_DEVICE ptx::Quad operand(int strand, int index) const {
@@ -193,6 +203,7 @@ template <int Rows, class Format, int Stack = 1>
 class NarrowSums {
   using Weights = WarpWeights<Rows, Format, Stack>;
   static constexpr bool kHasGroups = Weights::kScalesSums;
+  static constexpr bool kHasZeros = Format::kHasZero && !Weights::kLoseZeros;
   static constexpr int kStrands = Weights::kStrands;
   /// The MMAs for each operand of weights, and the rows of x in one.
   static constexpr int kEights = greater(Rows / 8, 1), kRows = Rows / kEights;
@@ -202,6 +213,11 @@ class NarrowSums {
   static constexpr int kChains = kHasGroups                      ? kStrands
                                  : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4 / kEights / Stack)
                                                                  : greater(1, 2 / kEights / Stack);
+  /// Where registers are fewer, a loop keeps the compiler from starting on both blocks and their scales at
+  /// once. Strands whose sums are scaled lie in both.
+  static constexpr bool kTakesBlocksInTurn = !ptx::kWarpgroupsPassRegisters &&
+                                             formats::Tiling<Format>::kHasGroups && kRows > 1 &&
+                                             (kStrands == 1 || !kHasGroups);
   /// x makes up this much of a format's shift, so that no product underflows.
   static constexpr int kBoost = Format::kShift > 0 && !Weights::kAreScaled ? 60 : 0;
 
@@ -212,23 +228,14 @@ class NarrowSums {
   template <bool Whole>
   VD_DEVICE void add(Weights (&stack)[Stack], const bf16* x, bool is_normed, const bf16* gains, int col,
                      int cols) {
-    const Columns<Whole> columns(Whole ? lane_ : lane_index(), x, cols - col);
-    const bf16* my_gains = gains + (col + columns.my_unit * kUnitCols);
-    const int last_gain = cols - col - (columns.my_unit + 1) * kUnitCols;
-    VD_UNROLL
-    for (int load = 0; load < kRows; ++load) {
-      const int skipped = Weights::unit_of(0, 4 * load) * kUnitCols;
-      const ptx::Quad gain =
-          is_normed ? ptx::load_matrices(my_gains + (Whole ? skipped : lesser(skipped, last_gain)))
-                    : ptx::Quad{};
-      VD_UNROLL
-      for (int eight = 0; eight < kEights; ++eight) {
-        ptx::Quad b = columns.load(load, eight);
-        if (is_normed) b = times(b, gain);
-        if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
-        multiply<Whole>(eight, stack, 4 * load, b.x, b.y);
-        multiply<Whole>(eight, stack, 4 * load + 2, b.z, b.w);
+    if constexpr (kTakesBlocksInTurn) {
+      VD_NO_UNROLL
+      for (int first = 0; first < kWarpCols; first += formats::kBlockCols) {
+        add_loads<Whole, kRows / 2>(stack, x + first * Rows, is_normed, gains, col + first, cols);
+        for (Weights& weights : stack) weights.skip_block();
       }
+    } else {
+      add_loads<Whole, kRows>(stack, x, is_normed, gains, col, cols);
     }
   }
 
@@ -344,6 +351,29 @@ class NarrowSums {
     return own;
   }
 
+  template <bool Whole, int Loads>
+  VD_DEVICE void add_loads(Weights (&stack)[Stack], const bf16* x, bool is_normed, const bf16* gains, int col,
+                           int cols) {
+    const Columns<Whole> columns(Whole ? lane_ : lane_index(), x, cols - col);
+    const bf16* my_gains = gains + (col + columns.my_unit * kUnitCols);
+    const int last_gain = cols - col - (columns.my_unit + 1) * kUnitCols;
+    VD_UNROLL
+    for (int load = 0; load < Loads; ++load) {
+      const int skipped = Weights::unit_of(0, 4 * load) * kUnitCols;
+      const ptx::Quad gain =
+          is_normed ? ptx::load_matrices(my_gains + (Whole ? skipped : lesser(skipped, last_gain)))
+                    : ptx::Quad{};
+      VD_UNROLL
+      for (int eight = 0; eight < kEights; ++eight) {
+        ptx::Quad b = columns.load(load, eight);
+        if (is_normed) b = times(b, gain);
+        if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
+        multiply<Whole>(eight, stack, 4 * load, b.x, b.y);
+        multiply<Whole>(eight, stack, 4 * load + 2, b.z, b.w);
+      }
+    }
+  }
+
   /// Every strand's units `index` and `index + 1`.
   template <bool Whole>
   VD_DEVICE void multiply(int eight, Weights (&stack)[Stack], int index, uint32_t x_low, uint32_t x_high) {
@@ -358,8 +388,7 @@ class NarrowSums {
                           stack[tile].operand(strand, index), is_seen ? x_low : 0, is_seen ? x_high : 0);
       }
     }
-    // Taking the zero point off the sum is cheaper than taking it off each weight.
-    if constexpr (Format::kHasZero) ptx::multiply_add(sums.of_x, all(both_halves(0)), x_low, x_high);
+    if constexpr (kHasZeros) ptx::multiply_add(sums.of_x, all(both_halves(0)), x_low, x_high);
     if constexpr (kHasGroups) {
       if ((index + 2) % lesser(Format::kGroupCols / kUnitCols, kWarpUnits / kStrands) != 0) return;
       VD_UNROLL
@@ -377,7 +406,7 @@ class NarrowSums {
       const auto scale =
           weights.template scale<Whole>(lane_ / 4 + i / 2 * 8, Weights::unit_of(strand_of(i), index));
       float sum = own_product(sums, i);
-      if constexpr (Format::kHasZero) sum -= scale.zero() * of_x[i];
+      if constexpr (kHasZeros) sum -= scale.zero() * of_x[i];
       sums.totals[i] += sum * scale.factor();
     }
     VD_UNROLL
