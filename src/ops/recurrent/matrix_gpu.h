@@ -51,6 +51,7 @@ class GpuMatrix {
 
   /// One row, all in fp32.
   VD_DEVICE void step(StagedRow& row) {
+    if constexpr (!ptx::kWarpgroupsPassRegisters) return step_sparingly(row);
     uint32_t key[kUnits], query[kUnits];
     load_pairs(row.parts[kKey], key);
     float known[2][2] = {};
@@ -97,6 +98,44 @@ class GpuMatrix {
     for (int unit = 0; unit < kUnits; unit += 4) {
       const ptx::Quad four = ptx::load_matrices(vector + (unit + gpu::lane_index() / 8) * 8);
       pairs[unit] = four.x, pairs[unit + 1] = four.y, pairs[unit + 2] = four.z, pairs[unit + 3] = four.w;
+    }
+  }
+
+  /// Calls `f(unit, pair)` for this lane's columns of a vector, and returns what norms it.
+  template <class F>
+  VD_DEVICE float each_unit(const StagedRow& row, int part, F f) const {
+    const bf16* mine = row.parts[part] + gpu::lane_index() % 4 * 2;
+    float squares[2] = {};
+    VD_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const Pair pair = load_pair(mine + unit * 8);
+      squares[0] += pair.first * pair.first, squares[1] += pair.second * pair.second;
+      f(unit, pair);
+    }
+    return length_factor(total(squares), part, shape_);
+  }
+
+  /// `step` for a card with fewer registers. It keeps neither the key nor the query, and updates in place.
+  VD_DEVICE void step_sparingly(StagedRow& row) {
+    float known[2][2] = {}, out[2][2] = {}, change[2];
+    const float decay = exponential(row.gates.log_decay);
+    const float key_factor =
+        each_unit(row, kKey, [&](int unit, Pair keys) { add_products(known, unit, keys); });
+    VD_UNROLL
+    for (int r = 0; r < 2; ++r)
+      change[r] = (row.parts[kValue][value_col(r)] - decay * key_factor * total(known[r])) * row.gates.beta *
+                  key_factor;
+    each_unit(row, kKey, [&](int unit, Pair keys) {
+      VD_UNROLL
+      for (int i = 0; i < 4; ++i)
+        units_[unit][i] = fmaf(change[i / 2], i % 2 == 0 ? keys.first : keys.second, decay * units_[unit][i]);
+    });
+    const float query_factor =
+        each_unit(row, kQuery, [&](int unit, Pair queries) { add_products(out, unit, queries); });
+    VD_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float result = total(out[r]) * query_factor;
+      if (gpu::lane_index() % 4 == 0) row.out[value_col(r)] = result;
     }
   }
 
