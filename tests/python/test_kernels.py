@@ -130,8 +130,4 @@ def test_every_kernel_compiles_and_none_that_decodes_spills(python, model, machi
     kernels = python("-m", "vdcores", "compile", *flags, VDCORES_NVRTC_OPTIONS="").stdout.splitlines()[1:]
     assert not [line for line in kernels if "serialized" in line]
     decoding = [line for line in kernels if "decode_attention" in line]
-    assert decoding
-    spilling = [line for line in decoding if line.split()[1:3] != ["0", "0"]]
-    if spilling and machine != "h100" and "--enable-lora" not in model:
-        pytest.xfail(f"experts, recurrent layers and large heads have too few registers here: {spilling}")
-    assert not spilling
+    assert decoding and not [line for line in decoding if line.split()[1:3] != ["0", "0"]]
