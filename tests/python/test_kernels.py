@@ -129,5 +129,5 @@ def test_every_kernel_compiles_and_none_that_decodes_spills(python, model, machi
     flags = ["--model", *model.split(), "--machine", machine]
     kernels = python("-m", "vdcores", "compile", *flags, VDCORES_NVRTC_OPTIONS="").stdout.splitlines()[1:]
     assert not [line for line in kernels if "serialized" in line]
-    decoding = [line for line in kernels if "decode_attention" in line]
+    decoding = [line for line in kernels if re.search("(decode|batch|verify)_attention", line)]
     assert decoding and not [line for line in decoding if line.split()[1:3] != ["0", "0"]]
