@@ -11,7 +11,7 @@ class CoreEmitter {
  public:
   CoreEmitter(const Plan& plan, CoreStreams& streams) : plan_(plan), streams_(streams) {}
 
-  void add(PlannedTask& planned) {
+  void add(PlannedTask planned) {
     const std::vector<Node>& nodes = plan_.graph.nodes();
     if (streams_.tasks.empty() || nodes[streams_.tasks.back().node].phase != nodes[planned.node].phase)
       begin_phase();
@@ -125,7 +125,10 @@ void emit(Plan& plan) {
   std::vector<CoreEmitter> emitters;
   emitters.reserve(plan.program.cores.size());
   for (CoreStreams& streams : plan.program.cores) emitters.emplace_back(plan, streams);
-  for (PlannedTask& task : plan.tasks) emitters[task.core].add(task);
+  std::vector<size_t> counts(emitters.size());
+  for (const PlannedTask& task : plan.tasks) ++counts[task.core];
+  for (size_t core = 0; core < counts.size(); ++core) plan.program.cores[core].tasks.reserve(counts[core]);
+  for (PlannedTask& task : std::exchange(plan.tasks, {})) emitters[task.core].add(std::move(task));
   if (plan.schedule.evict_first) mark_single_reads(plan.program);
 }
 

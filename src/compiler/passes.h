@@ -73,7 +73,7 @@ void lower(Plan& plan);
 void place(Plan& plan);
 /// Finds the writers of every input, and chooses its flow, its link and the tensor that carries it.
 void link(Plan& plan);
-/// Writes each core's streams.
+/// Writes each core's streams, and uses up the planned tasks.
 void emit(Plan& plan);
 /// Lets neighbouring cores share the loads that they have in common.
 void pair_loads(Plan& plan);

@@ -1,19 +1,23 @@
 #include "isa/tenancy.h"
 
-#include <map>
-#include <tuple>
+#include <array>
 
 namespace vdcores {
 
 std::vector<Tenancy> tenancies(const Program& program, const CoreStreams& streams) {
   std::vector<Tenancy> all;
-  std::map<std::tuple<int, Flow, int>, size_t> known;
+  // Places in `all`.
+  std::vector<int> of_tensor(program.tensors.size(), -1);
+  std::array<std::vector<int>, kFlows> of_load;
+  for (int flow = 0; flow < kFlows; ++flow) of_load[flow].assign(streams.flows[flow].size(), -1);
   for (int index = 0; index < std::ssize(streams.tasks); ++index) {
     const auto touch = [&](int tensor, Flow flow, int load, int64_t bytes) {
-      const auto [entry, is_new] = known.try_emplace({tensor, flow, load}, all.size());
-      if (is_new)
+      int& place = load < 0 ? of_tensor[tensor] : of_load[static_cast<int>(flow)][load];
+      if (place < 0) {
+        place = static_cast<int>(all.size());
         all.push_back({tensor, flow, load, static_cast<int>(lesser<int64_t>(bytes, INT32_MAX / 64)), index});
-      all[entry->second].last_task = index;
+      }
+      all[place].last_task = index;
     };
     const auto touch_local = [&](int tensor) {
       touch(tensor, {}, -1, program.tensors[tensor].layout.bytes());

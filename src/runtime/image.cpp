@@ -169,7 +169,14 @@ class Encoder {
 Image encode(const VerifiedProgram& program, std::span<const std::string> handlers,
              const Bindings& bindings) {
   const Encoder encoder(*program, handlers, bindings);
+  size_t tasks = 0, loads = 0;
+  for (const CoreStreams& streams : program->cores) {
+    tasks += streams.tasks.size();
+    for (const std::vector<Load>& flow : streams.flows) loads += flow.size();
+  }
   Image image;
+  image.tasks.reserve(tasks);
+  image.loads.reserve(loads);
   for (const CoreStreams& streams : program->cores) encoder.add_core(streams, image);
   return image;
 }

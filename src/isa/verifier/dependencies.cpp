@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <map>
 #include <set>
 #include <tuple>
 
@@ -22,9 +21,11 @@ void check_single_writers(const Program& program, const Tensor& tensor, std::vec
   for (auto write = writes.begin(); write != writes.end(); ++write) {
     for (auto other = write + 1; other != writes.end(); ++other) {
       if (other->region.rows.begin >= write->region.rows.end()) break;
-      if (other->region.rows == writes.back().region.rows && other->region.rows == write->region.rows &&
-          other->region.cols.begin >= write->region.cols.end())
-        break;
+      if (other->region.rows == write->region.rows && other->region.cols.begin >= write->region.cols.end()) {
+        const auto is_beside = [&](const Write& later) { return later.region.rows == write->region.rows; };
+        other = std::partition_point(other, writes.end(), is_beside) - 1;
+        continue;
+      }
       if (write->region.overlap(other->region) == 0 || (write->scattered && other->scattered)) continue;
       refuse("'{}' has two writers: {} and {}", tensor.name,
              program.describe(write->task.core, write->task.index),
@@ -36,7 +37,10 @@ void check_single_writers(const Program& program, const Tensor& tensor, std::vec
 class DependencyCheck {
  public:
   explicit DependencyCheck(const Program& program)
-      : program_(program), writes_(writes_by_tensor(program)), signals_(program.counters.size()) {
+      : program_(program),
+        writes_(writes_by_tensor(program)),
+        signals_(program.counters.size(), std::vector<int>(program.cores.size(), -1)),
+        checked_(writes_.size()) {
     std::vector<int> arrivals(program.counters.size());
     for_each_task(program, [&](const CoreStreams&, const Task& task, const TaskCheck& check) {
       if (task.signal < 0) return;
@@ -86,9 +90,9 @@ class DependencyCheck {
     if (load.gather && load.gather->computed_at >= 0) check_computed_indices(load, check);
     const Tensor& tensor = program_.tensors[load.tensor];
     const Region region = load.gather ? whole(tensor) : load.region;
-    if (!checked_.emplace(load.tensor, region, load.link, load.counter).second) return;
-
     const std::vector<Write>& writes = writes_[load.tensor];
+    if (!writes.empty() && !checked_[load.tensor].emplace(region, load.link, load.counter).second) return;
+
     check(tensor.is_external() || covers(writes, region), "reads a part of '{}' that has no writer",
           tensor.name);
     check((load.link == Link::kPolled) == (tensor.storage == Storage::kPolled),
@@ -122,15 +126,13 @@ class DependencyCheck {
 
   // A signal also stands for the earlier tasks of its core.
   bool waits_for(const Load& load, TaskId writer) const {
-    if (load.link != Link::kCounter) return false;
-    const auto signal = signals_[load.counter].find(writer.core);
-    return signal != signals_[load.counter].end() && signal->second >= writer.index;
+    return load.link == Link::kCounter && signals_[load.counter][writer.core] >= writer.index;
   }
 
   const Program& program_;
   std::vector<std::vector<Write>> writes_;
-  std::vector<std::map<int, int>> signals_;  // by counter: each core's last task that signals it
-  std::set<std::tuple<int, Region, Link, int>> checked_;
+  std::vector<std::vector<int>> signals_;  // by counter: each core's last task that signals it, or -1
+  std::vector<std::set<std::tuple<Region, Link, int>>> checked_;  // by tensor
 };
 
 }  // namespace
