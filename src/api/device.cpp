@@ -139,7 +139,7 @@ DeviceWeights DeviceState::pack(const WeightSpecs& specs, const Tensors& parts) 
     const std::scoped_lock lock(mutex);
     drain_to(0);  // a run may be writing one
   }
-  return {specs, TensorSource(*backend, parts), *backend, nullptr};
+  return DeviceWeights::load(specs, TensorSource(*backend, parts), *backend);
 }
 
 Device::Device(const std::string& name, int threads)

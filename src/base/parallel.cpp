@@ -9,8 +9,7 @@
 namespace vdcores {
 
 void parallel_for(size_t count, const std::function<void(size_t)>& work,
-                  const std::function<void(size_t)>& report) {
-  constexpr size_t kMostThreads = 16;
+                  const std::function<void(size_t)>& report, size_t most_threads) {
   std::vector<std::promise<void>> results(count);
   std::vector<std::future<void>> outcomes;
   outcomes.reserve(count);
@@ -29,7 +28,7 @@ void parallel_for(size_t count, const std::function<void(size_t)>& work,
   };
   std::vector<std::future<void>> threads;  // their destructors wait
   const size_t wanted =
-      std::min({count, kMostThreads, std::max<size_t>(1, std::thread::hardware_concurrency())});
+      std::min({count, most_threads, std::max<size_t>(1, std::thread::hardware_concurrency())});
   try {
     while (threads.size() < wanted) threads.push_back(std::async(std::launch::async, serve));
     for (size_t i = 0; i < count; ++i) {

@@ -153,26 +153,40 @@ class Mover {
 
 }  // namespace
 
-DeviceWeights::DeviceWeights(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
-                             const Progress& progress, std::set<std::string> used) {
+DeviceWeights DeviceWeights::reserve(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
+                                     std::set<std::string> used) {
   for (const auto& [name, spec] : specs) {
     check(spec, source);
     for (const WeightPart& part : spec.parts) used.insert(part.name);
   }
   source.refuse_leftovers(used);
-  load(specs, source, backend, progress);
-
-  WeightSpecs again;
-  for (const std::string& name : kept_in_bf16_) {
-    (again[name] = specs.at(name)).format = WeightFormat::kBf16;
-    memory_.erase(name);
-  }
-  if (!again.empty()) load(again, source, backend, nullptr);
+  DeviceWeights weights(backend);
+  weights.allocate(specs, source);
+  return weights;
 }
 
-void DeviceWeights::load(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
-                         const Progress& progress) {
-  constexpr int64_t kAlignment = 1024, kPieceBytes = 4 << 20;
+DeviceWeights DeviceWeights::load(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
+                                  std::set<std::string> used) {
+  DeviceWeights weights = reserve(specs, source, backend, std::move(used));
+  weights.fill(source, nullptr);
+  weights.refill_in_bf16(source);
+  return weights;
+}
+
+void DeviceWeights::refill_in_bf16(const WeightSource& source) {
+  WeightSpecs again;
+  for (const std::string& name : kept_in_bf16_) {
+    (again[name] = newest_.at(name)).format = WeightFormat::kBf16;
+    memory_.erase(name);
+  }
+  if (again.empty()) return;
+  allocate(std::move(again), source);
+  fill(source, nullptr);
+}
+
+void DeviceWeights::allocate(WeightSpecs specs, const WeightSource& source) {
+  constexpr int64_t kAlignment = 1024;
+  Backend& backend = *backend_;
   int64_t total = 0, together = 0;
   for (const auto& [name, spec] : specs) {
     total += round_up(spec.stored_layout().bytes(), kAlignment);
@@ -181,13 +195,22 @@ void DeviceWeights::load(const WeightSpecs& specs, const WeightSource& source, B
   require(total <= backend.free_bytes(), "too little memory: the weights take {} MiB, and {} has {} MiB",
           total >> 20, backend.description(), backend.free_bytes() >> 20);
   std::byte* next = shared_memory_.emplace_back(backend.allocate(together)).get();
-
-  std::vector<WeightPiece> pieces;
   for (const auto& [name, spec] : specs) {
+    const int64_t bytes = spec.stored_layout().bytes();
+    addresses_[name] = is_rounded(spec, source) ? (memory_[name] = backend.allocate(bytes)).get()
+                                                : std::exchange(next, next + round_up(bytes, kAlignment));
+  }
+  newest_ = std::move(specs);
+}
+
+void DeviceWeights::fill(const WeightSource& source, const Progress& progress) {
+  constexpr int64_t kPieceBytes = 4 << 20;
+  std::vector<WeightPiece> pieces;
+  int64_t total = 0;
+  for (const auto& [name, spec] : newest_) {
     const Layout plain = spec.layout(), stored = spec.stored_layout();
-    std::byte* address = addresses_[name] =
-        is_rounded(spec, source) ? (memory_[name] = backend.allocate(stored.bytes())).get()
-                                 : std::exchange(next, next + round_up(stored.bytes(), kAlignment));
+    std::byte* address = addresses_.at(name);
+    total += stored.bytes();
     const int step = static_cast<int>(ceil_div(kPieceBytes, plain.pitch())) * plain.group;
     for (int row = 0; row < plain.rows; row += step) {
       const Span rows = Span{row, step}.clipped(plain.rows);
@@ -196,7 +219,7 @@ void DeviceWeights::load(const WeightSpecs& specs, const WeightSource& source, B
     }
   }
 
-  Mover mover(source, backend);
+  Mover mover(source, *backend_);
   std::vector<uint8_t> is_accepted(pieces.size());
   int64_t done = 0;
   parallel_for(

@@ -92,6 +92,8 @@ class Backend {
 
   /// Copies within the device, in order with the runs.
   virtual void copy_in_order(std::byte* to, const std::byte* from, int64_t bytes) = 0;
+  /// As `fill`, but in order with the runs.
+  virtual void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) = 0;
   /// Queues what follows on a `cudaStream_t` of the caller's. It still follows the runs before it.
   virtual void use_stream(void* /*stream*/) {}
 
@@ -100,6 +102,8 @@ class Backend {
 
   /// Starts to compile kernels that later programs will need, side by side.
   virtual void begin_compiling(const std::vector<KernelSpec>& /*kernels*/) {}
+  /// Whether the cache lacked any, and they have not been waited for.
+  virtual bool is_compiling() { return false; }
   /// Waits for all that have been begun. Only those that the cache lacked count in `progress`.
   virtual void finish_compiling(const Progress& /*progress*/) {}
 
@@ -136,8 +140,6 @@ class Backend {
   virtual void start(const Kernel& kernel, int cores, Frame frame, std::span<const int32_t> table) = 0;
   /// Waits for the oldest run that has not been waited for. If it throws, all runs are dropped.
   virtual void finish() = 0;
-  /// As `fill`, but in order with the runs.
-  virtual void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) = 0;
 
   /// Ends all runs and frees what this class holds. A derived class's destructor calls it first.
   void shut_down() noexcept;

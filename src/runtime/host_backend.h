@@ -20,6 +20,7 @@ class HostBackend : public Backend {
   void download(void* to, const std::byte* from, int64_t bytes) override;
   void fill(std::byte* to, uint8_t value, int64_t bytes) override;
   void copy_in_order(std::byte* to, const std::byte* from, int64_t bytes) override;
+  void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) override;
 
  protected:
   /// Its one kernel has all of `handlers`.
@@ -32,7 +33,6 @@ class HostBackend : public Backend {
   const Kernel& kernel_for(const KernelSpec& /*spec*/) override { return kernel_; }
   void start(const Kernel& kernel, int cores, Frame frame, std::span<const int32_t> table) override;
   void finish() override;
-  void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) override;
 
   struct Work {
     std::function<void()> perform;

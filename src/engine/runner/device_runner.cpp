@@ -5,18 +5,10 @@
 #include <deque>
 #include <utility>
 
-#include "engine/runner/adapter_slots.h"
-#include "engine/runner/kernels.h"
-#include "engine/runner/program_cache.h"
-#include "engine/runner/sampler.h"
+#include "engine/runner/loaded_model.h"
 #include "engine/runner/sizing.h"
-#include "engine/runner/speculator.h"
-#include "engine/runner/state_memory.h"
 #include "engine/runner/step_writer.h"
-#include "engine/runner/weights_fit.h"
-#include "engine/speculation/methods.h"
 #include "ops/backends/backends.h"
-#include "ops/linear/linear.h"
 #include "ops/plugin.h"
 
 namespace vdcores {
@@ -27,8 +19,8 @@ class DeviceRunner final : public Runner {
   DeviceRunner(const ModelSource& model, const EngineOptions& options, std::unique_ptr<Backend> backend);
   ~DeviceRunner() override { abandon_steps(); }
 
-  const RunnerLimits& limits() const override { return limits_; }
-  DraftMethod* draft_method() const override { return method_.get(); }
+  const RunnerLimits& limits() const override { return model_.limits(); }
+  DraftMethod* draft_method() const override { return model_.draft_method(); }
   void submit(const Step& step) override;
   void submit_masks(std::span<const uint32_t> masks) override;
   std::span<const Sample> collect() override;
@@ -37,15 +29,16 @@ class DeviceRunner final : public Runner {
   AdapterHandle register_adapter(const std::string& folder) override {
     require(!plugin().changes_models, "the adapter '{}' cannot be used while a plugin replaces operators",
             folder);
-    return adapters_.register_adapter(folder, [this](int rank) { programs_->load_for_adapters(rank); });
+    return model_.adapters().register_adapter(
+        folder, [this](int rank) { model_.programs().load_for_adapters(rank); });
   }
-  void begin_load(AdapterHandle adapter, int slot) override { adapters_.begin_load(adapter, slot); }
-  bool is_loaded(int slot) override { return adapters_.is_loaded(slot); }
-  void unregister(AdapterHandle adapter) override { adapters_.unregister(adapter); }
+  void begin_load(AdapterHandle adapter, int slot) override { model_.adapters().begin_load(adapter, slot); }
+  bool is_loaded(int slot) override { return model_.adapters().is_loaded(slot); }
+  void unregister(AdapterHandle adapter) override { model_.adapters().unregister(adapter); }
 
   void set_schedule(const std::string& schedule) override {
-    programs_->set_schedule(schedule_of({.schedule = schedule, .deterministic = deterministic_}));
-    sampler_->set_schedule(facts().schedule);
+    model_.programs().set_schedule(schedule_of({.schedule = schedule, .deterministic = deterministic_}));
+    model_.sampler().set_schedule(facts().schedule);
   }
   int64_t bytes_per_step(std::span<const int> contexts) const override;
   std::optional<ExpertUse> take_expert_use(int rows) override;
@@ -67,12 +60,7 @@ class DeviceRunner final : public Runner {
     bool uses_sampler = false;
   };
 
-  const ProgramFacts& facts() const { return programs_->facts(); }
-  DeviceWeights load_weights(const ModelSource& model, const EngineOptions& options);
-  void load_draft_network();
-  void add_literal(const std::string& name, std::span<const float> values);
-  std::byte* add_state(const std::string& name, const Layout& layout, bool poison);
-  std::byte* address_of(const Tensor& tensor) const;
+  const ProgramFacts& facts() const { return model_.facts(); }
   void launch(const ProgramKey& key, const LoadedProgram& program);
   void launch(const PreparedRun& run);
   void make_room_for_run();
@@ -83,19 +71,8 @@ class DeviceRunner final : public Runner {
 
   std::unique_ptr<Backend> backend_;
   bool deterministic_;
-  RunnerLimits limits_;
-  std::shared_ptr<DraftMethod> method_;
-  std::shared_ptr<ServedModel> model_;
-  DeviceWeights weights_;
-  std::optional<DeviceWeights> draft_weights_;
-  AdapterSlots adapters_;
-  std::optional<StateMemory> sequence_memory_;
-  std::map<std::string, Buffer> state_;  // what is not a sequence's
-  const std::byte* empty_tally_ = nullptr;
+  LoadedModel model_;
   std::array<Results, kMaxStepsInFlight> results_;
-  std::optional<ProgramCache> programs_;
-  std::optional<Sampler> sampler_;
-  std::optional<Acceptor> acceptor_;
   std::deque<PendingStep> pending_;
   // Of the newest step, for when its masks have come.
   std::optional<PreparedRun> accepting_;
@@ -108,116 +85,18 @@ class DeviceRunner final : public Runner {
 
 DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& options,
                            std::unique_ptr<Backend> backend)
-    : backend_(std::move(backend)),
-      deterministic_(options.deterministic),
-      limits_(choose_step_limits(model.config, options, backend_->is_gpu())),
-      method_(open_draft_method(model, options, backend_->is_gpu())),
-      model_(served_model(model, options, backend_->is_gpu(), method_.get())),
-      weights_(load_weights(model, options)),
-      adapters_(model_->projections, options, *backend_) {
-  const ModelConfig& config = model.config;
-  const bool is_gpu = backend_->is_gpu(), poison = options.poison_buffers;
-  Backend::Options run_options{.poison = poison};
+    : backend_(std::move(backend)), deterministic_(options.deterministic), model_(model, options, *backend_) {
+  Backend::Options run_options{.poison = options.poison_buffers};
   if (options.device_timeout_s > 0)
     run_options.deadline =
         std::chrono::microseconds(static_cast<int64_t>(std::min(options.device_timeout_s, 1e6) * 1e6));
   backend_->set_options(run_options);
 
-  limits_.device = backend_->description();
-  limits_.weight_format = model_->main_format();
-  limits_.adapter_slots = adapters_.slots();
-  limits_.max_lora_rank = adapters_.max_rank();
-  SequenceStates states = model_->states;
-  if (const DraftNetwork* draft = network_of(method_.get())) {
-    load_draft_network();
-    states.insert(states.end(), draft->states().begin(), draft->states().end());
-  }
-  choose_pool_sizes(config, states, options, *backend_, limits_);
-  if (method_) choose_speculation_limits(*model_, *method_, schedule_of(options), is_gpu, limits_);
-  sequence_memory_.emplace(states, limits_, *backend_, poison);
-  for (const ir::Node& node : model_->graph.nodes)
-    if (const auto* literal = node.as<ir::Literal>()) add_literal(node.name, literal->values);
-
-  const StepTensors tensors(*model_, row_bucket(std::max(limits_.max_rows, kNarrowRows + 1), is_gpu),
-                            row_bucket(limits_.max_samples(), is_gpu), method_.get());
-  for (const auto& [name, layout] : tensors.for_drafts) add_state(name, layout, poison);
-  if (tensors.tally.rows > 0) {
-    add_state(StepTensors::kTally, tensors.tally, false);
-    empty_tally_ = add_state(std::string(StepTensors::kTally) + ".empty", tensors.tally, false);
-  }
-  add_state(StepTensors::kHidden, tensors.hidden, poison);
-  std::byte* logits = add_state(StepTensors::kLogits, tensors.logits, poison);
-  std::byte* chosen = add_state(StepTensors::kChosen, tensors.carried, false);
-
-  const int drawable =
-      options.tokenizer_size > 0 ? std::min(options.tokenizer_size, config.vocab) : config.vocab;
-  programs_.emplace(*backend_,
-                    ProgramFacts{model_, tensors, backend_->machine(), schedule_of(options),
-                                 sequence_memory_->counts(), drawable, adapters_.pool_tiles(),
-                                 limits_.max_verified_rows, method_ ? method_->traits().network : nullptr},
-                    [this](const Tensor& tensor) { return address_of(tensor); });
-  report_idle_rules(facts(), options.on_notice);
-  sampler_.emplace(*backend_,
-                   Sampler::Source{tensors.logits, logits, chosen, drawable, method_ ? kDraftPlacesEnd : 0},
-                   facts().schedule);
+  const StepTensors& tensors = facts().tensors;
   for (Results& results : results_)
     results = {backend_->allocate_results(tensors.chosen.bytes()),
-               backend_->allocate_results(tensors.logprobs.bytes()), sampler_->allocate_outcomes(),
+               backend_->allocate_results(tensors.logprobs.bytes()), model_.sampler().allocate_outcomes(),
                backend_->allocate_results(tensors.chosen.bytes())};
-  if (is_gpu) {
-    backend_->finish_compiling(options.on_compile);
-    programs_->load_all(limits_.max_rows, limits_.max_samples());
-    sampler_->load_all();
-  }
-  if (method_) acceptor_.emplace(*backend_, facts(), *sampler_);
-}
-
-// Kernels compile meanwhile.
-DeviceWeights DeviceRunner::load_weights(const ModelSource& model, const EngineOptions& options) {
-  const auto begin_compiling = [&] {
-    if (backend_->is_gpu())
-      backend_->begin_compiling(
-          kernels_of(model.config, model_, options, backend_->machine(), method_.get()));
-  };
-  refuse_unless_weights_fit(model, options, *model_, *backend_);
-  begin_compiling();
-  DeviceWeights weights(model_->weights, *model.weights, *backend_, options.on_progress);
-  const std::set<std::string>& kept = weights.kept_in_bf16();
-  if (kept.empty()) return weights;
-  for (const std::string& name : kept) model_->keep_in_bf16(name);
-  if (options.on_notice)
-    options.on_notice(fmt::format("Keeping {}{} in bf16, because packed12 would change the answers.",
-                                  *kept.begin(),
-                                  kept.size() > 1 ? fmt::format(" and {} more", kept.size() - 1) : ""));
-  begin_compiling();
-  return weights;
-}
-
-void DeviceRunner::load_draft_network() {
-  DraftNetwork& draft = *network_of(method_.get());
-  draft_weights_.emplace(draft.weights(), *draft.files().weights, *backend_, nullptr,
-                         draft.files().other_tensors);
-  for (const std::string& name : draft_weights_->kept_in_bf16()) draft.keep_in_bf16(name);
-  for (const auto& [name, values] : draft.literals()) add_literal(name, values);
-}
-
-void DeviceRunner::add_literal(const std::string& name, std::span<const float> values) {
-  backend_->upload(add_state(name, {DType::kF32, 1, static_cast<int>(values.size())}, false), values.data(),
-                   static_cast<int64_t>(values.size_bytes()));
-}
-
-std::byte* DeviceRunner::add_state(const std::string& name, const Layout& layout, bool poison) {
-  std::byte* address = (state_[name] = backend_->allocate(layout.bytes())).get();
-  if (poison) backend_->fill(address, 0xFF, layout.bytes());
-  return address;
-}
-
-std::byte* DeviceRunner::address_of(const Tensor& tensor) const {
-  if (std::byte* pool = adapters_.find(tensor.name)) return pool;
-  if (std::byte* state = sequence_memory_->find(tensor.name)) return state;
-  std::byte* weight = weights_.find(tensor.name);
-  if (weight == nullptr && draft_weights_) weight = draft_weights_->find(tensor.name);
-  return weight != nullptr ? weight : state_.at(tensor.name).get();
 }
 
 void DeviceRunner::launch(const ProgramKey& key, const LoadedProgram& program) {
@@ -249,7 +128,7 @@ void DeviceRunner::finish_step(std::span<const uint32_t> masks) {
   PendingStep& step = pending_.back();
   if (step.uses_sampler) {
     make_room_for_run();
-    sampler_->launch(masks, step.results->outcomes.get());
+    model_.sampler().launch(masks, step.results->outcomes.get());
   }
   if (accepting_) launch(*std::exchange(accepting_, {}));
   step.runs = runs_ended_ + backend_->in_flight();
@@ -260,29 +139,31 @@ void DeviceRunner::finish_step(std::span<const uint32_t> masks) {
 void DeviceRunner::submit(const Step& step) {
   try {
     const bool is_gpu = backend_->is_gpu();
-    StepWriter writer(facts(), step, is_gpu, &adapters_);
+    const DraftMethod* method = draft_method();
+    StepWriter writer(facts(), step, is_gpu, &model_.adapters());
     PendingStep& pending =
         pending_.emplace_back(PendingStep{.results = &results_[submitted_++ % kMaxStepsInFlight],
                                           .samples = writer.samples(),
                                           .uses_sampler = needs_sampler(step)});
-    if (method_)
-      for (const DraftPass& pass : method_->before(step))
-        launch(prepare_draft_pass(pass, *programs_, is_gpu));
-    const LoadedProgram& layers = programs_->get(writer.layers_key());
+    if (method != nullptr)
+      for (const DraftPass& pass : method->before(step))
+        launch(prepare_draft_pass(pass, model_.programs(), is_gpu));
+    const LoadedProgram& layers = model_.programs().get(writer.layers_key());
     writer.write_layers(layers.format, table_);
-    sequence_memory_->prepare_blocks(step);
+    model_.sequence_memory().prepare_blocks(step);
     launch(writer.layers_key(), layers);
-    sequence_memory_->save_blocks(step);
+    model_.sequence_memory().save_blocks(step);
     if (writer.needs_head()) {
-      const LoadedProgram& head = programs_->get(writer.head_key());
+      const LoadedProgram& head = model_.programs().get(writer.head_key());
       writer.write_head(head.format, table_);
       launch(writer.head_key(), head);
     }
-    if (pending.uses_sampler) sampler_->prepare(step);
-    if (method_) {
-      if (step.longest_draft() > 0) accepting_ = acceptor_->prepare(step, pending.results->accepted.get());
-      for (const DraftPass& pass : method_->after(step))
-        following_.push_back(prepare_draft_pass(pass, *programs_, is_gpu));
+    if (pending.uses_sampler) model_.sampler().prepare(step);
+    if (method != nullptr) {
+      if (step.longest_draft() > 0)
+        accepting_ = model_.acceptor().prepare(step, pending.results->accepted.get());
+      for (const DraftPass& pass : method->after(step))
+        following_.push_back(prepare_draft_pass(pass, model_.programs(), is_gpu));
     }
     if (!step.has_masks) finish_step({});
   } catch (const std::exception& error) {
@@ -338,13 +219,13 @@ void DeviceRunner::abandon_steps() noexcept {
 
 void DeviceRunner::read_logits(int sample, std::span<float> logits) {
   backend_->download(logits.data(),
-                     state_.at(StepTensors::kLogits).get() + facts().tensors.logits.offset(sample, 0),
+                     model_.state(StepTensors::kLogits) + facts().tensors.logits.offset(sample, 0),
                      static_cast<int64_t>(logits.size_bytes()));
 }
 
 int64_t DeviceRunner::bytes_per_step(std::span<const int> contexts) const {
-  int64_t bytes = model_->streamed_bytes(0);
-  for (const SequenceState& state : model_->states)
+  int64_t bytes = model_.served().streamed_bytes(0);
+  for (const SequenceState& state : model_.served().states)
     for (const int context : contexts) {
       const int positions = state.window > 0 ? std::min(context, state.window) : context;
       const int rows = state.kind == SequenceState::Kind::kBlock ? state.rows : positions;
@@ -354,10 +235,10 @@ int64_t DeviceRunner::bytes_per_step(std::span<const int> contexts) const {
 }
 
 std::optional<ExpertUse> DeviceRunner::take_expert_use(int rows) {
-  const std::vector<Mixture> mixtures = mixtures_of(model_->graph);
+  const std::vector<Mixture> mixtures = mixtures_of(model_.served().graph);
   if (mixtures.empty()) return {};
   const Layout& layout = facts().tensors.tally;
-  std::byte* tally = state_.at(StepTensors::kTally).get();
+  std::byte* tally = model_.state(StepTensors::kTally);
   ExpertUse use;
   for (int layer = 0; const Mixture& mixture : mixtures) {
     struct {
@@ -374,13 +255,12 @@ std::optional<ExpertUse> DeviceRunner::take_expert_use(int rows) {
 }
 
 void DeviceRunner::forget_expert_use() {
-  if (empty_tally_ != nullptr)
-    backend_->copy_in_order(state_.at(StepTensors::kTally).get(), empty_tally_,
-                            facts().tensors.tally.bytes());
+  if (const Layout& tally = facts().tensors.tally; tally.rows > 0)
+    backend_->fill_in_order(model_.state(StepTensors::kTally), 0, tally.bytes());
 }
 
 int64_t DeviceRunner::bytes_per_draft(int drafts) const {
-  return method_ ? bytes_of_drafting(*model_, *method_, drafts) : 0;
+  return draft_method() != nullptr ? bytes_of_drafting(model_.served(), *draft_method(), drafts) : 0;
 }
 
 }  // namespace

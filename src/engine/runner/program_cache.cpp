@@ -96,18 +96,23 @@ const LoadedProgram& ProgramCache::get(const ProgramKey& key) {
   return programs_.try_emplace(key, std::move(loaded)).first->second;
 }
 
-void ProgramCache::load_missing(std::vector<ProgramKey> keys) {
+void ProgramCache::load_missing(std::vector<ProgramKey> keys, const std::stop_token& stop) {
+  constexpr size_t kMostAtOnce = 8;  // each takes some 100 MB of the host's memory
   const std::scoped_lock compiling(compiling_);
   std::erase_if(keys, [&](const ProgramKey& key) {
     const std::scoped_lock lock(mutex_);
     return programs_.contains(key);
   });
-  parallel_for(keys.size(), [&](size_t index) { get(keys[index]); });
+  const auto load_one = [&](size_t index) {
+    if (!stop.stop_requested()) get(keys[index]);
+  };
+  parallel_for(keys.size(), load_one, {}, kMostAtOnce);
 }
 
-void ProgramCache::load_all(int max_rows, int max_samples) {
+void ProgramCache::load_all(int max_rows, int max_samples, const std::stop_token& stop) {
   base_keys_ = gpu_program_keys(facts_, max_rows, max_samples);
-  load_missing(base_keys_);
+  load_missing(base_keys_, stop);
+  if (stop.stop_requested()) return;
   for (const ProgramKey& key : base_keys_) backend_.reserve_arena(*get(key).executable);
 }
 

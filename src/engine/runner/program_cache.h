@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <stop_token>
 #include <vector>
 
 #include "engine/runner/step_programs.h"
@@ -51,7 +52,7 @@ class ProgramCache {
   const LoadedProgram& get(const ProgramKey& key);
 
   /// Loads every program that steps of up to these sizes can need without adapters.
-  void load_all(int max_rows, int max_samples);
+  void load_all(int max_rows, int max_samples, const std::stop_token& stop = {});
 
   /// Loads what `load_all` did, for adapters of up to this rank, so that no step waits for a compiler. Any
   /// thread may call it, while steps run.
@@ -62,7 +63,7 @@ class ProgramCache {
  private:
   LoadedProgram load(const ProgramKey& key) const;
   /// Those that are not loaded yet, side by side.
-  void load_missing(std::vector<ProgramKey> keys);
+  void load_missing(std::vector<ProgramKey> keys, const std::stop_token& stop = {});
 
   Backend& backend_;
   ProgramFacts facts_;

@@ -165,6 +165,7 @@ void Sampler::load_all() {
       if (source_.draft_places > 0 && rows > 1 && rows <= kMostVerifiedRows)
         keys.push_back({rows, searches, true});
     }
+  std::erase_if(keys, [&](const Key& key) { return programs_.contains(key); });
   std::vector<std::shared_ptr<Executable>> loaded(keys.size());
   parallel_for(keys.size(), [&](size_t index) { loaded[index] = load(keys[index]); });
   for (size_t index = 0; index < keys.size(); ++index) {

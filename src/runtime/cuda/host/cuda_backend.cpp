@@ -83,6 +83,10 @@ class CudaBackend final : public Backend {
     if (bytes > 0) context_.call("copy memory", &Driver::copy, to, from, bytes, run_stream_);
   }
 
+  void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) override {
+    if (bytes > 0) context_.call("fill memory", &Driver::fill, to, value, bytes, run_stream_);
+  }
+
   void use_stream(void* stream) override {
     if (std::exchange(run_stream_, stream) == stream || started_ == finished_) return;
     context_.call("join streams", &Driver::make_stream_wait, run_stream_,
@@ -93,6 +97,8 @@ class CudaBackend final : public Backend {
     if (is_observed()) return;  // that takes other kernels, and only a few
     for (const KernelSpec& spec : kernels) compiler_.begin(compiler_.source_of(spec));
   }
+
+  bool is_compiling() override { return compiler_.is_busy(); }
 
   void finish_compiling(const Progress& progress) override {
     compiler_.finish(progress);
@@ -190,10 +196,6 @@ class CudaBackend final : public Backend {
       finished_ = started_;
       throw;
     }
-  }
-
-  void fill_in_order(std::byte* to, uint8_t value, int64_t bytes) override {
-    if (bytes > 0) context_.call("fill memory", &Driver::fill, to, value, bytes, run_stream_);
   }
 
   Context context_;

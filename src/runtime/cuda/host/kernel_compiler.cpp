@@ -142,6 +142,11 @@ CompiledCode KernelCompiler::compile(const std::string& source, const std::strin
   return code;
 }
 
+bool KernelCompiler::is_busy() {
+  const std::scoped_lock lock(mutex_);
+  return !compiling_.empty();
+}
+
 void KernelCompiler::finish(const std::function<void(int done, int total)>& progress) {
   using namespace std::chrono_literals;
   std::unique_lock lock(mutex_);

@@ -48,6 +48,8 @@ class KernelCompiler {
   /// Takes the code from the cache, or starts to compile it on a thread of its own. Any thread may call this.
   /// What is urgent does not wait for an idle processor.
   std::shared_future<CompiledCode> begin(const std::string& source, bool is_urgent = false);
+  /// Whether `finish` has anything to wait for.
+  bool is_busy();
   /// Waits for all that has been begun, and throws the first error. Only those that the cache lacked count.
   void finish(const std::function<void(int done, int total)>& progress = {});
 
