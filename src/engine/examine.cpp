@@ -17,17 +17,19 @@
 namespace vdcores {
 namespace {
 
-/// A greedy step in which every sequence has pages of its own, and if it decodes, the longest draft.
+/// A greedy step in which every sequence has tokens and pages of its own, and if it decodes, the longest
+/// draft.
 class MadeUpStep {
  public:
-  MadeUpStep(const ModelConfig& config, const StepCase& wanted, const DraftMethod* method)
-      : tokens_(std::max(wanted.prefill, 1)) {
+  MadeUpStep(const ModelConfig& config, const StepCase& wanted, const DraftMethod* method) {
     const std::vector<int> positions = wanted.prefill > 0 ? std::vector{0} : wanted.contexts;
     require(!positions.empty() && positions.size() <= kMaxNumSeqs, "a step has 1 to {} sequences, not {}",
             kMaxNumSeqs, positions.size());
+    const int own_tokens = std::max(wanted.prefill, 1);
+    tokens_.resize(positions.size() * own_tokens);
     for (int row = 0; row < std::ssize(tokens_); ++row) tokens_[row] = row % config.vocab;
     const int drafts = method != nullptr && wanted.prefill == 0 ? method->traits().most_drafts : 0;
-    const int rows = static_cast<int>(tokens_.size()) + drafts;
+    const int rows = own_tokens + drafts;
     step_.prepares_drafts = drafts > 0;
     for (const int position : positions) {
       require(position >= 0 && int64_t{position} + rows <= config.max_positions,
@@ -36,13 +38,14 @@ class MadeUpStep {
       std::vector<PageId>& pages = pages_.emplace_back(ceil_div(position + rows, kPageTokens));
       std::iota(pages.begin(), pages.end(), page_count_);
       page_count_ += static_cast<int>(pages.size());
-      step_.sequences.push_back({.tokens = tokens_,
-                                 .position = position,
-                                 .pages = pages,
-                                 .sampled_rows = 1 + drafts,
-                                 .sampling = &sampling_,
-                                 .slot = sequences(),
-                                 .drafts = made_up_drafts(drafts)});
+      step_.sequences.push_back(
+          {.tokens = std::span(tokens_).subspan(step_.sequences.size() * own_tokens, own_tokens),
+           .position = position,
+           .pages = pages,
+           .sampled_rows = 1 + drafts,
+           .sampling = &sampling_,
+           .slot = sequences(),
+           .drafts = made_up_drafts(drafts)});
     }
     require(drafts == 0 || this->rows() <= kMostVerifiedRows, "a step with drafts has up to {} rows, not {}",
             kMostVerifiedRows, this->rows());
