@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "compiler/listings.h"
+#include "ops/gather_rows.h"
 #include "ops/linear/linear.h"
 
 namespace vdcores::testing {
@@ -82,6 +83,43 @@ core 1
        small  a[8:16, :] by 1x64 counter 1
        store  y[8:16, :] f32
 )");
+}
+
+/// "first" writes two rows of a value, on cores 0 and 1, and "second" the other two. Core 2 reads all four.
+Program with_two_writers(bool second_reads_first, int second_cores) {
+  Graph graph = graph_on(3, "link=counter");
+  const Value x = bf16_input(graph, "x", 2, 16), both = graph.result("both", 4, 16),
+              y = graph.result("y", 4, 16);
+  const auto add_writer = [&](const std::string& name, Value from, Span rows, int cores) {
+    graph.add<GatherRows>(name, [=](Tasks<GatherRows>& tasks) {
+      for (int core = 0; core < cores; ++core) {
+        tasks.pin_to(core);
+        tasks.add({}, from.row_range({0, 2 / cores}), both.row_range(rows.part(core, cores)));
+      }
+    });
+  };
+  add_writer("first", x, {0, 2}, 2);
+  add_writer("second", second_reads_first ? both : x, {2, 2}, second_cores);
+  copy_on(graph, 2, "reader", both.all(), y.all());
+  output(graph, "y", y);
+  return verified(graph);
+}
+
+// In one counter with the second's signals, the first's would never be complete for the second.
+TEST(Links, AReaderOfTwoOperatorsWaitsOnlyForTheLaterOnACoreThatRunsBoth) {
+  const Program program = with_two_writers(true, 2);
+  const auto awaited_by = [&](int core) { return program.cores[core].flow(Flow::kSmall).back().counter; };
+  EXPECT_EQ(program.counters, (std::vector{1, 2}));
+  EXPECT_EQ(awaited_by(1), program.cores[0].tasks[0].signal);
+  for (const int core : {0, 1}) EXPECT_EQ(awaited_by(2), program.cores[core].tasks[1].signal);
+}
+
+TEST(Links, ItStillWaitsForTheEarlierOnACoreThatRunsOnlyThat) {
+  const Program program = with_two_writers(false, 1);
+  EXPECT_EQ(program.counters, std::vector{2});
+  EXPECT_LT(program.cores[0].tasks[0].signal, 0);
+  EXPECT_EQ(program.cores[0].tasks[1].signal, 0);
+  EXPECT_EQ(program.cores[1].tasks[0].signal, 0);
 }
 
 TEST(Links, WhatCannotBePolledGoesByCounter) {

@@ -95,6 +95,41 @@ TEST_F(ByHand, AChunkLargerThanItsSlots) {
       refuses("(gather_rows 'greedy') streams 'x' in chunks of 128 bytes, larger than its slots of 64"));
 }
 
+/// An operator has updated the state "s", and `left_` is what it left.
+class UpdatedState : public ByHand {
+ protected:
+  UpdatedState() {
+    copy_on(graph_, 0, "output", x_.all(), b_.all());
+    copy_on(graph_, 0, "first", x_.all(), left_.all().covering(Coverage::kSparse));
+  }
+
+  Range again() { return graph_.updated(left_).all().covering(Coverage::kSparse); }
+
+  Value left_ = graph_.updated(graph_.state("s", {DType::kBf16, 2, 32}));
+};
+
+TEST_F(UpdatedState, MayBeReplacedByTheOperatorThatReadsIt) {
+  copy_on(graph_, 1, "second", left_.all(), again());
+  EXPECT_NO_THROW(verifying()());
+}
+
+TEST_F(UpdatedState, MustStillBeWaitedFor) {
+  copy_on(graph_, 1, "second", left_.all(), again());
+  Program program = verified(graph_);
+  std::vector<Task>& writers = program.cores[0].tasks;
+  std::swap(writers[0].signal, writers[1].signal);  // now "output" signals, before "first" has run
+  EXPECT_THAT([&] { VerifiedProgram{program}; },
+              refuses("(gather_rows 'second') reads 's' without waiting for its writer, task 1 of core 0"));
+}
+
+TEST_F(UpdatedState, MayNotBeReplacedUnderAnotherReader) {
+  copy_on(graph_, 1, "reader", left_.all(), a_.all());
+  copy_on(graph_, 2, "second", left_.all(), again());
+  EXPECT_THAT(verifying(),
+              refuses("(gather_rows 'reader') reads 's' without waiting for its writer, task 0 of "
+                      "core 2 (gather_rows 'second')"));
+}
+
 /// Two gathers of one constant table, each through indices of its own.
 class ComputedIndices : public ::testing::Test {
  protected:
