@@ -103,17 +103,22 @@ std::vector<NamedShape> all_shapes() {
   return shapes;
 }
 
-}  // namespace
-
-std::optional<ModelConfig> named_shape(std::string_view name) {
+std::optional<std::string> config_of(std::string_view name) {
   for (const NamedShape& shape : all_shapes())
-    if (shape.name == name) return parse_config(JsonValue::parse(shape.config, shape.name));
+    if (shape.name == name) return shape.config;
   return std::nullopt;
 }
 
+}  // namespace
+
+std::optional<ModelConfig> named_shape(std::string_view name) {
+  const std::optional<std::string> text = config_of(name);
+  if (!text) return std::nullopt;
+  return parse_config(JsonValue::parse(*text, std::string(name)));
+}
+
 std::string shape_config_text(std::string_view name) {
-  for (const NamedShape& shape : all_shapes())
-    if (shape.name == name) return shape.config;
+  if (std::optional<std::string> text = config_of(name)) return *std::move(text);
   refuse("{}: is not one of the shapes {}", name, fmt::join(shape_names(), ", "));
 }
 

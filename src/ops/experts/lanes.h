@@ -19,15 +19,8 @@ struct Lanes {
   }
   /// Of the lanes before this one.
   VD_DEVICE static int sum_before(int value) {
-    int sum = value;
-    if constexpr (Core::kIsGpu) {
-      VD_UNROLL
-      for (int distance = 1; distance < kCount; distance *= 2) {
-        const auto earlier = static_cast<int>(ptx::shuffle(sum, greater(0, index() - distance)));
-        sum += index() >= distance ? earlier : 0;
-      }
-    }
-    return sum - value;
+    if constexpr (Core::kIsGpu) return gpu::running_sum<kCount>(value) - value;
+    return 0;
   }
 };
 

@@ -76,7 +76,8 @@ class TileScores {
     const Gates gates = lane < tile.rows ? head.gates_of(tile.first_row + lane) : Gates{0, 0};
     const float key_factor = length_factor(key_key_.diagonal(), kKey, head.args.shape),
                 query_factor = length_factor(query_query_.diagonal(), kQuery, head.args.shape);
-    const float sum = running_sum(gates.log_decay), last_sum = gpu::shuffle(sum, kTileRows - 1);
+    const float sum = gpu::running_sum<kTileRows>(gates.log_decay),
+                last_sum = gpu::shuffle(sum, kTileRows - 1);
     const auto put_float = [&](int byte, float value) { put(byte + lane * 4, bit_cast<uint32_t>(value)); };
     if (lane < kTileRows) {
       put_float(PreparedTile::kKeyFactorsAt, exponential(sum) * key_factor);
@@ -116,16 +117,6 @@ class TileScores {
   }
 
  private:
-  /// Over the first 16 lanes.
-  VD_DEVICE static float running_sum(float value) {
-    VD_UNROLL
-    for (int distance = 1; distance < kTileRows; distance *= 2) {
-      const float earlier = gpu::shuffle(value, greater(0, gpu::lane_index() - distance));
-      if (gpu::lane_index() >= distance) value += earlier;
-    }
-    return value;
-  }
-
   /// From each column t of `u`, in order, subtracts weights[j][t] times every earlier column j.
   VD_DEVICE static void substitute(float (&u)[2][4], const float (&weights)[2][4]) {
     const int lane = gpu::lane_index();

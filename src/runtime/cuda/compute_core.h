@@ -23,6 +23,17 @@ VD_DEVICE float combine_lanes(float value, Combine combine) {
   return value;
 }
 
+/// Each of the first `Lanes` gets the sum of the values up to its own.
+template <int Lanes, class Number>
+VD_DEVICE Number running_sum(Number value) {
+  VD_UNROLL
+  for (int distance = 1; distance < Lanes; distance *= 2) {
+    const uint32_t earlier = ptx::shuffle(bit_cast<uint32_t>(value), greater(0, lane_index() - distance));
+    if (lane_index() >= distance) value += bit_cast<Number>(earlier);
+  }
+  return value;
+}
+
 struct Plus {
   VD_DEVICE float operator()(float a, float b) const { return a + b; }
 };
