@@ -201,6 +201,13 @@ using Op =
                  RmsNorm, AddNorm, HeadNorm, LayerNorm, Softmax, Rope, Previous, DeltaRule, Gather, Argmax,
                  TopK, Map, Where, Reduce, Slice, Concat, Reshape, Transpose, Copy, Update, Call, Result>;
 
+/// Where and when a node's operators run, if `set_apart` has an opinion.
+struct Placement {
+  Span cores;                // unless the schedule names some; empty for all
+  bool joins_phase = false;  // that of the operator before it
+  bool fills_wait = false;   // between the two products of the next `Experts`
+};
+
 struct Node {
   std::string name;
   Op op;
@@ -208,6 +215,7 @@ struct Node {
   /// A side of -n is n times the rows of the run. Of a computed value, the type says only whether it holds
   /// integers.
   Layout layout;
+  Placement placement = {};
 
   template <class... Ops>
   bool is() const {

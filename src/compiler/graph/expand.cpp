@@ -65,7 +65,11 @@ class Expander {
       require(!node.is_external() || bound.insert(node.name).second, "the graph has two tensors named '{}'",
               node.name);
     }
-    for (Id id = 0; id < graph_.size(); ++id) results_[id] = results_of(graph_[id]);
+    for (Id id = 0; id < graph_.size(); ++id) {
+      const int first = operators();
+      results_[id] = results_of(graph_[id]);
+      place({first, operators() - first}, graph_[id].placement);
+    }
     std::vector<Value> outputs;
     outputs.reserve(graph_.outputs.size());
     for (const ir::Output& output : graph_.outputs) outputs.push_back(computed(output.value));
@@ -73,6 +77,14 @@ class Expander {
   }
 
  private:
+  int operators() const { return static_cast<int>(to_.tasks.nodes().size()); }
+
+  void place(Span added, const ir::Placement& placement) {
+    if (placement.cores.size > 0) to_.tasks.confine(added, placement.cores);
+    if (placement.joins_phase) to_.tasks.join_phase(added.begin - 1);
+    if (placement.fills_wait) to_.side_work += added.size;
+  }
+
   std::vector<Value> results_of(const ir::Node& node) {
     if (node.is<ir::Input>()) return {to_.tasks.argument(node.name, node.layout)};
     if (node.inputs.empty()) return {declare(to_.tasks, node, node.layout)};
@@ -129,6 +141,7 @@ std::vector<Value> expand(ir::Graph graph, Expansion& to, int lora_tiles) {
     // The halves of a norm add its squares in an order that depends on the rows.
     if (schedule.fusions.split_norms && !schedule.deterministic)
       passes::Rewriter::run(graph, {}, passes::split_norms);
+    passes::set_apart(graph, to.tasks.machine(), schedule);
   }
   return Expander(graph, to).run();
 }

@@ -26,6 +26,7 @@ struct Expansion {
   int next_carried = 0;
   Value expert_tally;  // optional state, with a row for each `ir::Experts`; see `ExpertOperands::tally`
   int next_tally = 0;
+  int side_work = 0;  // how many of the latest operators fill the wait of the next `ir::Experts`
   std::map<ir::Id, int> first_index;  // of each `ir::Indices`, in the step table
 };
 

@@ -62,7 +62,9 @@ class NodeExpander {
                                   .add = in_[kAdd],
                                   .live_rows = may_be_padded ? format.live_rows : -1,
                                   .tally = to_.expert_tally,
-                                  .tally_row = to_.next_tally++};
+                                  .tally_row = to_.next_tally++,
+                                  .spare_cores = input(kX).placement.cores.begin,
+                                  .side_work = std::exchange(to_.side_work, 0)};
     return {mix_of_experts(tasks_, name_, operands)};
   }
 

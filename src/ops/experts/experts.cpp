@@ -1,7 +1,6 @@
 #include "ops/experts/experts.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
@@ -9,7 +8,6 @@
 #include <utility>
 
 #include "ops/experts/handlers.h"
-#include "ops/experts/side_work.h"
 #include "ops/linear/operands.h"
 #include "ops/rms_norm.h"
 
@@ -20,8 +18,7 @@ namespace {
 /// What is decided before any row is routed.
 class Arrangement {
  public:
-  /// The first `spare` cores have no columns of the addend.
-  Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands, int spare);
+  Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands);
 
   int cores() const { return static_cast<int>(sms_.size()); }
   /// Of the blocks together, however the rows choose.
@@ -54,8 +51,7 @@ class Arrangement {
   int most_blocks_ = 0, usual_blocks_ = 0, row_blocks_ = 0, col_blocks_ = 0;
 };
 
-Arrangement::Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands,
-                         int spare) {
+Arrangement::Arrangement(const Graph& graph, const std::string& name, const ExpertOperands& operands) {
   constexpr int kPlainTiles = 32;  // in a unit without tensor cores
   const Machine& machine = graph.machine();
   const Schedule schedule = graph.schedule().of(name);
@@ -63,9 +59,7 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
   for (int core = 0; schedule.sms.empty() && core < machine.cores; ++core) sms_.push_back(core);
 
   const int rows = operands.x.rows, experts = operands.logits.cols, chosen = operands.chosen;
-  // Without tensor cores, a row that has not chosen an expert is not free.
-  is_narrow = !schedule.deterministic &&
-              rows <= lesser(narrow_rows(machine, schedule), machine.tensor_cores ? kNarrowRows : 1);
+  is_narrow = leaves_rows_unsorted(machine, schedule, rows);
   common_.experts = static_cast<int16_t>(experts);
   common_.chosen = static_cast<uint8_t>(chosen);
   common_.cores = static_cast<int16_t>(cores());
@@ -98,7 +92,7 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
     const bool has_factors = FormatInfo::of(weights.format).has_row_factor;
     common_.held_shift[product] = has_factors ? (is_narrow ? 2 : 3) : weights.bias ? 5 : 0;
   }
-  deal(rows, operands.x.cols, spare);
+  deal(rows, operands.x.cols, schedule.sms.empty() ? operands.spare_cores : 0);
 }
 
 // A second block costs an expert about as much as its first, so there is room for more than the average.
@@ -165,9 +159,7 @@ struct ProductRanges {
 class Lowering {
  public:
   Lowering(Graph& graph, const std::string& name, const ExpertOperands& operands)
-      : in_(operands),
-        at_(std::make_shared<Arrangement>(graph, name, operands,
-                                          set_router_apart(graph, name, operands.x, operands.logits))) {
+      : in_(operands), at_(std::make_shared<Arrangement>(graph, name, operands)) {
     const int words = std::ranges::max(at_->plans, {}, &Plan::words).words();
     table_ = graph.result(name + ".route", at_->cores(), round_up(words, 4));
     if (in_.tally) new_tally_ = graph.updated(in_.tally);
@@ -175,9 +167,7 @@ class Lowering {
 
   Value add_to(Graph& graph, const std::string& name) {
     Value x = in_.x;
-    const Span side_work = at_->is_narrow && graph.is_tuned() && needs_nothing_after_router(graph)
-                               ? arrange_side_work(graph, in_.logits)
-                               : Span{};
+    const Span side_work{static_cast<int>(graph.nodes().size()) - in_.side_work, in_.side_work};
     if (at_->is_narrow) {
       in_.x.rows == 1 ? route_lone_row(graph, name + ".route") : route_few_rows(graph, name + ".route");
     } else {
@@ -197,12 +187,6 @@ class Lowering {
   }
 
  private:
-  bool needs_nothing_after_router(const Graph& graph) const {
-    return std::ranges::all_of(
-        std::array{in_.x, in_.norm.gain, in_.scales, in_.gate_up.weight, in_.gate_up.bias},
-        [&](Value value) { return value.id < in_.logits.id || graph.is_external(value); });
-  }
-
   Range table_of(const Plan& plan) const { return table_.row_range({plan.core, 1}); }
   Range live_rows() const {
     return in_.live_rows >= 0 && in_.x.rows > 1 ? Range::table(in_.live_rows, 1) : Range{};
@@ -412,6 +396,12 @@ class Lowering {
 
 Value mix_of_experts(Graph& graph, const std::string& name, const ExpertOperands& operands) {
   return experts::Lowering(graph, name, operands).add_to(graph, name);
+}
+
+// Without tensor cores, a row that has not chosen an expert is not free.
+bool leaves_rows_unsorted(const Machine& machine, const Schedule& schedule, int rows) {
+  return !schedule.deterministic &&
+         rows <= lesser(narrow_rows(machine, schedule), machine.tensor_cores ? kNarrowRows : 1);
 }
 
 double distinct_if_uniform(int experts, int chosen, int rows) {

@@ -32,10 +32,18 @@ struct ExpertOperands {
   /// second.
   Value tally;
   int tally_row = 0;
+
+  /// The first cores, which have no columns of the addend.
+  int spare_cores = 0;
+  /// So many of the latest operators are put between the two products, where cores would wait for each other.
+  int side_work = 0;
 };
 
 /// The operands have shapes that `graph::experts` has accepted.
 Value mix_of_experts(Graph& graph, const std::string& name, const ExpertOperands& operands);
+
+/// Whether all rows meet each chosen expert.
+bool leaves_rows_unsorted(const Machine& machine, const Schedule& schedule, int rows);
 
 /// How many distinct experts so many rows choose on average, if all are equally likely.
 double distinct_if_uniform(int experts, int chosen, int rows);

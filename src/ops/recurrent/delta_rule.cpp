@@ -1,9 +1,6 @@
 #include "ops/recurrent/delta_rule.h"
 
-#include <algorithm>
 #include <cstddef>
-#include <ranges>
-#include <utility>
 
 #include "ops/linear/linear.h"
 #include "ops/recurrent/handlers.h"
@@ -14,24 +11,6 @@ namespace vdcores {
 namespace {
 
 using delta::DeltaRule, delta::DeltaTiles, delta::PrepareDeltaTiles;
-
-// The gates' narrow product has a few tiles, and would make its cores the last to finish the large one after
-// it. So it gets the cores that the other can best spare. Its tiles count twice, since they stay in bf16.
-bool set_gates_apart(Graph& graph, Value inputs, Value gates) {
-  constexpr int kFewestCores = 16;
-  const std::vector<Node>& nodes = graph.nodes();
-  const int large = static_cast<int>(nodes.size()) - 1, small = large - 1, cores = graph.machine().cores;
-  if (inputs.rows > narrow_rows(graph.machine(), graph.schedule()) || cores < kFewestCores || small < 0 ||
-      nodes[large].name != graph.name_of(inputs) || nodes[small].name != graph.name_of(gates))
-    return false;
-  const int apart = std::ranges::min(std::views::iota(1, cores / 4), {}, [&](int count) {
-    const int each = 2 * ceil_div(gates.cols, kWeightGroup * count);
-    return std::pair{greater(each, ceil_div(inputs.cols, kWeightGroup * (cores - count))), each};
-  });
-  graph.confine({small, 1}, {cores - apart, apart});
-  graph.confine({large, 1}, {0, cores - apart});
-  return true;
-}
 
 /// Adds the operators, whose lowerings each keep a copy of it.
 class DeltaLowering {
@@ -144,12 +123,7 @@ class DeltaLowering {
 
 Value delta_rule(Graph& graph, const std::string& name, const DeltaPlan& plan,
                  const DeltaOperands& operands) {
-  const bool is_decoding = set_gates_apart(graph, operands.inputs, operands.gates);
-  const size_t product = graph.nodes().size() - 1;
-  const Value y = DeltaLowering(graph, name, plan, operands).add_to(graph, name);
-  // A task starts only with its gates, so they are polled for while the large product runs.
-  if (is_decoding) graph.join_phase(product);
-  return y;
+  return DeltaLowering(graph, name, plan, operands).add_to(graph, name);
 }
 
 }  // namespace vdcores

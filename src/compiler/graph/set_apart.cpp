@@ -1,0 +1,123 @@
+// linear(x, w)  ->  linear(x, w) on a few cores of its own
+//
+// A router, or the gates of a delta rule, is a product of a few tiles that every core then waits for. Spread
+// among the large products around it, it would wait for those, and make its cores the last to finish them.
+
+#include <algorithm>
+#include <array>
+#include <ranges>
+#include <utility>
+
+#include "compiler/graph/passes.h"
+#include "ops/experts/experts.h"
+
+namespace vdcores::passes {
+namespace {
+
+using ir::Experts;
+using ir::Id;
+using ir::Linear;
+
+class Separator {
+ public:
+  Separator(ir::Graph& graph, int cores) : graph_(graph), cores_(cores) {}
+
+  // The gates get the cores that the product after them can best spare. Their tiles count twice, since they
+  // stay in bf16.
+  void set_gates_apart(Id rule) {
+    const Id large = graph_[rule].inputs[ir::DeltaRule::kInputs],
+             gates = graph_[rule].inputs[ir::DeltaRule::kGates];
+    if (!has_cores_to_spare() || !is_product_before(large, rule) || !is_product_before(gates, large)) return;
+    const int apart = std::ranges::min(std::views::iota(1, cores_ / 4), {}, [&](int count) {
+      const int each = 2 * ceil_div(tiles_of(gates), count);
+      return std::pair{greater(each, ceil_div(tiles_of(large), cores_ - count)), each};
+    });
+    graph_[gates].placement.cores = {cores_ - apart, apart};
+    graph_[large].placement.cores = {0, cores_ - apart};
+    // A task of the rule starts only with its gates, so they are polled for while the large product runs.
+    graph_[rule].placement.joins_phase = true;
+  }
+
+  // If the product of x can do without the first few cores, they have the router ready before x comes. A
+  // small step's attention runs there too, which would make them the last to finish that product.
+  void set_router_apart(Id experts) {
+    constexpr int kMostTiles = 2;  // of the router on one core, beyond which it would lose what it gains
+    const Id router = graph_[experts].inputs[Experts::kLogits], x = graph_[experts].inputs[Experts::kX];
+    if (!has_cores_to_spare() || !is_product_before(router, experts) || !is_product_before(x, router)) return;
+    const int spare = cores_ - ceil_div(tiles_of(x), ceil_div(tiles_of(x), cores_));
+    if (tiles_of(router) > kMostTiles * spare) return;
+    graph_[x].placement.cores = {spare, cores_ - spare};
+    graph_[router].placement.cores = {0, lesser(spare, tiles_of(router))};
+  }
+
+  // For a router that other operators follow, such as a shared expert. Their last product and what follows it
+  // fill the wait between the experts' two, and the others keep out of the router's way.
+  void arrange_side_work(Id experts) {
+    const Id router = graph_[experts].inputs[Experts::kLogits];
+    Id last = experts - 1;
+    while (last > router && !is_narrow_product(last)) --last;
+    if (last == router || !is_operator(router) || !needs_nothing_after(experts, router) ||
+        std::ranges::any_of(std::views::iota(router, experts), [&](Id id) { return has_adapters(id); }))
+      return;
+    for (Id id = last; id < experts; ++id) graph_[id].placement.fills_wait = true;
+    if (!has_cores_to_spare()) return;
+
+    // The last core has the fewest of the experts' units, so it takes all that is small.
+    const int own = is_narrow_product(router) ? lesser(tiles_of(router), cores_ / 4) : 1,
+              free = cores_ - 1 - own;
+    graph_[router].placement.cores = {free, own};
+    for (Id id = router + 1; id < last; ++id)
+      graph_[id].placement.cores =
+          is_narrow_product(id) && tiles_of(id) > 1 ? Span{0, free} : Span{cores_ - 1, 1};
+  }
+
+ private:
+  bool has_cores_to_spare() const {
+    constexpr int kFewestCores = 16;
+    return cores_ >= kFewestCores;
+  }
+  bool is_operator(Id id) const { return !graph_[id].inputs.empty(); }
+  /// Such a product divides the cores itself.
+  bool has_adapters(Id id) const {
+    return graph_[id].is<Linear>() && graph_[id].inputs[Linear::kDownPool] != ir::kAbsent;
+  }
+  bool is_narrow_product(Id id) const {
+    return graph_[id].is<Linear>() && !graph_[id].as<Linear>()->wide && !has_adapters(id);
+  }
+  /// With no other operator between them.
+  bool is_product_before(Id id, Id next) const {
+    return id < next && is_narrow_product(id) &&
+           std::ranges::none_of(std::views::iota(id + 1, next), [&](Id other) { return is_operator(other); });
+  }
+  int tiles_of(Id product) const {
+    return ceil_div(graph_[graph_[product].inputs[Linear::kWeight]].layout.rows, kWeightGroup);
+  }
+
+  /// Of the experts' inputs, up to their first product.
+  bool needs_nothing_after(Id experts, Id router) const {
+    return std::ranges::all_of(
+        std::array{Experts::kX, Experts::kGain, Experts::kScales, Experts::kGateUp, Experts::kGateUpBias},
+        [&](int place) {
+          const Id input = graph_[experts].inputs[place];
+          return input < router || graph_[input].is_external();
+        });
+  }
+
+  ir::Graph& graph_;
+  int cores_;
+};
+
+}  // namespace
+
+void set_apart(ir::Graph& graph, const Machine& machine, const Schedule& schedule) {
+  Separator separator(graph, machine.cores);
+  for (Id id = 0; id < graph.size(); ++id) {
+    if (graph[id].is<ir::DeltaRule>()) separator.set_gates_apart(id);
+    if (!graph[id].is<Experts>() || !graph.is_model) continue;
+    const Schedule own = schedule.of(graph[id].name);
+    if (own.sms.empty()) separator.set_router_apart(id);
+    if (leaves_rows_unsorted(machine, own, graph[id].layout.rows)) separator.arrange_side_work(id);
+  }
+}
+
+}  // namespace vdcores::passes
