@@ -54,7 +54,7 @@ struct RunnerLimits {
   int max_lora_rank = 0;
   std::string device;
   std::string weight_format;
-  /// Tokens in a step that some sequence waits on for its next token. It bounds that wait.
+  /// Tokens in a step that up to half a tile of sequences wait on for their next token. It bounds that wait.
   int max_rows_while_decoding = 1024;
   /// A step of more rows than this takes as long as one of the next multiple.
   int tile_rows = 1;

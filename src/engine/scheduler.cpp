@@ -8,6 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "base/math.h"
+
 namespace vdcores {
 namespace {
 
@@ -79,10 +81,11 @@ bool Scheduler::plan(Step& step, Batch& batch) {
     if (sequence->needs_step()) (is_decoding(sequence) ? decodes_ : prefills_).push_back(sequence);
   if (speculates() && !plan_drafts(step)) return false;
   for (Sequence* sequence : decodes_) append(*sequence, 1, step, batch);
-  plan_prefills(step, batch);
+  const int decodes = static_cast<int>(decodes_.size()), rows = decodes + plan_prefills(step, batch);
   if (batch.entries.empty()) return false;
   last_step_has_drafts_ = step.prepares_drafts && step.longest_draft() > 0;
   last_step_prepared_drafts_ = step.prepares_drafts;
+  last_step_was_lengthened_ = rows > round_up(decodes, limits_.tile_rows);
   ++steps_in_flight_;
   return true;
 }
@@ -106,12 +109,20 @@ bool Scheduler::plan_drafts(Step& step) {
   return true;
 }
 
+// Once the decoding sequences take a whole tile, prompts come so often that they would lengthen every step.
+// So they get all the rows of one step, and in the next only what the tile has to spare.
+int Scheduler::most_rows_beside(int decodes) const {
+  const int tile = limits_.tile_rows;
+  if (tile == 1 || decodes <= tile / 2)
+    return std::max(limits_.max_rows_while_decoding, decodes + kPageTokens);
+  return last_step_was_lengthened_ ? round_up(decodes, tile) : limits_.max_rows;
+}
+
 // Those who decode would wait for a whole tile, so a part of one is left to the next step, which pads its
 // rows anyway.
 int Scheduler::rows_for_prompts(int decodes) const {
   if (decodes == 0) return limits_.max_rows;
-  const int most =
-      std::min(limits_.max_rows, std::max(limits_.max_rows_while_decoding, decodes + kPageTokens));
+  const int most = std::min(limits_.max_rows, most_rows_beside(decodes));
   int rows = decodes;
   for (const Sequence* sequence : prefills_) rows = std::min(most, rows + sequence->backlog());
   const int tile = limits_.tile_rows, over = rows % tile;
@@ -120,11 +131,12 @@ int Scheduler::rows_for_prompts(int decodes) const {
 }
 
 // Short prompts go first, so that a huge one delays nobody. The oldest keeps half the rows, and half the
-// samples if it is scored, so that it moves.
-void Scheduler::plan_prefills(Step& step, Batch& batch) {
-  if (prefills_.empty()) return;
+// samples if it is scored, so that it moves. Returns the rows that they took.
+int Scheduler::plan_prefills(Step& step, Batch& batch) {
+  if (prefills_.empty()) return 0;
   const auto samples_left = [&] { return limits_.max_sequences - batch.samples; };
-  int rows_left = rows_for_prompts(static_cast<int>(batch.entries.size()));
+  const int all_rows = rows_for_prompts(static_cast<int>(batch.entries.size()));
+  int rows_left = all_rows;
 
   const Sequence* oldest = prefills_.front();
   int kept_rows = std::min(oldest->backlog(), (rows_left + 1) / 2);
@@ -141,6 +153,7 @@ void Scheduler::plan_prefills(Step& step, Batch& batch) {
     append(*sequence, rows, step, batch);
     rows_left -= rows;
   }
+  return all_rows - rows_left;
 }
 
 void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {

@@ -86,8 +86,9 @@ class Scheduler {
   bool start(Sequence& sequence);
 
   bool plan_drafts(Step& step);
+  [[nodiscard]] int most_rows_beside(int decodes) const;
   [[nodiscard]] int rows_for_prompts(int decodes) const;
-  void plan_prefills(Step& step, Batch& batch);
+  int plan_prefills(Step& step, Batch& batch);
   void append(Sequence& sequence, int rows, Step& step, Batch& batch);
 
   void take_samples(const Batch::Entry& entry, std::span<const Sample> samples);
@@ -117,6 +118,7 @@ class Scheduler {
   std::vector<Output> outputs_;
   int steps_in_flight_ = 0;
   bool last_step_has_drafts_ = false, last_step_prepared_drafts_ = false;
+  bool last_step_was_lengthened_ = false;  // Its prompts took tiles of their own.
   int forced_accepts_ = kNone;
   int64_t preemptions_ = 0;
 };

@@ -122,6 +122,23 @@ TEST(Prefill, LeavesASmallPartOfATileToTheNextStepWhileOthersDecode) {
   EXPECT_THAT(steps_with_prompt(70, false), ElementsAre(70));
 }
 
+TEST(Prefill, LengthensOnlyEveryOtherStepOfManyDecodingSequences) {
+  const auto steps_with_prompt = [](int decodes) {
+    Harness h({.max_rows = 64, .max_rows_while_decoding = 32, .tile_rows = 8});
+    for (int i = 0; i < decodes; ++i) h.add(request_of({i}, 20));
+    h.step(2);
+    h.add(request_of(random_tokens(133, 1), 1));
+    h.finish();
+    std::vector<int> rows;
+    for (const auto& shape : h.runner->shapes)
+      if (shape.rows > decodes) rows.push_back(shape.rows);
+    return rows;
+  };
+  using testing::ElementsAre;
+  EXPECT_THAT(steps_with_prompt(4), ElementsAre(32, 32, 32, 32, 24, 5));
+  EXPECT_THAT(steps_with_prompt(5), ElementsAre(64, 8, 64, 8, 14));
+}
+
 TEST(Prefill, HugePromptsDoNotHoldUpAShortOne) {
   Harness h;
   for (int i = 0; i < 2; ++i) h.add(request_of(random_tokens(1000, i), 1));
