@@ -100,7 +100,7 @@ struct RotateAndAppend {
                       Held<float> frequencies, Held<bf16> q_gain, Held<bf16> k_gain, Sink queries,
                       Sink cache) {
     const HeadRotator rotator{args, q_gain, k_gain};
-    const int dim = args.dim, half = dim / 2, group = args.group, octets = half / Octet::kSize;
+    const int dim = args.dim, half = dim / 2, group = args.group;
     Scratch& scratch = *core.template scratch<Scratch>();
     const auto each_row_of = [&](int count, auto f) {
       core.each(count * kRows, [&](unsigned item) {
@@ -110,7 +110,10 @@ struct RotateAndAppend {
     each_row_of(half, [&](int row, int index) {
       scratch.turns[index][row] = rotator.turn(frequencies, places[row].position, index);
     });
-    const float heads_per_octet = quotient(1, static_cast<float>(octets));
+    const Sink::Open to_queries(queries), to_cache(cache);
+    // A thread keeps its turns for every few heads.
+    constexpr int kThreadsOfRow = 32;
+    const int octet_bits = half > 4 * Octet::kSize ? 3 : 2;
     for (int kv_head = 0; qkv.has_next(); ++kv_head) {
       const Tile<bf16> tile = qkv.next();
       each_row_of(q_gain ? group + 1 : 0, [&](int row, int head) {
@@ -118,48 +121,60 @@ struct RotateAndAppend {
             rotator.norm_factor_in_order([&](int col) { return tile.at(row, head * dim + col); });
       });
       if (q_gain || kv_head == 0) core.sync();
-      // In fp8, a key takes its value along.
-      each_row_of((group + (Fp8 ? 1 : 2)) * octets, [&](int row, int octet) {
-        const int cache_row = places[row].cache_row;
-        if (cache_row < 0) return;
-        const int head = static_cast<int>((static_cast<float>(octet) + 0.5F) * heads_per_octet);
-        const int col = (octet - head * octets) * Octet::kSize;
-        Octet low = tile.octet(row, head * dim + col), high = tile.octet(row, head * dim + half + col);
-        if (const bf16* gain = rotator.gain_of(head)) {
-          const auto normed = [scale = scratch.scales[head][row]](Pair value, Pair factor) {
-            return value * factor * scale;
-          };
-          low = zip(low, load_octet(gain + col), normed),
-          high = zip(high, load_octet(gain + half + col), normed);
-        }
+      each_row_of(kThreadsOfRow, [&](int row, int index) {
+        const int cache_row = places[row].cache_row, col = (index & ((1 << octet_bits) - 1)) * Octet::kSize;
+        if (cache_row < 0 || col >= half) return;
+        Rotation turns[Octet::kSize];
         VD_UNROLL
-        for (int i = 0; i < Octet::kSize / 2; ++i)
-          HeadRotator::rotate(low.pairs[i], high.pairs[i], scratch.turns[col + 2 * i][row],
-                              scratch.turns[col + 2 * i + 1][row], head > group);
-        if (Fp8 && head == group) {
-          const auto append = [&](const Octet& key, int first) {
-            const auto* value = reinterpret_cast<const uint32_t*>(tile.at(row, (group + 1) * dim + first));
-            cache.write([&](const Writer& writer) {
-              VD_UNROLL
-              for (int i = 0; i < Octet::kSize / 2; ++i)
-                writer.put_bits(
-                    cache_row, kv_head * dim + first + 2 * i,
-                    fp8_cache::word_of(pack_pair(key.pairs[i].first, key.pairs[i].second), value[i]));
+        for (int i = 0; i < Octet::kSize; ++i) turns[i] = scratch.turns[col + i][row];
+        // In fp8, a key takes its value along.
+        VD_NO_UNROLL
+        for (int head = index >> octet_bits; head < group + (Fp8 ? 1 : 2);
+             head += kThreadsOfRow >> octet_bits) {
+          Octet low = tile.octet(row, head * dim + col), high = tile.octet(row, head * dim + half + col);
+          if (const bf16* gain = rotator.gain_of(head)) {
+            const auto normed = [scale = scratch.scales[head][row]](Pair value, Pair factor) {
+              return value * factor * scale;
+            };
+            low = zip(low, load_octet(gain + col), normed),
+            high = zip(high, load_octet(gain + half + col), normed);
+          }
+          VD_UNROLL
+          for (int i = 0; i < Octet::kSize / 2; ++i)
+            if (head <= group)
+              HeadRotator::rotate(low.pairs[i], high.pairs[i], turns[2 * i], turns[2 * i + 1], false);
+          const auto put = [&](const Sink::Open& sink, int to_row, int first) {
+            sink.write([&](const Writer& writer) {
+              writer.put_octet(to_row, first + col, low, Octet::kSize);
+              writer.put_octet(to_row, first + half + col, high, Octet::kSize);
             });
           };
-          return append(low, col), append(high, half + col);
+          if (head < group) {
+            put(to_queries, row, (kv_head * group + head) * args.head_pitch());
+          } else if constexpr (Fp8) {
+            const bf16 *low_values = tile.at(row, (group + 1) * dim + col),
+                       *high_values = tile.at(row, (group + 1) * dim + half + col);
+            append_in_fp8(to_cache, {cache_row, kv_head * dim + col}, low, low_values);
+            append_in_fp8(to_cache, {cache_row, kv_head * dim + half + col}, high, high_values);
+          } else {
+            put(to_cache, cache_row, (2 * kv_head + head - group) * dim);
+          }
         }
-        const auto put = [&](const Sink& sink, int to_row, int to_col) {
-          sink.write([&](const Writer& writer) {
-            writer.put_octet(to_row, to_col + col, low, Octet::kSize);
-            writer.put_octet(to_row, to_col + half + col, high, Octet::kSize);
-          });
-        };
-        head < group ? put(queries, row, (kv_head * group + head) * args.head_pitch())
-                     : put(cache, cache_row, (2 * kv_head + head - group) * dim);
       });
       if (q_gain) core.sync();
     }
+  }
+
+ private:
+  VD_DEVICE static void append_in_fp8(const Sink::Open& cache, CachePlace to, const Octet& key,
+                                      const bf16* value) {
+    cache.write([&](const Writer& writer) {
+      VD_UNROLL
+      for (int i = 0; i < Octet::kSize / 2; ++i)
+        writer.put_bits(to.row, to.col + 2 * i,
+                        fp8_cache::word_of(pack_pair(key.pairs[i].first, key.pairs[i].second),
+                                           reinterpret_cast<const uint32_t*>(value)[i]));
+    });
   }
 };
 
