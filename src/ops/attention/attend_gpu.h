@@ -44,6 +44,9 @@ class Attend {
 
  public:
   static constexpr int kChunkPositions = kBlocks * kBlockPositions;
+  /// In a chunk of a prompt's queries. Beside long blocks their ring has four slots, and should hold them
+  /// all.
+  static constexpr int kChunkTiles = Long ? 2 : 1;
 
   /// What `token` needs at `spare`.
   VD_SHARED static int spare_elements(const AttentionArgs& args) {
@@ -101,14 +104,17 @@ class Attend {
     });
   }
 
-  /// Several tokens. Each warp takes one chunk of queries, and goes through all the blocks.
+  /// Several tokens. Each warp takes one tile of queries, and goes through all the blocks.
   template <class FindSinks>
   VD_DEVICE static void tokens(const AttentionArgs& args, const Piece& piece, Core::Stream<bf16>& queries,
                                Core::Stream<bf16>& pages, const Sink& out, FindSinks find_sinks) {
     const Tokens mine(args, piece, Core::uniform_warp());
-    queries.deal_one([&](const bf16* tile, auto release) {
+    queries.deal_one<kChunkTiles>([&](const bf16* chunk, auto release) {
+      if (kChunkTiles > 1 && mine.count <= 0) return release();
+      const int rows_before = Core::uniform_warp() % kChunkTiles * args.tile_tokens() * args.group;
       Prompt softmax(args);
-      softmax.take_queries(tile, mine.count * args.group, args.head_pitch());
+      softmax.take_queries(chunk + rows_before * args.head_pitch(), mine.count * args.group,
+                           args.head_pitch());
       release();
       add_pages(softmax, args, piece, mine, pages);
       put_results(softmax, args, piece, mine, out, find_sinks(), nullptr);
@@ -163,14 +169,21 @@ class Attend {
                           : Span{};
     VD_NO_UNROLL
     for (int chunk_begin = piece.begin; chunk_begin < after; chunk_begin += kChunkPositions) {
-      if constexpr (Dim != kAnyHeads && !Fp8)
-        if (const int chunks = (open.end() - chunk_begin) / kChunkPositions;
-            chunk_begin >= open.begin && chunks > 0) {
-          softmax.template add_as_warpgroup<kBlockPages, 2 * kBlocks / kBlockPages>(
-              pages, chunks, has_both && pages.slots() > 2 ? Alternation(warpgroup) : Alternation());
+      if constexpr (Dim != kAnyHeads && !Fp8) {
+        // The tensor cores would read the rows after the end too, and those may hold NaN.
+        const bool goes_to_end = Long && end % kPageRows == 0;
+        const int open_chunks = (open.end() - chunk_begin) / kChunkPositions;
+        if (const int chunks = goes_to_end ? pages.left() : open_chunks;
+            chunk_begin >= open.begin && chunk_begin < open.end() && chunks > 0) {
           chunk_begin += (chunks - 1) * kChunkPositions;
+          const auto seen = [&](int r) { return lesser(positions[r] + 1, end) - chunk_begin; };
+          softmax.template add_as_warpgroup<kBlockPages, 2 * kBlocks / kBlockPages>(
+              pages, chunks,
+              Long ? Diagonal{chunks - open_chunks, end - chunk_begin, {seen(0), seen(1)}} : Diagonal{},
+              has_both && pages.slots() > 2 ? Alternation(warpgroup) : Alternation());
           continue;
         }
+      }
       const bf16* block = pages.front();
       VD_NO_UNROLL
       for (int begin = chunk_begin; begin < lesser(chunk_begin + kChunkPositions, after);

@@ -114,6 +114,13 @@ class AttentionBuilder {
       add.template operator()<kAnyHeads>();
   }
 
+  /// What a decoding task takes of `qkv`. Large heads come in chunks that different warps poll at once.
+  static Range slices_of(Value qkv, int list, const AttentionArgs& args) {
+    constexpr int kMostPolledCols = 2048;
+    const int cols = args.slice_cols();
+    return queries_of(qkv, list, cols, 1, is_large_head(args.dim) ? lesser(cols, kMostPolledCols) : cols);
+  }
+
   /// What a task that verifies drafts takes of `qkv`, in a chunk for each of the warps that poll.
   static Range slices_in_groups(Value qkv, int list, const AttentionArgs& args, int rows) {
     constexpr int kPollingWarps = 3, kMostPolledBytes = 8192;
@@ -124,12 +131,12 @@ class AttentionBuilder {
     return slices;
   }
 
-  /// Long blocks change the order of a prompt's sums. Above heads of 64 they are 32 KB, as the slots are that
-  /// take activations to the widest products.
+  /// Above heads of 64, long blocks are 32 KB, as the slots are that take activations to the widest products.
+  /// They change the order of large heads' sums.
   bool takes_long_blocks() const {
     constexpr int kWidestRows = 256;
     const Machine& machine = graph_.machine();
-    return !plan_.is_ordered() && machine.architecture == 90 &&
+    return !(plan_.is_ordered() && is_large_head(args_.dim)) && machine.architecture == 90 &&
            (args_.dim == 64 || (plan_.rows() >= kWidestRows && machine.shared_bytes >= kRoomySharedBytes));
   }
 
@@ -177,9 +184,8 @@ class AttentionBuilder {
       tasks.need_scratch((InTurns ? 2 : 1) * Handler::scratch_elements(args, earlier) * int{sizeof(bf16)});
       for (int share = 0; share < plan.shares(); ++share) {
         const int list = plan.piece_list(share);
-        const Range slices = Heads::kHasDrafts
-                                 ? slices_in_groups(qkv, list, args, plan.row_group())
-                                 : queries_of(qkv, list, args.slice_cols(), 1, args.slice_cols());
+        const Range slices = Heads::kHasDrafts ? slices_in_groups(qkv, list, args, plan.row_group())
+                                               : slices_of(qkv, list, args);
         tasks.add(args, Range::table(list), pages_of(in.cache, list, args, Handler::OnGpu::kChunkPositions),
                   slices, in.frequencies.all(), in.q_gain.all(), (in.sinks ? in.sinks : in.k_gain).all(), out,
                   appended.all().covering(Coverage::kSparse));
@@ -194,7 +200,7 @@ class AttentionBuilder {
     const int chunk_tokens = Kind == Prompts::kNone ? 1
                              : is_large_head(Dim) && !Handler::kLong
                                  ? greater(1, gpu::kLargeRows / args_.group)
-                                 : args_.tile_tokens();
+                                 : Attend::kChunkTiles * args_.tile_tokens();
     const Flow flow = Handler::kLong && Dim > 64 ? Flow::kSmall : Flow::kBulk;
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
       tasks.need_scratch(2 * Attend::spare_elements(args));

@@ -29,6 +29,13 @@ struct SliceHeads {
   const bf16* slice;
   Held<bf16> q_gain, k_gain;
   Turns turns;
+  int first_col = 0;  // at `slice`, if that is only a part
+
+  VD_DEVICE int col_of(int head) const {
+    return lesser(head, args.group) * args.query_pitch() +
+           (head > args.group && !args.key_is_value ? args.dim : 0) - first_col;
+  }
+  VD_DEVICE Octet gate(int head, int col) const { return load_octet(start_of(head) + args.dim + col); }
 
   /// 1 for a head that has no norm.
   template <class Team>
@@ -54,10 +61,7 @@ struct SliceHeads {
   }
 
  private:
-  VD_DEVICE const bf16* start_of(int head) const {
-    return slice + lesser(head, args.group) * args.query_pitch() +
-           (head > args.group && !args.key_is_value ? args.dim : 0);
-  }
+  VD_DEVICE const bf16* start_of(int head) const { return slice + col_of(head); }
   VD_DEVICE const bf16* gain_of(int head) const {
     if (head < args.group) return q_gain ? q_gain.values() : nullptr;
     return head == args.group && k_gain ? k_gain.values() : nullptr;
@@ -104,8 +108,7 @@ struct PrepareHeads {
           queries.write([&](const Writer& writer) {
             writer.put_octet(row, first + col, values, Octet::kSize);
             if (args.gated)
-              writer.put_octet(row, first + args.group * args.head_pitch() + col,
-                               load_octet(heads.slice + head * args.query_pitch() + args.dim + col),
+              writer.put_octet(row, first + args.group * args.head_pitch() + col, heads.gate(head, col),
                                Octet::kSize);
           });
         });

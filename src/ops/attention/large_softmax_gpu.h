@@ -8,31 +8,36 @@ namespace vdcores::gpu {
 
 constexpr int kLargeRows = 8, kLargeCols = 256;
 
-/// One warp's running softmax. A lane has a part of row lane / 4.
-template <int Dim, bool Fp8, int Cols>
-class LargeSoftmax {
-  static constexpr int kUnits = Dim / 8, kOwnUnits = Cols / 8, kUnitStride = kPageRows * 8;
-  static constexpr bool kFolded = folds_pages(Dim, Fp8);
-  static constexpr int kToValues = Fp8 ? 0 : kFolded ? 8 * 8 : kUnits * kUnitStride;  // from a chunk's keys
+template <bool Fp8>
+VD_DEVICE ptx::Quad in_bf16(ptx::Quad loaded, fp8_cache::Part part) {
+  return raised<Fp8 ? formats::Fp8::kShift : 0>(patterns_of<Fp8>(loaded, part));
+}
 
- public:
-  static constexpr int kPositions = kFolded ? 8 : 16;  // of a chunk
+/// A page in shared memory, or half of a folded one. Its rows after `last` may hold NaN, so that row stands
+/// in for them.
+template <int Dim, bool Fp8>
+struct Sheet {
+  static constexpr int kUnits = Dim / 8, kUnitStride = kPageRows * 8;
+  static constexpr bool kFolded = folds_pages(Dim, Fp8);
+  static constexpr int kEights = kFolded ? 1 : 2, kPositions = 8 * kEights;
+  static constexpr int kToValues = Fp8 ? 0 : kFolded ? 8 * 8 : kUnits * kUnitStride;  // from the keys
+  static constexpr int kElements = kPositions * (Fp8 ? 1 : 2) * Dim;
   /// The queries' part in a step is four units, in the order 0, 2, 1, 3.
   static constexpr int kSteps = kUnits / 4;
 
-  VD_DEVICE LargeSoftmax(float score_scale, int first_col)
-      : scale_(score_scale * kLog2E), to_own_values_(kToValues + first_col / 8 * kUnitStride) {}
+  const bf16* data;
+  int last;
 
-  /// Takes in a chunk. Its rows after `last` may hold NaN, so that row stands in for them.
-  /// This lane's row sees the positions of `seen`, and `queries(step)` gives its operand.
+  /// Of folded pages, a piece has all first halves and then all second halves.
+  VD_DEVICE static int first_position(const Piece& piece, int sheet) {
+    const bool is_second = kFolded && sheet >= piece.pages.count;
+    return piece.begin + (is_second ? (sheet - piece.pages.count) * kPageRows + 8 : sheet * kPageRows);
+  }
+
+  /// Of eight query rows, whose operand `queries(step)` gives. This lane's sees the positions of `seen`.
   template <class Queries>
-  VD_DEVICE void add(const bf16* chunk, int last, Span seen, Queries queries) {
-    constexpr int kEights = kPositions / 8;
+  VD_DEVICE void score(float (&scores)[2 * kEights], Span seen, Queries queries) const {
     const int lane = lane_index();
-    const bf16* rows[kEights];
-    VD_UNROLL
-    for (int eight = 0; eight < kEights; ++eight)
-      rows[eight] = chunk + lesser(8 * eight + lane % 8, last) * 8 + lane / 8 * kUnitStride;
     // The MMA's upper eight rows have the first two units of a step, and its lower eight the other two. So
     // half of each result is of use.
     float upper[kEights][4] = {}, lower[kEights][4] = {};
@@ -42,12 +47,12 @@ class LargeSoftmax {
       VD_UNROLL
       for (int eight = 0; eight < kEights; ++eight) {
         const ptx::Quad k =
-            in_bf16<Fp8>(ptx::load_matrices(rows[eight] + 4 * step * kUnitStride), fp8_cache::kKey);
+            in_bf16<Fp8>(ptx::load_matrices(row(8 * eight + lane % 8) + (lane / 8 + 4 * step) * kUnitStride),
+                         fp8_cache::kKey);
         ptx::multiply_add(upper[eight], q, k.x, k.y);
         ptx::multiply_add(lower[eight], q, k.z, k.w);
       }
     }
-    float scores[2 * kEights];
     VD_UNROLL
     for (int i = 0; i < 2 * kEights; ++i) {
       const auto from_begin = static_cast<unsigned>(i / 2 * 8 + lane % 4 * 2 + i % 2 - seen.begin);
@@ -55,9 +60,48 @@ class LargeSoftmax {
                       ? upper[i / 2][i % 2] + lower[i / 2][2 + i % 2]
                       : -INFINITY;
     }
+  }
+
+  /// Four matrices, to each of which eight lanes give a position and a unit.
+  VD_DEVICE ptx::Quad values(int position, int unit) const {
+    return in_bf16<Fp8>(ptx::load_matrices_transposed(row(position) + kToValues + unit * kUnitStride),
+                        fp8_cache::kValue);
+  }
+
+  /// Replaces the last position by a key and value, in the form that the cache has.
+  VD_DEVICE void patch(const bf16* key_and_value) const {
+    auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row(last)) + lane_index() * kUnitStride);
+    const auto* from = reinterpret_cast<const ptx::Quad*>(key_and_value) + lane_index();
+    VD_UNROLL
+    for (int unit = 0; unit < (Fp8 ? kUnits : 2 * kUnits); unit += ptx::kWarpSize)
+      to[(unit % kUnits * kUnitStride + unit / kUnits * kToValues) / 8] = from[unit];
+    ptx::fence_async_shared();  // the slot is released without one
+    ptx::sync_warp();
+  }
+
+ private:
+  VD_DEVICE const bf16* row(int position) const { return data + lesser(position, last) * 8; }
+};
+
+/// One warp's running softmax in a prompt. A lane has a part of row lane / 4.
+template <int Dim, bool Fp8>
+class LargeSoftmax {
+  using Page = Sheet<Dim, Fp8>;
+  static constexpr int kOwnUnits = kLargeCols / 8;
+
+ public:
+  VD_DEVICE LargeSoftmax(float score_scale, int first_col)
+      : scale_(score_scale * kLog2E), first_unit_(first_col / 8) {}
+
+  /// See `Sheet::score`.
+  template <class Queries>
+  VD_DEVICE void add(const Page& sheet, Span seen, Queries queries) {
+    const int lane = lane_index();
+    float scores[2 * Page::kEights];
+    sheet.score(scores, seen, queries);
     follow_largest(scores);
     VD_UNROLL
-    for (int eight = 0; eight < kEights; ++eight) {
+    for (int eight = 0; eight < Page::kEights; ++eight) {
       const float even = exp2f(scores[2 * eight] * scale_ - top_),
                   odd = exp2f(scores[2 * eight + 1] * scale_ - top_);
       total_ += even + odd;
@@ -66,24 +110,11 @@ class LargeSoftmax {
       const ptx::Quad weights{pair, 0, 0, pair};
       VD_UNROLL
       for (int unit = 0; unit < kOwnUnits; unit += 4) {
-        const ptx::Quad v =
-            in_bf16<Fp8>(ptx::load_matrices_transposed(rows[eight] + to_own_values_ + unit * kUnitStride),
-                         fp8_cache::kValue);
+        const ptx::Quad v = sheet.values(8 * eight + lane % 8, first_unit_ + lane / 8 + unit);
         ptx::multiply_add(sums_[unit / 2], weights, v.x, v.y);
         ptx::multiply_add(sums_[unit / 2 + 1], weights, v.z, v.w);
       }
     }
-  }
-
-  /// Replaces a position of a chunk by a key and value, in the form that the cache has.
-  VD_DEVICE static void patch(const bf16* chunk, int position, const bf16* key_and_value) {
-    auto* to =
-        reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(chunk) + position * 8 + lane_index() * kUnitStride);
-    const auto* from = reinterpret_cast<const ptx::Quad*>(key_and_value) + lane_index();
-    VD_UNROLL
-    for (int unit = 0; unit < (Fp8 ? kUnits : 2 * kUnits); unit += ptx::kWarpSize)
-      to[(unit % kUnits * kUnitStride + unit / kUnits * kToValues) / 8] = from[unit];
-    ptx::sync_warp();
   }
 
   /// Near the largest score.
@@ -120,7 +151,7 @@ class LargeSoftmax {
   }
 
   float scale_;  // to powers of two
-  int to_own_values_;
+  int first_unit_;
   float sums_[kOwnUnits / 2][4] = {};
   float top_ = kVeryNegative, total_ = 0;
 };

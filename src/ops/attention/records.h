@@ -63,7 +63,7 @@ struct AttentionArgs {
   VD_SHARED AttentionArgs in_variant() const {
     AttentionArgs known = *this;
     known.fp8 = Fp8;
-    if constexpr (Dim != kAnyHeads) known.dim = Dim;
+    if constexpr (Dim != kAnyHeads) known.dim = Dim, known.gated &= is_large_head(Dim);
     return known;
   }
 

@@ -12,15 +12,24 @@ namespace vdcores::gpu {
 constexpr int kBlockPositions = ptx::kWarpSize;
 
 constexpr float kLog2E = 1.44269504F;
-/// A row's scale follows its largest score only from afar, so that it seldom changes.
-constexpr float kTopSlack = 8;
+/// Floats are as precise at any size, so a row's scale follows its largest score only from afar: by so many
+/// powers of two.
+constexpr int kTopSlack = 32;
 
+/// Keys or values as the tensor cores take them. From fp8 they are `formats::Fp8::kShift` too small.
 template <bool Fp8>
-VD_DEVICE ptx::Quad in_bf16(ptx::Quad loaded, fp8_cache::Part part) {
-  const auto widened = [&](uint32_t word) {
-    return ptx::multiply_pairs(fp8_cache::patterns_of(word, part), both_halves(formats::Fp8::kShift));
+VD_DEVICE ptx::Quad patterns_of(ptx::Quad loaded, fp8_cache::Part part) {
+  const auto of = [&](uint32_t word) { return Fp8 ? fp8_cache::patterns_of(word, part) : word; };
+  return {of(loaded.x), of(loaded.y), of(loaded.z), of(loaded.w)};
+}
+
+/// Times two to the `Power`.
+template <int Power>
+VD_DEVICE ptx::Quad raised(ptx::Quad pairs) {
+  const auto of = [](uint32_t pair) {
+    return Power == 0 ? pair : ptx::multiply_pairs(pair, both_halves(Power));
   };
-  return Fp8 ? ptx::Quad{widened(loaded.x), widened(loaded.y), widened(loaded.z), widened(loaded.w)} : loaded;
+  return {of(pairs.x), of(pairs.y), of(pairs.z), of(pairs.w)};
 }
 
 /// What the query at `position` sees of the positions before `end`, counted from `origin`.
@@ -84,6 +93,16 @@ class Alternation {
   int mine_ = 0;
 };
 
+/// The last blocks of a prompt's piece, of which its rows see only a part.
+struct Diagonal {
+  static constexpr int kWhole = 1 << 16;
+
+  int blocks = 0;
+  // Both count from the start of the last block.
+  int end = kWhole;
+  int seen[2] = {kWhole, kWhole};  // by this lane's row of each eight
+};
+
 /// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight. Of
 /// heads of 256, it keeps half of the sums.
 template <int Dim, int Eights, bool Fp8>
@@ -97,14 +116,14 @@ class WarpSoftmax {
 
  public:
   VD_DEVICE explicit WarpSoftmax(const AttentionArgs& args, int first_col = 0)
-      : units_(args.dim / 8), first_unit_(first_col / 8), scale_(args.score_scale * kLog2E) {}
+      : units_(args.dim / 8), first_unit_(first_col / 8), scale_(args.score_scale * kLog2E * kRest) {}
 
   /// Rows past `rows` repeat the last.
   VD_DEVICE void take_queries(const bf16* queries, int rows, int pitch) {
     query_row_ = queries + lesser(lane_index() % 16, rows - 1) * pitch + lane_index() / 16 * 8;
     VD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 2)
-      if (kHoldsQueries && has(unit)) queries_[unit / 2] = ptx::load_matrices(query_row_ + unit * 8);
+      if (kHoldsQueries && has(unit)) queries_[unit / 2] = load_queries(unit);
   }
 
   /// Takes in one block of two pages. Its rows after `last` may hold NaN, so that row stands in for them.
@@ -118,26 +137,31 @@ class WarpSoftmax {
     VD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 2) {
       if (!has(unit)) continue;
-      const ptx::Quad q = kHoldsQueries ? queries_[unit / 2] : ptx::load_matrices(query_row_ + unit * 8);
+      const ptx::Quad q = kHoldsQueries ? queries_[unit / 2] : load_queries(unit);
       VD_UNROLL
       for (int page = 0; page < 2; ++page) {
         const ptx::Quad k =
-            in_bf16<Fp8>(ptx::load_matrices(keys[page] + unit * kUnitStride), fp8_cache::kKey);
+            patterns_of<Fp8>(ptx::load_matrices(keys[page] + unit * kUnitStride), fp8_cache::kKey);
         ptx::multiply_add(scores[0][page], q, k.x, k.y);
         ptx::multiply_add(scores[1][page], q, k.z, k.w);
       }
     }
-    fade_sums(weigh(scores, [&](int r, int position) {
-      return static_cast<unsigned>(position - seen[r].begin) < static_cast<unsigned>(seen[r].size);
-    }));
+    mask(scores, seen);
+    const Fades fades = follow_largest(scores);
     Weights<2> weights;
-    pack(scores, weights);
+    weigh(scores, weights, total_);
+    fade_sums(fades);
+    VD_UNROLL
+    for (int i = 0; Fp8 && i < 4 * Eights; ++i) {
+      uint32_t& pair = weights[i % 2][i / 2 % 2][i / 4];
+      pair = ptx::multiply_pairs(pair, both_halves(kBoost));
+    }
     const bf16* value = row_of(block, lesser(lane, last)) + ((Fp8 ? 0 : units_) + first_unit_) * kUnitStride;
     VD_UNROLL
     for (int unit = 0; unit < kOwnUnits; ++unit) {
       if (!has(unit)) continue;
       const ptx::Quad v =
-          in_bf16<Fp8>(ptx::load_matrices_transposed(value + unit * kUnitStride), fp8_cache::kValue);
+          patterns_of<Fp8>(ptx::load_matrices_transposed(value + unit * kUnitStride), fp8_cache::kValue);
       // With eight query rows, the MMA's other eight hold the sums of every second unit.
       const int lower = Eights == 2 ? 0 : unit % 2;
       float (&sum)[4] = sums_[unit * Eights / 2];
@@ -146,56 +170,58 @@ class WarpSoftmax {
     }
   }
 
-  /// Takes in `chunks` chunks of `Blocks` blocks of `Pages`, which every row of all four warps sees whole.
-  /// They share one read of them. The tensor cores add a block's values while the warps weigh the next, which
-  /// takes two slots.
+  /// Takes in `chunks` chunks of `Blocks` blocks of `Pages`, which all rows see whole up to the `diagonal`.
+  /// The four warps share one read of them, which takes two slots. The sums get the bits that `add` would
+  /// give them.
   template <int Pages, int Blocks>
-  VD_DEVICE void add_as_warpgroup(Core::Stream<bf16>& pages, int chunks, Alternation turns) {
+  VD_DEVICE void add_as_warpgroup(Core::Stream<bf16>& pages, int chunks, const Diagonal& diagonal,
+                                  Alternation turns) {
     const bool needs_fence = !pages.comes_in_bulk();
     Scores<Pages> scores;
     Weights<Pages> weights;
     unsigned left = chunks * Blocks - 1;
+    const auto to_last_block = [&] { return static_cast<int>(left) * Pages * kPageRows; };
+    const auto await_scores = [&] {
+      await_products(scores);
+      if (static_cast<int>(left) < diagonal.blocks) [[unlikely]]
+        mask(scores, {{0, greater(0, diagonal.seen[0] + to_last_block())},
+                      {0, greater(0, diagonal.seen[1] + to_last_block())}});
+    };
     turns.begin();
     const bf16* block = pages.front();
     if (needs_fence) ptx::fence_async_shared();
     start_scores(block, scores);
     turns.pass(left == 0);
-    Loan loan = Blocks == 1 ? pages.lend() : Loan();
-    ptx::warpgroup_wait<0>();
-    fence(scores);
-    fade_sums(weigh(scores, SeesAll{}));
-    pack(scores, weights);
-    // The next block is found while the tensor cores work, and only a late one is waited for.
-    const bf16* next = Blocks == 1 ? pages.landed() : block + Pages * kPageElements;
-    bool has_come = Blocks > 1;
+    await_scores();
+    fade_sums(follow_largest(scores));
+    Loan loan;
     VD_NO_UNROLL
-    while (left > 0) {
+    while (true) {
+      // The next block is found among the weights, and only a late one is waited for.
+      const bool ends_chunk = left % Blocks == 0;
+      loan = ends_chunk ? pages.lend() : Loan();
+      const bf16* next = ends_chunk ? pages.landed() : block + Pages * kPageElements;
+      const bool has_come = !ends_chunk || pages.has_come();
+      if (!weigh_by_old_tops(scores, weights)) [[unlikely]] {
+        add_alone<Pages>(block, diagonal, to_last_block());
+        VD_UNROLL
+        for (int i = 0; i < 4 * Pages; ++i) weights[i / 4][i / 2 % 2][i % 2] = 0;
+      }
+      if (left == 0) break;
       if (!has_come) [[unlikely]]
         pages.front();
       if (needs_fence) [[unlikely]]
         ptx::fence_async_shared();
       turns.await();
-      start_scores(next, scores);
       start_values(block, weights);
+      start_scores(block = next, scores);
       turns.pass(--left == 0);
-      block = next;
-      const bool ends_chunk = left % Blocks == 0;
-      const Loan next_loan = ends_chunk ? pages.lend() : Loan();
-      next = ends_chunk ? pages.landed() : block + Pages * kPageElements;
       ptx::warpgroup_wait<1>();
-      fence(scores);
-      has_come = !ends_chunk || pages.has_come();
-      const Fades fades = weigh(scores, SeesAll{});
-      // The branch also keeps the assembler from moving the second wait up among the weights.
-      fence(scores);
-      if (fades.matter()) await_values(), scale_sums(fades);
-      await_values();
-      pack(scores, weights);
       loan.end();
-      loan = next_loan;
+      await_scores();
     }
-    start_values(block, weights);
-    await_values();
+    start_values(block, weights, lesser(Pages, diagonal.end / kPageRows));
+    await_products(scores);
     loan.end();
   }
 
@@ -246,7 +272,7 @@ class WarpSoftmax {
       for (int unit = 0; unit < kOwnUnits; ++unit) {
         const float (&sum)[4] = sums_[unit * Eights / 2];
         const int half = Eights == 2 ? r : unit % 2;
-        if (has(unit)) put(unit * 8, Pair{sum[2 * half], sum[2 * half + 1]});
+        if (has(unit)) put(unit * 8, Pair{sum[2 * half], sum[2 * half + 1]} * kRest);
       }
     }
   }
@@ -259,7 +285,13 @@ class WarpSoftmax {
   static constexpr int kPageElements = kPageRows * 2 * Dim;
   static constexpr uint32_t kPageUnits = kPageElements / 8;
   static constexpr int kParts = Fp8 ? 1 : 2;  // in which a row has its key and value
+  /// Queries and weights make up half of fp8's shift, since they are fewer than keys and values.
+  static constexpr int kBoost = Fp8 ? formats::Fp8::kShift / 2 : 0;
+  static constexpr float kRest = formats::power_of_two(kBoost);
 
+  VD_DEVICE ptx::Quad load_queries(int unit) const {
+    return raised<kBoost>(ptx::load_matrices(query_row_ + unit * 8));
+  }
   VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
     return block + (row & -kPageRows) * kParts * 8 * units_ + (row & (kPageRows - 1)) * 8;
   }
@@ -293,21 +325,24 @@ class WarpSoftmax {
     ptx::warpgroup_commit();
   }
 
+  /// The last of the pages that the block has stands in for the others, whose weights are zero.
   template <int Pages>
-  VD_DEVICE void start_values(const bf16* block, const Weights<Pages>& weights) {
+  VD_DEVICE void start_values(const bf16* block, const Weights<Pages>& weights, int pages = Pages) {
     ptx::warpgroup_fence(sums_);
     ptx::warpgroup_begin();
     VD_UNROLL
     for (int page = 0; page < Pages; ++page)
       ptx::warpgroup_multiply_add<8 * kOwnUnits, true>(
           sums_, operand(weights[page]),
-          {block, 8 * kUnitBytes, kUnitStrideBytes, page * kPageUnits + (kUnits + first_unit_) * kPageRows});
+          {block, 8 * kUnitBytes, kUnitStrideBytes,
+           lesser(page, pages - 1) * kPageUnits + (kUnits + first_unit_) * kPageRows});
     ptx::warpgroup_commit();
   }
 
-  VD_DEVICE void await_values() {
+  template <int Pages>
+  VD_DEVICE void await_products(Scores<Pages>& scores) {
     ptx::warpgroup_wait<0>();
-    ptx::warpgroup_fence(sums_);
+    ptx::warpgroup_fence(sums_), fence(scores);
   }
 
   /// For each eight, what brings the sums so far to the scale of the latest weights.
@@ -327,50 +362,69 @@ class WarpSoftmax {
   }
 
   template <int Pages>
-  VD_DEVICE static void pack(const Scores<Pages>& weights, Weights<Pages>& pairs) {
+  VD_DEVICE static void mask(Scores<Pages>& scores, const Span (&seen)[Eights]) {
     VD_UNROLL
-    for (int i = 0; i < 4 * Pages; ++i) {
-      const int page = i / 4, eight = i / 2 % 2, r = i % 2;
-      const float (&four)[4] = weights[eight][page];
-      pairs[page][eight][r] = r < Eights ? pack_pair(four[2 * r], four[2 * r + 1]) : 0;
+    for (int i = 0; i < 4 * Pages * Eights; ++i) {
+      const int r = i / (4 * Pages), eight = i / 2 % (2 * Pages),
+                position = lane_index() % 4 * 2 + eight * 8 + i % 2;
+      if (static_cast<unsigned>(position - seen[r].begin) >= static_cast<unsigned>(seen[r].size))
+        scores[eight % 2][eight / 2][2 * r + i % 2] = -INFINITY;
     }
   }
 
-  struct SeesAll {
-    VD_DEVICE bool operator()(int /*r*/, int /*position*/) const { return true; }
-  };
-
-  /// Turns scores into weights. `is_seen(r, position)` masks.
-  template <int Pages, class IsSeen>
-  VD_DEVICE Fades weigh(Scores<Pages>& scores, IsSeen is_seen) {
+  /// Moves the tops that the first two pages' scores have left far behind.
+  template <int Pages>
+  VD_DEVICE Fades follow_largest(const Scores<Pages>& scores) {
     Fades fades;
     VD_UNROLL
-    for (int r = 0; r < Eights; ++r) fades.of[r] = weigh_row(scores, r, is_seen);
+    for (int r = 0; r < Eights; ++r) {
+      const auto of = [&](int eight, int page) {
+        return fmaxf(scores[eight][page][2 * r], scores[eight][page][2 * r + 1]);
+      };
+      const float largest = fmaxf(fmaxf(of(0, 0), of(1, 0)), fmaxf(of(0, 1), of(1, 1)));
+      const float highest = combine_lanes<1, 4>(largest, Largest{}) * scale_;
+      const float top = highest > top_[r] + kTopSlack ? highest : top_[r], fade = exp2f(top_[r] - top);
+      fades.of[r] = top_[r] == kVeryNegative ? 1 : fade;
+      top_[r] = top;
+      total_[r] = multiply_add(total_[r], fade, 0);  // and no later sum is fused with it
+    }
     return fades;
   }
 
-  template <int Pages, class IsSeen>
-  VD_DEVICE float weigh_row(Scores<Pages>& scores, int r, IsSeen is_seen) {
-    constexpr int kMine = 4 * Pages;
-    const auto mine = [&](int i) -> float& { return scores[i / 2 % 2][i / 4][2 * r + i % 2]; };
+  template <int Pages>
+  VD_DEVICE void weigh(const Scores<Pages>& scores, Weights<Pages>& weights, float (&totals)[2]) const {
     VD_UNROLL
-    for (int i = 0; i < kMine; ++i)
-      if (!is_seen(r, lane_index() % 4 * 2 + i / 2 * 8 + i % 2)) mine(i) = -INFINITY;
-    float largest[4] = {mine(0), mine(1), mine(2), mine(3)};
-    VD_UNROLL
-    for (int i = 4; i < kMine; ++i) largest[i % 4] = fmaxf(largest[i % 4], mine(i));
-    const float highest =
-        combine_lanes<1, 4>(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])), Largest{}) *
-        scale_;
-    const float top = highest > top_[r] + kTopSlack ? highest : top_[r], fade = exp2f(top_[r] - top);
-    const bool is_first = top_[r] == kVeryNegative;
-    top_[r] = top;
-    VD_UNROLL
-    for (int i = 0; i < kMine; ++i) mine(i) = exp2f(mine(i) * scale_ - top);
-    total_[r] = multiply_add(total_[r], fade, mine(0) + mine(1));
-    VD_UNROLL
-    for (int i = 2; i < kMine; i += 2) total_[r] += mine(i) + mine(i + 1);
-    return is_first ? 1 : fade;
+    for (int i = 0; i < 4 * Pages; ++i) {
+      const int page = i / 4, eight = i / 2 % 2, r = i % 2;
+      const auto weight = [&](int odd) {
+        return r < Eights ? exp2f(multiply_add(scores[eight][page][2 * r + odd], scale_, -top_[r])) : 0;
+      };
+      const float even = weight(0), odd = weight(1);
+      if (r < Eights) totals[r] += even + odd;
+      weights[page][eight][r] = r < Eights ? pack_pair(even, odd) : 0;
+    }
+  }
+
+  /// Spares a block the search for its largest scores. Returns false, with only `weights` changed, if a top
+  /// might have had to move.
+  template <int Pages>
+  VD_DEVICE bool weigh_by_old_tops(const Scores<Pages>& scores, Weights<Pages>& weights) {
+    constexpr auto kSurelyNear = static_cast<float>(uint64_t{1} << (kTopSlack - 1));
+    float totals[2] = {total_[0], total_[1]};
+    weigh(scores, weights, totals);
+    if (ptx::any_lane(fmaxf(totals[0] - total_[0], totals[1] - total_[1]) > kSurelyNear)) return false;
+    total_[0] = totals[0], total_[1] = totals[1];
+    return true;
+  }
+
+  /// Takes in a warpgroup's block without the other warps.
+  template <int Pages>
+  VD_DEVICE void add_alone(const bf16* block, const Diagonal& diagonal, int to_last_block) {
+    VD_NO_UNROLL
+    for (int page = 0, on = to_last_block; page < Pages && diagonal.end + on > 0;
+         page += 2, on -= kBlockPositions)
+      add(block + page * kPageElements, diagonal.end + on - 1,
+          {{0, greater(0, diagonal.seen[0] + on)}, {0, greater(0, diagonal.seen[1] + on)}});
   }
 
   int units_, first_unit_;

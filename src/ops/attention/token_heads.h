@@ -20,11 +20,10 @@ struct TokenScratch {
     return head < args.group ? queries() + head * args.head_pitch()
                              : fresh(token) + (head - args.group) * args.dim;
   }
-  /// Where the warps leave their sums. Large ones replace the queries, or sixteen heads of 512 would not fit
-  /// a card with 100 KB.
+  VD_SHARED bf16* gates() const { return queries() + args.group * args.head_pitch(); }
+  /// Of what the warps exchange.
   VD_SHARED int spare_offset() const {
-    return fresh_offset() + (earlier + 1) * args.fresh_pitch() +
-           (is_large_head(args.dim) ? 0 : args.group * args.head_pitch());
+    return fresh_offset() + (earlier + 1) * args.fresh_pitch() + args.prepared_cols();
   }
 
  private:
@@ -109,22 +108,24 @@ struct GeneralHeads {
     const Turns turns{reinterpret_cast<float*>(to.turns), frequencies.cols};
     core.each(turns.half, [&](int index) { turns.set(args, frequencies, piece.position, index); });
     core.sync();
-    const SliceHeads heads{args, reinterpret_cast<const bf16*>(qkv.next().data), q_gain,
-                           last_port(static_cast<bool>(q_gain)), turns};
-    const int count = args.group + 2 * fresh, octets = args.dim / Octet::kSize;
-    const bool has_norms = q_gain || args.norms_values;
-    auto* scales = reinterpret_cast<float*>(to.queries() + args.group * args.head_pitch());
-    core.each_team(has_norms ? count : 0, [&](auto& team, int head) {
-      const float scale = heads.norm_factor(team, head);
-      if (team.leads()) scales[head] = scale;
-    });
-    if (has_norms) core.sync();
-    core.each(count * octets, [&](int item) {
-      const int head = item / octets, col = (item - head * octets) * Octet::kSize;
-      store_octet(to.place_of(head, 0) + col, heads.octet(head, has_norms ? scales[head] : 1, col));
-    });
+    do {
+      const Tile<bf16> tile = qkv.next();
+      const SliceHeads heads{args,   reinterpret_cast<const bf16*>(tile.data),
+                             q_gain, last_port(static_cast<bool>(q_gain)),
+                             turns,  tile.first_col};
+      core.each_team(args.group + 2 * fresh, [&](auto& team, int head) {
+        if (const int col = heads.col_of(head); col < 0 || col >= tile.cols) return;
+        const float scale = heads.norm_factor(team, head);
+        team.each(args.dim / Octet::kSize, [&](int octet) {
+          const int col = octet * Octet::kSize;
+          store_octet(to.place_of(head, 0) + col, heads.octet(head, scale, col));
+          if (args.gated && head < args.group)
+            store_octet(to.gates() + head * args.head_pitch() + col, heads.gate(head, col));
+        });
+      });
+    } while (qkv.has_next());
     core.sync();
-    return {heads.slice + args.dim, args.query_pitch()};
+    return {to.gates(), args.head_pitch()};
   }
 
  private:

@@ -103,6 +103,15 @@ class Core::Stream {
     return reinterpret_cast<const T*>(at_.data());
   }
 
+  /// Waits for a later chunk, which is less than a lap ahead.
+  VD_DEVICE const T* ahead(int chunks) const {
+    Cursor at = at_;
+    at.advance(chunks);
+    core_.await(1 + flow_, place(at), at.parity(), has_skipped_ ? at.lap + 1 : 0);
+    return reinterpret_cast<const T*>(at.data());
+  }
+  VD_DEVICE int left() const { return left_; }
+
   /// Whether `front` would surely not wait.
   VD_DEVICE bool has_come() const {
     return ptx::barrier_test(&place(at_).full, at_.parity()) && !has_skipped_;
@@ -232,19 +241,19 @@ class Core::Stream {
     return dealt;
   }
 
-  /// As `deal<1>` for a run of up to eight chunks, without a loop around `f(chunk, release)`.
-  template <class F>
+  /// As `deal` for a run of up to one chunk for each team, without a loop around `f(chunk, release)`.
+  template <int Warps, class F>
   VD_DEVICE void deal_one(F f) {
     Cursor mine = at_;
-    const int warp = uniform_warp();
-    mine.advance(warp);
+    const int team = uniform_warp() / Warps;
+    mine.advance(team);
     at_.advance(left_);
     has_skipped_ = true;
-    const bool has_chunk = warp < left_;
+    const bool has_chunk = team < left_;
     left_ = 0;
     if (!has_chunk) return;
     core_.await(1 + flow_, place(mine), mine.parity(), mine.lap + 1);
-    f(reinterpret_cast<const T*>(mine.data()), [&] { release(mine, kComputeWarps); });
+    f(reinterpret_cast<const T*>(mine.data()), [&] { release(mine, kComputeWarps / Warps); });
   }
 
  private:

@@ -20,6 +20,7 @@ struct Case {
   bool norms = false;  // of queries, keys and values
   bool key_is_value = false, gated = false, sinks = false;
   float spread = 1;    // of the queries
+  bool leaps = false;  // every 100 positions all scores rise by more than a float's exponent holds
   bool again = false;  // the result is that of a second set of queries
 };
 
@@ -33,20 +34,35 @@ class GeneralAttention : public GraphApi {
   /// Prompts beside single tokens, and then decoding across the middle and the end of a page.
   void check_case(const Case& c) { run_steps(c, "", {{19, 1}, {11, 6}, {1, 1}, {1, 1}, {1, 1}}); }
 
-  /// `steps` has the rows of each sequence.
-  void run_steps(const Case& c, const std::string& schedule,
-                 const std::vector<std::array<int, kSequences>>& steps) {
+  using Steps = std::vector<std::array<int, kSequences>>;  // the rows of each sequence
+
+  void run_steps(const Case& c, const std::string& schedule, const Steps& steps) {
+    make_inputs(c);
+    checked_results(schedule, steps);
+  }
+
+  void make_inputs(const Case& c) {
     c_ = c;
     keys_.clear(), values_.clear();
     frequencies_.resize(c.turning > 0 ? c.turning : c.dim / 2);
     for (size_t i = 0; i < frequencies_.size(); ++i) frequencies_[i] = std::pow(0.9F, static_cast<float>(i));
-    const Matrix q = random(kDistinctRows, q_cols());
-    q_ = Matrix(q.rows, q.cols, [&](int row, int col) { return c.spread * q(row, col); }),
-    k_ = random(q_.rows, kv_cols());
+    const Matrix q = random(kDistinctRows, q_cols()), k = random(kDistinctRows, kv_cols());
+    const auto leaps = [&](int col) {
+      return c.leaps && col % c.dim == c.dim - 1;
+    };  // a column that does not turn
+    q_ = Matrix(q.rows, q.cols, [&](int row, int col) { return leaps(col) ? 16 : c.spread * q(row, col); });
+    k_ = !c.leaps ? k : Matrix(kLongest, k.cols, [&](int row, int col) {
+      const int rise = row / 100 * 72;
+      return leaps(col) ? rise : k(row, col);
+    });
     v_ = c.key_is_value ? k_ : random(q_.rows, kv_cols());
     q_gain_ = random(1, c.dim), k_gain_ = random(1, c.dim), sinks_ = random(1, c.heads, 2);
-    const Program program = build(schedule);
+  }
 
+  /// By row.
+  std::map<int, std::vector<float>> checked_results(const std::string& schedule, const Steps& steps) {
+    const Program program = build(schedule);
+    std::map<int, std::vector<float>> all;
     std::array<int, kSequences> positions{};
     for (const auto& counts : steps) {
       RunOptions options;
@@ -63,12 +79,15 @@ class GeneralAttention : public GraphApi {
       };
       const Tensors results = program({{"q", upload(q_)}, {"k", upload(k_)}, {"v", upload(v_)}}, options);
       Head head;
-      const Matrix expected(count, c.heads * c.dim, [&](int row, int col) {
-        if (col % c.dim == 0) head = attended(rows[row], col / c.dim);
-        return head[col % c.dim];
+      const Matrix expected(count, c_.heads * c_.dim, [&](int row, int col) {
+        if (col % c_.dim == 0) head = attended(rows[row], col / c_.dim);
+        return head[col % c_.dim];
       });
-      expect_near(download(results.at("y")), expected, 0.03);
+      const Matrix got = download(results.at("y"));
+      expect_near(got, expected, 0.03);
+      for (int i = 0; i < count * got.cols; ++i) all[rows[i / got.cols]].push_back(got.values[i]);
     }
+    return all;
   }
 
  private:
@@ -169,7 +188,7 @@ TEST_P(GeneralAttention, ABorrowedCache) {
 }
 
 TEST_P(GeneralAttention, ACutContextHasItsSinkAndItsGateOnce) {
-  const std::vector<std::array<int, kSequences>> steps = {{190, 1}, {1, 1}, {1, 9}};
+  const Steps steps = {{190, 1}, {1, 1}, {1, 9}};
   run_steps({.dim = 64, .heads = 1, .kv_heads = 1, .sinks = true}, "split_above_kib=1", steps);
   run_steps({.dim = 512, .heads = 1, .kv_heads = 1, .turning = 8, .gated = true, .sinks = true},
             "split_above_kib=1", steps);
@@ -182,6 +201,17 @@ TEST_P(GeneralAttention, WarpgroupsShareALongPromptOfLargeHeads) {
 
 TEST_P(GeneralAttention, WarpgroupsFollowScoresThatGrowLate) {
   run_steps({.dim = 128, .heads = 4, .kv_heads = 1, .spread = 8}, "cores=2", {{255, 1}});
+  run_steps({.dim = 64, .heads = 3, .kv_heads = 1, .turning = 8, .leaps = true}, "cores=2", {{224, 32}});
+}
+
+TEST_P(GeneralAttention, WarpgroupsKeepTheBitsThatShortStepsGive) {
+  for (const Case& c : {Case{.dim = 128, .heads = 4, .kv_heads = 1, .turning = 48, .leaps = true},
+                        Case{.dim = 128, .heads = 4, .kv_heads = 1, .window = 150, .spread = 8}}) {
+    make_inputs(c);
+    const std::string schedule = "cores=2 deterministic=1";
+    const auto in_short_steps = checked_results(schedule, {{110, 1}, {1, 1}, {1, 1}, {100, 1}, {28, 12}});
+    EXPECT_TRUE(checked_results(schedule, {{240, 16}}) == in_short_steps);
+  }
 }
 
 TEST_P(GeneralAttention, WarpgroupsTakeACoresTokensInTurn) {
