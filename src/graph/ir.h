@@ -108,6 +108,11 @@ struct AddNorm {
   enum Place : uint8_t { kX, kGain, kAdd, kFactor };
   float eps = 0;
 };
+/// The RMS norms of several values, side by side. Each value is followed by its gain.
+struct JoinedNorms {
+  static constexpr auto kName = "joined_norms";
+  float eps = 0;
+};
 /// An RMS norm of each head, which is as wide as the gain.
 struct HeadNorm {
   static constexpr auto kName = "head_norm";
@@ -196,10 +201,10 @@ struct Result {
   int index = 0;
 };
 
-using Op =
-    std::variant<Input, Indices, Constant, State, Weight, Literal, Linear, Experts, Attention, Matmul,
-                 RmsNorm, AddNorm, HeadNorm, LayerNorm, Softmax, Rope, Previous, DeltaRule, Gather, Argmax,
-                 TopK, Map, Where, Reduce, Slice, Concat, Reshape, Transpose, Copy, Update, Call, Result>;
+using Op = std::variant<Input, Indices, Constant, State, Weight, Literal, Linear, Experts, Attention, Matmul,
+                        RmsNorm, AddNorm, JoinedNorms, HeadNorm, LayerNorm, Softmax, Rope, Previous,
+                        DeltaRule, Gather, Argmax, TopK, Map, Where, Reduce, Slice, Concat, Reshape,
+                        Transpose, Copy, Update, Call, Result>;
 
 /// Where and when a node's operators run, if `set_apart` has an opinion.
 struct Placement {

@@ -27,19 +27,36 @@ struct RmsNorm {
 };
 
 #if VD_HOST
-inline Value rms_norm(Graph& graph, const std::string& name, Value x, Value gain, float eps) {
-  require(gain.rows == 1 && gain.cols == x.cols && x.cols % Octet::kSize == 0,
-          "{}: the gain is {} x {}, but '{}' has {} columns, which must be a multiple of 8", name, gain.rows,
-          gain.cols, graph.name_of(x), x.cols);
-  const Value y = graph.result(name, x.rows, x.cols);
-  graph.add<RmsNorm>(name, [=](Tasks<RmsNorm>& tasks) {
-    const int blocks = lesser(x.rows, tasks.cores());
-    for (int block = 0; block < blocks; ++block) {
-      const Span rows = Span{0, x.rows}.part(block, blocks);
-      tasks.add({eps}, x.row_range(rows).in_chunks(1, x.cols), gain.all(), y.row_range(rows));
+/// The norms of values with equal rows, side by side. In `inputs` each is followed by its gain.
+inline Value joined_norms(Graph& graph, const std::string& name, std::span<const Value> inputs, float eps) {
+  int all_cols = 0;
+  for (size_t index = 0; index < inputs.size(); index += 2) {
+    const Value x = inputs[index], gain = inputs[index + 1];
+    require(gain.rows == 1 && gain.cols == x.cols && x.cols % Octet::kSize == 0,
+            "{}: the gain is {} x {}, but '{}' has {} columns, which must be a multiple of 8", name,
+            gain.rows, gain.cols, graph.name_of(x), x.cols);
+    all_cols += x.cols;
+  }
+  const Value y = graph.result(name, inputs.front().rows, all_cols);
+  graph.add<RmsNorm>(name, [=, in = std::vector(inputs.begin(), inputs.end())](Tasks<RmsNorm>& tasks) {
+    const int parts = static_cast<int>(in.size()) / 2,
+              blocks = lesser(y.rows, greater(1, tasks.cores() / parts));
+    Span cols;
+    for (size_t index = 0; index < in.size(); index += 2) {
+      cols = {cols.end(), in[index].cols};
+      for (int block = 0; block < blocks; ++block) {
+        const Span rows = Span{0, y.rows}.part(block, blocks);
+        tasks.add({eps}, in[index].row_range(rows).in_chunks(1, cols.size), in[index + 1].all(),
+                  y.at(rows, cols));
+      }
     }
   });
   return y;
+}
+
+inline Value rms_norm(Graph& graph, const std::string& name, Value x, Value gain, float eps) {
+  const Value inputs[] = {x, gain};
+  return joined_norms(graph, name, inputs, eps);
 }
 
 /// Of each head, which is as wide as the gain.

@@ -139,6 +139,7 @@ class NodeExpander {
     using enum ir::AddNorm::Place;
     return {add_norm(tasks_, name_, in_[kX], in_[kGain], op.eps, in_[kAdd], in_[kFactor])};
   }
+  Results operator()(const ir::JoinedNorms& op) const { return {joined_norms(tasks_, name_, in_, op.eps)}; }
   Results operator()(const ir::HeadNorm& op) const {
     return {head_norm(tasks_, name_, in_[0], in_[1], op.eps)};
   }

@@ -14,6 +14,7 @@ void fuse(ir::Graph& graph, const Fusions& fusions, std::span<const Schedule::Ru
   run(fusions.fold_gates, fold_gates);
   run(fusions.merge_siblings, merge_siblings);
   run(fusions.fold_norms, fold_norms);
+  run(fusions.fold_norms, join_norms);
   run(fusions.fold_residuals, fold_residuals);
   run(fusions.fold_residuals, fold_post_norms);
 }

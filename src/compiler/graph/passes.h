@@ -24,6 +24,7 @@ void fold_output_gates(Rewriter& graph, ir::Id id);
 void fold_gates(Rewriter& graph, ir::Id id);
 void merge_siblings(Rewriter& graph, ir::Id id);
 void fold_norms(Rewriter& graph, ir::Id id);
+void join_norms(Rewriter& graph, ir::Id id);
 void fold_residuals(Rewriter& graph, ir::Id id);
 void fold_post_norms(Rewriter& graph, ir::Id id);
 

@@ -127,6 +127,16 @@ TEST_F(Passes, FoldPostNorms) {
               ElementsAre("p = linear(x, p.w)", "n = add_norm(p, g, x, factor, eps=0.5)"));
 }
 
+TEST_F(Passes, JoinNormsOfOneEps) {
+  const auto norm = [&](const std::string& name, float eps) {
+    return rms_norm(x_, weight(name + ".g", 1), eps, name);
+  };
+  EXPECT_THAT(after(passes::join_norms, concat({concat({norm("a", 0.5F), norm("b", 0.5F)}),
+                                                concat({norm("c", 0.5F), norm("d", 1)})})),
+              ::testing::IsSupersetOf(
+                  {HasSubstr("joined_norms(x, a.g, x, b.g, eps=0.5)"), HasSubstr("concat(c, d")}));
+}
+
 TEST_F(Passes, MergeSiblings) {
   const Value q = product(x_, "q"), k = product(x_, "k", 32), v = product(x_, "v", 32), y = attended(q, k, v);
   EXPECT_THAT(after(passes::merge_siblings, y),
