@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch._inductor.config
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vdcores import _core
 from vdcores import graph as vg
@@ -140,6 +141,39 @@ def product(bench: Bench) -> Results:
     yield {"size": size, "error": max(error_of(out, expected, 0.01) for out in (y, other))} | times | rates
 
 
+def attention(bench: Bench) -> Results:
+    """A prompt's attention in a layer of llama-3.1-8b, against cuDNN's, which has no RoPE and no pages."""
+    tokens, kv_heads, group, dim = 48 if bench.tiny else 8192, 8, 4, 128
+    slices = bench.random(tokens, kv_heads, group + 2, dim)
+    q, k, v = (
+        part.flatten(1, 2).contiguous().transpose(0, 1)[None] for part in slices.split([group, 1, 1], 2)
+    )
+    qkv, y = slices.flatten(1), bench.random(tokens, kv_heads * group * dim)
+    graph, pages = vg.Graph(), list(range(tokens // 16))
+    cache = graph.constant("cache", bench.device.kv_cache(len(pages), kv_heads, dim))
+    still = graph.constant("frequencies", torch.zeros(1, dim // 2, device=bench.place))  # as costly as any
+    mixed = vg.attention(
+        graph.input("qkv", qkv.shape, "bf16"), cache, still, heads=kv_heads * group, kv_heads=kv_heads
+    )
+    graph.output("y", mixed, "bf16")
+    program, sequences = graph.compile(bench.device), [(tokens, 0, pages)]
+
+    def theirs() -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if bench.is_gpu else SDPBackend.MATH):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    times = bench.compare(30, with_rope=lambda: program.run(qkv=qkv, y=y, sequences=sequences), cudnn=theirs)
+    events = json.loads(program.trace(qkv=qkv, y=y, sequences=sequences).perfetto_json)["traceEvents"]
+    ends = [
+        (event["ts"] + event["dur"], event["args"]["handler"])
+        for event in events
+        if "handler" in event.get("args", ())
+    ]
+    rope_share = max(end for end, handler in ends if "append" in handler) / max(ends)[0]
+    times["without_rope_us"] = round(times["with_rope_us"] * (1 - rope_share), 2)
+    yield {"tokens": tokens, "error": error_of(y, theirs()[0].transpose(0, 1).flatten(1), 0.01)} | times
+
+
 def engine_step_us(bench: Bench, model: str, context: int, steps: int) -> float:
     sizes: dict[str, Any] = {"max_model_len": 512, "max_num_seqs": 1, "kv_cache_tokens": 2048}
     engine = _core.Engine(model, device=bench.place, speculative_config='{"method": "none"}', **sizes)
@@ -216,6 +250,7 @@ CASES: dict[str, Callable[[Bench], Results]] = {
     "chain": chain,
     "solver": solver,
     "product": product,
+    "attention": attention,
     "llama": rebuilt_llama,
     # What PyTorch compiles first in a process runs faster, so each of these is a case.
     "mlp-1b-batch-1": functools.partial(mlp, 2048, 8192, 1),

@@ -88,4 +88,5 @@ def test_effort_is_within_its_limits():
 def test_the_benchmark_runs_every_case():
     lines = run(sys.executable, ROOT / "bench" / "graph_api.py", "--tiny", "--device", "cpu").splitlines()
     mlps = {f"mlp-{shape}-batch-{batch}" for shape in ("1b", "8b") for batch in (1, 8)}
-    assert {json.loads(line)["case"] for line in lines} == {"solver", "chain", "product", "llama", *mlps}
+    others = {"solver", "chain", "product", "attention", "llama"}
+    assert {json.loads(line)["case"] for line in lines} == others | mlps
