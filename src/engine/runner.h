@@ -43,6 +43,8 @@ struct StepCosts {
   float of_position = 0;         ///< That a sequence attends to.
   float of_position_again = 0;   ///< That a draft's row does.
   std::vector<float> of_drafts;  ///< Of making and accepting them, by the length of the longest.
+  float of_feeding = 0;          ///< Of a pass that only keeps a draft network's KV. 0 without one.
+  float of_fed_row = 0;          ///< What each row adds to that.
 };
 
 struct RunnerLimits {
@@ -122,6 +124,7 @@ struct Step {
   bool keeps_logits = false;        ///< `read_logits` follows.
   bool prepares_drafts = false;     ///< The next step may have drafts. Every row of this one draws.
   bool defers_draft_model = false;  ///< Its rows stay `unseen`, until a later step runs many at once.
+  bool rests_network = false;       ///< The draft network leaves out its rows for good.
   int forced_accepts = kNone;       ///< For benchmarks: so many of each sequence's drafts count as right.
 
   [[nodiscard]] int longest_draft() const {

@@ -106,6 +106,8 @@ bool Scheduler::plan_drafts(Step& step) {
     sequence->drafts.resize(wanted > 0 ? state_.extend(sequence->holdings, end, end + wanted, spare) - end
                                        : 0);
   }
+  step.rests_network = false;
+  if (prefills_.empty()) draft_planner_.settle(decodes_, step);
   return true;
 }
 
@@ -221,7 +223,7 @@ void Scheduler::take_samples(const Batch::Entry& entry, std::span<const Sample> 
   for (const Sample& sample : samples.first(entry.scored_rows)) record_score(sequence, sample);
   if (!entry.draws) return;
   const int accepted = entry.drafts > 0 ? samples.front().accepted : 0;
-  if (speculates()) sequence.draft_record.add(entry.drafts, accepted);
+  if (speculates()) draft_planner_.count_accepted(sequence, entry.drafts, accepted);
   sequence.position += accepted;
   sequence.last_sample += accepted;
   if (entry.drafts > 0 && accepted == entry.drafts) sequence.unseen = 1;  // No pass runs the last draft.

@@ -42,6 +42,7 @@ struct DraftOutputs {
 enum class DraftRole : uint8_t {
   kFeeds,  // only appends to the KV caches, for steps of any size
   kDrafts,
+  kDraftsInBlocks,    // whose rows all see each other
   kDraftsFromOneRow,  // of each sequence, which takes decoding's attention
 };
 

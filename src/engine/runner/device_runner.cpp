@@ -72,6 +72,7 @@ class DeviceRunner final : public Runner {
   std::unique_ptr<Backend> backend_;
   bool deterministic_;
   LoadedModel model_;
+  DraftPages draft_pages_{facts().draft ? limits().pages : 0};
   std::array<Results, kMaxStepsInFlight> results_;
   std::deque<PendingStep> pending_;
   // Of the newest step, for when its masks have come.
@@ -139,15 +140,17 @@ void DeviceRunner::finish_step(std::span<const uint32_t> masks) {
 void DeviceRunner::submit(const Step& step) {
   try {
     const bool is_gpu = backend_->is_gpu();
-    const DraftMethod* method = draft_method();
+    const DraftMethod* method = step.rests_network ? nullptr : draft_method();
     StepWriter writer(facts(), step, is_gpu, &model_.adapters());
+    if (facts().draft) draft_pages_.begin(step);
     PendingStep& pending =
         pending_.emplace_back(PendingStep{.results = &results_[submitted_++ % kMaxStepsInFlight],
                                           .samples = writer.samples(),
                                           .uses_sampler = needs_sampler(step)});
     if (method != nullptr)
-      for (const DraftPass& pass : method->before(step))
-        launch(prepare_draft_pass(pass, model_.programs(), is_gpu));
+      for (DraftPass& pass : method->before(step))
+        if (const auto run = prepare_draft_pass(std::move(pass), draft_pages_, model_.programs(), is_gpu))
+          launch(*run);
     const LoadedProgram& layers = model_.programs().get(writer.layers_key());
     writer.write_layers(layers.format, table_);
     model_.sequence_memory().prepare_blocks(step);
@@ -162,8 +165,9 @@ void DeviceRunner::submit(const Step& step) {
     if (method != nullptr) {
       if (step.longest_draft() > 0)
         accepting_ = model_.acceptor().prepare(step, pending.results->accepted.get());
-      for (const DraftPass& pass : method->after(step))
-        following_.push_back(prepare_draft_pass(pass, model_.programs(), is_gpu));
+      for (DraftPass& pass : method->after(step))
+        if (auto run = prepare_draft_pass(std::move(pass), draft_pages_, model_.programs(), is_gpu))
+          following_.push_back(std::move(*run));
     }
     if (!step.has_masks) finish_step({});
   } catch (const std::exception& error) {

@@ -27,17 +27,17 @@ AttentionMode prompt_mode(const Schedule& schedule) {
   return schedule.deterministic ? AttentionMode::kOrdered : AttentionMode::kCausal;
 }
 
-// Each variant would be another kernel to compile, so a GPU has few: a draft's short passes always split.
+// Each size is another kernel to compile, so a GPU has few. A usual chain has four rows.
 ProgramKey draft_key(const ProgramFacts& facts, int graph, int rows, bool is_gpu) {
+  using enum DraftRole;
   const DraftRole role = facts.draft->graphs()[graph].role;
-  const bool decodes = role == DraftRole::kDraftsFromOneRow;
-  const int fewest = is_gpu && !decodes ? std::min(kNarrowRows, facts.tensors.logits.rows) : 1;
-  const int bucket = row_bucket(std::max(rows, fewest), is_gpu);
-  const bool has_prompts = role == DraftRole::kFeeds && bucket > kNarrowRows;
-  const AttentionMode mode = decodes       ? AttentionMode::kDecode
-                             : has_prompts ? AttentionMode::kCausal
-                                           : AttentionMode::kTokens;
-  return {Stage::kDraft, {bucket, mode, is_gpu && bucket <= kMostVerifiedRows}, graph};
+  const int fewest = !is_gpu || role == kDraftsFromOneRow ? 1 : role == kDrafts ? 4 : kNarrowRows;
+  const int bucket = row_bucket(std::max(rows, std::min(fewest, facts.tensors.logits.rows)), is_gpu);
+  const AttentionMode mode = role == kDraftsFromOneRow                ? AttentionMode::kDecode
+                             : role == kDrafts                        ? AttentionMode::kVerify
+                             : role == kFeeds && bucket > kNarrowRows ? AttentionMode::kCausal
+                                                                      : AttentionMode::kTokens;
+  return {Stage::kDraft, {bucket, mode}, graph};
 }
 
 std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows, int max_samples) {
@@ -48,10 +48,14 @@ std::vector<ProgramKey> gpu_program_keys(const ProgramFacts& facts, int max_rows
     const bool is_verified = facts.verified_rows > 0 && rows <= row_bucket(facts.verified_rows, true);
     for (int graph = 0; facts.draft && graph < std::ssize(facts.draft->graphs()); ++graph) {
       const DraftRole role = facts.draft->graphs()[graph].role;
-      const bool is_needed = role == DraftRole::kFeeds ||
-                             (is_verified && (role == DraftRole::kDrafts || rows < facts.verified_rows));
-      if (const ProgramKey key = draft_key(facts, graph, rows, true); is_needed && key.shape.rows == rows)
-        keys.push_back(key);
+      const bool is_needed =
+          role == DraftRole::kFeeds ||
+          (is_verified && (role != DraftRole::kDraftsFromOneRow || rows < facts.verified_rows));
+      ProgramKey key = draft_key(facts, graph, rows, true);
+      if (!is_needed || key.shape.rows != rows) continue;
+      keys.push_back(key);
+      key.shape.splits = rows <= kMostVerifiedRows && !facts.schedule.deterministic;
+      if (key.shape.splits) keys.push_back(key);
     }
     if (is_sampled) keys.push_back({Stage::kHead, {rows}});
     for (const bool splits : {false, true}) {

@@ -32,7 +32,7 @@ AttentionMode prompt_mode(const Schedule& schedule);
 /// Split attention is worth its partial results only where few rows leave cores idle.
 constexpr int kMostSplitRows = 256;
 
-/// For so many rows of one of the draft network's graphs.
+/// For so many rows of one of the draft network's graphs, without split attention.
 ProgramKey draft_key(const ProgramFacts& facts, int graph, int rows, bool is_gpu);
 
 /// Every program that a GPU's steps of up to these sizes can need without adapters, the slowest to compile

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "compiler/compiler.h"
-#include "engine/runner/row_writer.h"
+#include "engine/runner/step_writer.h"
 #include "models/draft_network.h"
 #include "ops/linear/linear.h"
 
@@ -39,6 +39,28 @@ speculation::DraftChoice choice_of(const StepSequence& sequence, const DraftPass
   return {row.draft, temperature > 0 ? 1 / temperature : 0, {low, high}};
 }
 
+/// Of one sequence.
+std::vector<DraftPass> passes_of_step(const DraftMethod& method, int drafts, bool may_defer) {
+  const std::vector<Token> tokens(1 + drafts);
+  const Step step{.sequences = {{.tokens = std::span(tokens).first(1),
+                                 .sampled_rows = 1 + drafts,
+                                 .drafts = std::span(tokens).last(drafts)}},
+                  .prepares_drafts = drafts > 0,
+                  .defers_draft_model = may_defer && drafts == 0 && method.traits().can_defer};
+  std::vector<DraftPass> passes = method.before(step);
+  std::ranges::move(method.after(step), std::back_inserter(passes));
+  for (DraftPass& pass : passes) pass.parts.clear();  // they point into the step
+  return passes;
+}
+
+int64_t bytes_of_passes(const ServedModel& model, const DraftMethod& method,
+                        std::span<const DraftPass> passes) {
+  int64_t bytes = 0;
+  for (const DraftPass& pass : passes)
+    bytes += streamed_bytes_of(network_of(&method)->graph_beside(model, pass.graph));
+  return bytes;
+}
+
 Graph accepting_graph(const ProgramFacts& facts) {
   Graph graph(facts.machine, facts.schedule);
   speculation::AcceptanceTensors tensors =
@@ -51,24 +73,14 @@ Graph accepting_graph(const ProgramFacts& facts) {
 }  // namespace
 
 int64_t bytes_of_drafting(const ServedModel& model, const DraftMethod& method, int drafts) {
-  const std::vector<Token> tokens(1 + drafts);
-  const Step step{.sequences = {{.tokens = std::span(tokens).first(1),
-                                 .sampled_rows = 1 + drafts,
-                                 .drafts = std::span(tokens).last(drafts)}},
-                  .prepares_drafts = drafts > 0,
-                  .defers_draft_model = drafts == 0 && method.traits().can_defer};
-  int64_t bytes = 0;
-  for (const std::vector<DraftPass>& passes : {method.before(step), method.after(step)})
-    for (const DraftPass& pass : passes)
-      bytes += streamed_bytes_of(network_of(&method)->graph_beside(model, pass.graph));
-  return bytes;
+  return bytes_of_passes(model, method, passes_of_step(method, drafts, true));
 }
 
 void choose_speculation_limits(const ServedModel& model, const DraftMethod& method, const Schedule& schedule,
                                bool is_gpu, RunnerLimits& limits) {
   // Estimates: what a GPU could read while the host takes its turn and while any step waits for its own
-  // results, and what a verifying step's attention adds.
-  constexpr float kBytesOfTurn = 120e6F, kBytesOfWaiting = 200e6F;
+  // results, while a pass starts or one of its layers waits, and what a verifying step's attention adds.
+  constexpr float kBytesOfTurn = 120e6F, kBytesOfWaiting = 200e6F, kBytesOfLayer = 30e6F;
   constexpr float kShareOfAttention = 0.04F, kShareOfRereading = 0.6F;
   limits.max_verified_rows = std::min(
       {kMostVerifiedRows, limits.max_rows, limits.max_sequences * (1 + method.traits().most_drafts)});
@@ -84,26 +96,42 @@ void choose_speculation_limits(const ServedModel& model, const DraftMethod& meth
       costs.of_position += relative(int64_t{state.cols} * size_of(state.dtype));
   costs.of_position_again = kShareOfRereading * costs.of_position;
   const float of_round = is_gpu ? kShareOfAttention + kBytesOfTurn / (weight_bytes + kBytesOfWaiting) : 0;
+  const auto cost_of_passes = [&](std::span<const DraftPass> passes) {
+    const size_t layers = passes.empty() || !is_gpu ? 0 : network_of(&method)->states().size() + 1;
+    return relative(bytes_of_passes(model, method, passes)) +
+           kBytesOfLayer * static_cast<float>(passes.size() * layers) / (weight_bytes + kBytesOfWaiting);
+  };
   for (int drafts = 0; drafts <= method.traits().most_drafts; ++drafts)
-    costs.of_drafts.push_back(relative(bytes_of_drafting(model, method, drafts)) +
+    costs.of_drafts.push_back(cost_of_passes(passes_of_step(method, drafts, true)) +
                               (drafts > 0 ? of_round : 0));
+  costs.of_feeding = cost_of_passes(passes_of_step(method, 0, false));
+  costs.of_fed_row = costs.of_feeding / (is_gpu ? 128 : 4);  // so many rows take as long as the weights
 }
 
-PreparedRun prepare_draft_pass(const DraftPass& pass, ProgramCache& programs, bool is_gpu) {
+std::optional<PreparedRun> prepare_draft_pass(DraftPass pass, DraftPages& pages, ProgramCache& programs,
+                                              bool is_gpu) {
   const ProgramFacts& facts = programs.facts();
   const DraftNetwork::Graph& graph = facts.draft->graphs()[pass.graph];
+  pages.leave_out_gaps(pass, graph.role == DraftRole::kFeeds);
+  if (pass.parts.empty()) return {};
+  const StateCounts state{facts.state.pages};
+  RowWriter writer(state, pass.parts.size(), pass.sight);
   int rows = 0;
-  for (const DraftPass::Part& part : pass.parts) rows += static_cast<int>(part.rows.size());
-  const ProgramKey key = draft_key(facts, pass.graph, rows, is_gpu);
+  for (const DraftPass::Part& part : pass.parts) {
+    writer.add(*part.sequence, part.position, static_cast<int>(part.rows.size()));
+    rows += static_cast<int>(part.rows.size());
+  }
+  ProgramKey key = draft_key(facts, pass.graph, rows, is_gpu);
+  if (key.shape.mode == AttentionMode::kDecode) writer.pad_to(key.shape.rows);
+  if (key.shape.mode == AttentionMode::kVerify) writer.attend_one_by_one(key.shape.rows);
+  if (key.shape.mode == AttentionMode::kTokens) writer.attend_one_by_one();
+  key.shape.splits = is_gpu && key.shape.rows <= kMostVerifiedRows && should_split(facts, writer.attending());
   const auto& [executable, format] = programs.get(key);
 
   PreparedRun run{executable};
   format.begin(run.table);
-  const StateCounts state{facts.state.pages};
-  RowWriter writer(state, pass.parts.size(), pass.sight);
   const int inputs = format.tokens + (graph.reads_tokens ? key.shape.rows : 0);
   for (int index = 0; const DraftPass::Part& part : pass.parts) {
-    writer.add(*part.sequence, part.position, static_cast<int>(part.rows.size()));
     for (const DraftPass::Row& row : part.rows) {
       if (graph.role != DraftRole::kFeeds)
         run.table.set(index * kWordsOf<speculation::DraftChoice>, choice_of(*part.sequence, row));
@@ -112,8 +140,6 @@ PreparedRun prepare_draft_pass(const DraftPass& pass, ProgramCache& programs, bo
       ++index;
     }
   }
-  if (key.shape.mode == AttentionMode::kDecode) writer.pad_to(key.shape.rows);
-  if (key.shape.mode == AttentionMode::kTokens) writer.attend_one_by_one();
   writer.write(format, run.table);
   return run;
 }

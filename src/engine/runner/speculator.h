@@ -2,11 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/runner/program_cache.h"
 #include "engine/runner/sampler.h"
-#include "engine/speculation/method.h"
+#include "engine/speculation/draft_pages.h"
 
 namespace vdcores {
 
@@ -24,7 +25,9 @@ int64_t bytes_of_drafting(const ServedModel& model, const DraftMethod& method, i
 void choose_speculation_limits(const ServedModel& model, const DraftMethod& method, const Schedule& schedule,
                                bool is_gpu, RunnerLimits& limits);
 
-PreparedRun prepare_draft_pass(const DraftPass& pass, ProgramCache& programs, bool is_gpu);
+/// Nothing if no row is left to run.
+std::optional<PreparedRun> prepare_draft_pass(DraftPass pass, DraftPages& pages, ProgramCache& programs,
+                                              bool is_gpu);
 
 /// Counts the drafts of a step that equal what the model drew, and adds them to the penalties' counts.
 class Acceptor {

@@ -35,13 +35,13 @@ void check(const ProgramFacts& facts, const StepSequence& sequence) {
             "a step has a draft that is neither a token nor a place for one");
 }
 
+}  // namespace
+
 bool should_split(const ProgramFacts& facts, std::span<const AttentionSequence> sequences) {
   const int cores = facts.schedule.cores > 0 ? facts.schedule.cores : facts.machine.cores;
   const AttentionShape& shape = facts.model->widest_attention;
   return shape.heads > 0 && AttentionPlan::is_worth_splitting(shape, sequences, cores, facts.schedule);
 }
-
-}  // namespace
 
 StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu, const AdapterSlots* adapters)
     : step_(step), rows_(facts.state, step.sequences.size()), is_gpu_(is_gpu) {

@@ -13,6 +13,9 @@
 
 namespace vdcores {
 
+/// Whether the model's attention over these is worth cutting into pieces, which must then be merged.
+bool should_split(const ProgramFacts& facts, std::span<const AttentionSequence> sequences);
+
 /// Turns a step into the programs that run it and their tables.
 class StepWriter {
  public:

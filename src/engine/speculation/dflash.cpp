@@ -36,7 +36,8 @@ class Dflash final : public DraftMethod {
         mask_(mask),
         first_draft_(first_draft),
         context_(network->add(DraftRole::kFeeds, [&](const auto& in) { return dflash_context(draft, in); })),
-        block_(network->add(DraftRole::kDrafts, [&](const auto& in) { return dflash_block(draft, in); })) {}
+        block_(network->add(DraftRole::kDraftsInBlocks,
+                            [&](const auto& in) { return dflash_block(draft, in); })) {}
 
   [[nodiscard]] std::vector<DraftPass> before(const Step& step) const override {
     DraftPass pass{block_, Sight::kAllRows};

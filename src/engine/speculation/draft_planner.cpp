@@ -1,6 +1,7 @@
 #include "engine/speculation/draft_planner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 namespace vdcores {
@@ -13,7 +14,10 @@ float DraftMethod::guess(const Sequence& sequence, int most, std::vector<Token>&
 
 bool DraftPlanner::choose(std::span<Sequence* const> batch) {
   const int most_rows = limits_.max_verified_rows, rows = static_cast<int>(batch.size());
-  if (2 * rows > most_rows) return false;
+  const bool has_room = 2 * rows <= most_rows;
+  if (drafts_in_full_) budget_.add_saving(INFINITY);
+  budget_.decide(has_room);
+  if (!has_room || !budget_.allows_drafts()) return false;
   candidates_.clear();
   for (Sequence* sequence : batch) add_candidates(*sequence);
   std::ranges::sort(candidates_, {},
@@ -39,6 +43,44 @@ bool DraftPlanner::can_defer(std::span<Sequence* const> batch) const {
   return rows <= std::min(kMaxNumSeqs, limits_.max_rows);
 }
 
+void DraftPlanner::settle(std::span<Sequence* const> batch, Step& step) {
+  if (batch.empty() || limits_.costs.of_feeding == 0) return;
+  step.rests_network = budget_.rests();
+  if (step.rests_network) step.defers_draft_model = false;
+  const bool is_left_out = step.rests_network || step.defers_draft_model;
+  budget_.add_step(is_left_out ? 0 : cost_of_network(batch, step) / cost_of_plain_step(batch));
+  saving_of_token_ = 1 / static_cast<float>(batch.size());
+}
+
+void DraftPlanner::count_accepted(Sequence& sequence, int drafted, int accepted) {
+  sequence.draft_record.add(drafted, accepted);
+  budget_.add_saving(saving_of_token_ * static_cast<float>(accepted));
+}
+
+float DraftPlanner::cost_of_plain_step(std::span<Sequence* const> batch) const {
+  const StepCosts& costs = limits_.costs;
+  float cost = costs.of_rows[std::min(batch.size(), costs.of_rows.size() - 1)];
+  for (const Sequence* sequence : batch) cost += costs.of_position * static_cast<float>(sequence->position);
+  return cost;
+}
+
+float DraftPlanner::cost_of_network(std::span<Sequence* const> batch, const Step& step) const {
+  const StepCosts& costs = limits_.costs;
+  size_t drafts = 0, longest = 0;
+  float of_feeding = costs.of_feeding, of_rereading = 0;
+  bool catches_up = false;
+  for (const Sequence* sequence : batch) {
+    const size_t own = sequence->drafts.size();
+    drafts += own, longest = std::max(longest, own);
+    of_feeding += costs.of_fed_row * static_cast<float>(sequence->unseen + 1);
+    of_rereading += costs.of_position_again * static_cast<float>(own * sequence->position);
+    catches_up |= sequence->unseen > 1;
+  }
+  if (drafts == 0) return step.prepares_drafts && needs_preparing() ? costs.of_drafts[1] : of_feeding;
+  return costs.of_drafts[longest] + costs.of_rows[batch.size() + drafts] - costs.of_rows[batch.size()] +
+         of_rereading + (catches_up ? of_feeding : 0);
+}
+
 void DraftPlanner::add_candidates(Sequence& sequence) {
   // The last token of all is never run, and a new slot's penalties are still to be built.
   const int most = std::min(method_->traits().most_drafts, sequence.max_length - 2 - sequence.position);
@@ -53,12 +95,10 @@ void DraftPlanner::add_candidates(Sequence& sequence) {
 
 int DraftPlanner::worthwhile_candidates(std::span<Sequence* const> batch) const {
   const StepCosts& costs = limits_.costs;
-  float tokens = 0, attention = 0;
-  for (const Sequence* sequence : batch) {
-    tokens += 1;
-    attention += costs.of_position * static_cast<float>(sequence->position);
-  }
-  float best_rate = tokens / (costs.of_rows[batch.size()] + attention + costs.of_drafts.front());
+  auto tokens = static_cast<float>(batch.size());
+  const float plain = cost_of_plain_step(batch);
+  float attention = plain - costs.of_rows[batch.size()],
+        best_rate = tokens / (plain + costs.of_drafts.front());
   int best = 0, longest = 0;
   for (int taken = 0; const auto& [gain, index, sequence] : candidates_) {
     tokens += gain;

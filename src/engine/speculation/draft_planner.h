@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/sequence.h"
+#include "engine/speculation/draft_budget.h"
 #include "engine/speculation/method.h"
 
 namespace vdcores {
@@ -24,6 +25,9 @@ class DraftPlanner {
   bool choose(std::span<Sequence* const> batch);
   /// Whether such a batch's step, without drafts, may leave out the draft network.
   [[nodiscard]] bool can_defer(std::span<Sequence* const> batch) const;
+  /// For a step of such a batch, once its drafts stand: charges what it will cost, or lets the network rest.
+  void settle(std::span<Sequence* const> batch, Step& step);
+  void count_accepted(Sequence& sequence, int drafted, int accepted);
 
  private:
   struct Candidate {
@@ -34,10 +38,14 @@ class DraftPlanner {
 
   void add_candidates(Sequence& sequence);
   [[nodiscard]] int worthwhile_candidates(std::span<Sequence* const> batch) const;
+  [[nodiscard]] float cost_of_plain_step(std::span<Sequence* const> batch) const;
+  [[nodiscard]] float cost_of_network(std::span<Sequence* const> batch, const Step& step) const;
 
   DraftMethod* method_;
   const RunnerLimits& limits_;
   bool drafts_in_full_ = false;
+  DraftBudget budget_;
+  float saving_of_token_ = 0;          // In the last step that was settled.
   std::vector<Candidate> candidates_;  // The likeliest first.
 };
 

@@ -210,6 +210,39 @@ TEST_P(ManyRounds, ADraftModelCatchesUpWithTheStepsThatLeftItOut) {
   EXPECT_EQ(passes, 2);  // for the prompts, and once for seven steps
 }
 
+// The first turn's mask rules out drafts, so the network cannot pay. Pages without its KV hold NaN.
+TEST_P(ManyRounds, ANetworkThatDoesNotPayRestsAndLaterDraftsPastItsGaps) {
+  const DraftFolder model = DraftFolder::model(shape_), eagle = DraftFolder::eagle3(shape_),
+                    dflash = DraftFolder::dflash(shape_);
+  options_.deterministic = options_.poison_buffers = true;
+  Request first = request(5, {}), second = request(5, {.temperature = 50});
+  first.token_mask = [](std::span<const Token> /*drawn*/, std::span<uint32_t> mask) { mask[0] = ~0U; };
+  first.sampling.max_tokens = 200, second.sampling.max_tokens = 60;
+  std::ranges::copy(tokens_of(generate({first}, {"none"})[0]), std::back_inserter(second.prompt_token_ids));
+  const std::vector<Token> expected = tokens_of(generate({second}, {"none"})[0]);
+
+  for (const DraftFolder* folder : {&model, &eagle, &dflash}) {
+    int passes = 0;
+    backend_->observe(
+        [&](const Program& program, std::span<const int32_t> /*table*/, const Trace& /*trace*/) {
+          passes += program.nodes.front().name.starts_with("draft.") ? 1 : 0;
+        });
+    options_.speculative_config = {.model = folder->path(), .num_speculative_tokens = 3};
+    auto owned = std::make_unique<EngineCore>(make_runner(model_, options_, std::move(backend_)),
+                                              shape_.vocab, std::vector<Token>{}, options_);
+    SetUp();
+    EngineCore& core = *owned;
+    Engine engine = EngineCore::wrap(std::move(owned));
+    replies_to(engine, {first});
+    EXPECT_LT(passes, folder == &model ? 9 : 30);
+    core.force_accepts(kNone);
+    const std::vector<Output> reply = replies_to(engine, {second})[0];
+    EXPECT_EQ(tokens_of(reply), expected);
+    EXPECT_EQ(reply.back().cached_tokens, 192);
+    EXPECT_GT(reply.back().accepted_tokens, 12);
+  }
+}
+
 // The pool is so small that sequences are preempted.
 TEST_P(ManyRounds, EveryMethodKeepsEveryBitOfAMixedBatch) {
   model_ = tiny_model(shape_ = {.family = "qwen3", .vocab = 48, .window = 20});
