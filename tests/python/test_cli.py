@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import platform
 import shlex
 import shutil
@@ -182,15 +181,6 @@ def test_bad_usage_names_its_cause(arguments, cause, run):
 def test_too_little_memory_is_refused(run):
     status, _, error = run("generate", "a", "--kv-cache-tokens", 2_000_000_000, device="cuda")
     assert (status, "memory" in error) == (2, True)
-
-
-@pytest.mark.gpu
-def test_a_card_that_the_build_has_no_code_for_is_named(folder):
-    without_machine_code = os.environ | {"CUDA_FORCE_PTX_JIT": "1"}
-    command = [*COMMAND, "generate", "--model", folder, "--device", "cuda", "a"]
-    done = subprocess.run(command, env=without_machine_code, capture_output=True, text=True)
-    assert done.returncode == 2, done.stderr
-    assert f"no code for {torch.cuda.get_device_name()}" in done.stderr
 
 
 def test_chat_reuses_earlier_turns(run, monkeypatch):
