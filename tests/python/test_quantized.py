@@ -149,7 +149,8 @@ def test_an_adapter_on_a_quantized_base(case, device, written, tmp_path):
         adapted.check([with_it])
 
 
-def test_packed12_leaves_a_weight_in_bf16_that_it_would_change(device, tmp_path):
+@pytest.fixture
+def with_outliers(tmp_path):
     """One input is always zero, so a huge weight for it changes no logit, but for the rest of its row."""
 
     def add_outliers(tensors):
@@ -157,10 +158,19 @@ def test_packed12_leaves_a_weight_in_bf16_that_it_would_change(device, tmp_path)
         tensors["model.layers.1.mlp.down_proj.weight"][:, 5] = 2.0**24
 
     edit_tensors(write_checkpoint(tmp_path, "llama", tie_word_embeddings=True), add_outliers)
+    return tmp_path
+
+
+def test_packed12_leaves_a_weight_in_bf16_that_it_would_change(device, with_outliers):
     notices = []
-    engine = load(tmp_path, device, quantization="packed12", on_notice=notices.append)
+    engine = load(with_outliers, device, quantization="packed12", on_notice=notices.append)
     assert sum("Keeping model.layers.1.mlp.down_proj.weight in bf16" in text for text in notices) == 1
-    check_every_step_shape(engine, Reference(tmp_path, SEQUENCES), decoded=12)
+    check_every_step_shape(engine, Reference(with_outliers, SEQUENCES), decoded=12)
+
+
+def test_programs_that_were_built_during_the_load_are_replaced_when_a_weight_stays_in_bf16(with_outliers):
+    tokens = [SEQUENCES[0][:8]]
+    Reference(with_outliers, tokens).check(emulated_logits(with_outliers, tokens, 8))
 
 
 @pytest.mark.parametrize(
