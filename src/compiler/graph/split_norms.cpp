@@ -4,6 +4,8 @@
 // A wide product cannot norm its input as it goes, so the norm would be an operator of its own. Instead, the
 // operator that finishes y applies the gain and sums the squares, and the next product scales by them.
 
+#include <set>
+
 #include "compiler/graph/passes.h"
 
 namespace vdcores::passes {
@@ -18,6 +20,7 @@ void split_norms(Rewriter& graph, Id id) {
 
   Id gain = ir::kAbsent;
   std::vector<Id> products;
+  std::set<int> row_groups;  // in which they read the gained rows
   int other_forms = 0;
   for (const Id reader : graph.readers(id)) {
     const auto* linear = reader == ir::kAbsent ? nullptr : graph[reader].as<Linear>();
@@ -26,12 +29,13 @@ void split_norms(Rewriter& graph, Id id) {
         graph[reader].inputs[Linear::kX] == id && (products.empty() || products.back() != reader)) {
       gain = wanted;
       products.push_back(reader);
+      row_groups.insert(linear->wide->block_rows);
     } else {
       other_forms += reader != ir::kAbsent && graph[reader].is<ir::Call>() ? kMaxStores : 1;
     }
   }
-  // The two new results take two of a task's stores.
-  if (products.empty() || other_forms + 2 > kMaxStores) return;
+  // The squares take one of a task's stores, and so does each form of the gained rows.
+  if (products.empty() || other_forms + 1 + std::ssize(row_groups) > kMaxStores) return;
 
   ir::Node first = graph[id];
   first.inputs[Linear::kNextGain] = gain;
