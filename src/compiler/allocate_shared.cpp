@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <optional>
 
 #include "compiler/passes.h"
@@ -24,31 +25,55 @@ class HeldAllocator {
   };
 
   std::optional<Place> take(const Tenancy& tenancy) {
-    const int size = ceil_div(tenancy.bytes, kAlignment), capacity = static_cast<int>(free_after_.size());
-    // Local tensors live long. Keeping them at the top leaves the rest in one piece.
+    constexpr int kMostTasksAhead = 2;
+    const int size = ceil_div(tenancy.bytes, kAlignment);
     const bool is_local = tenancy.load < 0;
-    for (int tried = 0; tried < capacity; ++tried) {
-      const int first = is_local ? capacity - 1 - tried : (next_ + tried) % capacity;
-      if (first + size > capacity) continue;
-      const auto lines = free_after_.begin() + first;
-      if (std::any_of(lines, lines + size, [&](int after) { return after > tenancy.first_task; })) continue;
+    for (int ahead = is_local ? 0 : kMostTasksAhead; ahead >= 0; --ahead) {
+      const int limit = std::max(0, tenancy.first_task - ahead);
+      // Local tensors live long. Keeping them at the top leaves the rest in one piece.
+      std::optional<int> first = is_local ? highest_gap(size, limit) : gap_from(next_, size, limit);
+      if (!first && !is_local) first = gap_from(0, size, limit);
+      if (!first) continue;
+      const auto lines = free_after_.begin() + *first;
       const int after = *std::max_element(lines, lines + size);
       std::fill_n(lines, size, tenancy.last_task + 1);
-      if (!is_local) next_ = first + size;
-      return Place{first * kAlignment, after};
+      if (!is_local) next_ = *first + size;
+      return Place{*first * kAlignment, after};
     }
     return std::nullopt;
   }
 
  private:
+  /// The first of `size` lines in a row that are free after `limit` tasks.
+  std::optional<int> gap_from(int line, int size, int limit) const {
+    const auto found =
+        std::search_n(free_after_.begin() + line, free_after_.end(), size, limit, std::less_equal{});
+    return found == free_after_.end() ? std::nullopt : std::optional<int>(found - free_after_.begin());
+  }
+  std::optional<int> highest_gap(int size, int limit) const {
+    const auto found =
+        std::search_n(free_after_.rbegin(), free_after_.rend(), size, limit, std::less_equal{});
+    return found == free_after_.rend() ? std::nullopt : std::optional<int>(free_after_.rend() - found - size);
+  }
+
   std::vector<int> free_after_;  // by line of `kAlignment` bytes
   int next_ = 0;
 };
 
-bool fits(const std::vector<Tenancy>& tenancies, int capacity) {
-  HeldAllocator allocator(capacity);
-  return std::ranges::all_of(tenancies,
-                             [&](const Tenancy& tenancy) { return allocator.take(tenancy).has_value(); });
+/// How many of the bulk flow's held loads must wait for the very task before theirs. No weights run ahead of
+/// such a one. Nothing if the tenancies do not fit.
+std::optional<int> count_stalls(const std::vector<std::vector<Tenancy>>& cores, int capacity) {
+  int stalls = 0;
+  for (const std::vector<Tenancy>& tenancies : cores) {
+    HeldAllocator allocator(capacity);
+    for (const Tenancy& tenancy : tenancies) {
+      const std::optional<HeldAllocator::Place> place = allocator.take(tenancy);
+      if (!place) return std::nullopt;
+      const bool is_bulk = tenancy.load >= 0 && tenancy.flow == Flow::kBulk;
+      stalls += is_bulk && place->after > 0 && place->after == tenancy.first_task ? 1 : 0;
+    }
+  }
+  return stalls;
 }
 
 void assign_held(Program& program, CoreStreams& streams, const std::vector<Tenancy>& tenancies) {
@@ -149,6 +174,7 @@ void allocate_shared(Program& program, const Schedule& schedule) {
 
   // Held memory gets what the rings leave, and more until its pieces fit.
   const int total = program.machine.shared_bytes - shared.scratch_bytes;
+  std::optional<int> stalls;
   for (int reserved = peak.bytes;; reserved = shared.held_bytes + kAlignment) {
     count_slots(shared, total - reserved, small_part, fewest_bulk, schedule);
     const auto& [bulk, small] = shared.rings;
@@ -161,7 +187,16 @@ void allocate_shared(Program& program, const Schedule& schedule) {
     constexpr int kMostUseful = 8;  // times the peak
     const int left = (total - bulk.bytes() - small.bytes()) / kAlignment * kAlignment;
     shared.held_bytes = std::min(left, std::max(reserved, kMostUseful * peak.bytes));
-    if (std::ranges::all_of(held, [&](const auto& one) { return fits(one, shared.held_bytes); })) break;
+    if ((stalls = count_stalls(held, shared.held_bytes))) break;
+  }
+  // A deep ring can spare a slot, if that lets it run ahead.
+  constexpr int kDeepRing = 8;
+  if (auto& bulk = shared.rings[0];
+      *stalls >= program.machine.cores && schedule.bulk_slots == 0 &&
+      bulk.slots > std::max(kDeepRing, fewest_bulk) &&
+      count_stalls(held, shared.held_bytes + bulk.slot_bytes).value_or(*stalls) < *stalls / 2) {
+    --bulk.slots;
+    shared.held_bytes += bulk.slot_bytes;
   }
   for (size_t core = 0; core < held.size(); ++core) assign_held(program, program.cores[core], held[core]);
 }

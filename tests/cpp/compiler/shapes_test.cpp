@@ -1,0 +1,31 @@
+// Programs at published sizes, whose limits no small model reaches.
+#include <gtest/gtest.h>
+
+#include "isa/tenancy.h"
+#include "isa/verifier.h"
+#include "support/shape_programs.h"
+
+namespace vdcores::testing {
+namespace {
+
+TEST(PublishedShapes, CompileForPromptsOfAnySize) {
+  for (const char* shape : {"qwen3-30b-a3b", "gpt-oss-20b", "qwen3.6-35b-a3b", "gemma-4-26b-a4b"})
+    for (int rows = 32; rows <= 4096; rows *= 2) {
+      const ProgramKey key{Stage::kLayers, {.rows = rows, .mode = AttentionMode::kCausal}};
+      EXPECT_NO_THROW(VerifiedProgram(compile_shape(shape, "h100", key))) << shape << ", " << rows;
+    }
+}
+
+// A norm's gain takes 10 KB here, and the bulk flow could not pass one that had no place yet.
+TEST(PublishedShapes, LeaveHeldLoadsRoomToRunAhead) {
+  const Program program = compile_shape("qwen3.8-27b", "h100", {.shape = {.rows = 8}});
+  int waits = 0;
+  for (const CoreStreams& core : program.cores)
+    for (const Tenancy& held : tenancies(program, core))
+      if (held.load >= 0 && held.flow == Flow::kBulk && held.first_task > 0)
+        waits += core.flow(Flow::kBulk)[held.load].after == held.first_task ? 1 : 0;
+  EXPECT_LT(waits, program.machine.cores);
+}
+
+}  // namespace
+}  // namespace vdcores::testing
