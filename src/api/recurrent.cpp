@@ -45,6 +45,17 @@ Value constants_of(Builder& builder, const std::string& op, const DeltaRuleWeigh
   return builder.append({builder.free_name(op + ".constants"), ir::Weight{row}, {}, row.layout()});
 }
 
+/// For each value head in turn, the rows of its query, key and value. A task then looks none of them up.
+Value taps_by_head(Builder& builder, const std::string& op, const Value& taps, const delta::Shape& shape) {
+  const WeightPart all = spec_of(builder, op, taps, shape.convolved_cols(), shape.taps).parts.front();
+  WeightSpec spec{.parts = {}, .cols = shape.taps};
+  for (int head = 0; head < shape.value_heads; ++head)
+    for (int part = 0; part < delta::kConvolved; ++part)
+      spec.parts.push_back(
+          {all.name, shape.dim_of(part), all.first_row + shape.col_of(part, head), all.rows_of_tensor()});
+  return builder.append({builder.free_name(op + ".taps"), ir::Weight{spec}, {}, spec.layout()});
+}
+
 /// A graph's state is known by a copy of it, which this operator does without.
 Value blocks_of(Builder& builder, const std::string& op, const Value& state, const delta::Shape& shape) {
   ir::Id id = builder.id_of(state, op);
@@ -74,14 +85,13 @@ Value delta_rule(const Value& qkv, const Value& z, const Value& b, const Value& 
        {std::pair{qkv, shape.convolved_cols()}, {z, heads * shape.value_dim}, {b, heads}, {a, heads}})
     require(value.rows() == qkv.rows() && value.cols() == cols,
             "{}: '{}' must have a row of {} for each token", op, value.name(), cols);
-  spec_of(builder, op, weights.taps, qkv.cols(), shape.taps);
-  const Value blocks = blocks_of(builder, op, state, shape),
+  const Value taps = taps_by_head(builder, op, weights.taps, shape),
+              blocks = blocks_of(builder, op, state, shape),
               constants = constants_of(builder, op, weights, shape);
 
   // A task has few ports, so what belongs together comes side by side. Sibling products then merge.
   const Value gates = concat({b, a}), inputs = concat({qkv, z});
-  return builder.apply(name, ir::DeltaRule{shape, options.eps},
-                       {inputs, blocks, gates, weights.taps, constants});
+  return builder.apply(name, ir::DeltaRule{shape, options.eps}, {inputs, blocks, gates, taps, constants});
 }
 
 Value gated_delta_rule(const Module& m, const Value& qkv, const Value& z, const Value& b, const Value& a,

@@ -54,7 +54,8 @@ class CallWriter {
     if constexpr (requires { op.index; }) words_.push_back(std::to_string(op.index));
   }
   void write(const Weight& op) {
-    for (const WeightPart& part : op.spec.parts) words_.push_back(part.name);
+    for (const WeightPart& part : op.spec.parts)
+      if (words_.empty() || words_.back() != part.name) words_.push_back(part.name);
     attribute("runs", op.spec.runs, 1);
     attribute<std::string_view>("format", FormatInfo::of(op.spec.format).name, "bf16");
   }

@@ -52,9 +52,8 @@ class DeltaLowering {
                        : in_.gates.all();
   }
   Range taps_of(int head) const {
-    return in_.taps.row_range({plan_.tap_groups(head), plan_.tap_rows()})
-        .in_groups(kWeightGroup)
-        .gathered({.indexed = true, .whole_groups = true});
+    return in_.taps.row_range(Span{head, 1}.scaled(2 * shape().key_dim + shape().value_dim))
+        .in_groups(kWeightGroup);
   }
   Range out_of(int head) const {
     return y_.col_range(Span{head, 1}.scaled(shape().value_dim)).covering(Coverage::kScattered);

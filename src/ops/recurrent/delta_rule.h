@@ -8,10 +8,10 @@
 namespace vdcores {
 
 struct DeltaOperands {
-  Value inputs;     // all heads' queries, then their keys, their values, and their output gates
-  Value blocks;     // f32 state, with a row of `Shape::block_floats` for each sequence
-  Value gates;      // b of each value head, and then a
-  Value taps;       // the convolution's weight, with a row for each column of the queries, keys and values
+  Value inputs;  // all heads' queries, then their keys, their values, and their output gates
+  Value blocks;  // f32 state, with a row of `Shape::block_floats` for each sequence
+  Value gates;   // b of each value head, and then a
+  Value taps;    // the convolution's: for each value head, a row for each column of its query, key and value
   Value constants;  // the norm's gain, A_log and dt_bias, in one row
   float eps = 0;
 };

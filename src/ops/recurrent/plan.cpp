@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "base/require.h"
-#include "ops/formats/format.h"
 
 namespace vdcores {
 namespace {
@@ -35,9 +34,7 @@ DeltaPlan::DeltaPlan(const delta::Shape& shape, AttentionMode mode, int rows, co
                       : 0),
       tile_shares_(most_tiles_ > 0 ? evenest_shares(shape.value_heads, machine.cores, most_tiles_) : 0),
       lists_(layout.reserve((lanes_ + tile_shares_) * (2 + shape.value_heads) * kWordsOf<ListHead>)),
-      indices_(layout.reserve(shape.value_heads * indices_of_head())) {}
-
-int DeltaPlan::indices_of_head() const { return 2 + tap_rows() / kWeightGroup; }
+      indices_(layout.reserve(2 * shape.value_heads)) {}
 
 std::vector<delta::Piece> DeltaPlan::pieces_of(std::span<const AttentionSequence> sequences) const {
   std::vector<delta::Piece> pieces;
@@ -139,9 +136,6 @@ void DeltaPlan::write_indices(StepTable& table) const {
   for (int head = 0, word = indices_; head < shape_.value_heads; ++head) {
     table.set(word++, head);
     table.set(word++, shape_.value_heads + head);
-    for (int part = 0; part < delta::kConvolved; ++part)
-      for (int col = 0; col < shape_.dim_of(part); col += kWeightGroup)
-        table.set(word++, (shape_.col_of(part, head) + col) / kWeightGroup);
   }
 }
 

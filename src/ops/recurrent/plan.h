@@ -26,8 +26,6 @@ class DeltaPlan {
   int most_tiles() const { return most_tiles_; }
   /// Each head has so many tasks that prepare tiles.
   int tile_shares() const { return tile_shares_; }
-  /// Of one head's query, key and value.
-  int tap_rows() const { return 2 * shape_.key_dim + shape_.value_dim; }
 
   // Word offsets in the step table.
   int piece_list(int lane) const { return list(lane, 0); }
@@ -36,15 +34,12 @@ class DeltaPlan {
   int tile_list(int share) const { return list(lanes_ + share, 0); }
   int tile_input_list(int share, int head) const { return input_list(lanes_ + share, head); }
   /// A head's two rows of the transposed gates.
-  int gate_rows(int head) const { return indices_ + head * indices_of_head(); }
-  /// A head's row groups of the convolution's weight.
-  int tap_groups(int head) const { return gate_rows(head) + 2; }
+  int gate_rows(int head) const { return indices_ + 2 * head; }
 
  private:
   int list(int group, int index) const {
     return lists_ + (group * (2 + shape_.value_heads) + index) * kWordsOf<ListHead>;
   }
-  int indices_of_head() const;
   std::vector<delta::Piece> pieces_of(std::span<const AttentionSequence> sequences) const;
   void write_indices(StepTable& table) const;
   void write_lane(int lane, std::vector<delta::Piece> pieces, StepTable& table) const;

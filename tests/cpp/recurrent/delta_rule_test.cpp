@@ -36,6 +36,15 @@ struct Layer {
   int input_cols() const { return shape.convolved_cols() + out_cols(); }
   int out_cols() const { return shape.value_heads * shape.value_dim; }
   Floats taps() const { return normal_values(shape.convolved_cols() * shape.taps, 1, 0.5); }
+  Floats taps_by_head() const {
+    const Floats all = taps();
+    Floats rows;
+    for (int head = 0; head < shape.value_heads; ++head)
+      for (int part = 0; part < delta::kConvolved; ++part)
+        std::copy_n(&all[shape.col_of(part, head) * shape.taps], shape.dim_of(part) * shape.taps,
+                    std::back_inserter(rows));
+    return rows;
+  }
   Floats constants() const {
     Floats row = normal_values(shape.value_dim, 2, 0.2F, 1);
     for (const float value : normal_values(shape.value_heads, 3, 1, a_log)) row.push_back(value);
@@ -177,14 +186,15 @@ class Stepper {
         graph, "rule", plan,
         {computed("inputs", layer_.input_cols()),
          graph.state("blocks", {DType::kF32, kBlocks, shape.block_floats()}), b_and_a,
-         graph.constant("taps", {DType::kBf16, shape.convolved_cols(), shape.taps, 16}),
+         graph.constant("taps", {DType::kBf16, shape.value_heads * (2 * shape.key_dim + shape.value_dim),
+                                 shape.taps, 16}),
          graph.constant("constants", {DType::kBf16, 1, shape.value_dim + 2 * shape.value_heads}), kNormEps});
     graph.export_to(y, graph.argument("out", {DType::kF32, y.rows, y.cols}));
     Rig rig(backend_, graph);
     rig.write("inputs", inputs);
     rig.write("gates", gates);
     rig.write("blocks", blocks_);
-    rig.write("taps", layer_.taps());
+    rig.write("taps", layer_.taps_by_head());
     rig.write("constants", layer_.constants());
     rig.write("out", Floats(size_t{1} * y.rows * y.cols, NAN));
     rig.run(table.words());
