@@ -227,8 +227,8 @@ class Linker {
   bool can_poll(const Schedule& schedule, const Range& range, const Layout& layout) const {
     const ValueState& value = values_[range.value];
     // A large range takes many rounds of polls, and one wait for a counter is then quicker.
-    const bool is_small =
-        range.gather || range.region.area() * size_of(layout.dtype) <= schedule.polled_kib * int64_t{1024};
+    const bool is_small = (range.gather && !range.gather->in_local_table) ||
+                          range.region.area() * size_of(layout.dtype) <= schedule.polled_kib * int64_t{1024};
     const bool suits = plan_.program.machine.polling &&
                        (layout.rows <= schedule.polled_rows || range.has_few_tokens) && is_small;
     const bool wanted =

@@ -68,7 +68,7 @@ class Expander {
     for (Id id = 0; id < graph_.size(); ++id) {
       const int first = operators();
       results_[id] = results_of(graph_[id]);
-      place({first, operators() - first}, graph_[id].placement);
+      place({first, operators() - first}, graph_[id]);
     }
     std::vector<Value> outputs;
     outputs.reserve(graph_.outputs.size());
@@ -79,8 +79,10 @@ class Expander {
  private:
   int operators() const { return static_cast<int>(to_.tasks.nodes().size()); }
 
-  void place(Span added, const ir::Placement& placement) {
-    if (placement.cores.size > 0) to_.tasks.confine(added, placement.cores);
+  void place(Span added, const ir::Node& node) {
+    const ir::Placement& placement = node.placement;
+    // Experts divide their cores among their operators themselves.
+    if (placement.cores.size > 0 && !node.is<ir::Experts>()) to_.tasks.confine(added, placement.cores);
     if (placement.joins_phase) to_.tasks.join_phase(added.begin - 1);
     if (placement.fills_wait) to_.side_work += added.size;
   }

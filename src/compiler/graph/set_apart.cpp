@@ -66,9 +66,12 @@ class Separator {
     const int own = is_narrow_product(router) ? lesser(tiles_of(router), cores_ / 4) : 1,
               free = cores_ - 1 - own;
     graph_[router].placement.cores = {free, own};
+    // With several rows it would have a full share of them, and the others would wait for it.
+    if (graph_[experts].layout.rows > 1) graph_[experts].placement.cores = {0, cores_ - 1};
     for (Id id = router + 1; id < last; ++id)
-      graph_[id].placement.cores =
-          is_narrow_product(id) && tiles_of(id) > 1 ? Span{0, free} : Span{cores_ - 1, 1};
+      graph_[id].placement.cores = is_narrow_product(id) && tiles_of(id) > 1
+                                       ? Span{0, lesser(free, tiles_of(id))}
+                                       : Span{cores_ - 1, 1};
   }
 
  private:

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstddef>
 #include <memory>
-#include <utility>
 
 #include "ops/experts/handlers.h"
 #include "ops/linear/operands.h"
@@ -56,7 +55,8 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
   const Machine& machine = graph.machine();
   const Schedule schedule = graph.schedule().of(name);
   sms_ = schedule.sms;
-  for (int core = 0; schedule.sms.empty() && core < machine.cores; ++core) sms_.push_back(core);
+  const int taking_part = operands.cores > 0 ? operands.cores : machine.cores;
+  for (int core = 0; schedule.sms.empty() && core < taking_part; ++core) sms_.push_back(core);
 
   const int rows = operands.x.rows, experts = operands.logits.cols, chosen = operands.chosen;
   is_narrow = leaves_rows_unsorted(machine, schedule, rows);
@@ -168,11 +168,10 @@ class Lowering {
   Value add_to(Graph& graph, const std::string& name) {
     Value x = in_.x;
     const Span side_work{static_cast<int>(graph.nodes().size()) - in_.side_work, in_.side_work};
+    if (in_.norm.gain) x = norm_apart(graph, name + ".norm");
     if (at_->is_narrow) {
       in_.x.rows == 1 ? route_lone_row(graph, name + ".route") : route_few_rows(graph, name + ".route");
     } else {
-      if (in_.norm.gain)
-        x = rms_norm(graph, name + ".norm", x, std::exchange(in_.norm.gain, {}), in_.norm.eps);
       x = gather(graph, name + ".gather", x, sort(graph, name));
     }
     const Value inner = multiply(graph, name + ".gate_up", kGateUp, x);
@@ -194,6 +193,15 @@ class Lowering {
   /// The last core keeps the tally, since it has the fewest units.
   Range tally_of(const Plan& plan, Value tally) const {
     return plan.core + 1 == plan.cores ? tally.row_range({in_.tally_row, 1}) : Range{};
+  }
+
+  // Every tile of a product would otherwise norm the rows again. A few are normed while the router runs.
+  Value norm_apart(Graph& graph, const std::string& name) const {
+    const Value normed = rms_norm(graph, name, in_.x, in_.norm.gain, in_.norm.eps);
+    // A router has the first cores or the last, and the work beside it the first.
+    if (const int end = graph.machine().cores * 3 / 4; at_->is_narrow && end >= in_.x.rows)
+      graph.confine({static_cast<int>(graph.nodes().size()) - 1, 1}, {end - in_.x.rows, in_.x.rows});
+    return normed;
   }
 
   void route_lone_row(Graph& graph, const std::string& name) const {
@@ -314,25 +322,19 @@ class Lowering {
   }
 
   Value multiply(Graph& graph, const std::string& name, Product product, Value x) const {
-    const bool is_gated = product == kGateUp;
-    const WeightFormat format = (is_gated ? in_.gate_up : in_.down).format;
-    const Value y = graph.result(name, at_->most_rows(), (is_gated ? in_.down : in_.gate_up).weight.cols);
+    const Value y =
+        graph.result(name, at_->most_rows(), (product == kGateUp ? in_.down : in_.gate_up).weight.cols);
     // A lone row fills all its blocks, so they can be polled for.
     const Range results = y.all().covering(at_->block_rows == 1 ? Coverage::kScattered : Coverage::kSparse);
-    const bool is_deterministic = graph.schedule().deterministic;
     with_variant<1, 2, 4, kNarrowRows, 16, 32, 64, 128, 256>(at_->block_rows, [&]<int Rows>() {
-      const std::string variant = formats::with_format(
-          format, []<class Format>() { return handler_name<ProductFor<Rows, Format>>(); });
-      const auto lower = [*this, product, x, results, is_gated, format, is_deterministic](auto& tasks) {
+      const auto lower = [*this, product, x, results](auto& tasks) {
         tasks.need_scratch(sizeof(typename ProductFor<Rows>::Scratch));
         each_task<Rows>(tasks, product, x, [&](const Plan& plan, const ProductRanges& ranges) {
-          tasks.add({in_.gate, in_.norm.eps, 1.F / static_cast<float>(x.cols), ranges.list, format,
-                     plan.unit_tiles, is_gated, is_deterministic},
-                    table_of(plan), ranges.weights, ranges.x, is_gated ? in_.norm.gain.all() : Range{},
+          tasks.add(args_of(tasks, plan, product, ranges), table_of(plan), ranges.weights, ranges.x, Range{},
                     ranges.bias, ranges.factors, results);
         });
       };
-      graph.add<NarrowExperts<1>>(name, lower, variant);
+      graph.add<ProductFor<Rows>>(name, lower, variant_for<Rows>(product));
     });
     return y;
   }
@@ -341,18 +343,38 @@ class Lowering {
   Value sum(Graph& graph, const std::string& name, Value inner) const {
     const Value y = graph.result(name, 1, in_.x.cols);
     const auto lower = [*this, inner, y](auto& tasks) {
-      tasks.need_scratch(sizeof(typename SummedExperts<Chosen>::Scratch));
+      tasks.need_scratch(sizeof(NarrowExperts<1>::Scratch));
       each_task<Chosen>(tasks, kDown, inner, [&](const Plan& plan, const ProductRanges& ranges) {
         const Span tiles = ranges.units.scaled(kUnitTiles / Chosen).clipped(plan.own.size),
                    cols = Span{plan.own.begin + tiles.begin, tiles.size}.scaled(kWeightGroup);
-        tasks.add({ranges.list, plan.weights_at(), in_.down.format}, table_of(plan), ranges.weights, ranges.x,
+        tasks.add(args_of(tasks, plan, kDown, ranges), table_of(plan), ranges.weights, ranges.x,
                   in_.add.col_range(cols), ranges.bias, ranges.factors, y.col_range(cols));
       });
     };
-    graph.add<SummedExperts<Chosen>>(name, lower, formats::with_format(in_.down.format, []<class Format>() {
-                                       return handler_name<SummedExperts<Chosen, Format>>();
-                                     }));
+    graph.add<NarrowExperts<1>>(name, lower, variant_for<1>(kDown));
     return y;
+  }
+
+  WeightFormat format_of(Product product) const {
+    return (product == kGateUp ? in_.gate_up : in_.down).format;
+  }
+
+  template <int Rows>
+  std::string variant_for(Product product) const {
+    return formats::with_format(format_of(product),
+                                []<class Format>() { return handler_name<ProductFor<Rows, Format>>(); });
+  }
+
+  ProductArgs args_of(const TaskList& tasks, const Plan& plan, Product product,
+                      const ProductRanges& ranges) const {
+    return {.gate = in_.gate,
+            .list = ranges.list,
+            .weights_at = plan.weights_at(),
+            .format = format_of(product),
+            .unit_tiles = static_cast<uint8_t>(plan.tiles_in_unit(product)),
+            .summed = plan.sums(product) ? plan.chosen : uint8_t{0},
+            .is_gated = product == kGateUp,
+            .is_deterministic = tasks.schedule().deterministic};
   }
 
   Value mix(Graph& graph, const std::string& name, Value results) const {

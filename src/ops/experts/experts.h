@@ -35,6 +35,8 @@ struct ExpertOperands {
 
   /// The first cores, which have no columns of the addend.
   int spare_cores = 0;
+  /// How many of the machine's cores take part, unless the schedule names some; 0 for all.
+  int cores = 0;
   /// So many of the latest operators are put between the two products, where cores would wait for each other.
   int side_work = 0;
 };

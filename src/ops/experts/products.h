@@ -1,5 +1,5 @@
-// The experts' products. Each task goes through the units that its core's table lists, with the inner loops
-// of `linear`. Its held biases and row factors have `unit_tiles` tiles for each unit.
+// The experts' products. Each task goes through the units that its core's table lists, and x has been normed.
+// Its held biases and row factors have `unit_tiles` tiles for each unit.
 #pragma once
 
 #include "ops/experts/gate.h"
@@ -13,13 +13,15 @@ namespace vdcores::experts {
 
 struct ProductArgs {
   Gate gate;
-  float eps, inverse_cols;
-  int32_t list;
+  int32_t list, weights_at;
   WeightFormat format;
   uint8_t unit_tiles;
+  uint8_t summed;  // the chosen experts, if the task also adds up their results
   bool is_gated;
   bool is_deterministic;
 
+  /// Of the task's result. Four or eight experts are summed.
+  VD_DEVICE int first_summed_tile(int unit) const { return summed == kUnitTiles ? unit : 2 * unit; }
   VD_DEVICE Region region_of(const Unit& unit) const {
     const int tile_cols = is_gated ? kGateRun : kWeightGroup;
     return {{unit.first_row, unit.rows}, {unit.first_tile * tile_cols, unit.weights.count * tile_cols}};
@@ -39,6 +41,10 @@ VD_DEVICE Tile<bf16> factors_from(const Held<bf16>& factors, int first) {
 }
 
 /// For blocks of up to eight rows. On the CPU it takes any.
+///
+/// A lone row's down products may be `summed`, with their weights and the addend, so that no further hop
+/// mixes them. A core then has some tiles of the result, and a unit has one or two of those for each expert.
+/// That is no handler of its own, since this one's instructions have just been fetched for the gates.
 template <int Rows, class Format = formats::Bf16>
 struct NarrowExperts {
   static constexpr auto kName = "expert_linear";
@@ -46,66 +52,134 @@ struct NarrowExperts {
   static constexpr auto kDetail = kFormatDetail<Format>;
   using OnCpu = NarrowExperts<1>;
   using Args = ProductArgs;
-  using Scratch = gpu::NarrowScratch<Rows>;
+  /// Units take turns, so that none waits until the last one's sums have been read.
+  struct Scratch {
+    alignas(Pair) float weighted[2][kUnitTiles][kWeightGroup];
+  };
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Streams<bf16, Core> weights,
-                      Streams<bf16, Core> x, Held<bf16> gain, Held<bf16> bias, Held<bf16> factors, Sink y) {
+                      Streams<bf16, Core> x, Held<float> add, Held<bf16> bias, Held<bf16> factors, Sink y) {
     const Records<Unit> units = table.list<Unit>(args.list);
-    const auto norm_of = [&](float squares) {
-      return gain ? rms_factor(squares, args.inverse_cols, args.eps) : 1;
-    };
-    const auto biased = [&](Pair value, int held_row) {
-      return bias ? value + load_pair(bias.values() + held_row) : value;
-    };
+    const Terms terms{add, bias, factors, table.words() + args.weights_at};
     if constexpr (Core::kIsGpu) {
-      TileProducts<Rows, Format> products(weights, x);
-      Scratch& scratch = *core.template scratch<Scratch>();
+      TileProducts<Rows, Format> products(weights, x, Rows == 1 ? args.summed : 0);
       VD_NO_UNROLL
-      for (int index = 0; index < units.size; ++index) {
-        const Unit& unit = units[index];
-        const int first_held = index * args.unit_tiles;
-        products.multiply(unit.weights.count, gain, factors.data + first_held * formats::kTileUnitBytes,
-                          scratch);
-        ptx::sync_warp();
-        // A lane has a pair from each half of its warp's tile.
-        const int warp = Core::warp(), row = gpu::lane_index() / 4, pair = gpu::lane_index() % 4;
-        if (warp < unit.weights.count && row < unit.rows) {
-          const float norm = norm_of(scratch.squares[row][warp]);
-          const int held_row = (first_held + warp) * kWeightGroup + 2 * pair, tile = unit.first_tile + warp;
-          const Pair low = biased(scratch.sums[row][pair][warp] * norm, held_row),
-                     high = biased(scratch.sums[row][pair + 4][warp] * norm, held_row + kGateRun);
-          const Pair first = args.is_gated ? args.gate(low, high) : low;
-          const int col = tile * (args.is_gated ? kGateRun : kWeightGroup) + 2 * pair;
-          y.write([&](const Writer& to) {
-            to.put_pair(unit.first_row + row, col, first);
-            if (!args.is_gated) to.put_pair(unit.first_row + row, col + kGateRun, high);
-          });
-        }
-        ptx::sync_warp();
-      }
+      for (int index = 0; index < units.size; ++index)
+        finish(core, args, units[index], index, products.multiply(units[index].weights.count), terms, y);
     } else {
       for (int index = 0; index < units.size; ++index) {
-        Tile<bf16> block = x.next().whole();
-        block.rows = units[index].rows;
-        const cpu::Product sums(
-            {weights.next().whole(), args.format, factors_from(factors, index * args.unit_tiles)}, block,
-            gain, simd::fastest_kernels(),
-            args.is_deterministic ? cpu::Product::Rows::kMany : cpu::Product::Rows::kAsGiven);
-        y.fill(core, args.region_of(units[index]), [&](int row, int col) {
-          const float norm = norm_of(gain ? sums.squares(row) : 0);
-          const auto product = [&](int weight_row) {
-            return biased(sums.pair(row, weight_row) * norm,
-                          index * args.unit_tiles * kWeightGroup + weight_row);
-          };
-          return result_pair(product, args.is_gated, args.gate, col);
-        });
+        const auto tiles = weights.next(), rows = x.next();
+        args.summed > 0
+            ? sum_on_cpu(args, units[index], index, tiles, rows.whole(), terms, y)
+            : multiply_on_cpu(core, args, units[index], index, tiles.whole(), rows.whole(), terms, y);
       }
     }
   }
+
+ private:
+  struct Terms {
+    const Held<float>& add;
+    const Held<bf16>&bias, &factors;
+    const int32_t* weights;  // of a lone row's experts
+
+    VD_DEVICE float weight_of(int rank) const { return bit_cast<float>(weights[rank]); }
+    VD_DEVICE Pair addend(int col) const { return add ? add.pair(0, col) : Pair{0, 0}; }
+    VD_DEVICE Pair biased(Pair value, int held_row) const {
+      return bias ? value + load_pair(bias.values() + held_row) : value;
+    }
+  };
+
+  VD_DEVICE static void finish(gpu::Core& core, const Args& args, const Unit& unit, int index,
+                               const TileSums<Format>& sums, const Terms& terms, const Sink& y) {
+    const int warp = gpu::Core::warp(), lane = gpu::lane_index();
+    const int held_tile = index * args.unit_tiles + lesser(warp, unit.weights.count - 1);
+    // Two lanes trade, so that each has neighbouring weight rows for one row of x.
+    const bool is_odd = lane / 4 % 2 != 0;
+    const auto pair_of = [&](int half) {
+      Pair mine = sums.totals(half);
+      if constexpr (Format::kHasRowFactor)
+        mine = mine * formats::row_factor(terms.factors.data + held_tile * formats::kTileUnitBytes,
+                                          lane / 4 + half * kGateRun);
+      const float theirs = gpu::shuffle_xor(is_odd ? mine.first : mine.second, 4);
+      return terms.biased(is_odd ? Pair{theirs, mine.second} : Pair{mine.first, theirs},
+                          held_tile * kWeightGroup + half * kGateRun + lane / 8 * 2);
+    };
+    Pair low = pair_of(0);
+    const Pair high = pair_of(1);
+    int row = lane % 4 * 2 + (is_odd ? 1 : 0), col = lane / 8 * 2;
+    bool has_low = warp < unit.weights.count && row < unit.rows, has_high = !args.is_gated;
+
+    if (Rows == 1 && args.summed > 0) {
+      auto& weighted = core.scratch<Scratch>()->weighted[index % 2];
+      if (row == 0) {
+        const float weight = terms.weight_of(warp & (args.summed - 1));
+        *reinterpret_cast<Pair*>(&weighted[warp][col]) = low * weight;
+        *reinterpret_cast<Pair*>(&weighted[warp][col + kGateRun]) = high * weight;
+      }
+      core.sync();
+      const int pair = ptx::thread_index(), first = pair / (kWeightGroup / 2) * args.summed;
+      row = 0, col = args.first_summed_tile(index) * kWeightGroup + 2 * pair;
+      has_low = first < unit.weights.count, has_high = false;
+      if (has_low) {
+        low = terms.addend(col);
+        VD_UNROLL
+        for (int rank = 0; rank < kUnitTiles; ++rank)
+          if (rank < args.summed) low = low + load_pair(&weighted[first + rank][2 * pair % kWeightGroup]);
+      }
+    } else {
+      row += unit.first_row, col += (unit.first_tile + warp) * (args.is_gated ? kGateRun : kWeightGroup);
+      if (args.is_gated) low = args.gate(low, high);
+    }
+    if (!has_low) return;
+    y.write([&](const Writer& to) {
+      to.put_pair(row, col, low);
+      if (has_high) to.put_pair(row, col + kGateRun, high);
+    });
+  }
+
+#if VD_HOST
+  template <class Core>
+  static void multiply_on_cpu(Core& core, const Args& args, const Unit& unit, int index,
+                              const Tile<bf16>& tiles, Tile<bf16> x, const Terms& terms, const Sink& y) {
+    const int first_held = index * args.unit_tiles;
+    x.rows = unit.rows;
+    const cpu::Product sums({tiles, args.format, factors_from(terms.factors, first_held)}, x, {},
+                            simd::fastest_kernels(),
+                            args.is_deterministic ? cpu::Product::Rows::kMany : cpu::Product::Rows::kAsGiven);
+    y.fill(core, args.region_of(unit), [&](int row, int col) {
+      const auto product = [&](int weight_row) {
+        return terms.biased(sums.pair(row, weight_row), first_held * kWeightGroup + weight_row);
+      };
+      return result_pair(product, args.is_gated, args.gate, col);
+    });
+  }
+
+  template <class Tiles>
+  static void sum_on_cpu(const Args& args, const Unit& unit, int index, const Tiles& tiles,
+                         const Tile<bf16>& x, const Terms& terms, const Sink& y) {
+    constexpr int kPairs = kWeightGroup / 2;
+    for (int first = 0; first < unit.weights.count; first += args.summed) {
+      const int col = (args.first_summed_tile(index) + first / args.summed) * kWeightGroup;
+      Pair totals[kPairs] = {};
+      for (int rank = 0; rank < args.summed; ++rank) {
+        const int held_tile = index * args.unit_tiles + first + rank;
+        const cpu::Product sums(
+            {tiles.whole(first + rank), args.format, factors_from(terms.factors, held_tile)}, x.row(rank),
+            {});
+        for (int pair = 0; pair < kPairs; ++pair)
+          totals[pair] =
+              totals[pair] + terms.biased(sums.pair(0, 2 * pair), held_tile * kWeightGroup + 2 * pair) *
+                                 terms.weight_of(rank);
+      }
+      for (int pair = 0; pair < kPairs; ++pair)
+        y.put_pair(0, col + 2 * pair, terms.addend(col + 2 * pair) + totals[pair]);
+    }
+  }
+#endif
 };
 
-/// For blocks of more. It has the same ports, but x has been normed already.
+/// For blocks of more. It has the same ports.
 template <int Rows, class Format = formats::Bf16>
 struct WideExperts {
   static constexpr auto kName = "expert_product";
@@ -131,7 +205,7 @@ struct WideExperts {
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Streams<bf16, Core> weights,
-                      Streams<bf16, Core> x, Held<bf16> /*gain*/, Held<bf16> bias, Held<bf16> factors,
+                      Streams<bf16, Core> x, Held<float> /*add*/, Held<bf16> bias, Held<bf16> factors,
                       Sink y) {
     if constexpr (Core::kIsGpu) {
       constexpr int kTiles = gpu::kWideTileRows / kWeightGroup;
@@ -144,74 +218,6 @@ struct WideExperts {
         if (args.is_gated) sums.gate(args.gate);
         sums.store(*core.template scratch<Scratch>(), args.is_gated,
                    Part{y, args.region_of(table.list<Unit>(args.list)[index])});
-      }
-    }
-  }
-};
-
-/// A lone row's down products, their weighted sum and the addend, so that no further hop mixes them. A core
-/// has some tiles of the result. Each expert's tile meets the rows of all, since the other products cost
-/// nothing.
-template <int Chosen, class Format = formats::Bf16>
-struct SummedExperts {
-  static constexpr auto kName = "expert_sum";
-  static constexpr int kVariant = Chosen;
-  static constexpr auto kDetail = kFormatDetail<Format>;
-  using OnCpu = SummedExperts<Chosen>;
-  struct Args {
-    int32_t list, weights_at;
-    WeightFormat format;
-  };
-  using Scratch = gpu::NarrowScratch<Chosen>;
-
-  template <class Core>
-  VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Streams<bf16, Core> weights,
-                      Streams<bf16, Core> x, Held<float> add, Held<bf16> bias, Held<bf16> factors, Sink y) {
-    constexpr int kUnitCols = kUnitTiles / Chosen * kWeightGroup;
-    const Records<Unit> units = table.list<Unit>(args.list);
-    const auto weight_of = [&](int rank) { return bit_cast<float>(table.words()[args.weights_at + rank]); };
-    const auto terms_of = [&](int col) {
-      Pair total = add ? add.pair(0, col) : Pair{0, 0};
-      const bf16* biases = bias.values() + col / kWeightGroup * Chosen * kWeightGroup + col % kWeightGroup;
-      VD_NO_UNROLL
-      for (int rank = 0; bias && rank < Chosen; ++rank)
-        total = total + load_pair(biases + rank * kWeightGroup) * weight_of(rank);
-      return total;
-    };
-    if constexpr (Core::kIsGpu) {
-      TileProducts<Chosen, Format> products(weights, x);
-      VD_NO_UNROLL
-      for (int index = 0; index < units.size; ++index) {
-        Scratch& scratch = *core.template scratch<Scratch>();
-        if (index > 0) core.sync();
-        const int pair = ptx::thread_index(), col = index * kUnitCols + 2 * pair;
-        const bool has_pair = 2 * pair < kUnitCols && col < y.cols();
-        Pair total = has_pair ? terms_of(col) : Pair{};
-        const Target aim = y.aim(0, col);
-        products.multiply(units[index].weights.count, {},
-                          factors.data + index * kUnitTiles * formats::kTileUnitBytes, scratch);
-        core.sync();
-        if (!has_pair) continue;
-        VD_UNROLL
-        for (int rank = 0; rank < Chosen; ++rank)
-          total = total + scratch.sums[rank][pair % 8][pair / 8 * Chosen + rank] * weight_of(rank);
-        y.put_pair(aim, 0, col, total);
-      }
-    } else {
-      for (int index = 0, col = 0; index < units.size; ++index) {
-        const auto tiles = weights.next(), rows = x.next();
-        for (int first = 0; first < units[index].weights.count; first += Chosen, col += kWeightGroup) {
-          Pair totals[kWeightGroup / 2] = {};
-          for (int rank = 0; rank < Chosen; ++rank) {
-            const cpu::Product sums({tiles.whole(first + rank), args.format,
-                                     factors_from(factors, index * kUnitTiles + first + rank)},
-                                    rows.whole().row(rank), {});
-            for (int pair = 0; pair < kWeightGroup / 2; ++pair)
-              totals[pair] = totals[pair] + sums.pair(0, 2 * pair) * weight_of(rank);
-          }
-          for (int pair = 0; pair < kWeightGroup / 2; ++pair)
-            y.put_pair(0, col + 2 * pair, terms_of(col + 2 * pair) + totals[pair]);
-        }
       }
     }
   }

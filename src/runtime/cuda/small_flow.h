@@ -184,13 +184,13 @@ class SmallFlow : FlowReader {
   /// For many short segments, which one thread would take 0.1 us each to look up and send.
   VD_DEVICE void gather_by_lanes(const code::Load& load, const ChunkWalk& chunk, std::byte* to,
                                  Place& place) const {
-    const uint32_t lane = lane_index(), shift = chunk.bytes() > 2 * kUnitBytes ? 4 : 1;  // lanes to a segment
+    constexpr uint32_t kLanes = 2;  // to a segment: together they read a sector
+    const uint32_t lane = lane_index();
     VD_NO_UNROLL
-    for (uint32_t segment = lane >> shift; segment < chunk.segments(); segment += ptx::kWarpSize >> shift) {
+    for (uint32_t segment = lane / kLanes; segment < chunk.segments(); segment += ptx::kWarpSize / kLanes) {
       const std::byte* from = chunk.source(frame_, table_of(load), load, segment);
       VD_NO_UNROLL
-      for (uint32_t byte = (lane & ((1 << shift) - 1)) * kUnitBytes; byte < chunk.bytes();
-           byte += kUnitBytes << shift)
+      for (uint32_t byte = lane % kLanes * kUnitBytes; byte < chunk.bytes(); byte += kLanes * kUnitBytes)
         ptx::async_copy(to + (segment * chunk.spacing() + byte), from + byte, ptx::Eviction::kNormal);
     }
     ptx::async_copy_hold(&place.full);

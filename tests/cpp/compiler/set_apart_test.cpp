@@ -35,5 +35,12 @@ TEST_F(SetApart, ARouterFromASharedExpertWhoseLastProductFillsTheWait) {
   EXPECT_EQ(turn_of("mlp.shared_expert.down_proj"), turn_of("mlp.experts.gate_up") + 1);
 }
 
+TEST_F(SetApart, TheExpertsOfSeveralRowsFromTheCoreThatGatesTheSharedOne) {
+  program_ = compile_shape("qwen3.6-35b-a3b", "h100", {.shape = {.rows = 8}});
+  EXPECT_FALSE(share_a_core("mlp.experts.gate_up", "mlp.shared_expert_gate.multiply"));
+  EXPECT_FALSE(share_a_core("mlp.experts.norm", "mlp.gate"));
+  EXPECT_FALSE(share_a_core("mlp.experts.norm", "mlp.shared_expert.gate_proj+up_proj"));
+}
+
 }  // namespace
 }  // namespace vdcores::testing

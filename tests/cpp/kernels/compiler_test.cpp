@@ -62,7 +62,7 @@ TEST_P(AnyKernel, EveryHandlerIsDeviceCode) {
 
 // Alone, which is quick. The release checks have whole models.
 TEST_P(AnyKernel, ExpertsAndRecurrentLayersDoNotSpillInDecoding) {
-  const KernelSpec spec{{"delta_rule", "expert_linear<8,mxfp4>", "expert_sum<8,fp8>"}};
+  const KernelSpec spec{{"delta_rule", "expert_linear<8,mxfp4>", "expert_linear<1,fp8>"}};
   const KernelUsage usage = KernelUsage::of(compiler_->begin(compiler_->source_of(spec)).get());
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
