@@ -192,8 +192,9 @@ void DeviceWeights::allocate(WeightSpecs specs, const WeightSource& source) {
     total += round_up(spec.stored_layout().bytes(), kAlignment);
     together += is_rounded(spec, source) ? 0 : round_up(spec.stored_layout().bytes(), kAlignment);
   }
-  require(total <= backend.free_bytes(), "too little memory: the weights take {} MiB, and {} has {} MiB",
-          total >> 20, backend.description(), backend.free_bytes() >> 20);
+  require(total <= backend.free_bytes(), "too little memory: the weights{} take {} MiB, and {} has {} MiB",
+          kept_in_bf16_.empty() ? "" : " that must stay in bf16", total >> 20, backend.description(),
+          backend.free_bytes() >> 20);
   std::byte* next = shared_memory_.emplace_back(backend.allocate(together)).get();
   for (const auto& [name, spec] : specs) {
     const int64_t bytes = spec.stored_layout().bytes();
