@@ -49,74 +49,8 @@ class GpuMatrix {
     });
   }
 
-  /// One row, all in fp32.
+  /// One row, all in fp32. It keeps neither the key nor the query, since the matrix leaves few registers.
   VD_DEVICE void step(StagedRow& row) {
-    if constexpr (!ptx::kWarpgroupsPassRegisters) return step_sparingly(row);
-    uint32_t key[kUnits], query[kUnits];
-    load_pairs(row.parts[kKey], key);
-    float known[2][2] = {};
-    VD_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) add_products(known, unit, unpack_pair(key[unit]));
-
-    load_pairs(row.parts[kQuery], query);
-    const float decay = exponential(row.gates.log_decay), key_factor = factor_of(key, kKey),
-                query_factor = factor_of(query, kQuery);
-    float change[2], out[2][2] = {};
-    VD_UNROLL
-    for (int r = 0; r < 2; ++r)
-      change[r] = (row.parts[kValue][value_col(r)] - decay * key_factor * total(known[r])) * row.gates.beta *
-                  key_factor;
-    VD_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) {
-      const Pair keys = unpack_pair(key[unit]);
-      VD_UNROLL
-      for (int i = 0; i < 4; ++i)
-        units_[unit][i] =
-            fmaf(decay, units_[unit][i], change[i / 2] * (i % 2 == 0 ? keys.first : keys.second));
-      add_products(out, unit, unpack_pair(query[unit]));
-    }
-    VD_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const float result = total(out[r]) * query_factor;
-      if (gpu::lane_index() % 4 == 0) row.out[value_col(r)] = result;
-    }
-  }
-
- private:
-  friend class GpuTiles;
-
-  static constexpr int kUnits = kDim / 8, kChunks = kDim / kChunkKeys;
-  static constexpr int kChunkPairs = kChunkFloats / 2 / gpu::kComputeThreads;
-  static_assert(kDim == 16 * gpu::kComputeWarps && kChunks * kChunkPairs == 2 * kUnits);
-
-  /// That of this lane's upper or lower row.
-  VD_DEVICE static int value_col(int r) { return gpu::Core::warp() * 16 + gpu::lane_index() / 4 + 8 * r; }
-
-  /// This lane's two columns of each unit. All rows of the loaded matrices are the same.
-  VD_DEVICE static void load_pairs(const bf16* vector, uint32_t (&pairs)[kUnits]) {
-    VD_UNROLL
-    for (int unit = 0; unit < kUnits; unit += 4) {
-      const ptx::Quad four = ptx::load_matrices(vector + (unit + gpu::lane_index() / 8) * 8);
-      pairs[unit] = four.x, pairs[unit + 1] = four.y, pairs[unit + 2] = four.z, pairs[unit + 3] = four.w;
-    }
-  }
-
-  /// Calls `f(unit, pair)` for this lane's columns of a vector, and returns what norms it.
-  template <class F>
-  VD_DEVICE float each_unit(const StagedRow& row, int part, F f) const {
-    const bf16* mine = row.parts[part] + gpu::lane_index() % 4 * 2;
-    float squares[2] = {};
-    VD_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) {
-      const Pair pair = load_pair(mine + unit * 8);
-      squares[0] += pair.first * pair.first, squares[1] += pair.second * pair.second;
-      f(unit, pair);
-    }
-    return length_factor(total(squares), part, shape_);
-  }
-
-  /// `step` for a card with fewer registers. It keeps neither the key nor the query, and updates in place.
-  VD_DEVICE void step_sparingly(StagedRow& row) {
     float known[2][2] = {}, out[2][2] = {}, change[2];
     const float decay = exponential(row.gates.log_decay);
     const float key_factor =
@@ -139,6 +73,30 @@ class GpuMatrix {
     }
   }
 
+ private:
+  friend class GpuTiles;
+
+  static constexpr int kUnits = kDim / 8, kChunks = kDim / kChunkKeys;
+  static constexpr int kChunkPairs = kChunkFloats / 2 / gpu::kComputeThreads;
+  static_assert(kDim == 16 * gpu::kComputeWarps && kChunks * kChunkPairs == 2 * kUnits);
+
+  /// That of this lane's upper or lower row.
+  VD_DEVICE static int value_col(int r) { return gpu::Core::warp() * 16 + gpu::lane_index() / 4 + 8 * r; }
+
+  /// Calls `f(unit, pair)` for this lane's columns of a vector, and returns what norms it.
+  template <class F>
+  VD_DEVICE float each_unit(const StagedRow& row, int part, F f) const {
+    const bf16* mine = row.parts[part] + gpu::lane_index() % 4 * 2;
+    float squares[2] = {};
+    VD_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const Pair pair = load_pair(mine + unit * 8);
+      squares[0] += pair.first * pair.first, squares[1] += pair.second * pair.second;
+      f(unit, pair);
+    }
+    return length_factor(total(squares), part, shape_);
+  }
+
   VD_DEVICE void add_products(float (&sums)[2][2], int unit, Pair factors) const {
     VD_UNROLL
     for (int i = 0; i < 4; ++i)
@@ -148,16 +106,6 @@ class GpuMatrix {
 
   VD_DEVICE static float total(const float (&sums)[2]) {
     return gpu::combine_lanes<1, 4>(sums[0] + sums[1], gpu::Plus{});
-  }
-
-  /// An MMA sums the squares, and gives every lane the result.
-  VD_DEVICE float factor_of(const uint32_t (&pairs)[kUnits], int part) const {
-    float squares[2][4] = {};
-    VD_UNROLL
-    for (int unit = 0; unit < kUnits; unit += 2)
-      ptx::multiply_add(squares[unit / 2 % 2], {pairs[unit], 0, pairs[unit + 1], 0}, pairs[unit],
-                        pairs[unit + 1]);
-    return length_factor(squares[0][0] + squares[1][0], part, shape_);
   }
 
   const Shape& shape_;
