@@ -198,8 +198,9 @@ class Lowering {
   // Every tile of a product would otherwise norm the rows again. A few are normed while the router runs.
   Value norm_apart(Graph& graph, const std::string& name) const {
     const Value normed = rms_norm(graph, name, in_.x, in_.norm.gain, in_.norm.eps);
-    // A router has the first cores or the last, and the work beside it the first.
-    if (const int end = graph.machine().cores * 3 / 4; at_->is_narrow && end >= in_.x.rows)
+    // The last cores have the fewest units. But with side work, the router has those and the work the first.
+    const int cores = graph.machine().cores, end = in_.side_work > 0 ? cores * 3 / 4 : cores;
+    if (at_->is_narrow && end >= in_.x.rows)
       graph.confine({static_cast<int>(graph.nodes().size()) - 1, 1}, {end - in_.x.rows, in_.x.rows});
     return normed;
   }

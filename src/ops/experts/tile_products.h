@@ -131,7 +131,7 @@ class TileProducts {
   static constexpr int kTileBytes = kChunkBlocks * Tiling::kBlockBytes;
   /// The blocks of a chunk then hide each other's latencies. A lone row's task is too short for that:
   /// fetching an instruction for the first time takes several times as long as running it.
-  static constexpr bool kUnrolls = ptx::kWarpgroupsPassRegisters && (Rows > 1 || Tiling::kHasGroups);
+  static constexpr bool kUnrolls = ptx::kWarpgroupsPassRegisters && Rows > 1;
 
   VD_DEVICE void add_chunk(TileSums<Format>& sums, const std::byte* block, const bf16* x, int cols) const {
     const int pitch = formats::kQuadCols * x_rows_, block_pitch = formats::kBlockCols * x_rows_;
