@@ -27,5 +27,14 @@ TEST(PublishedShapes, LeaveHeldLoadsRoomToRunAhead) {
   EXPECT_LT(waits, program.machine.cores);
 }
 
+TEST(PublishedShapes, KeepFewChunksInFlightOnlyForShortReadsOfExperts) {
+  const auto in_flight = [](const char* shape, int rows) {
+    return compile_shape(shape, "h100", {.shape = {.rows = rows}}).pacing.urgent_in_flight;
+  };
+  EXPECT_LT(in_flight("qwen3.6-35b-a3b", 1), Pacing{}.urgent_in_flight);
+  EXPECT_EQ(in_flight("qwen3.6-35b-a3b", 8), Pacing{}.urgent_in_flight);
+  EXPECT_EQ(in_flight("qwen3.8-27b", 1), Pacing{}.urgent_in_flight);
+}
+
 }  // namespace
 }  // namespace vdcores::testing
