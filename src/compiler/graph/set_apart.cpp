@@ -28,26 +28,33 @@ class Separator {
     const Id large = graph_[rule].inputs[ir::DeltaRule::kInputs],
              gates = graph_[rule].inputs[ir::DeltaRule::kGates];
     if (!has_cores_to_spare() || !is_product_before(large, rule) || !is_product_before(gates, large)) return;
+    // On cores of their own, the heads of a lone row have their matrices in registers before its inputs come.
+    const int heads = graph_[rule].as<ir::DeltaRule>()->shape.value_heads,
+              own = graph_[rule].layout.rows == 1 && heads <= cores_ / 4 ? heads : 0;
     const int apart = std::ranges::min(std::views::iota(1, cores_ / 4), {}, [&](int count) {
       const int each = 2 * ceil_div(tiles_of(gates), count);
-      return std::pair{greater(each, ceil_div(tiles_of(large), cores_ - count)), each};
+      return std::pair{greater(each, ceil_div(tiles_of(large), cores_ - own - count)), each};
     });
     graph_[gates].placement.cores = {cores_ - apart, apart};
-    graph_[large].placement.cores = {0, cores_ - apart};
+    graph_[large].placement.cores = {0, cores_ - own - apart};
+    graph_[rule].placement.cores = {cores_ - own - apart, own};
     // A task of the rule starts only with its gates, so they are polled for while the large product runs.
     graph_[rule].placement.joins_phase = true;
   }
 
   // If the product of x can do without the first few cores, they have the router ready before x comes. A
   // small step's attention runs there too, which would make them the last to finish that product.
-  void set_router_apart(Id experts) {
+  void set_router_apart(Id experts, bool has_few_rows) {
     constexpr int kMostTiles = 2;  // of the router on one core, beyond which it would lose what it gains
     const Id router = graph_[experts].inputs[Experts::kLogits], x = graph_[experts].inputs[Experts::kX];
     if (!has_cores_to_spare() || !is_product_before(router, experts) || !is_product_before(x, router)) return;
-    const int spare = cores_ - ceil_div(tiles_of(x), ceil_div(tiles_of(x), cores_));
+    // With a few rows, attention has more cores, and reading all of its result takes longer than a second
+    // tile.
+    const int each = greater(ceil_div(tiles_of(x), cores_), has_few_rows ? 2 : 1),
+              spare = cores_ - ceil_div(tiles_of(x), each), own = lesser(spare, tiles_of(router));
     if (tiles_of(router) > kMostTiles * spare) return;
     graph_[x].placement.cores = {spare, cores_ - spare};
-    graph_[router].placement.cores = {0, lesser(spare, tiles_of(router))};
+    graph_[router].placement.cores = {has_few_rows ? spare - own : 0, own};
   }
 
   // For a router that other operators follow, such as a shared expert. Their last product and what follows it
@@ -118,8 +125,10 @@ void set_apart(ir::Graph& graph, const Machine& machine, const Schedule& schedul
     if (graph[id].is<ir::DeltaRule>()) separator.set_gates_apart(id);
     if (!graph[id].is<Experts>() || !graph.is_model) continue;
     const Schedule own = schedule.of(graph[id].name);
-    if (own.sms.empty()) separator.set_router_apart(id);
-    if (leaves_rows_unsorted(machine, own, graph[id].layout.rows)) separator.arrange_side_work(id);
+    const int rows = graph[id].layout.rows;
+    const bool is_unsorted = leaves_rows_unsorted(machine, own, rows);
+    if (own.sms.empty()) separator.set_router_apart(id, is_unsorted && rows > 1);
+    if (is_unsorted) separator.arrange_side_work(id);
   }
 }
 

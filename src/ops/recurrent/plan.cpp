@@ -13,12 +13,18 @@ namespace {
 /// A shorter piece is quicker a row at a time. Of any that is longer, a tile has this many rows on average.
 constexpr int kLongRows = 32, kFewestRowsPerTile = 12;
 
-/// The count that leaves the busiest core the least part of a head's tiles.
-int evenest_shares(int heads, int cores, int most_tiles) {
+/// The count that leaves the busiest core the least part of a head's work.
+int evenest_shares(int heads, int cores, int most) {
   constexpr int kMost = 8;
-  return std::ranges::min(std::views::iota(1, lesser(kMost, most_tiles) + 1), {}, [&](int shares) {
+  return std::ranges::min(std::views::iota(1, lesser(kMost, most) + 1), {}, [&](int shares) {
     return static_cast<double>(ceil_div(heads * shares, cores)) / shares;
   });
+}
+
+// Only sequences that decode are all as long. Others could leave a few cores with the tasks of a long one.
+int count_lanes(int heads, int cores, AttentionMode mode, int rows) {
+  return greater(std::clamp(cores / heads, 1, rows),
+                 mode == AttentionMode::kDecode ? evenest_shares(heads, cores, rows) : 1);
 }
 
 }  // namespace
@@ -27,7 +33,7 @@ DeltaPlan::DeltaPlan(const delta::Shape& shape, AttentionMode mode, int rows, co
                      TableLayout& layout)
     : shape_(shape),
       rows_(rows),
-      lanes_(std::clamp(machine.cores / shape.value_heads, 1, rows)),
+      lanes_(count_lanes(shape.value_heads, machine.cores, mode, rows)),
       batch_rows_(mode == AttentionMode::kDecode ? 1 : lesser(rows, delta::kBatchRows)),
       most_tiles_(mode == AttentionMode::kCausal && machine.tensor_cores && rows >= kLongRows
                       ? rows / kFewestRowsPerTile

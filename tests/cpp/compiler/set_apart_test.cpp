@@ -29,6 +29,18 @@ TEST_F(SetApart, TheGatesOfADeltaRuleFromItsLargeProduct) {
   EXPECT_FALSE(share_a_core("linear_attn.in_proj_b+in_proj_a", "linear_attn.in_proj_qkv+in_proj_z"));
 }
 
+TEST_F(SetApart, ALoneRowsDeltaRuleFromBothOfItsProducts) {
+  EXPECT_FALSE(share_a_core("linear_attn.delta_rule", "linear_attn.in_proj_qkv+in_proj_z"));
+  EXPECT_FALSE(share_a_core("linear_attn.delta_rule", "linear_attn.in_proj_b+in_proj_a"));
+}
+
+TEST_F(SetApart, AttentionOfAFewRowsFromItsProductAndTheRouter) {
+  program_ = compile_shape("qwen3-30b-a3b", "h100", {.shape = {.rows = 8}});
+  EXPECT_FALSE(share_a_core("self_attn.attention", "self_attn.o_proj"));
+  EXPECT_FALSE(share_a_core("self_attn.attention", "mlp.gate"));
+  EXPECT_FALSE(share_a_core("self_attn.o_proj", "mlp.gate"));
+}
+
 TEST_F(SetApart, ARouterFromASharedExpertWhoseLastProductFillsTheWait) {
   EXPECT_FALSE(share_a_core("mlp.gate", "mlp.shared_expert.gate_proj+up_proj"));
   EXPECT_FALSE(share_a_core("mlp.gate", "mlp.shared_expert_gate"));
