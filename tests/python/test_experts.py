@@ -13,7 +13,15 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import quantized_checkpoints as published
-from checkpoints import edit_json, heads, load_model, write_adapter, write_checkpoint
+from checkpoints import (
+    Reference,
+    edit_json,
+    heads,
+    load_model,
+    random_tokens,
+    write_adapter,
+    write_checkpoint,
+)
 from comparisons import check_every_step_shape, emulated_logits, load
 from quantized_checkpoints import edit_tensors
 from routing import untied_reference
@@ -216,6 +224,24 @@ def test_an_adapter_on_attention_and_dense_layers(device, written, copy_of, tmp_
     assert adapted.excess(engine.logits(adapted.sequences, 17)) > 8
     for rows in (1, 33):
         without, with_it = engine.logits([base.sequences[0], *adapted.sequences], rows, ["", "a"])
+        base.check([without])
+        adapted.check([with_it])
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("mixtral", MIXTRAL), ("gpt_oss", GPT_OSS)])
+def test_an_adapter_on_the_other_families(family, sizes, device, tmp_path):
+    """Every token takes both experts, so that the adapter cannot bring a router near a tie."""
+    folder = write_checkpoint(
+        tmp_path / "model", family, **sizes | {"num_local_experts": 2}, num_experts_per_tok=2
+    )
+    adapter = write_adapter(tmp_path / "adapter", folder, r=8, target_modules=r".*self_attn\.\w+_proj")
+    sequences = [random_tokens(25, 0)]
+    base, adapted = Reference(folder, sequences), Reference(folder, sequences, adapter=adapter)
+    assert adapted.excess(base.exact) > 8
+    engine = load(folder, device)
+    engine.load_adapter("a", str(adapter))
+    for rows in (1, 33):
+        without, with_it = engine.logits(2 * sequences, rows, ["", "a"])
         base.check([without])
         adapted.check([with_it])
 

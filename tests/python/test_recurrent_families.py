@@ -54,6 +54,7 @@ CASES = {
     "seeing": ("qwen3_5_text", USUAL | {"seeing": "qwen3_5"}),
     "text": ("qwen3_5_text", SMALL | ODD | layers(RECURRENT, FULL, RECURRENT) | delta_heads(4, 8, 48, 32)),
     "experts": ("qwen3_5_moe_text", SMALL | EXPERTS | {"seeing": "qwen3_5_moe"}),
+    "all-experts": ("qwen3_5_moe_text", SMALL | EXPERTS | {"num_experts": 4}),  # so none is tied
 }
 
 
@@ -83,7 +84,7 @@ def listing(model, quantization="none"):
     return _core.inspect_model(str(model), machine="h100", graph=True, quantization=quantization, **step)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["seeing", "text", "experts"])
 def test_random_checkpoint(case, device, written):
     folder, reference = written(case)
     check_every_step_shape(load(folder, device), reference, decoded=40)
@@ -106,11 +107,12 @@ def test_layers_have_few_operators_and_fp8_spares_the_gates():
     assert "fp8" in weights["in_proj_qkv+in_proj_z"] and "fp8" not in weights["in_proj_b+in_proj_a"]
 
 
-@pytest.mark.parametrize("case", ["seeing", "text"])
+@pytest.mark.parametrize("case", ["seeing", "text", "all-experts"])
 def test_an_adapter(case, device, written, tmp_path):
     folder, base = written(case)
     modules = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "in_proj_qkv", "in_proj_z", "out_proj"]
-    targets = "all-linear" if case == "text" else modules
+    beside_experts = r".*(self_attn|shared_expert)\.\w+_proj|.*linear_attn\.(in_proj_qkv|out_proj)"
+    targets = {"seeing": modules, "text": "all-linear", "all-experts": beside_experts}[case]
     adapter = write_adapter(tmp_path, folder, r=8, target_modules=targets)
     adapted = Reference(folder, SEQUENCES[1:2], adapter=adapter)
     assert adapted.excess(base.exact[1:2]) > 8
