@@ -18,7 +18,7 @@ int row_bucket(int rows, bool is_gpu) {
 
 int most_decode_rows(const Machine& machine, const Schedule& schedule) {
   // The most that was measured, on sm_90. Elsewhere those kernels spill.
-  const int usual = machine.architecture == 90 ? 256 : narrow_rows(machine, schedule);
+  const int usual = machine.architecture == 90 ? kWidestTile : narrow_rows(machine, schedule);
   const auto rows = static_cast<unsigned>(schedule.decode_rows > 0 ? schedule.decode_rows : usual);
   return static_cast<int>(std::bit_floor(rows));
 }

@@ -7,11 +7,10 @@
 #include <vector>
 
 #include "engine/runner/step_programs.h"
+#include "ops/linear/linear.h"
 #include "runtime/backend.h"
 
 namespace vdcores {
-
-constexpr int kWidestTile = 256;  // in rows, on a GPU
 
 struct LoadedProgram {
   std::shared_ptr<Executable> executable;

@@ -134,10 +134,9 @@ class AttentionBuilder {
   /// Above heads of 64, long blocks are 32 KB, as the slots are that take activations to the widest products.
   /// They change the order of large heads' sums.
   bool takes_long_blocks() const {
-    constexpr int kWidestRows = 256;
     const Machine& machine = graph_.machine();
     return !(plan_.is_ordered() && is_large_head(args_.dim)) && machine.architecture == 90 &&
-           (args_.dim == 64 || (plan_.rows() >= kWidestRows && machine.shared_bytes >= kRoomySharedBytes));
+           (args_.dim == 64 || (plan_.rows() >= kWidestTile && machine.shared_bytes >= kRoomySharedBytes));
   }
 
   /// Whether cores get several pieces, and so may take them in turns. Other cards lack the registers.

@@ -19,6 +19,8 @@ constexpr int kGateRun = kWeightGroup / 2;
 constexpr int kNarrowRows = 8;
 /// A narrow product can take this many, with an MMA for each eight.
 constexpr int kMostNarrowRows = 16;
+/// The most rows of x in a wide product's tile.
+constexpr int kWidestTile = 256;
 /// From this much shared memory on, the rings have room for large chunks of both x and the weights.
 constexpr int kRoomySharedBytes = 200 << 10;
 
