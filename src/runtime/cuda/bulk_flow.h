@@ -57,11 +57,10 @@ class BulkFlow : FlowReader {
             end_landing(place, lap);
           }
         });
-      if constexpr (How == Copies::kBulk)
-        if (features_.has_pairs && chunk.goes_across() && chunk.segments() <= kMostTileSegments &&
-            !(eviction == ptx::Eviction::kFirst ? stream_tiles<ptx::Eviction::kFirst>(load, chunk)
-                                                : stream_tiles<ptx::Eviction::kNormal>(load, chunk)))
-          return false;
+      if (features_.has_pairs && chunk.goes_across() && chunk.segments() <= kMostTileSegments &&
+          !(eviction == ptx::Eviction::kFirst ? stream_tiles<ptx::Eviction::kFirst>(load, chunk)
+                                              : stream_tiles<ptx::Eviction::kNormal>(load, chunk)))
+        return false;
       return stream(load, chunk, [&](std::byte* to, Place& place, uint32_t lap) {
         copy_chunk<How>(frame_, table_of(load), load, chunk, eviction, to, place, lap);
       });
@@ -88,28 +87,55 @@ class BulkFlow : FlowReader {
     return true;
   }
 
-  // A wide product's chunk is a copy for each warp, which `copy_chunk` issues no faster than memory delivers.
-  // This takes the chunks of full width, with all that they have in common worked out once.
+  // A wide product's chunk is a copy for each warp, which `stream` issues no faster than memory delivers.
+  // This takes the chunks of full width. Once they are urgent, only the ring limits those in flight.
   template <ptx::Eviction Eviction>
   VD_DEVICE bool stream_tiles(const code::Load& load, ChunkWalk& chunk) {
-    const uint32_t segments = chunk.segments(), bytes = chunk.spacing(), all_bytes = segments * bytes;
-    may_prefetch_ = frame_.prefetched > 0;
+    const uint32_t segments = chunk.segments(), bytes = chunk.spacing();
+    may_prefetch_ = How == Copies::kBulk && frame_.prefetched > 0;
     VD_NO_UNROLL
-    for (; chunk.is_full_width(); chunk.advance_across()) {
+    for (bool hurries = false; chunk.is_full_width(); chunk.advance_across()) {
       Place& place = next_place();
-      if (!await(WaitCause::kSlot, [&] { return has_room(load, chunk, place); })) return false;
-      begin_landing(place, next_.lap, all_bytes);
-      std::byte* to = next_.data();
-      const std::byte* from = chunk.origin();
-      VD_UNROLL
-      for (uint32_t segment = 1; segment <= kMostTileSegments; ++segment, to += bytes, from += load.pitch) {
-        ptx::bulk_copy(to, from, bytes, &place.full, Eviction);
-        if (segment == segments) break;
+      bool goes_on = true;
+      if (!hurries) [[unlikely]] {
+        goes_on = await(WaitCause::kSlot, [&] { return has_room(load, chunk, place); });
+        hurries = is_urgent(load);
+      } else if (!ptx::barrier_test(&place.empty, next_.parity() ^ 1)) {
+        goes_on =
+            await(WaitCause::kSlot, [&] { return ptx::barrier_try_wait(&place.empty, next_.parity() ^ 1); });
       }
+      if (!all(goes_on)) return false;
+      copy_tiles<Eviction>(chunk.origin(), load.pitch, segments, bytes, place);
       next_.step();
       ++in_flight_;
     }
+    // Landings went uncounted, but all chunks of earlier laps have landed.
+    if (in_flight_ >= next_.slots) in_flight_ = next_.slots, landed_ = next_, --landed_.lap;
     return true;
+  }
+
+  template <ptx::Eviction Eviction>
+  VD_DEVICE void copy_tiles(const std::byte* from, uint32_t pitch, uint32_t segments, uint32_t bytes,
+                            Place& place) const {
+    std::byte* to = next_.data();
+    if constexpr (How == Copies::kBulk) {
+      // A branch between two copies takes longer than a copy does.
+      const auto copy = [&](uint32_t count) {
+        VD_UNROLL
+        for (uint32_t i = 0; i < count; ++i, to += bytes, from += pitch)
+          ptx::bulk_copy(to, from, bytes, &place.full, Eviction);
+      };
+      begin_landing(place, next_.lap, segments * bytes);
+      if (segments >= 4) copy(4);
+      if (segments == kMostTileSegments) return copy(4);
+      if (segments % 4 >= 2) copy(2);
+      if (segments % 2 != 0) copy(1);
+    } else {
+      VD_NO_UNROLL
+      for (; segments > 0; --segments, to += bytes, from += pitch) copy_by_lanes(to, from, bytes, Eviction);
+      ptx::async_copy_hold(&place.full);
+      end_landing(place, next_.lap);
+    }
   }
 
   // The ring is full and memory is idle. Until a slot is free, the next chunks go to L2 at about the pace at
@@ -169,16 +195,20 @@ class BulkFlow : FlowReader {
     in_flight_ -= landed;
   }
 
+  VD_DEVICE static bool is_urgent(const code::Load& load) {
+    return ptx::load_shared_relaxed(&control().small_loads_begun) >= load.urgent_at;
+  }
+
   // The three reads go out together. Whatever is in flight delays every poll, so the queue is shallower
   // until the compute core has been fed.
   VD_DEVICE bool has_room(const code::Load& load, const ChunkWalk& chunk, Place& place) {
-    const bool is_urgent = ptx::load_shared_relaxed(&control().small_loads_begun) >= load.urgent_at;
+    const bool urgent = is_urgent(load);
     const bool has_landed = oldest_has_landed();
     const bool is_free = ptx::barrier_test(&place.empty, next_.parity() ^ 1);
     count_landed(has_landed);
-    if (in_flight_ == 0 && !is_free && !is_urgent && may_prefetch_) [[unlikely]]
+    if (in_flight_ == 0 && !is_free && !urgent && may_prefetch_) [[unlikely]]
       prefetch(chunk, place);
-    return is_free && in_flight_ < (is_urgent ? frame_.urgent_in_flight : frame_.ahead_in_flight);
+    return is_free && in_flight_ < (urgent ? frame_.urgent_in_flight : frame_.ahead_in_flight);
   }
 
   // The compute core's waits have no deadline, so someone must outlast it.
