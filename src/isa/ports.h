@@ -114,6 +114,21 @@ class LaterStream {
   const code::Input& input_;
 };
 
+/// A held input that need not have arrived when the handler starts. The handler opens it once.
+template <class T, class Core>
+class LaterHeld {
+ public:
+  using Element = T;
+  static constexpr PortKind kKind = PortKind::kHeld;
+
+  VD_DEVICE LaterHeld(Core& core, const code::Input& input) : core_(core), input_(input) {}
+  VD_DEVICE Held<T> open() const { return {core_.template held<T>(input_)}; }
+
+ private:
+  Core& core_;
+  const code::Input& input_;
+};
+
 /// Entries of the step table.
 template <class T>
 struct Records {
@@ -194,6 +209,44 @@ class Target {
   bool is_bf16_ = false;
 };
 
+/// Stores whole units of 16 bytes, at a few instructions each. Rows and units count from its own first.
+class UnitWriter {
+ public:
+  UnitWriter() = default;
+  /// `top` is where its first unit would be in the tensor's row 0.
+  VD_DEVICE UnitWriter(std::byte* top, uint32_t pitch, uint32_t row, int group_shift, bool is_bf16)
+      : data_(top + size_t{row} * kUnitBytes),
+        gap_(pitch - (kUnitBytes << group_shift)),
+        row_(row),
+        group_shift_(group_shift),
+        is_bf16_(is_bf16) {}
+
+  /// Values that are of the tensor's type already.
+  template <class Unit>
+  VD_DEVICE void put(uint32_t row, uint32_t unit, const Unit& values) const {
+    static_assert(sizeof values == kUnitBytes);
+    *at<Unit>(row, unit) = values;
+  }
+
+  VD_DEVICE void put_octet(uint32_t row, uint32_t octet, const Octet& values) const {
+    if (is_bf16_) return store_octet(at<bf16>(row, octet), values);
+    store_octet(at<float>(row, 2 * octet), at<float>(row, 2 * octet + 1), values);
+  }
+
+ private:
+  template <class T>
+  VD_DEVICE T* at(uint32_t row, uint32_t unit) const {
+    return reinterpret_cast<T*>(data_ + uint64_t{gap_} * ((row_ + row) >> group_shift_) +
+                                (row + (unit << group_shift_)) * uint64_t{kUnitBytes});
+  }
+
+  std::byte* data_ = nullptr;
+  uint32_t gap_ = 0;  // from a unit in the last row of a group to that in the first row of the next
+  uint32_t row_ = 0;
+  int group_shift_ = 0;
+  bool is_bf16_ = false;
+};
+
 /// Writes to one of the places to which an output goes.
 class Writer {
  public:
@@ -253,25 +306,14 @@ class Writer {
     }
   }
 
-  /// If this is of fp32 and not polled, calls `put` with a writer of which the compiler knows that. It takes
-  /// the branches out of a long series of stores.
-  template <class Put>
-  VD_DEVICE bool if_plain_floats(Put put) const {
-    if (to_next_ != 0 || is_bf16_) return false;
-    Writer plain = *this;
-    plain.to_next_ = 0;
-    plain.is_bf16_ = false;
-    put(plain);
-    return true;
+  VD_DEVICE bool is_bf16() const { return is_bf16_; }
+  /// Whether an output of so many columns can be stored by `units_from`.
+  VD_DEVICE bool takes_units(int cols) const {
+    return to_next_ == 0 && ((col_ | cols) & (is_bf16_ ? 7 : 3)) == 0;
   }
-
-  /// Whether `put_packed` may be used.
-  VD_DEVICE bool takes_packed() const { return is_bf16_ && to_next_ == 0 && col_ % Octet::kSize == 0; }
-  /// Eight columns from a multiple of eight on, which are rounded to bf16 already.
-  template <class Unit>
-  VD_DEVICE void put_packed(int row, int col, const Unit& unit) const {
-    static_assert(sizeof unit == kUnitBytes);
-    *reinterpret_cast<Unit*>(at(row, col)) = unit;
+  /// `col` begins a unit.
+  VD_DEVICE UnitWriter units_from(int row, int col) const {
+    return {at(-row_, col), pitch_, static_cast<uint32_t>(row_ + row), group_shift_, is_bf16_};
   }
 
   /// For the CPU: `count` values of a row, from an even column on.
@@ -318,6 +360,8 @@ class OutputPort {
 
   VD_DEVICE int rows() const { return output_.rows; }
   VD_DEVICE int cols() const { return output_.cols; }
+  VD_DEVICE int places() const { return output_.stores; }
+  VD_DEVICE Writer writer(int place) const { return {stores_[output_.first_store + place], bases_}; }
 
   /// Calls `put(writer)` once for each place, from number `first` on.
   template <class Put>
@@ -350,7 +394,6 @@ class OutputPort {
 
  protected:
   VD_DEVICE bool is_read() const { return output_.stores > 0; }
-  VD_DEVICE Writer writer(int place) const { return {stores_[output_.first_store + place], bases_}; }
 
  private:
   const code::Output& output_;

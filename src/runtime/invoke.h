@@ -18,7 +18,7 @@ template <class Port, int Index, int Inputs, class Core>
 VD_DEVICE Port make_port(Core& core, const code::Task& task) {
   if constexpr (kIsOutput<Port>) {
     return Port(task, Index - Inputs, core.bases());
-  } else if constexpr (Port::kKind == PortKind::kStream) {
+  } else if constexpr (Port::kKind == PortKind::kStream || requires(Port port) { port.open(); }) {
     return Port(core, task.inputs[Index]);
   } else if constexpr (Port::kKind == PortKind::kHeld) {
     return {core.template held<typename Port::Element>(task.inputs[Index])};

@@ -212,7 +212,7 @@ struct WideExperts {
       VD_NO_UNROLL
       for (int index = 0; index < table.list<Unit>(args.list).size; ++index) {
         auto tiles = weights.next(), rows = x.next();
-        gpu::WideSums<Rows> sums(tiles, rows, Format{});
+        gpu::WideSums<Rows> sums(tiles, rows, *core.template scratch<Scratch>(), Format{});
         if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors_from(factors, index * kTiles));
         if (bias) sums.add_to_weight_rows(bias.values() + index * gpu::kWideTileRows);
         if (args.is_gated) sums.gate(args.gate);

@@ -23,7 +23,7 @@ struct WideProduct {
   static constexpr int kVariant = Rows;
   static constexpr bool kHasLargeTiles = true;
   static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
-  using OnCpu = WideProduct<256>;
+  using OnCpu = WideProduct<kWidestTile>;
   using OnHost = WideProduct<Rows, Format>;
   using Args = WideArgs;
   struct Scratch {
@@ -33,30 +33,30 @@ struct WideProduct {
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, PairedStream<bf16, Core> x,
-                      Held<float> squares, Held<bf16> factors, Held<bf16> bias, Sink y) {
+                      LaterHeld<float, Core> squares, Held<bf16> factors, Held<bf16> bias, Sink y) {
     Scratch& scratch = *core.template scratch<Scratch>();
-    core.each(squares.rows, [&](int row) {
-      float sum = 0;
-      int col = 0;
-      for (; col + Octet::kSize <= squares.cols; col += Octet::kSize)
-        for (const Pair pair : squares.octet(row, col).pairs) sum += pair.first;
-      for (; col < squares.cols; col += 2) sum += squares(row, col);
-      scratch.norms[row] = rms_factor(sum, args.inverse_cols, args.eps);
-    });
-    const bool is_normed = squares.rows > 0;
     if constexpr (Core::kIsGpu) {
-      gpu::WideSums<Rows> sums(weights, x, Format{});
+      gpu::WideSums<Rows> sums(weights, x, scratch.staging, Format{});
       if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors);
-      if (is_normed) core.sync(), sums.scale(scratch.norms, y.rows());
+      if (const Held<float> parts = squares.open()) {
+        gpu::find_norms(parts, args.inverse_cols, args.eps, scratch.norms);
+        sums.scale(scratch.norms, y.rows());
+      }
       if (bias) sums.add_to_weight_rows(bias.values(), bias.cols);
       if (args.gate) sums.gate(Gating<Gelu>{args.gelu}, y.rows());
       sums.store(scratch.staging, args.gate, y);
     } else {
+      const Held<float> parts = squares.open();
+      core.each(parts.rows, [&](int row) {
+        float sum = 0;
+        for (int col = 0; col < parts.cols; col += 2) sum += parts(row, col);
+        scratch.norms[row] = rms_factor(sum, args.inverse_cols, args.eps);
+      });
       const cpu::Product product({weights.whole(), args.format, factors}, x.whole(), {},
                                  simd::fastest_kernels(), cpu::Product::Rows::kMany);
       y.fill(core, [&](int row, int col) {
         if (col >= product.cols()) return Pair{0, 0};  // the last tile's padding
-        const float norm = is_normed ? scratch.norms[row] : 1;
+        const float norm = parts ? scratch.norms[row] : 1;
         const auto biased = [&](int at) {
           const Pair sums = product.pair(row, at) * norm;
           return bias ? sums + bias.pair(0, at) : sums;
@@ -75,7 +75,7 @@ struct AddingProduct {
   static constexpr int kVariant = Rows;
   static constexpr bool kHasLargeTiles = true;
   static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
-  using OnCpu = AddingProduct<256>;
+  using OnCpu = AddingProduct<kWidestTile>;
   struct Args {
     WeightFormat format;
   };
@@ -90,7 +90,7 @@ struct AddingProduct {
                       Sink y, Sink gained, Sink squares) {
     if constexpr (Core::kIsGpu) {
       Scratch& scratch = *core.template scratch<Scratch>();
-      gpu::WideSums<Rows> sums(weights, x, Format{});
+      gpu::WideSums<Rows> sums(weights, x, scratch.staging, Format{});
       if constexpr (Format::kHasRowFactor) sums.scale_weight_rows(factors);
       if (bias) sums.add_to_weight_rows(bias.values(), bias.cols);
       auto addend = add.open();

@@ -2,93 +2,45 @@
 // a gate's rows and their partners. The tensor cores read x where it lies.
 #pragma once
 
-#include "ops/linear/wide_unpack.h"
+#include "ops/linear/wide_loops.h"
 
 namespace vdcores::gpu {
 
 constexpr int kWideTileRows = kComputeWarps * kWeightGroup;
 
-/// Where each warp turns its results, so that a lane has eight columns of one row.
-struct WideStaging {
-  ptx::Quad rows[kComputeWarps][ptx::kWarpSize];
-};
-
 /// An addend comes in this many chunks, each one group of rows.
 constexpr int kAddendChunks = 4;
+
+/// The factor of each row's RMS norm, from the even columns of `squares`. All threads share in that.
+template <int Rows>
+VD_DEVICE void find_norms(const Tile<float>& squares, float inverse_cols, float eps, float (&norms)[Rows]) {
+  constexpr unsigned kLanes = kComputeThreads / Rows, kAtOnce = 4;
+  const unsigned thread = ptx::thread_index(), row = thread / kLanes, cols = squares.cols;
+  const float* mine =
+      reinterpret_cast<const float*>(squares.data) + 4 * lesser<unsigned>(row, squares.rows - 1);
+  float sum = 0;
+  VD_NO_UNROLL
+  for (unsigned first = 0; first < cols; first += 2 * kAtOnce * kLanes) {
+    VD_UNROLL
+    for (unsigned i = 0; i < kAtOnce; ++i)
+      if (const unsigned col = first + 2 * (i * kLanes + thread % kLanes); col < cols)
+        sum += mine[col / 4 * 4 * Rows + col % 4];
+  }
+  sum = combine_lanes<1, kLanes>(sum, Plus{});
+  if (thread % kLanes == 0) norms[row] = rms_factor(sum, inverse_cols, eps);
+  Core::sync();
+}
 
 /// A thread's `sums_[block][2 * eight + t]` is for row `8 * block + 2 * (lane % 4) + t` of x, and row
 /// `8 * eight + lane / 4` of its warp's group of weights.
 template <int Rows>
 class WideSums {
  public:
-  /// Does the whole product. While the tensor cores work on one set of registers, the warp fills another:
-  /// ptxas waits for every product whose registers are touched before it has ended.
+  /// Does the whole product.
   template <class Format>
-  VD_DEVICE WideSums(Core::Stream<bf16>& weights, Core::Stream<bf16>& x, Format /*format*/) {
-    const WideUnpacker<Format> unpacker(weights);
-    Core::Stepper weight_at(weights, unpacker.steps_in_chunk()), x_at(x, wide_x_cols(Rows) / kWideChunkCols);
-    const bool leads = lane_index() == 0, has_one_slot = x.slots() == 1;
-    const bool needs_care = has_one_slot || !x.comes_in_bulk();
-    Core::Stepper::Passed in_use;  // of x, by products that may not have ended
-    const auto await_x = [&] {
-      if (!needs_care) [[likely]]
-        return x_at.await();
-      if (has_one_slot) ptx::warpgroup_wait<0>(), in_use.release(leads), in_use = {};
-      x_at.await();
-      ptx::fence_async_shared();
-    };
-    const auto start = [&](ptx::Quad operand, int sixteen) {
-      const uint32_t unit = x_at.unit() + x_at.step() * (kWideChunkCols / 8 * Rows);
-      ptx::warpgroup_multiply_add<Rows, false>(
-          sums_, operand, {ptx::shared_memory(), Rows * kUnitBytes, 8 * kUnitBytes, unit}, sixteen);
-    };
-    const auto multiply = [&](ptx::Quad(&operands)[4]) {
-      weight_at.await();
-      unpacker.take(weight_at, operands);
-      await_x();
-      ptx::warpgroup_begin();
-      VD_UNROLL
-      for (int sixteen = 0; sixteen < 4; ++sixteen) start(operands[sixteen], sixteen);
-      ptx::warpgroup_commit();
-      weight_at.advance().release(leads);
-      ptx::warpgroup_wait<1>();
-      in_use.release(leads);
-      in_use = x_at.advance();
-    };
-
-    int left = x.cols();
-    const bool has_rows =
-        Core::uniform_warp() < 4 || weights.rows() > 4 * formats::Tiling<Format>::kStoredRows;
-    if (!has_rows) {
-      VD_NO_UNROLL
-      for (; left > 0; left -= kWideChunkCols) {
-        weight_at.await(), weight_at.advance().release(leads);
-        x_at.await(), x_at.advance().release(leads);
-      }
-    }
-    // ptxas counts a wait as a use of both sets. Unless they are set here and the loop for the last columns
-    // names both, it keeps their registers from every other handler.
-    ptx::Quad even[4] = {}, odd[4] = {};
-    ptx::warpgroup_fence(sums_);
-    VD_NO_UNROLL
-    for (; left >= 2 * kWideChunkCols; left -= 2 * kWideChunkCols) multiply(even), multiply(odd);
-    ptx::warpgroup_wait<0>();
-    in_use.release(leads), in_use = {};
-    VD_NO_UNROLL
-    for (int sixteen = 0; 16 * sixteen < left; ++sixteen) {
-      if (sixteen == 4) weight_at.advance().release(leads), x_at.advance().release(leads);
-      if (sixteen % 4 == 0) weight_at.await(), unpacker.take(weight_at, odd), await_x();
-      VD_UNROLL
-      for (int i = 0; i < 4; ++i) even[i] = sixteen % 4 == 0 ? odd[i] : even[i];
-      ptx::warpgroup_begin();
-      start(even[0], sixteen % 4);
-      ptx::warpgroup_commit();
-      ptx::warpgroup_wait<0>();
-      even[0] = even[1], even[1] = even[2], even[2] = even[3];
-    }
-    ptx::warpgroup_fence(sums_);
-    weight_at.close();
-    x_at.close();
+  VD_DEVICE WideSums(Core::Stream<bf16>& weights, Core::Stream<bf16>& x, WideStaging& staging,
+                     Format /*format*/) {
+    WideLoops<Rows, Format>(weights, x).run(sums_, staging);
   }
 
   /// `factors` has the last units of each tile.
@@ -194,12 +146,9 @@ class WideSums {
     y.write([&](const Writer& writer) {
       // What follows from the sums is made inside the loop over the stores, or it is hoisted and spilled.
       ptx::warpgroup_fence(sums_);
-      if (writer.takes_packed() && y.cols() % Octet::kSize == 0)
-        return store_octets(staging, is_gated, writer, y.rows(), y.cols());
-      const auto store_floats = [&](const Writer& to) {
-        store_pairs<true>(is_gated, to, y.rows(), y.cols());
-      };
-      if (!writer.if_plain_floats(store_floats)) store_pairs<false>(is_gated, writer, y.rows(), y.cols());
+      if (!writer.takes_units(y.cols())) return store_pairs(is_gated, writer, y.rows(), y.cols());
+      if (writer.is_bf16()) return store_octets(staging, is_gated, writer, y.rows(), y.cols());
+      store_fours(staging, is_gated, writer, y.rows(), y.cols());
     });
   }
 
@@ -218,65 +167,78 @@ class WideSums {
     }
   }
 
+  /// For every `Step`th block, `turn(block)` leaves each lane a unit in `turned`. It is stored, if it is in
+  /// the lane's first `rows` rows, while the next one is turned.
+  template <int First, int Step, class Turn>
+  VD_DEVICE static void store_units(const ptx::Quad* turned, const UnitWriter& to, int rows, Turn turn) {
+    ptx::Quad unit{};
+    VD_UNROLL
+    for (int block = First; block < kBlocks + Step; block += Step) {
+      const ptx::Quad before = unit;
+      if (block < kBlocks) ptx::sync_warp(), turn(block), ptx::sync_warp(), unit = turned[lane_index()];
+      if (const int row = 8 * (block - Step); row >= 0 && row < rows) to.put(row, 0, before);
+    }
+  }
+
   /// Four matrices of 8 by 8 at a time: two blocks' columns, or under a gate four blocks.
   VD_DEVICE void store_octets(WideStaging& staging, bool is_gated, const Writer& writer, int rows, int cols) {
     const int lane = lane_index(), warp = Core::warp();
     const int col = is_gated ? warp * kGateRun : warp * kWeightGroup + lane / 8 % 2 * 8;
-    const int first_row = is_gated ? lane : lane / 16 * 8 + lane % 8, end = col < cols ? rows : 0;
-    const Writer to = writer.from(col);
-    // An octet is stored while the next one is turned.
-    ptx::Quad octet{};
-    int row = end;
-    const auto put = [&](int block, const float (&a)[4], const float (&b)[4]) {
-      ptx::sync_warp();
-      ptx::store_matrices_transposed(staging.rows[warp], {pack_pair(a[0], a[1]), pack_pair(a[2], a[3]),
-                                                          pack_pair(b[0], b[1]), pack_pair(b[2], b[3])});
-      ptx::sync_warp();
-      const ptx::Quad next = staging.rows[warp][lane];
-      if (row < end) to.put_packed(row, 0, octet);
-      octet = next, row = first_row + 8 * block;
+    const int first_row = is_gated ? lane : lane / 16 * 8 + lane % 8,
+              left = col < cols ? rows - first_row : 0;
+    const UnitWriter to = writer.units_from(first_row, col);
+    ptx::Quad* turned = staging.rows[warp];
+    const auto turn = [&](const float (&a)[4], const float (&b)[4]) {
+      ptx::store_matrices_transposed(turned, {pack_pair(a[0], a[1]), pack_pair(a[2], a[3]),
+                                              pack_pair(b[0], b[1]), pack_pair(b[2], b[3])});
     };
     if (is_gated) {
-      VD_UNROLL
-      for (int block = 0; block < kBlocks; block += 4) put(block, sums_[block], sums_[(block + 2) % kBlocks]);
+      store_units<0, 4>(turned, to, left,
+                        [&](int block) { turn(sums_[block], sums_[(block + 2) % kBlocks]); });
     } else {
-      VD_UNROLL
-      for (int block = 0; block < kBlocks; block += 2) put(block, sums_[block], sums_[block + 1]);
+      store_units<0, 2>(turned, to, left, [&](int block) { turn(sums_[block], sums_[block + 1]); });
     }
-    if (row < end) to.put_packed(row, 0, octet);
+  }
+
+  /// In fp32, a block at a time. Odd units have neighbouring rows swapped, which keeps lanes in different
+  /// banks.
+  VD_DEVICE void store_fours(WideStaging& staging, bool is_gated, const Writer& writer, int rows, int cols) {
+    const int lane = lane_index(), warp = Core::warp(), unit = lane / 8;
+    const int col = is_gated ? warp * kGateRun + unit % 2 * 4 : warp * kWeightGroup + unit * 4;
+    const int first_row = (lane % 8 ^ unit % 2) + (is_gated ? unit / 2 * 8 : 0),
+              left = col < cols ? rows - first_row : 0;
+    const UnitWriter to = writer.units_from(first_row, col);
+    ptx::Quad* turned = staging.rows[warp];
+    const auto turn = [&](int block) {
+      VD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        ptx::Quad* four = turned + (i / 2 * 16 + lane / 16 * 8 + lane % 4 * 2 + (i % 2 ^ lane / 16));
+        reinterpret_cast<uint32_t*>(four)[lane / 4 % 4] = bit_cast<uint32_t>(sums_[block][i]);
+      }
+    };
+    store_units<0, 2>(turned, to, left, turn);
+    if (!is_gated) store_units<1, 2>(turned, to, left, turn);
   }
 
   /// Neighbouring weight rows lie in lanes four apart, which trade one value so that each has a pair.
-  template <bool IsCommon>
   VD_DEVICE void store_pairs(bool is_gated, const Writer& writer, int rows, int cols) {
     ptx::warpgroup_fence(sums_);
     const int lane = lane_index(), is_odd = lane / 4 % 2, first_row = lane % 4 * 2 + is_odd;
-    const int col = Core::warp() * (is_gated ? kGateRun : kWeightGroup) + lane / 8 * 2;
-    const int rows_on = is_gated ? 8 : 0, cols_on = 8 - rows_on;  // from a block's first half to its second
-    const int ends[] = {col < cols ? rows : 0, col + cols_on < cols ? rows : 0};
-    const Writer halves[] = {writer.from(col), writer.from(col + cols_on)};
-    const auto put = [&](int block, const float (&four)[4]) {
+    const int first_col = Core::warp() * (is_gated ? kGateRun : kWeightGroup) + lane / 8 * 2;
+    // Unrolled, these stores and their branches would double the time that a kernel takes to compile.
+    VD_NO_UNROLL
+    for (int block = 0; 8 * block < rows; block += is_gated ? 2 : 1) {
+      float four[4] = {};
+      VD_UNROLL
+      for (int i = 0; i < 4 * kBlocks; ++i) four[i % 4] = i / 4 == block ? sums_[i / 4][i % 4] : four[i % 4];
       VD_UNROLL
       for (int half = 0; half < 2; ++half) {
         const float even_row = four[2 * half], odd_row = four[2 * half + 1];
         const float traded = shuffle_xor(is_odd != 0 ? even_row : odd_row, 4);
-        const int row = first_row + 8 * block + half * rows_on;
-        const Target to = halves[half].target(row, 0);
-        if (row < ends[half]) to.put(is_odd != 0 ? Pair{traded, odd_row} : Pair{even_row, traded});
-      }
-    };
-    if constexpr (IsCommon) {
-      each_block<2>(rows, [&](int block) { put(block, sums_[block]); });
-      if (!is_gated) each_block<2>(rows, [&](int block) { put(block + 1, sums_[block + 1]); });
-    } else {
-      // Unrolled, these stores and their branches would double the time that a kernel takes to compile.
-      VD_NO_UNROLL
-      for (int block = 0; 8 * block < rows; block += is_gated ? 2 : 1) {
-        float four[4] = {};
-        VD_UNROLL
-        for (int i = 0; i < 4 * kBlocks; ++i)
-          four[i % 4] = i / 4 == block ? sums_[i / 4][i % 4] : four[i % 4];
-        put(block, four);
+        const int row = first_row + 8 * (is_gated ? block + half : block),
+                  col = first_col + (is_gated ? 0 : 8 * half);
+        if (row < rows && col < cols)
+          writer.put_pair(row, col, is_odd != 0 ? Pair{traded, odd_row} : Pair{even_row, traded});
       }
     }
   }

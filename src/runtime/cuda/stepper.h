@@ -3,8 +3,14 @@
 
 namespace vdcores::gpu {
 
-/// Takes the place of a stream that nothing has read, and goes through each chunk in equal steps. It keeps
-/// what a step needs worked out, which takes more registers than the stream does and a third of the time.
+/// A value that all lanes have. ptxas works out anything cheap anew in every round of a loop, but it keeps
+/// the result of a shuffle. Only Hopper has the registers for that.
+VD_DEVICE uint32_t pinned(uint32_t value) {
+  return ptx::kWarpgroupsPassRegisters ? ptx::shuffle(value, 0) : value;
+}
+
+/// Takes the place of a stream that nothing has read, and goes through each chunk in equal steps. It has no
+/// branches, so its work can lie in the shadow of other instructions.
 class Core::Stepper {
  public:
   /// A chunk that this warp has passed, and not yet released; or none.
@@ -21,13 +27,12 @@ class Core::Stepper {
   VD_DEVICE Stepper(Stream<bf16>& stream, uint32_t steps_in_chunk)
       : stream_(stream),
         steps_in_chunk_(steps_in_chunk),
-        first_place_(stream.flow_ * kMaxSlots),
-        end_place_(first_place_ + stream.slots()),
-        place_(first_place_ + static_cast<int>(stream.at_.slot)),
-        lap_(stream.at_.lap),
-        first_unit_(stream.at_.first_unit),
-        slot_units_(stream.at_.slot_units),
-        unit_(first_unit_ + stream.at_.slot * slot_units_) {}
+        first_place_(pinned(stream.flow_ * kMaxSlots)),
+        end_place_(pinned(stream.flow_ * kMaxSlots + stream.slots())),
+        slot_units_(pinned(stream.at_.slot_units)),
+        origin_(pinned(stream.at_.first_unit - stream.flow_ * kMaxSlots * stream.at_.slot_units)),
+        place_(first_place_ + stream.at_.slot),
+        lap_(stream.at_.lap) {}
 
   /// Hands the stream back, and closes it.
   VD_DEVICE void close() const {
@@ -39,31 +44,28 @@ class Core::Stepper {
   }
 
   VD_DEVICE void await() const { stream_.core_.await(1 + stream_.flow_, control().places[place_], lap_ & 1); }
+  /// Whether `await` may be left out. It can be asked past the last chunk too.
+  VD_DEVICE bool has_come() const { return ptx::barrier_test(&control().places[place_].full, lap_ & 1); }
 
   /// Where the current chunk begins in shared memory.
-  VD_DEVICE uint32_t unit() const { return unit_; }
+  VD_DEVICE uint32_t unit() const { return origin_ + place_ * slot_units_; }
   VD_DEVICE uint32_t step() const { return step_; }
 
   VD_DEVICE Passed advance() {
-    if (steps_in_chunk_ > 1 && ++step_ < steps_in_chunk_) return {};
-    step_ = 0;
-    const Passed passed{place_};
-    const bool wraps = ++place_ == end_place_;
+    const bool leaves = ++step_ >= steps_in_chunk_;
+    const Passed passed{leaves ? static_cast<int>(place_) : -1};
+    step_ = leaves ? 0 : step_;
+    const bool wraps = (place_ += leaves ? 1 : 0) == end_place_;
     place_ = wraps ? first_place_ : place_;
-    unit_ = wraps ? first_unit_ : unit_ + slot_units_;
     lap_ += wraps ? 1 : 0;
     return passed;
   }
 
  private:
   Stream<bf16>& stream_;
-  const uint32_t steps_in_chunk_;
-  const int first_place_, end_place_;
-  int place_;
-  uint32_t lap_;
-  const uint32_t first_unit_, slot_units_;
-  uint32_t unit_;
-  uint32_t step_ = 0;
+  const uint32_t steps_in_chunk_, first_place_, end_place_, slot_units_;
+  const uint32_t origin_;  // the unit that place 0 would have in this ring
+  uint32_t place_, lap_, step_ = 0;
 };
 
 }  // namespace vdcores::gpu
