@@ -20,6 +20,33 @@ struct CopyFloats {
   }
 };
 
+/// Copies a tile of single rows to its own place in an output, or `rows_down` below that.
+template <class Core>
+VD_DEVICE void copy_by_octets(Core& core, const Tile<bf16>& tile, const Sink::Open& output,
+                              int rows_down = 0) {
+  constexpr unsigned kDown = 8, kAcross = 32;
+  const int first_row = rows_down + tile.first_row, octets = ceil_div(tile.cols, Octet::kSize);
+  output.write([&](const Writer& writer) {
+    if (!Core::kIsGpu || !writer.is_bf16() || !writer.takes_units(tile.first_col | tile.cols))
+      return core.each(tile.rows, octets, [&](int row, int octet) {
+        const int col = octet * Octet::kSize;
+        writer.put_octet(first_row + row, tile.first_col + col, tile.octet(row, col), tile.cols - col);
+      });
+    // A warp has four units of eight rows, and so writes whole sectors whether or not those are grouped. Each
+    // pair of rows begins at another unit, or they would meet in the banks of shared memory.
+    core.each(ceil_div(tile.rows, int{kDown}) * kDown * kAcross, [&](unsigned item) {
+      const int row = item / (kDown * kAcross) * kDown + item % kDown;
+      if (row >= tile.rows) return;
+      const UnitWriter to = writer.units_from(first_row + row, tile.first_col);
+      const auto* from = reinterpret_cast<const detail::FourWords*>(tile.data + row * tile.pitch);
+      VD_NO_UNROLL
+      for (int unit = item / 32 % kDown * 4 + (item / kDown + item % kDown / 2) % 4; unit < octets;
+           unit += kAcross)
+        to.put(0, unit, from[unit]);
+    });
+  });
+}
+
 /// `GatherRows` for many rows, which is bound by memory.
 struct CopyRows {
   static constexpr auto kName = "copy_rows";
@@ -28,21 +55,9 @@ struct CopyRows {
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& /*args*/, Stream<bf16, Core> x, Sink y) {
-    // Threads go down a few rows first, so that a warp writes whole sectors whether or not rows are grouped.
-    constexpr int kDown = 4;
     const Sink::Open open(y);
-    while (x.has_next()) {
-      const Tile<bf16> tile = x.next();
-      for (int first = 0; first < tile.rows; first += kDown)
-        core.each(ceil_div(tile.cols, Octet::kSize) * kDown, [&](int item) {
-          const int row = first + item % kDown, col = item / kDown * Octet::kSize;
-          if (row >= tile.rows) return;
-          const Octet values = tile.octet(row, col);
-          open.write([&](const Writer& to) {
-            to.put_octet(tile.first_row + row, tile.first_col + col, values, tile.cols - col);
-          });
-        });
-    }
+    if constexpr (Core::kIsGpu) x.release_without_fences();
+    while (x.has_next()) copy_by_octets(core, x.next(), open);
   }
 };
 

@@ -1,6 +1,7 @@
 // The handlers that take rows to their experts' blocks, and the results back.
 #pragma once
 
+#include "ops/copy.h"
 #include "ops/experts/plan.h"
 #include "runtime/cuda/control.h"
 
@@ -41,23 +42,10 @@ struct GatherSheaves {
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Streams<bf16, Core> x, Sink blocks) {
-    constexpr int kNeighbours = 4;  // more would meet in the banks of shared memory
     const Sink::Open open(blocks);
     for (int sheaf = 0; sheaf < table.list<Run>(0).size; ++sheaf) {
       const int first_row = (sheaf * args.cores + args.core) * kSheafRows;
-      for (auto rows = x.next(); rows.has_next();) {
-        const Tile<bf16> tile = rows.next();
-        const int together = Core::kIsGpu ? kNeighbours : 1;
-        core.each(
-            ceil_div(tile.rows, together), tile.cols / Octet::kSize * together, [&](int some, int item) {
-              const int row = some * together + item % together, col = item / together * Octet::kSize;
-              if (row >= tile.rows) return;
-              const Octet values = tile.octet(row, col);
-              open.write([&](const Writer& to) {
-                to.put_octet(first_row + tile.first_row + row, tile.first_col + col, values, Octet::kSize);
-              });
-            });
-      }
+      for (auto rows = x.next(); rows.has_next();) copy_by_octets(core, rows.next(), open, first_row);
     }
   }
 };
