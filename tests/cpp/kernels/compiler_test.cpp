@@ -22,7 +22,7 @@ class Kernels : public ::testing::TestWithParam<const char*> {
     ModelSource source = open_model(shape);
     source.config.layers = 2;
     const auto model = served_model(source, {.quantization = quantization}, true);
-    const ProgramFacts facts{model, {*model, 256, 8}, machine_, {}, {.pages = 2}, source.config.vocab};
+    const ProgramFacts facts{model, {*model, 2048, 256}, machine_, {}, {.pages = 2}, source.config.vocab};
     const CompiledCode code = compiler_->begin(compiler_->source_of(kernel_of_step(facts, key))).get();
     EXPECT_THAT(code.image, ::testing::StartsWith("\177ELF"));
     return KernelUsage::of(code);
@@ -43,6 +43,11 @@ TEST_P(Kernels, DecodingDoesNotSpill) {
 
 TEST_P(Kernels, PrefillCompilesAndDoesNotWaitForEachProduct) {
   EXPECT_FALSE(compile({Stage::kLayers, {256, AttentionMode::kCausal}}, "packed12").serializes_wgmma);
+  if (machine_.architecture != 90) return;
+  // Only this size has tiles that take their addend. The release checks look at every kernel.
+  for (const char* quantization : {"none", "packed12"})
+    EXPECT_FALSE(compile({Stage::kLayers, {2048, AttentionMode::kCausal}}, quantization).serializes_wgmma);
+  EXPECT_FALSE(compile({Stage::kWhole, {128, AttentionMode::kDecode}}, "packed12").serializes_wgmma);
 }
 
 INSTANTIATE_TEST_SUITE_P(For, Kernels, ::testing::Values("a100", "rtx-4090", "h100", "b200", "rtx-5090"));
