@@ -12,19 +12,48 @@ class BulkFlow : FlowReader {
   VD_DEVICE BulkFlow(const Frame& frame, FlowFeatures features) : FlowReader(frame, features, Flow::kBulk) {}
 
   VD_DEVICE void run() {
-    const code::Load* loads = frame_.loads + extent_.first;
-    code::Load next = extent_.count > 0 ? loads[0] : code::Load{};
+    fetch(0);
     VD_NO_UNROLL
     for (; index_ < extent_.count; ++index_) {
-      const code::Load load = next;
-      next = loads[lesser(index_ + 1, extent_.count - 1)];
-      if (!execute(load)) return drain();
+      if (index_ % kBulkWindow == 0) await_fetch(index_), fetch(index_ + kBulkWindow);
+      const code::Load load = control().bulk_loads[index_ % (2 * kBulkWindow)];
+      if (execute(load)) continue;
+      await_fetch(index_ - index_ % kBulkWindow + kBulkWindow);
+      return drain();
     }
     if (!watch_compute_core()) drain();
   }
 
  private:
   static constexpr uint32_t kMostTileSegments = kComputeWarps;
+
+  /// Starts to bring in the window of loads from `first` on. Were it read into registers, the next wait for
+  /// any register might be for those too, and the flow would stand still for a microsecond at every load.
+  VD_DEVICE void fetch(uint32_t first) const {
+    if (first >= extent_.count) return;
+    const auto* from = reinterpret_cast<const std::byte*>(frame_.loads + (extent_.first + first));
+    auto* to = reinterpret_cast<std::byte*>(&control().bulk_loads[first % (2 * kBulkWindow)]);
+    const uint32_t bytes = lesser<uint32_t>(kBulkWindow, extent_.count - first) * sizeof(code::Load);
+    ptx::Barrier* fetched = &control().bulk_loads_fetched;
+    if constexpr (How == Copies::kBulk) {
+      ptx::fence_async_shared();
+      ptx::barrier_arrive_expect(fetched, bytes);
+      ptx::bulk_copy(to, from, bytes, fetched, ptx::Eviction::kNormal);
+    } else {
+      ptx::sync_warp();
+      copy_by_lanes(to, from, bytes, ptx::Eviction::kNormal);
+      ptx::async_copy_hold(fetched);
+      ptx::sync_warp();
+      if (lane_index() == 0) ptx::barrier_arrive(fetched);
+    }
+  }
+
+  VD_DEVICE void await_fetch(uint32_t first) const {
+    VD_NO_UNROLL
+    while (first < extent_.count &&
+           !ptx::barrier_try_wait(&control().bulk_loads_fetched, first / kBulkWindow % 2)) {
+    }
+  }
 
   /// Whether every lane that executes loads was successful.
   VD_DEVICE static bool all(bool succeeded) {

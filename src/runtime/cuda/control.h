@@ -14,8 +14,8 @@ constexpr int kComputeThreads = kComputeWarps * ptx::kWarpSize;
 constexpr int kThreads = (kComputeWarps + kMemoryWarps) * ptx::kWarpSize;
 constexpr int kBlockBarrier = 0, kComputeBarrier = 1;
 
-/// A warp fetches this many loads at once, two words a lane.
-constexpr int kLoadWindow = ptx::kWarpSize * sizeof(uint64_t) / sizeof(code::Load);
+/// The loads that a warp of the small flow fetches at once, and that the bulk flow does.
+constexpr int kLoadWindow = 3, kBulkWindow = 2;
 
 /// Where a load lands: a ring slot or a held range.
 struct Place {
@@ -57,11 +57,13 @@ struct alignas(16) Cursor {
 struct Control {
   code::Task tasks[2];
   code::Load small_loads[kSmallWarps][kLoadWindow];
+  code::Load bulk_loads[2 * kBulkWindow];
   Cursor cursors[kComputeWarps][kFlows];  // where each warp's next chunks begin
   float partials[kComputeWarps];
   Bases bases;
   Place places[kPlaces];
   ptx::Barrier task_fetched;
+  ptx::Barrier bulk_loads_fetched;
   ptx::Barrier partner_has_left;
   code::Extent task_extent;
   uint32_t small_loads_begun;

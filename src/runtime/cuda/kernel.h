@@ -32,6 +32,7 @@ VD_DEVICE void set_up_control(const Frame& frame, int warp) {
   if (thread == 0) {
     shared.bases.to_next_polled = frame.bases.to_next_polled;
     ptx::barrier_init(&shared.task_fetched, 1);
+    ptx::barrier_init(&shared.bulk_loads_fetched, 1);
     ptx::barrier_init(&shared.partner_has_left, kMemoryWarps);
     shared.task_extent = frame.cores[ptx::block_index()].tasks;
     shared.small_loads_begun = 0;
@@ -69,25 +70,23 @@ constexpr bool has_paired_streams(TypeList<Handler...> /*handlers*/) {
 }
 
 template <class Handler>
-constexpr bool kHasLargeHeads = false;
-template <class Handler>
-  requires(Handler::kHasLargeHeads)
-constexpr bool kHasLargeHeads<Handler> = true;
+constexpr bool kNeedsMoreRegisters =
+    requires { requires Handler::kHasLargeHeads; } || requires { requires Handler::kHoldsWholeChunks; };
 
-/// Whether a handler has heads of 256 or 512, whose sums take some of the polls' registers.
+/// Whether a handler takes some of the polls' registers, as the sums of heads of 256 or 512 do.
 template <class... Handler>
-constexpr bool has_large_heads(TypeList<Handler...> /*handlers*/) {
-  return (kHasLargeHeads<Handler> || ...);
+constexpr bool needs_more_registers(TypeList<Handler...> /*handlers*/) {
+  return (kNeedsMoreRegisters<Handler> || ...);
 }
 
 /// A kernel passes constants for the flags. Even asking whether a run is traced costs 1 to 3%.
 template <class Handlers>
 VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   // Where the card allows it, the memory core passes some of its registers to the compute core.
-  constexpr bool kLargeTiles = has_large_tiles(Handlers{}), kLargeHeads = has_large_heads(Handlers{});
-  constexpr int kComputeRegisters = kLargeTiles   ? 216
-                                    : kLargeHeads ? 200
-                                                  : 184,
+  constexpr bool kLargeTiles = has_large_tiles(Handlers{}), kNeedsMore = needs_more_registers(Handlers{});
+  constexpr int kComputeRegisters = kLargeTiles  ? 216
+                                    : kNeedsMore ? 200
+                                                 : 184,
                 kMemoryRegisters = 3 * 168 - 2 * kComputeRegisters;
   const bool follows_fault = ptx::thread_index() == 0 && ptx::load_relaxed(frame.aborted) != 0;
   const int warp = Core::uniform_warp();
@@ -108,7 +107,7 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   ptx::warpgroup_give_registers<kMemoryRegisters>();
   const FlowFeatures features{may_trace, kLocalTables, kPairs};
   if (warp < kComputeWarps + kSmallWarps) {
-    constexpr int kPollDepth = kLargeTiles ? 4 : kLargeHeads ? 8 : 16;
+    constexpr int kPollDepth = kLargeTiles ? 4 : kNeedsMore ? 8 : 16;
     SmallFlow<kPollDepth>(frame, features, bulk_copies, warp - kComputeWarps).run();
     if (has_partner && lane_index() == 0) leave_partner();
   } else if (!bulk_copies) {

@@ -32,17 +32,21 @@ class SmallFlow : FlowReader {
  private:
   static_assert(kSmallWarps == 3);
   static constexpr uint32_t kEveryThird = 0b1001001001001001;
+  static constexpr int kLanesPerLoad = sizeof(code::Load) / sizeof(uint64_t);
+  /// What eight polls of every lane read.
+  static constexpr uint32_t kPolledBytes = 8 * ptx::kWarpSize * kUnitBytes;
 
   /// This lane's part of the window of loads from `first` on.
   VD_DEVICE uint64_t fetch(uint32_t first) const {
-    constexpr uint32_t kLanesPerLoad = ptx::kWarpSize / kLoadWindow;
-    if (first + lane_index() / kLanesPerLoad >= extent_.count) return 0;
+    const uint32_t load = lane_index() / kLanesPerLoad;
+    if (load >= kLoadWindow || first + load >= extent_.count) return 0;
     return reinterpret_cast<const uint64_t*>(frame_.loads + (extent_.first + first))[lane_index()];
   }
 
   VD_DEVICE static void stash(uint64_t fetched, code::Load* window) {
     ptx::sync_warp();
-    std::memcpy(reinterpret_cast<uint64_t*>(window) + lane_index(), &fetched, sizeof fetched);
+    if (lane_index() < kLoadWindow * kLanesPerLoad)
+      std::memcpy(reinterpret_cast<uint64_t*>(window) + lane_index(), &fetched, sizeof fetched);
     ptx::sync_warp();
   }
 
@@ -51,6 +55,14 @@ class SmallFlow : FlowReader {
     is_first_chunk_ = true;
     if (has_local_list(load) && ptx::any_lane(!await_turn(load.after))) return false;
     if (features_.has_pairs && (load.flags & code::Load::kPaired) != 0) return execute_with_partner(load);
+    // The x of a narrow product gets loops of its own, since the product often waits for every chunk.
+    if constexpr (MostDepth >= 8) {
+      if (!held && load.flags == 0 && load.segments == 1 && load.row_shift == 0) {
+        if (load.link == Link::kPolled && (load.segment_bytes | load.piece_bytes) % kPolledBytes == 0)
+          return poll_stream(load);
+        if (load.link == Link::kCounter && bulk_copies_) return copy_stream(load);
+      }
+    }
     const bool goes_on = each_run(table_of(load), load, [&](const Run& run) {
       VD_NO_UNROLL
       for (ChunkWalk chunk(frame_, load, run); !chunk.has_ended(); chunk.advance()) {
@@ -73,6 +85,89 @@ class SmallFlow : FlowReader {
   VD_DEVICE bool await_room(uint32_t slot, uint32_t lap) const {
     ptx::Barrier& empty = ring_place(slot).empty;
     return await(WaitCause::kSlot, [&] { return ptx::barrier_try_wait(&empty, (lap & 1) ^ 1); });
+  }
+
+  /// Calls `serve(source, bytes, may_start)` for this warp's chunks of a load of one segment.
+  template <class Serve>
+  VD_DEVICE bool each_own_chunk(const code::Load& load, Serve serve) {
+    const std::byte* source = ChunkWalk(frame_, load, only_run(load)).plain_source();
+    const uint32_t piece_bytes = load.piece_bytes, all_bytes = load.segment_bytes;
+    bool has_started = false;
+    VD_NO_UNROLL
+    for (uint32_t offset = 0; offset < all_bytes; offset += piece_bytes, next_.step()) {
+      if (!is_mine(next_.slot)) continue;
+      if (offset == 0) stamp(&LoadStamp::reached);
+      const auto may_start = [&](bool is_counted) {
+        if (has_started) return true;
+        has_started = await_turn(load.after) && (!is_counted || await_counter(load));
+        if (offset == 0) stamp(&LoadStamp::ready);
+        return has_started;
+      };
+      if (!serve(source + offset, lesser(piece_bytes, all_bytes - offset), may_start)) return false;
+      if (offset == 0) count_if_first();
+      stamp(&LoadStamp::issued);
+    }
+    return true;
+  }
+
+  /// After an abort a slot may have been released before its last copy landed.
+  VD_DEVICE bool await_next_slot() const { return await_room(next_.slot, next_.lap) && !is_aborted(); }
+
+  VD_DEVICE bool copy_stream(const code::Load& load) {
+    return each_own_chunk(load, [&](const std::byte* from, uint32_t bytes, auto may_start) {
+      Place& place = next_place();
+      const bool has_room = await_next_slot();
+      ptx::fence_async_shared();  // threads have read or written what this replaces
+      if (ptx::any_lane(!(has_room && may_start(true)))) return false;
+      if (ptx::elect_one()) {
+        begin_landing(place, next_.lap, bytes);
+        ptx::bulk_copy(next_.data(), from, bytes, &place.full, ptx::Eviction::kNormal);
+      }
+      return true;
+    });
+  }
+
+  VD_DEVICE bool poll_stream(const code::Load& load) {
+    return each_own_chunk(load, [&](const std::byte* source, uint32_t bytes, auto may_start) {
+      const auto* from = reinterpret_cast<const ptx::Quad*>(source) + lane_index();
+      auto* to = reinterpret_cast<ptx::Quad*>(next_.data()) + lane_index();
+      const uint32_t units = bytes / kUnitBytes;
+      bool goes_on = may_start(false);
+      uint32_t unit = 0;
+      VD_NO_UNROLL
+      for (; goes_on && unit + MostDepth * ptx::kWarpSize <= units; unit += MostDepth * ptx::kWarpSize)
+        goes_on = poll_into_next_slot<MostDepth>(from + unit, to + unit);
+      if constexpr (MostDepth > 8)
+        if (goes_on && unit < units) goes_on = poll_into_next_slot<8>(from + unit, to + unit);
+      if (ptx::any_lane(!goes_on)) return false;
+      end_landing(next_place(), next_.lap);
+      return true;
+    });
+  }
+
+  /// The first reads go out before the slot is free, so the registers add a chunk to the ring.
+  template <int Depth>
+  VD_DEVICE bool poll_into_next_slot(const ptx::Quad* from, ptx::Quad* to) const {
+    ptx::Quad seen[Depth];
+    VD_UNROLL
+    for (int i = 0; i < Depth; ++i) seen[i] = ptx::load_relaxed(from + i * ptx::kWarpSize);
+    return await_next_slot() && await(WaitCause::kPolledData, [&] {
+             uint32_t largest[Depth], of_all = 0;
+             VD_UNROLL
+             for (int i = 0; i < Depth; ++i) {
+               to[i * ptx::kWarpSize] = seen[i];
+               of_all = greater(of_all, largest[i] = largest_word(seen[i]));
+             }
+             if (of_all != kUnwritten) return true;
+             VD_UNROLL
+             for (int i = 0; i < Depth; ++i)
+               if (largest[i] == kUnwritten) seen[i] = ptx::load_relaxed(from + i * ptx::kWarpSize);
+             return false;
+           });
+  }
+
+  VD_DEVICE static uint32_t largest_word(const ptx::Quad& unit) {
+    return greater(greater(unit.x, unit.y), greater(unit.z, unit.w));
   }
 
   VD_DEVICE bool execute_with_partner(const code::Load& load) {
@@ -253,10 +348,7 @@ class SmallFlow : FlowReader {
           if ((missing >> i & 1) != 0) seen[i] = ptx::load_relaxed(source(first + i * ptx::kWarpSize));
         missing = 0;
         VD_UNROLL
-        for (int i = 0; i < Depth; ++i)
-          missing |= greater(greater(seen[i].x, seen[i].y), greater(seen[i].z, seen[i].w)) == kUnwritten
-                         ? 1U << i
-                         : 0;
+        for (int i = 0; i < Depth; ++i) missing |= largest_word(seen[i]) == kUnwritten ? 1U << i : 0;
         return missing == 0 || !polled;
       });
       if (!arrived) return false;
