@@ -28,10 +28,24 @@ struct ValueState {
   std::map<std::pair<DType, int>, Form> forms;
 };
 
+/// The most that `link=auto` polls. A large range takes many rounds, and one wait for a counter is then
+/// quicker.
+struct PollLimits {
+  int rows, kib;
+
+  static PollLimits of(const Plan& plan) {
+    const bool is_deep = plan.graph.is_tuned() && std::ranges::none_of(plan.graph.nodes(), &Node::is_large);
+    const PollLimits usual = is_deep ? PollLimits{16, 128} : PollLimits{8, 64};
+    const int rows = plan.schedule.polled_rows, kib = plan.schedule.polled_kib;
+    return {rows >= 0 ? rows : usual.rows, kib >= 0 ? kib : usual.kib};
+  }
+};
+
 class Linker {
  public:
   explicit Linker(Plan& plan)
       : plan_(plan),
+        limits_(PollLimits::of(plan)),
         values_(plan.graph.values().size()),
         groups_(plan.tasks.size()),
         spare_stores_(plan.tasks.size()),
@@ -226,11 +240,10 @@ class Linker {
   // Polls read whole units and stores publish whole words, so every byte must be written, in pairs.
   bool can_poll(const Schedule& schedule, const Range& range, const Layout& layout) const {
     const ValueState& value = values_[range.value];
-    // A large range takes many rounds of polls, and one wait for a counter is then quicker.
     const bool is_small = (range.gather && !range.gather->in_local_table) ||
-                          range.region.area() * size_of(layout.dtype) <= schedule.polled_kib * int64_t{1024};
-    const bool suits = plan_.program.machine.polling &&
-                       (layout.rows <= schedule.polled_rows || range.has_few_tokens) && is_small;
+                          range.region.area() * size_of(layout.dtype) <= limits_.kib * int64_t{1024};
+    const bool suits =
+        plan_.program.machine.polling && (layout.rows <= limits_.rows || range.has_few_tokens) && is_small;
     const bool wanted =
         schedule.link == LinkChoice::kPolled || (schedule.link != LinkChoice::kCounter && suits);
     const int64_t elements = int64_t{layout.rows} * layout.cols;
@@ -269,6 +282,7 @@ class Linker {
   }
 
   Plan& plan_;
+  PollLimits limits_;
   std::vector<ValueState> values_;
   CounterGroups groups_;
   SpareStores spare_stores_;

@@ -28,8 +28,9 @@ struct Node {
   std::string handler;
   std::vector<PortInfo> ports;
   std::function<TaskList(const Machine&, const Schedule&)> lower;
-  int phase = 0;  // its first node
-  Span cores;     // unless the schedule names some; empty for all
+  int phase = 0;          // its first node
+  bool is_large = false;  // so its handler takes registers from the polls of a GPU's kernel
+  Span cores;             // unless the schedule names some; empty for all
 };
 
 struct ValueInfo {
@@ -80,7 +81,7 @@ class Graph {
       return tasks;
     };
     nodes_.push_back({std::move(name), std::move(variant), describe(PortsOf<Handler>{}), make_tasks,
-                      static_cast<int>(nodes_.size())});
+                      static_cast<int>(nodes_.size()), is_large<Handler>()});
   }
 
   /// Makes one phase of the operators from `nodes()[first]` on. A core polls for an operator's inputs
@@ -114,6 +115,11 @@ class Graph {
   bool is_tuned() const { return is_tuned_; }
 
  private:
+  template <class Handler>
+  static constexpr bool is_large() {
+    return requires { Handler::kHasLargeTiles; } || requires { requires Handler::kHasLargeHeads; };
+  }
+
   template <class Port>
   static constexpr PortInfo describe_port() {
     if constexpr (kIsOutput<Port>) {

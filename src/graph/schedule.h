@@ -48,8 +48,8 @@ struct Schedule {
   bool local_links = true;
   bool evict_first = true;
   bool prefetch = true;
-  int polled_rows = 8;
-  int polled_kib = 64;
+  int polled_rows = -1;  // unless stated, both follow from the program's handlers
+  int polled_kib = -1;
   Pacing pacing;
   int bulk_slots = 0;
   int small_slots = 0;
