@@ -141,7 +141,7 @@ void count_slots(SharedPlan& shared, int room, double small_part, int fewest_bul
   small.slots = static_cast<int>(std::lround(room * small_part / small.slot_bytes));
   // Activations come from L2, so a few large slots cover their latency, and weights need as many.
   constexpr int kMostLargeSlots = 5;
-  small.slots = small.slot_bytes < bulk.slot_bytes
+  small.slots = small.slot_bytes < std::min(bulk.slot_bytes, kChunkBytes)
                     ? round_up(small.slots, kSmallWarps)
                     : std::min({small.slots, kMostLargeSlots, room / (small.slot_bytes + bulk.slot_bytes)});
   small.slots = std::min(std::max(small.slots, kSmallWarps), most_small);

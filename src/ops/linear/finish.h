@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/linear/epilogue.h"
+#include "ops/linear/finish_gpu.h"
 
 namespace vdcores {
 
@@ -11,6 +12,7 @@ struct FinishArgs {
   int row_shift;  // a task has up to `1 << row_shift` rows
   bool gate;
   int chunk_tiles = 1;
+  bool is_plain = false;  // see `gpu::PlainFinish`
 };
 
 /// Adds up the products of the parts of k, in order, and applies bias, gate and addend. A chunk has all of
@@ -24,8 +26,9 @@ struct FinishProduct {
   static constexpr int kVariant = 8 * sizeof(Part);
   static constexpr int kSums = 256;  // as many as there are threads, so that none shares one
   using Args = FinishArgs;
-  struct Scratch {
+  union Scratch {
     float squares[kSums];
+    gpu::PlainFinish::Scratch plain;
   };
 
   /// Reads two parts at a time, so that a warp waits half as often.
@@ -47,11 +50,16 @@ struct FinishProduct {
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, Stream<Part, Core> products, Stream<float, Core> add,
                       Held<bf16> bias, Held<bf16> gain, Sink y, Sink gained, Sink squares) {
+    if constexpr (Core::kIsGpu) add.release_without_fences();
+    if constexpr (Core::kIsGpu && std::is_same_v<Part, bf16>)
+      if (args.is_plain)
+        if (const gpu::PlainFinish plain(y, gained, gain); plain.takes_outputs()) [[likely]]
+          return plain.run(args.parts, args.width, args.chunk_tiles, products, add, squares,
+                           core.template scratch<Scratch>()->plain);
     const int parts = args.parts, width = args.width, shift = args.row_shift;
     const float tiles_per_col = quotient(1, static_cast<float>(width));
     const Sink::Open open_y(y), open_gained(gained);
     float* sums = core.template scratch<Scratch>()->squares;
-    if constexpr (Core::kIsGpu) add.release_without_fences();
     if (gain) core.each(kSums, [&](int index) { sums[index] = 0; });
     for (int first = 0; products.has_next();) {
       const Tile<float> addend = add.has_next() ? add.next() : Tile<float>{};

@@ -11,16 +11,20 @@
 namespace vdcores {
 namespace {
 
-constexpr int kMostRows = 256;
-
 template <class Handler>
 void lower_finish(Tasks<Handler>& tasks, const LinearOperands& operands, const WideTiling& tiling,
                   Value products, Value next_gain, const WideResults& results, bool groups_addend) {
   const auto& [x, weight, y, options] = operands;
   const int rows = tiling.finish_rows, width = tiling.height, chunk_cols = tiling.finish_chunk_tiles * width;
   const int group = tasks.machine().tensor_cores ? rows : 1;
-  const FinishArgs args{tiling.parts, width, std::countr_zero(static_cast<unsigned>(rows)), options.gate,
-                        tiling.finish_chunk_tiles};
+  const bool is_plain = group == gpu::PlainFinish::kRows && !options.gate && !options.bias &&
+                        (groups_addend || !options.add) && y.cols % Octet::kSize == 0;
+  const FinishArgs args{tiling.parts,
+                        width,
+                        std::countr_zero(static_cast<unsigned>(rows)),
+                        options.gate,
+                        tiling.finish_chunk_tiles,
+                        is_plain};
   tasks.need_scratch(sizeof(typename Handler::Scratch));
   for (int row = 0; row < y.rows; row += rows)
     for (int block = 0; block < tiling.finish_col_blocks; ++block) {
@@ -129,36 +133,40 @@ void add_adding_product(Graph& graph, const std::string& name, const LinearOpera
 WideTiling cut_into_tiles(const Machine& machine, const Schedule& schedule, const ProductShape& shape) {
   constexpr int kMostParts = 8, kShortestPart = 256;
   const int cores = schedule.cores_on(machine), block_tiles = ceil_div(shape.weight_rows, gpu::kWideTileRows);
-  const auto in_blocks_of = [&](int rows) {
-    const int most = schedule.tile_rows > 0
-                         ? static_cast<int>(std::bit_ceil(greater<unsigned>(16, schedule.tile_rows)))
-                         : rows;
-    return WideTiling{.block_rows = lesser(shape.rows, most), .row_blocks = ceil_div(shape.rows, most)};
-  };
-  WideTiling tiling = in_blocks_of(kMostRows);
+  // A card with little shared memory would have one slot for the widest tile's x, and wait for every chunk.
+  constexpr int kWidestTileBytes = 128 << 10;
+  const int usual_rows = machine.shared_bytes < kWidestTileBytes ? kWidestTile / 2 : kWidestTile;
+  const int most_rows = schedule.tile_rows > 0
+                            ? static_cast<int>(std::bit_ceil(greater<unsigned>(16, schedule.tile_rows)))
+                            : usual_rows;
+  WideTiling tiling{.block_rows = lesser(shape.rows, most_rows),
+                    .row_blocks = ceil_div(shape.rows, most_rows)};
   // Too few tiles to go round are cut along k as well. Of a tiling, only those cuts change a sum's bits.
   int parts =
       std::clamp(cores / (block_tiles * tiling.row_blocks), schedule.split == Split::kK ? 2 : 1, kMostParts);
-  // Where neighbours share x, tiles of half the size cost less than the operator that adds up two parts.
-  if (parts == 2 && schedule.split == Split::kAuto && schedule.k_splits == 0 && !schedule.deterministic &&
-      !shape.has_addend && machine.pairs_cores())
-    parts = 1, tiling = in_blocks_of(kMostRows / 2);
+  // Short parts that are unequal cost more than lower tiles do.
+  while (parts > kMostParts / 2 && shape.k % (parts * formats::kBlockCols) != 0) --parts;
   if (schedule.k_splits > 0) parts = schedule.k_splits;
   tiling.parts = schedule.split == Split::kRows ? 1 : std::clamp(parts, 1, ceil_div(shape.k, kShortestPart));
   if (schedule.deterministic)
     tiling.parts = ceil_div(shape.k, ordered_part_cols(machine, schedule, shape.k, shape.weight_rows));
 
-  // Lower tiles fill the last wave. Higher ones, longer chunks and padded weights gain nothing.
+  // Lower tiles fill the last wave. The widest are bound by the tensor cores, for which a low tile is as much
+  // work as a full one, so over several waves those stay full.
   const int tasks_of_tile = tiling.parts * tiling.row_blocks;
   const int places = greater(1, round_up(block_tiles * tasks_of_tile, cores) / tasks_of_tile);
-  const int tile = schedule.tile > 0 ? schedule.tile : ceil_div(shape.weight_rows, places);
+  const bool stays_full =
+      machine.tensor_cores && tiling.block_rows > kWidestTile / 2 && block_tiles * tasks_of_tile > cores;
+  const int tile = schedule.tile > 0 ? schedule.tile
+                   : stays_full      ? gpu::kWideTileRows
+                                     : ceil_div(shape.weight_rows, places);
   tiling.height = lesser(gpu::kWideTileRows, round_up(tile, kWeightGroup));
   tiling.tiles = ceil_div(shape.weight_rows, tiling.height);
   return tiling;
 }
 
 void cut_finish(WideTiling& tiling, int cores, const ProductShape& shape) {
-  constexpr int kMostFinishRows = 8, kMostHeldCols = 4096;
+  constexpr int kMostFinishRows = gpu::PlainFinish::kRows, kMostHeldCols = 4096;
   const int tile_bytes = tiling.parts * tiling.height * (shape.rounds_parts ? 2 : 4);
   tiling.finish_rows = static_cast<int>(
       std::bit_floor(static_cast<unsigned>(std::clamp(kChunkBytes / tile_bytes, 1, kMostFinishRows))));
@@ -190,14 +198,17 @@ int narrow_rows(const Machine& machine, const Schedule& schedule) {
 
 std::optional<WideTiling> wide_tiling(const Machine& machine, const Schedule& schedule,
                                       const ProductShape& shape) {
-  if (shape.rows <= narrow_rows(machine, schedule) && schedule.split != Split::kK) return {};
+  const bool asks_for_high_tiles =
+      schedule.tile > gpu::kWideTileRows / 2 && shape.rows > kNarrowRows && schedule.narrow_rows == 0;
+  if (shape.rows <= narrow_rows(machine, schedule) && schedule.split != Split::kK && !asks_for_high_tiles)
+    return {};
   WideTiling tiling = cut_into_tiles(machine, schedule, shape);
   // The product stores whole pairs, so an odd last column needs the second operator too.
   const bool is_whole = tiling.parts == 1 && shape.weight_rows % 2 == 0;
   // Only a model's values are sure of the stores for this, and a deterministic sum is rounded as parts are.
   const bool may_add = is_whole && machine.tensor_cores && shape.rounds_parts && !schedule.deterministic;
   tiling.adds_in_tiles =
-      may_add && shape.has_addend && !shape.has_norm && !shape.gate && tiling.block_rows > kMostRows / 4;
+      may_add && shape.has_addend && !shape.has_norm && !shape.gate && tiling.block_rows > kWidestTile / 4;
   tiling.is_finished_apart =
       !is_whole || (shape.has_addend && !tiling.adds_in_tiles) || (shape.has_bias && !may_add);
   cut_finish(tiling, schedule.cores_on(machine), shape);
@@ -221,7 +232,7 @@ WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value we
                                    2 * (tiling.adds_in_tiles ? tiling.tiles : tiling.finish_col_blocks));
   }
   if (tiling.adds_in_tiles) {
-    with_variant<128, kMostRows>(tiling.block_rows, [&]<int Rows>() {
+    with_variant<128, kWidestTile>(tiling.block_rows, [&]<int Rows>() {
       add_adding_product<Rows>(graph, name, operands, norms.next_gain, tiling, results);
     });
     // They would be too many for the next product's tasks to hold.
@@ -235,7 +246,7 @@ WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value we
     product.y = graph.result(name + ".parts", x.rows, tiling.tiles * tiling.parts * tiling.height);
     product.options = {.norm = options.norm, .format = options.format};
   }
-  with_variant<16, 32, 64, 128, kMostRows>(
+  with_variant<16, 32, 64, 128, kWidestTile>(
       tiling.block_rows, [&]<int Rows>() { add_product<Rows>(graph, name, product, squares, tiling); });
   if (!tiling.is_finished_apart) return results;
 
