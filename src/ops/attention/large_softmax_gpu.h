@@ -35,14 +35,14 @@ struct Sheet {
   }
 
   /// Of eight query rows, whose operand `queries(step)` gives. This lane's sees the positions of `seen`.
-  template <class Queries>
+  /// The assembler starts the loads of `AtOnce` steps together, which takes registers.
+  template <int AtOnce = kSteps, class Queries>
   VD_DEVICE void score(float (&scores)[2 * kEights], Span seen, Queries queries) const {
     const int lane = lane_index();
     // The MMA's upper eight rows have the first two units of a step, and its lower eight the other two. So
     // half of each result is of use.
     float upper[kEights][4] = {}, lower[kEights][4] = {};
-    VD_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    const auto take = [&](int step) {
       const ptx::Quad q = queries(step);
       VD_UNROLL
       for (int eight = 0; eight < kEights; ++eight) {
@@ -52,6 +52,11 @@ struct Sheet {
         ptx::multiply_add(upper[eight], q, k.x, k.y);
         ptx::multiply_add(lower[eight], q, k.z, k.w);
       }
+    };
+    VD_NO_UNROLL
+    for (int first = 0; first < kSteps; first += AtOnce) {
+      VD_UNROLL
+      for (int step = 0; step < AtOnce; ++step) take(AtOnce < kSteps ? first + step : step);
     }
     VD_UNROLL
     for (int i = 0; i < 2 * kEights; ++i) {

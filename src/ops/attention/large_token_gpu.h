@@ -86,8 +86,9 @@ class LargeToken {
       for (int i = 0; i < 2 * Page::kEights; ++i) scores[1][i] = scores[0][i];
       if (sheet.last < 0) continue;
       if (fresh.count > 0 && sheet.last < Page::kPositions) sheet.patch(fresh.first);
-      sheet.score(scores[0], seen_by(args_, end, piece_.position, begin),
-                  [&](int step) { return ptx::load_matrices(mine + 32 * step); });
+      sheet.template score<ptx::kWarpgroupsPassRegisters ? Page::kSteps : 4>(
+          scores[0], seen_by(args_, end, piece_.position, begin),
+          [&](int step) { return ptx::load_matrices(mine + 32 * step); });
       VD_UNROLL
       for (const float score : scores[0]) largest = fmaxf(largest, score);
     }
