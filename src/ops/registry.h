@@ -30,8 +30,8 @@ namespace vdcores {
 template <bool Gelu, class... Format>
 using ProductsOf = TypeList<
     NarrowLinear<1, Format, Gelu>..., NarrowLinear<2, Format, Gelu>..., NarrowLinear<4, Format, Gelu>...,
-    NarrowLinear<8, Format, Gelu>..., NarrowLinear<16, Format, Gelu>..., StackedLinear<8, Gelu>,
-    StackedLinear<16, Gelu>, OrderedLinear<1, Format, Gelu>..., OrderedLinear<2, Format, Gelu>...,
+    NarrowLinear<8, Format, Gelu>..., NarrowLinear<16, Format, Gelu>..., StackedLinear<8, Format, Gelu>...,
+    StackedLinear<16, Format, Gelu>..., OrderedLinear<1, Format, Gelu>..., OrderedLinear<2, Format, Gelu>...,
     OrderedLinear<4, Format, Gelu>..., OrderedLinear<8, Format, Gelu>..., OrderedLinear<16, Format, Gelu>...,
     WideProduct<16, Format, Gelu>..., WideProduct<32, Format, Gelu>..., WideProduct<64, Format, Gelu>...,
     WideProduct<128, Format, Gelu>..., WideProduct<256, Format, Gelu>..., FinishProduct<bf16, Gelu>,

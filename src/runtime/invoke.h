@@ -14,12 +14,18 @@ VD_DEVICE Tile<T> packed_tile(const std::byte* data, int rows, int cols, int gro
   return {data, rows, cols, round_up(cols * int{sizeof(T)}, kUnitBytes) << group_shift, group_shift};
 }
 
+/// A held port that must have landed when the handler starts.
+template <class Port>
+concept HeldAtOnce = Port::kKind == PortKind::kHeld && !requires(Port port) { port.open(); };
+
 template <class Port, int Index, int Inputs, class Core>
 VD_DEVICE Port make_port(Core& core, const code::Task& task) {
   if constexpr (kIsOutput<Port>) {
     return Port(task, Index - Inputs, core.bases());
   } else if constexpr (Port::kKind == PortKind::kStream || requires(Port port) { port.open(); }) {
     return Port(core, task.inputs[Index]);
+  } else if constexpr (Port::kKind == PortKind::kHeld && Core::kIsGpu) {
+    return {core.template landed<typename Port::Element>(task.inputs[Index])};
   } else if constexpr (Port::kKind == PortKind::kHeld) {
     return {core.template held<typename Port::Element>(task.inputs[Index])};
   } else {
@@ -37,6 +43,8 @@ VD_DEVICE void call_with_ports(Core& core, const code::Task& task, TypeList<Port
   constexpr int kInputs = (0 + ... + (kIsOutput<Ports> ? 0 : 1));
   static_assert(kInputs <= kMaxInputs && sizeof...(Ports) - kInputs <= kMaxOutputs);
   static_assert(((kIsOutput<Ports> == (Index >= kInputs)) && ...), "inputs come before outputs");
+  constexpr uint32_t kHeldPorts = (0U | ... | (HeldAtOnce<Ports> ? 1U << Index : 0U));
+  if constexpr (Core::kIsGpu && kHeldPorts != 0) core.await_held(task, kHeldPorts);
   Handler::run(core, *reinterpret_cast<const typename Handler::Args*>(task.args),
                make_port<Ports, Index, kInputs>(core, task)...);
 }

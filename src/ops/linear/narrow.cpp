@@ -18,11 +18,26 @@ bool has_deep_ring(const Machine& machine, const Schedule& schedule) {
 
 int tiles_on_a_core(int weight_rows, int cores) { return ceil_div(weight_rows, cores * kWeightGroup); }
 
+/// The columns in a chunk of a task's weights, which then has the bulk slots that they need.
+int chunk_cols_of(TaskList& tasks, int weight_rows, int chunk_tiles, const Range& x, WeightFormat format) {
+  const int most = gpu::most_narrow_steps(FormatInfo::of(format).words) / chunk_tiles;
+  // As many steps as leave a chunk for each pair of warps.
+  const int all =
+      ceil_div(weight_rows, chunk_tiles * kWeightGroup) * ceil_div(x.region.cols.size, gpu::kNarrowChunkCols);
+  auto steps =
+      static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(all / gpu::kNarrowTiles, 1, most))));
+  // Teams whose chunks are longer than those of x go through x together, so each needs a slot.
+  const int x_steps = x.chunk_cols / gpu::kNarrowChunkCols;
+  while (!has_deep_ring(tasks.machine(), tasks.schedule()) && x_steps % steps != 0) steps /= 2;
+  if (x_steps % steps != 0) tasks.need_bulk_slots(gpu::kNarrowTiles);
+  return steps * gpu::kNarrowChunkCols;
+}
+
 /// How the tasks of a product are cut.
 struct Cut {
   int tiles = 0;  // the most in a task
   int scratch_bytes = 0;
-  int chunk_cols = 0;  // of the weights; 0 if they follow the task's size
+  int chunk_tiles = 1;
   int ordered_cols = 0;
 };
 
@@ -33,19 +48,19 @@ Cut cut_of(TaskList& tasks, const LinearOperands& operands) {
     return {narrow_task_tiles(tasks), sizeof(gpu::NarrowScratch<Rows>)};
   } else if constexpr (Kind == Narrow::kStacked) {
     tasks.need_bulk_slots(2);
-    return {kMostTiles, sizeof(gpu::NarrowScratch<Rows, 2>)};
+    return {kMostTiles, sizeof(gpu::NarrowScratch<Rows, 2>),
+            gpu::narrow_chunk_tiles(FormatInfo::of(operands.options.format).words, 2)};
   } else {
     const int k = operands.x.cols, weight_rows = operands.weight.rows;
     const int part_cols = ordered_part_cols(tasks.machine(), tasks.schedule(), k, weight_rows);
     const int parts = ceil_div(k, part_cols);
     const int tiles =
         std::min({kMostTiles, gpu::kMostChains / parts, tiles_on_a_core(weight_rows, tasks.cores())});
-    return {tiles, gpu::OrderedProduct<Rows>::scratch_bytes(tiles, parts, k), kOrderedCols, part_cols};
+    return {tiles, gpu::OrderedProduct<Rows>::scratch_bytes(tiles, parts, k), 1, part_cols};
   }
 }
 
-/// With several `parts` of k, neighbouring cores take the same tiles, and y has the rows of each part in
-/// turn.
+/// With several `parts` of k, y has the rows of each in turn.
 template <int Rows, Narrow Kind>
 void lower(Tasks<Linear<Rows, Kind>>& tasks, const LinearOperands& operands, int parts) {
   const auto& [x, weight, y, options] = operands;
@@ -61,24 +76,18 @@ void lower(Tasks<Linear<Rows, Kind>>& tasks, const LinearOperands& operands, int
                         .gelu = options.gelu,
                         .rounds = options.rounds_parts && is_finished_apart,
                         .part_cols = cut.ordered_cols};
-  const Span steps{0, ceil_div(x.cols, gpu::kNarrowChunkCols)};
-  Range x_part = narrow_x_chunks(tasks, x, Rows);
-  for (int share = 0; const Span mine : narrow_shares(weight.rows, greater(1, tasks.cores() / parts)))
-    for (int part = 0; part < parts; ++part) {
-      tasks.begin_share(share++ % tasks.cores());
-      const Span k = x_part.region.cols =
-          steps.part(part, parts).scaled(gpu::kNarrowChunkCols).clipped(x.cols);
-      for (int first = mine.begin; first < mine.end(); first += cut.tiles) {
-        const Span rows =
-            Span{first, cut.tiles}.clipped(mine.end()).scaled(kWeightGroup).clipped(weight.rows);
-        const int chunk_cols =
-            cut.chunk_cols > 0 ? cut.chunk_cols : narrow_chunk_cols(tasks, rows.size, x_part, options.format);
-        const Span cols = operands.y_cols(rows);
-        tasks.add(args, operands.weights(rows, k, kWeightGroup, chunk_cols), x_part, options.norm.gain.all(),
-                  options.bias.col_range(rows), options.add.col_range(cols), operands.row_factors(rows),
-                  y.at({part * x.rows, x.rows}, cols));
-      }
-    }
+  const auto add = [&](Span rows, const Range& x_part, int part) {
+    const int chunk_cols = Kind == Narrow::kOrdered ? kOrderedCols
+                                                    : chunk_cols_of(tasks, rows.size, cut.chunk_tiles, x_part,
+                                                                    operands.options.format);
+    const Range weights =
+        operands.weights(rows, x_part.region.cols, cut.chunk_tiles * kWeightGroup, chunk_cols);
+    const Span cols = operands.y_cols(rows);
+    tasks.add(args, weights.on(Flow::kBulk), x_part.on(Flow::kSmall), operands.options.norm.gain.all(),
+              operands.options.bias.col_range(rows), operands.options.add.col_range(cols),
+              operands.row_factors(rows), operands.y.at({part * operands.x.rows, operands.x.rows}, cols));
+  };
+  each_narrow_task(tasks, weight.rows, narrow_x_chunks(tasks, x, Rows), cut.tiles, parts, add);
 }
 
 template <int Rows, Narrow Kind>
@@ -91,12 +100,24 @@ void add_variant(Graph& graph, const std::string& name, const LinearOperands& op
       name, [=](auto& tasks) { lower<Rows, Kind>(tasks, operands, parts); }, variant);
 }
 
-// From eight rows on, a product is bound by its instructions. Stacks halve those for x, and the tasks.
-bool is_worth_stacking(const Machine& machine, const Schedule& schedule, const LinearOperands& operands) {
-  const int tiles = schedule.tile > 0 ? ceil_div(schedule.tile, kWeightGroup)
-                                      : tiles_on_a_core(operands.weight.rows, schedule.cores_on(machine));
-  return operands.options.format == formats::kId<formats::Packed12> && tiles > gpu::kNarrowTiles &&
-         machine.architecture == 90 && has_deep_ring(machine, schedule);
+// From eight rows on, a product of few bits is bound by its instructions and by x. Stacks halve those for x,
+// and the tasks. Four bits gain even where that saves no task, and bf16 gains nothing.
+bool is_worth_stacking(const Machine& machine, const Schedule& schedule, const LinearOperands& operands,
+                       int parts) {
+  if (machine.architecture != 90 || !has_deep_ring(machine, schedule)) return false;
+  const int words = FormatInfo::of(operands.options.format).words;
+  const bool has_few_bits = words < formats::Bf16::kWords;
+  if (schedule.tile > 0)
+    return schedule.tile > gpu::kNarrowTiles * kWeightGroup && (has_few_bits || schedule.narrow_rows > 0);
+  const int tiles = tiles_on_a_core(operands.weight.rows, greater(1, schedule.cores_on(machine) / parts));
+  return has_few_bits && tiles > (words == 1 && operands.x.rows <= kNarrowRows ? 1 : gpu::kNarrowTiles);
+}
+
+template <int Rows>
+void add_plain_or_stacked(Graph& graph, const std::string& name, const LinearOperands& operands, int parts) {
+  if (is_worth_stacking(graph.machine(), graph.schedule().of(name), operands, parts))
+    return add_variant<Rows, Narrow::kStacked>(graph, name, operands, parts);
+  add_variant<Rows, Narrow::kPlain>(graph, name, operands, parts);
 }
 
 // For a lone tile, a core reads nearly as much of x as of the weights. If that is too much to poll, it is
@@ -109,7 +130,9 @@ int parts_of_k(const Machine& machine, const Schedule& schedule, const LinearOpe
       options.bias || options.gate || weight.rows % kWeightGroup != 0)
     return 1;
   const bool pays = tiles_on_a_core(weight.rows, cores) == 1 && x.rows * x.cols * 2 > kLongestBytes;
-  const int wanted = schedule.k_splits > 0 ? schedule.k_splits : pays ? gpu::kNarrowTiles : 1;
+  // Alone, `k_splits` only says how a product is cut, and not whether.
+  if (!pays && (schedule.narrow_rows == 0 || schedule.k_splits == 0)) return 1;
+  const int wanted = schedule.k_splits > 0 ? schedule.k_splits : gpu::kNarrowTiles;
   const int parts = std::min({wanted, kMostParts, cores, ceil_div(x.cols, gpu::kNarrowChunkCols)});
   return static_cast<int>(std::bit_floor(static_cast<unsigned>(parts)));
 }
@@ -117,8 +140,8 @@ int parts_of_k(const Machine& machine, const Schedule& schedule, const LinearOpe
 template <int Rows>
 void add_in_parts(Graph& graph, const std::string& name, const LinearOperands& operands, int parts) {
   const Value sums = graph.result(name + ".parts", parts * Rows, operands.y.cols);
-  add_variant<Rows, Narrow::kPlain>(
-      graph, name, {operands.x, operands.weight, sums, {.format = operands.options.format}}, parts);
+  add_plain_or_stacked<Rows>(graph, name,
+                             {operands.x, operands.weight, sums, {.format = operands.options.format}}, parts);
   // The cores are those of the whole product, so a residual stays where it is.
   graph.add<SumParts<Rows>>(name, [=](Tasks<SumParts<Rows>>& tasks) {
     for (int share = 0; const Span mine : narrow_shares(sums.cols, tasks.cores())) {
@@ -150,19 +173,6 @@ int narrow_task_tiles(const TaskList& tasks) {
   return stated > 0 ? lesser(stated, most) : most;
 }
 
-int narrow_chunk_cols(TaskList& tasks, int weight_rows, const Range& x, WeightFormat format) {
-  const int most = gpu::most_narrow_steps(FormatInfo::of(format).words);
-  // As many steps as leave a chunk for each pair of warps.
-  const int all = ceil_div(weight_rows, kWeightGroup) * ceil_div(x.region.cols.size, gpu::kNarrowChunkCols);
-  auto steps =
-      static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(all / gpu::kNarrowTiles, 1, most))));
-  // Teams whose chunks are longer than those of x go through x together, so each needs a slot.
-  const int x_steps = x.chunk_cols / gpu::kNarrowChunkCols;
-  while (!has_deep_ring(tasks.machine(), tasks.schedule()) && x_steps % steps != 0) steps /= 2;
-  if (x_steps % steps != 0) tasks.need_bulk_slots(gpu::kNarrowTiles);
-  return steps * gpu::kNarrowChunkCols;
-}
-
 std::vector<Span> narrow_shares(int weight_rows, int cores) {
   const int tiles = ceil_div(weight_rows, kWeightGroup), count = lesser(tiles, cores);
   std::vector<Span> shares(count);
@@ -178,10 +188,10 @@ void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperan
       if (const int parts = parts_of_k(graph.machine(), schedule, operands);
           parts > 1 && operands.x.rows == Rows)
         return add_in_parts<Rows>(graph, name, operands, parts);
-      if (is_worth_stacking(graph.machine(), schedule, operands))
-        return add_variant<Rows, Narrow::kStacked>(graph, name, operands);
+      add_plain_or_stacked<Rows>(graph, name, operands, 1);
+    } else {
+      add_variant<Rows, Narrow::kPlain>(graph, name, operands);
     }
-    add_variant<Rows, Narrow::kPlain>(graph, name, operands);
   });
 }
 

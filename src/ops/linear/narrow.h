@@ -1,13 +1,22 @@
 // `linear` for up to 16 rows, with all its options in one task.
 #pragma once
 
-#include "ops/formats/packed12.h"
 #include "ops/linear/cpu_product.h"
 #include "ops/linear/epilogue.h"
 #include "ops/linear/narrow_gpu.h"
 #include "ops/linear/ordered_gpu.h"
 
 namespace vdcores {
+
+/// A stream that no list gathers, and whose range is `on` this flow. Knowing both saves every task some
+/// branches, and the registers for a list.
+template <class Core, Flow On>
+struct PlainStream : Stream<bf16, Core> {
+  VD_DEVICE PlainStream(Core& core, const code::Input& input)
+    requires(Core::kIsGpu)
+      : Stream<bf16, Core>(core, input, On) {}
+  VD_DEVICE PlainStream(Core& core, const code::Input& input) : Stream<bf16, Core>(core, input) {}
+};
 
 struct NarrowArgs {
   float eps;
@@ -39,6 +48,7 @@ struct NarrowLinear {
   static constexpr auto kDetail = formats::Tiling<Format>::kIsPlain ? "" : Format::kName;
   using OnCpu = NarrowLinear<1, formats::Bf16, false, kIsOrdered ? Kind : Narrow::kPlain>;
   using OnHost = NarrowLinear<Rows, Format, false, Kind>;
+  static constexpr bool kHoldsWholeChunks = kIsOrdered && gpu::OrderedProduct<Rows, Format>::kHolds;
   using Args = NarrowArgs;
 
   /// Turns products into one pair of results.
@@ -80,9 +90,11 @@ struct NarrowLinear {
     Pair bias_{}, up_bias_{}, addend_{};
   };
 
+  // Until they are opened, the bias and the addend take no registers.
   template <class Core>
-  VD_HANDLER void run(Core& core, const Args& args, Stream<bf16, Core> weights, Stream<bf16, Core> x,
-                      Held<bf16> gain, Held<bf16> bias, Held<float> add, Held<bf16> factors, Sink y) {
+  VD_HANDLER void run(Core& core, const Args& args, PlainStream<Core, Flow::kBulk> weights,
+                      PlainStream<Core, Flow::kSmall> x, Held<bf16> gain, LaterHeld<bf16, Core> later_bias,
+                      LaterHeld<float, Core> later_add, Held<bf16> factors, Sink y) {
     if constexpr (Core::kIsGpu) {
       const auto multiply = [&] {
         if constexpr (kIsOrdered) {
@@ -98,6 +110,8 @@ struct NarrowLinear {
         const auto thread = static_cast<unsigned>(ptx::thread_index());
         const int row = thread / 4 % Rows, col = thread / (4 * Rows) * 8 + thread % 4 * 2,
                   cols = row < y.rows() ? y.cols() : 0;
+        const Held<bf16> bias = later_bias.open();
+        const Held<float> add = later_add.open();
         const Finish finish(args, gain, bias, add, row, col, col < cols);
         const Target aim = y.aim(row, col);
         const auto product = await_product();
@@ -117,7 +131,7 @@ struct NarrowLinear {
         }
       };
       // With registers to spare, it prepares all that it can before it waits for x.
-      if constexpr (ptx::kWarpgroupsPassRegisters && kStack == 1) {
+      if constexpr (ptx::kWarpgroupsPassRegisters && Kind == Narrow::kPlain) {
         finish_after(multiply);
       } else {
         finish_after([product = multiply()] { return product; });
@@ -131,14 +145,15 @@ struct NarrowLinear {
           return cpu::Product(all, x.whole(), gain);
         }
       }();
+      const Held<bf16> bias = later_bias.open();
+      const Held<float> add = later_add.open();
       y.fill(core, [&](int row, int col) { return Finish(args, gain, bias, add, row, col)(product, row); });
     }
   }
 };
 
-/// Stacks pay only where both tiles wait in registers: bf16 does not fit, and longer chunks keep their slots.
-template <int Rows, bool Gelu = false>
-using StackedLinear = NarrowLinear<Rows, formats::Packed12, Gelu, Narrow::kStacked>;
+template <int Rows, class Format = formats::Bf16, bool Gelu = false>
+using StackedLinear = NarrowLinear<Rows, Format, Gelu, Narrow::kStacked>;
 template <int Rows, class Format = formats::Bf16, bool Gelu = false>
 using OrderedLinear = NarrowLinear<Rows, Format, Gelu, Narrow::kOrdered>;
 

@@ -1,7 +1,8 @@
 // The product of up to four weight tiles, or stacks of them, with up to 16 rows, on tensor cores.
 //
 // A pair of warps takes a chunk, and a pair stays with one tile. After a stall that drains the ring
-// far faster than all eight warps taking every chunk would.
+// far faster than all eight warps taking every chunk would. The pairs of one stack share a chunk of several
+// steps, which keeps them near each other in x.
 #pragma once
 
 #include "ops/linear/narrow_sums.h"
@@ -11,6 +12,10 @@ namespace vdcores::gpu {
 /// A chunk is one step of this many columns. In fewer bits it may be several, and so stays near 16 KB.
 constexpr int kNarrowChunkCols = 2 * kWarpCols;
 VD_SHARED constexpr int most_narrow_steps(int format_words) { return formats::Bf16::kWords / format_words; }
+/// A chunk has all of a stack, where that leaves it no larger.
+VD_SHARED constexpr int narrow_chunk_tiles(int format_words, int stack) {
+  return lesser(stack, most_narrow_steps(format_words));
+}
 /// In a task, unless they are stacked.
 constexpr int kNarrowTiles = 4;
 
@@ -21,17 +26,18 @@ class NarrowProduct {
   using Weights = WarpWeights<Rows, Format, Stack>;
   static constexpr int kWarpsPerTeam = kNarrowChunkCols / kWarpCols;
   static constexpr int kTeams = kComputeWarps / kWarpsPerTeam;
-  static constexpr bool kIsOneStep = most_narrow_steps(Format::kWords) == 1;
-  static_assert(Stack == 1 || (Stack == 2 && kIsOneStep));
+  static constexpr int kChunkTiles = narrow_chunk_tiles(Format::kWords, Stack);
+  static constexpr int kChunks = Stack / kChunkTiles;  // that a team takes at once
+  static constexpr bool kIsOneStep = most_narrow_steps(Format::kWords) == kChunkTiles;
+  static_assert(Stack <= 2);
 
  public:
   using Scratch = NarrowScratch<Rows, Stack>;
 
-  /// `factors` has the last units of each tile, if the format has any. Products that follow each other in
-  /// one task alternate between two `Scratch`es, so that none waits until the last one's sums have been read.
+  /// `factors` has the last units of each tile, if the format has any.
   VD_DEVICE NarrowProduct(Core& core, Core::Stream<bf16>& weights, Core::Stream<bf16>& x,
-                          const Held<bf16>& gain, const Tile<bf16>& factors = {}, int scratch = 0)
-      : scratch_(core.scratch<Scratch>()[scratch]) {
+                          const Held<bf16>& gain, const Tile<bf16>& factors = {})
+      : scratch_(*core.scratch<Scratch>()) {
     // Chunks go down the tiles, then along k. Fewer stacks than teams leave several teams to each.
     const int tiles = ceil_div(weights.rows(), Tiling::kStoredRows), stacks = ceil_div(tiles, Stack);
     const int sharing = stacks == 1 ? kTeams : stacks == 2 ? kTeams / 2 : 1;
@@ -42,42 +48,55 @@ class NarrowProduct {
 
     const int cols = x.cols(), end = stack < stacks ? cols : 0;
     const int chunk_cols = kIsOneStep ? kNarrowChunkCols : Tiling::cols_in(weights.chunk_cols());
+    // One, two or four teams take a chunk together.
+    const int together = kIsOneStep || Stack == 1 ? 1 : lesser(sharing, chunk_cols / kNarrowChunkCols);
+    const int log_together = together / 2, turns = sharing >> log_together;
+    const int chunks_down = kChunks > 1 ? tiles : stacks;
+    const int to_second = has_second ? weights.chunk_cols() * Tiling::kStoredRows : 0;
     const bool is_normed = static_cast<bool>(gain);
     const bf16* gains = gain.values();
     WalkedColumns<Rows> x_columns(x);
     auto dealt = weights.deal_freely();
-    dealt.skip(turn * tiles + stack * Stack);
+    dealt.skip((turn >> log_together) * chunks_down + stack * kChunks);
+    const auto release = [&](bool has_multiplied) {
+      const int warps = kComputeWarps / kWarpsPerTeam >> log_together;
+      if constexpr (Weights::kHeldTiles == 0 || Weights::kHeldTiles == Stack) {
+        if (has_multiplied == (Weights::kHeldTiles == 0)) dealt.release(warps, kChunks > 1 && has_second);
+      } else if (has_multiplied || has_second) {
+        dealt.after(has_multiplied && has_second).release(warps);
+      }
+    };
 
     const int lane = lane_index();
-    NarrowSums<Rows, Format, Stack> sums(lane);
+    using Sums = NarrowSums<Rows, Format, Stack>;
+    Sums sums(lane);
     int squares_in = is_normed ? stack : -1;  // steps; the stacks take turns
     VD_NO_UNROLL
-    for (int chunk_col = turn * chunk_cols; chunk_col < end; chunk_col += sharing * chunk_cols) {
+    for (int chunk_col = (turn >> log_together) * chunk_cols; chunk_col < end;
+         chunk_col += turns * chunk_cols) {
       // A team that waits for a slot must not keep x from the team that holds that slot.
-      if constexpr (!Weights::kAreHeld || !kIsOneStep)
-        if (weights.slots() < kTeams * Stack) [[unlikely]]
+      if constexpr (Weights::kHeldTiles < Stack || !kIsOneStep)
+        if (weights.slots() < kTeams * kChunks) [[unlikely]]
           x_columns.from(chunk_col);
-      const bf16* chunks[Stack];
-      VD_UNROLL
-      for (int tile = 0; tile < Stack; ++tile) chunks[tile] = dealt.front(tile > 0 && has_second);
+      const bf16* chunks[Stack] = {dealt.front()};
+      if constexpr (Stack > 1)
+        chunks[1] = kChunks > 1 ? dealt.after(has_second).front() : chunks[0] + to_second;
+      const int chunk_end = lesser(chunk_cols, cols - chunk_col);
+      int step_col = (turn & (together - 1)) * kNarrowChunkCols;
+      bool is_last = !kIsOneStep && Stack > 1 && step_col >= chunk_end;
+      if (is_last) [[unlikely]]
+        release(Weights::kHeldTiles == 0);
       VD_NO_UNROLL
-      for (int step_col = 0;; step_col += kNarrowChunkCols) {
+      for (; !is_last; step_col += together * kNarrowChunkCols) {
         const int in_chunk = step_col + member * kWarpCols, col = chunk_col + in_chunk;
-        const bool is_last =
-            kIsOneStep || step_col + kNarrowChunkCols >= lesser(chunk_cols, cols - chunk_col);
+        is_last = kIsOneStep || step_col + together * kNarrowChunkCols >= chunk_end;
         const bool is_whole = col + kWarpCols <= cols;
         Weights mine[Stack];
         VD_UNROLL
         for (int tile = 0; tile < Stack; ++tile)
           mine[tile] = Weights(chunks[tile], in_chunk, cols - chunk_col);
-        if (is_whole) {
-          VD_UNROLL
-          for (Weights& one : mine) one.template hold<true>(lane);
-        } else {
-          VD_UNROLL
-          for (Weights& one : mine) one.template hold<false>(lane);
-        }
-        if (Weights::kAreHeld && is_last) dealt.release(kWarpsPerTeam, has_second);
+        is_whole ? hold<true>(mine, lane) : hold<false>(mine, lane);
+        if (is_last) release(false);
         mine[0].unpack_held();
         const bf16* x_now = x_columns.from(col);
         if (!is_whole) [[unlikely]] {
@@ -87,23 +106,23 @@ class NarrowProduct {
         } else {
           sums.template add<true>(mine, x_now, false, gains, col, cols);
         }
-        if (!Weights::kAreHeld && is_last) dealt.release(kWarpsPerTeam, has_second);
-        if (squares_in-- == 0) {
+        if (is_last) release(true);
+        if (!Sums::kSquaresAll && squares_in-- == 0) {
           is_whole ? sums.template add_squares<true>(x_now, cols - col)
                    : sums.template add_squares<false>(x_now, cols - col);
           squares_in = stacks - 1;
         }
-        if (is_last) break;
       }
-      dealt.skip(sharing * tiles);
+      dealt.skip(turns * chunks_down);
     }
+    // The squares come first, so that their shuffles and those of the sums overlap.
+    sums.store_squares(scratch_, warp, !Sums::kSquaresAll || stack == 0);
     VD_UNROLL
     for (int tile = 0; tile < Stack; ++tile) {
       const int index = stack * Stack + tile;
       sums.store(scratch_, tile, index * seats_per_tile_ + turn * kWarpsPerTeam + member,
                  factors.data + lesser(index, tiles - 1) * formats::kTileUnitBytes);
     }
-    sums.store_squares(scratch_, warp);
     x.make_way();
     core.sync();
   }
@@ -131,6 +150,12 @@ class NarrowProduct {
 
     VD_DEVICE Pair sum() const { return first + second; }
   };
+
+  template <bool Whole>
+  VD_DEVICE static void hold(Weights (&stack)[Stack], int lane) {
+    VD_UNROLL
+    for (int tile = 0; tile < Weights::kHeldTiles; ++tile) stack[tile].template load<Whole>(lane);
+  }
 
   Scratch& scratch_;
   int seats_per_tile_;

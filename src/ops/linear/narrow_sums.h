@@ -75,7 +75,10 @@ class WarpWeights {
   static constexpr bool kLoseZeros = Format::kHasZero && Rows > 8 && !ptx::kWarpgroupsPassRegisters;
   /// Whether they wait in registers for x, while their slot is refilled. Not if scales are still to be read
   /// from it, nor where that would spill.
-  static constexpr bool kAreHeld = !Tiling::kHasGroups && ptx::kWarpgroupsPassRegisters;
+  static constexpr bool kAreHeld =
+      !Tiling::kHasGroups && ptx::kWarpgroupsPassRegisters && !(Stack > 1 && Rows > 8 && Format::kWords == 2);
+  /// Of a stack. Two of bf16 do not fit.
+  static constexpr int kHeldTiles = !kAreHeld ? 0 : Tiling::kIsPlain ? 1 : Stack;
 
   /// Which of the warp's units is a strand's next. Strands that take turns read x without bank conflicts, but
   /// a sum can be scaled only if its columns are neighbours.
@@ -116,21 +119,17 @@ class WarpWeights {
       Format::unpack(&words_[i % 2][i / 2 * Format::kWords], pairs_[i % 2][i / 2]);
   }
 
-  template <bool Whole>
-  VD_DEVICE void hold(int lane) {
-    if constexpr (kAreHeld) load<Whole>(lane);
-  }
   VD_DEVICE void unpack_held() {
     if constexpr (kWaitUnpacked) unpack();
   }
 
   /// The rest is done as late as it can be, before the MMAs of a strand's unit `index`.
   template <bool Whole>
-  VD_DEVICE void fetch_for(int lane, int index) {
+  VD_DEVICE void fetch_for(int lane, int index, bool is_held) {
     constexpr int kAtOnce = kScalesSums && kStrands > 1 ? kBlocks : 1;
     constexpr int kEvery = kWarpUnits / kStrands / kBlocks * kAtOnce;
     if (kWaitUnpacked || index % kEvery != 0) return;
-    if constexpr (!kAreHeld) load<Whole>(lane, {index / kEvery, kAtOnce});
+    if (!is_held) load<Whole>(lane, {index / kEvery, kAtOnce});
     unpack({index / kEvery, kAtOnce});
     if constexpr (kAreScaled)
       change_block<Whole>(lane, index / kEvery, [](uint32_t pair, const typename Format::Scale& scale) {
@@ -142,12 +141,11 @@ class WarpWeights {
       });
   }
 
-  /// The first block, as a wide product takes it.
+  /// Makes of a block that has been loaded what a wide product does.
   template <bool Whole>
-  VD_DEVICE void fetch_rounded(int lane) {
-    load<Whole>(lane, {0, 1});
-    unpack({0, 1});
-    change_block<Whole>(lane, 0, [](uint32_t pair, const typename Format::Scale& scale) {
+  VD_DEVICE void unpack_rounded(int lane, int block) {
+    unpack({block, 1});
+    change_block<Whole>(lane, block, [](uint32_t pair, const typename Format::Scale& scale) {
       return formats::in_bf16<Format>(pair, scale);
     });
   }
@@ -215,13 +213,17 @@ class NarrowSums {
                                                                  : greater(1, 2 / kEights / Stack);
   /// Where registers are fewer, a loop keeps the compiler from starting on both blocks and their scales at
   /// once. Strands whose sums are scaled lie in both.
-  static constexpr bool kTakesBlocksInTurn = !ptx::kWarpgroupsPassRegisters &&
+  static constexpr bool kTakesBlocksInTurn = (!ptx::kWarpgroupsPassRegisters || Stack * kEights > 2) &&
                                              formats::Tiling<Format>::kHasGroups && kRows > 1 &&
                                              (kStrands == 1 || !kHasGroups);
   /// x makes up this much of a format's shift, so that no product underflows.
   static constexpr int kBoost = Format::kShift > 0 && !Weights::kAreScaled ? 60 : 0;
 
  public:
+  /// For a few rows, it is quicker if `add` sums the squares of all columns beside their products than if
+  /// the warps take turns at `add_squares`.
+  static constexpr bool kSquaresAll = Rows < 8 && !formats::Tiling<Format>::kHasGroups;
+
   VD_DEVICE explicit NarrowSums(int lane) : lane_(lane) {}
 
   /// Adds columns from `col` on. Unless they are `Whole`, x is zero from `cols` on.
@@ -257,14 +259,17 @@ class NarrowSums {
           lane_ / 4 % 2 == 0 ? upper[i][0] + lower[i][2] : upper[i][1] + lower[i][3];
   }
 
+  /// Unless they `count`, it stores zeros.
   template <class Scratch>
-  VD_DEVICE void store_squares(Scratch& scratch, int warp) const {
+  VD_DEVICE void store_squares(Scratch& scratch, int warp, bool count = true) const {
     const int column = lane_ % 8;
+    const float of_all =
+        lane_ / 4 % 2 == 0 ? squares_[0][0] + squares_[1][0] : squares_[0][1] + squares_[1][1];
     VD_UNROLL
     for (int eight = 0; eight < kEights; ++eight) {
-      const float squares =
-          combine_lanes<kRows, 8>(shuffle(eights_[eight].diagonal, column * 4 + column / 2), Plus{});
-      if (lane_ < kRows) scratch.squares[8 * eight + lane_][warp] = squares;
+      const float diagonal = kSquaresAll ? of_all : eights_[eight].diagonal;
+      const float squares = combine_lanes<kRows, 8>(shuffle(diagonal, column * 4 + column / 2), Plus{});
+      if (lane_ < kRows) scratch.squares[8 * eight + lane_][warp] = count ? squares : 0;
     }
   }
 
@@ -366,6 +371,10 @@ class NarrowSums {
       VD_UNROLL
       for (int eight = 0; eight < kEights; ++eight) {
         ptx::Quad b = columns.load(load, eight);
+        if (kSquaresAll && is_normed) {  // the lower rows of these are not used
+          ptx::multiply_add(squares_[0], {b.x, b.y, b.y, b.w}, b.x, b.y);
+          ptx::multiply_add(squares_[1], {b.z, b.y, b.w, b.w}, b.z, b.w);
+        }
         if (is_normed) b = times(b, gain);
         if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
         multiply<Whole>(eight, stack, 4 * load, b.x, b.y);
@@ -380,7 +389,7 @@ class NarrowSums {
     Sums& sums = eights_[eight];
     VD_UNROLL
     for (int tile = 0; tile < Stack; ++tile) {
-      if (eight == 0) stack[tile].template fetch_for<Whole>(lane_, index);
+      if (eight == 0) stack[tile].template fetch_for<Whole>(lane_, index, tile < Weights::kHeldTiles);
       VD_UNROLL
       for (int strand = 0; strand < kStrands; ++strand) {
         const bool is_seen = !kHidesStrands || lane_ / 4 / kRows == strand;
@@ -415,6 +424,7 @@ class NarrowSums {
 
   int lane_;
   Sums eights_[kEights] = {};
+  float squares_[2][4] = {};  // with `kSquaresAll`
 };
 
 }  // namespace vdcores::gpu

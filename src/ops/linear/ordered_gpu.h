@@ -18,6 +18,10 @@ class OrderedProduct : public OrderedSums {
   using Sums = float[kEights][4];
 
  public:
+  /// Whether a whole chunk waits for x in registers, while its slot is refilled. That takes those of deep
+  /// polls, which only a few rows can spare.
+  static constexpr bool kHolds = Weights::kAreHeld && Rows <= 2;
+
   VD_SHARED static int scratch_bytes(int tiles, int parts, int cols) {
     return (parts * (tiles * kWeightGroup + kPadding) + ceil_div(cols, kOrderedCols)) * Rows *
            int{sizeof(float)};
@@ -46,10 +50,25 @@ class OrderedProduct : public OrderedSums {
         const int chunk = static_cast<int>(static_cast<unsigned>(col) / kOrderedCols);
         dealt.skip(chunk * tiles + tile - passed);
         passed = chunk * tiles + tile;
-        // x comes first: a warp that waits for a slot must not keep x from the one that holds that slot.
-        const bf16* x_now = x_columns.from(col);
-        add_chunk(mine, dealt.front(), x_now, gains, col);
-        dealt.release(1);
+        // A warp that waits for a slot must not keep x from the one that holds that slot, so x mostly comes
+        // first.
+        const bool is_held = kHolds && col + kOrderedCols <= cols_;
+        if (!is_held || (parts > 1 && passed >= weights.slots())) x_columns.from(col);
+        const bf16* x_now = nullptr;
+        if (is_held) {
+          const bf16* landed = dealt.front();
+          Weights halves[] = {{landed, 0, kOrderedCols}, {landed, kWarpCols, kOrderedCols}};
+          VD_UNROLL
+          for (Weights& half : halves) half.template load<true>(lane_);
+          dealt.release(kComputeWarps);
+          x_now = x_columns.from(col);
+          gains != nullptr ? add_held(mine, halves, x_now, true, gains, col)
+                           : add_held(mine, halves, x_now, false, gains, col);
+        } else {
+          x_now = x_columns.from(col);
+          add_chunk(mine, dealt.front(), x_now, gains, col);
+          dealt.release(kComputeWarps);
+        }
         if (squares_in-- != 0) continue;
         const float of_chunk = gpu::chunk_squares<Rows>(x_now, cols_ - col);
         if (lane_ < Rows) chunk_squares[chunk * Rows + lane_] = of_chunk;
@@ -63,31 +82,47 @@ class OrderedProduct : public OrderedSums {
   }
 
  private:
+  VD_DEVICE void add_held(Sums& chain, Weights (&halves)[2], const bf16* x, bool is_normed, const bf16* gains,
+                          int col) const {
+    VD_UNROLL
+    for (int first = 0; first < kOrderedCols; first += formats::kBlockCols)
+      add_block<true>(chain, halves[first / kWarpCols], first % kWarpCols / formats::kBlockCols, x, is_normed,
+                      gains, col, first);
+  }
+
   VD_DEVICE void add_chunk(Sums& chain, const bf16* chunk, const bf16* x, const bf16* gains, int col) const {
     const int cols = cols_ - col;
-    if (cols < kOrderedCols) [[unlikely]] {
+    if (kHolds || cols < kOrderedCols) [[unlikely]] {
       VD_NO_UNROLL
       for (int first = 0; first < cols; first += formats::kBlockCols)
-        add_block<false>(chain, chunk, x, gains != nullptr, gains, col, first);
+        load_and_add<false>(chain, chunk, x, gains != nullptr, gains, col, first);
       return;
     }
     const auto add_all = [&](bool is_normed) {
       VD_UNROLL
       for (int first = 0; first < kOrderedCols; first += formats::kBlockCols)
-        add_block<true>(chain, chunk, x, is_normed, gains, col, first);
+        load_and_add<true>(chain, chunk, x, is_normed, gains, col, first);
     };
     gains != nullptr ? add_all(true) : add_all(false);
   }
 
-  /// The block from column `first` of the chunk that begins at `col`.
   template <bool Whole>
-  VD_DEVICE void add_block(Sums& chain, const bf16* chunk, const bf16* x, bool is_normed, const bf16* gains,
-                           int col, int first) const {
+  VD_DEVICE void load_and_add(Sums& chain, const bf16* chunk, const bf16* x, bool is_normed,
+                              const bf16* gains, int col, int first) const {
+    Weights weights(chunk, first, cols_ - col);
+    weights.template load<Whole>(lane_, {0, 1});
+    add_block<Whole>(chain, weights, 0, x, is_normed, gains, col, first);
+  }
+
+  /// A loaded `block` of the weights, which lies from column `first` of the chunk that begins at `col`.
+  template <bool Whole>
+  VD_DEVICE void add_block(Sums& chain, Weights& weights, int block, const bf16* x, bool is_normed,
+                           const bf16* gains, int col, int first) const {
+    constexpr int kUnits = formats::kBlockCols / kUnitCols;
     const int lane = lane_, cols = cols_ - col;
-    Weights weights(chunk, first, cols);
-    weights.template fetch_rounded<Whole>(lane);
+    weights.template unpack_rounded<Whole>(lane, block);
     VD_UNROLL
-    for (int unit = 0; unit < formats::kBlockCols / kUnitCols; unit += 4) {
+    for (int unit = 0; unit < kUnits; unit += 4) {
       const int at = first + unit * kUnitCols, mine = at + lane / 8 * kUnitCols;
       if (!Whole && at >= cols) break;
       const int kept = Whole ? mine : lesser(mine, cols - kUnitCols);
@@ -96,9 +131,9 @@ class OrderedProduct : public OrderedSums {
       for (int eight = 0; eight < kEights; ++eight) {
         ptx::Quad b = ptx::load_matrices(x + (kept * Rows + (8 * eight + lane % 8) % Rows * kUnitCols));
         if (is_normed) b = times(b, gain);
-        ptx::multiply_add(chain[eight], weights.operand(0, unit), b.x, b.y);
+        ptx::multiply_add(chain[eight], weights.operand(0, block * kUnits + unit), b.x, b.y);
         if (Whole || at + 2 * kUnitCols < cols)
-          ptx::multiply_add(chain[eight], weights.operand(0, unit + 2), b.z, b.w);
+          ptx::multiply_add(chain[eight], weights.operand(0, block * kUnits + unit + 2), b.z, b.w);
       }
     }
   }

@@ -57,14 +57,17 @@ struct Projection {
     const Value reduced = graph.result(name + ".lora", 1, plan.factors() * kRankTile);
     with_narrow_variant(x.rows, [&]<int Rows>() {
       graph.add<NarrowLoraDown<Rows>>(name + ".lora", [*this, reduced](Tasks<NarrowLoraDown<Rows>>& tasks) {
-        each_narrow_task<Rows>(tasks, reduced.cols, x, [&](Span ranks, const Range& all_of_x) {
+        tasks.need_scratch(sizeof(gpu::NarrowScratch<Rows>));
+        const auto add = [&](Span ranks, const Range& all_of_x, int /*part*/) {
           const int first = ranks.begin / kRankTile;
           const Range factors = adapters.down.row_range({plan.factor_group(first), ranks.size})
                                     .gathered({.indexed = true, .whole_groups = true});
           tasks.add({norm.eps, 1.0F / static_cast<float>(x.cols)},
                     Range::table(plan.factor_row(first), ranks.size / kRankTile), in_narrow_chunks(factors),
                     all_of_x, norm.gain.all(), reduced.col_range(ranks));
-        });
+        };
+        each_narrow_task(tasks, reduced.cols, narrow_x_chunks(tasks, x, Rows), narrow_task_tiles(tasks), 1,
+                         add);
       });
     });
     return reduced;

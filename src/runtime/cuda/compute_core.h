@@ -115,10 +115,32 @@ class Core {
   VD_DEVICE const Frame& frame() const { return frame_; }
   VD_DEVICE static const Bases& bases() { return control().bases; }
 
+  /// A lane tests each of the `ports`, since one test after another would delay every task.
+  VD_DEVICE void await_held(const code::Task& task, uint32_t ports) const {
+    const code::Input& input = task.inputs[lesser(lane_index(), kMaxInputs - 1)];
+    const uint32_t barrier = input.barrier, parity = input.parity;
+    const auto is_late = [&] {
+      return barrier != code::kNoBarrier && (ports >> lane_index() & 1) != 0 &&
+             !ptx::barrier_test(&control().places[kFirstHeldPlace + barrier].full, parity);
+    };
+    if (!ptx::any_lane(is_late())) [[likely]]
+      return;
+    count_time(0, -1);
+    VD_NO_UNROLL
+    while (ptx::any_lane(is_late() && !is_aborted())) {
+    }
+    count_time(0, 1);
+  }
+
   template <class T>
   VD_DEVICE Tile<T> held(const code::Input& input) const {
     if (input.barrier != code::kNoBarrier)
       await(0, control().places[kFirstHeldPlace + input.barrier], input.parity);
+    return landed<T>(input);
+  }
+
+  template <class T>
+  VD_DEVICE Tile<T> landed(const code::Input& input) const {
     return packed_tile<T>(ptx::shared_memory() + frame_.held_offset + input.offset, input.rows, input.cols,
                           input.group_shift);
   }
@@ -174,7 +196,7 @@ class Core {
   }
 
   VD_DEVICE static void await_fetch(uint32_t index) {
-    if (uniform_warp() != kFetchingWarp) return;
+    if (warp() != kFetchingWarp) return;
     VD_NO_UNROLL
     while (!ptx::barrier_try_wait(&control().task_fetched, index & 1)) {
     }

@@ -44,6 +44,16 @@ class Core::Stream {
     }
   }
 
+  /// Of a range that no list gathers, and that comes on `flow`.
+  VD_DEVICE Stream(Core& core, const code::Input& input, Flow flow)
+      : core_(core),
+        input_(input),
+        flow_(static_cast<int>(flow)),
+        lane_(lane_index()),
+        at_(kept_cursor(uniform_warp())),
+        rows_(input.rows),
+        left_(static_cast<int>(input.offset)) {}
+
   /// Of one run of a local list.
   VD_DEVICE Stream(Core& core, const code::Input& input, const Run& run)
       : core_(core),
@@ -209,35 +219,32 @@ class Core::Stream {
     VD_DEVICE Dealt(const Stream& stream, const Cursor& at) : stream_(stream), at_(at) {}
 
     VD_DEVICE void skip(int chunks) { at_.advance(chunks); }
-    /// Waits for the current chunk, or the one after it.
-    VD_DEVICE const T* front(bool after = false) const {
-      const Cursor at = cursor(after);
-      stream_.core_.await(1 + stream_.flow_, stream_.place(at), at.parity(), at.lap + 1);
-      return reinterpret_cast<const T*>(at.data());
+    /// The same way from the next chunk on, or from this one.
+    VD_DEVICE Dealt after(bool steps) const {
+      Cursor at = at_;
+      if (steps) at.step();
+      return {stream_, at};
     }
-    /// Releases the current chunk, and perhaps the one after it, which so many warps have taken.
+    VD_DEVICE const T* front() const {
+      stream_.core_.await(1 + stream_.flow_, stream_.place(at_), at_.parity(), at_.lap + 1);
+      return reinterpret_cast<const T*>(at_.data());
+    }
+    /// Releases the current chunk, and perhaps the one after it, in the name of so many of the eight warps.
     VD_DEVICE void release(int warps, bool also_after = false) const {
-      const int arrivals = kComputeWarps / warps;
-      stream_.release(cursor(also_after && stream_.lane_ >= arrivals), also_after ? 2 * arrivals : arrivals);
+      stream_.release(after(also_after && stream_.lane_ >= warps).at_, also_after ? 2 * warps : warps);
     }
 
    private:
-    VD_DEVICE Cursor cursor(bool after) const {
-      Cursor at = at_;
-      if (after) at.step();
-      return at;
-    }
-
     const Stream& stream_;
     Cursor at_;
   };
 
-  /// Leaves it to the handler which warps take which of the run's chunks. Each must be taken.
+  /// Closes a stream of one run, and leaves it to the handler which warps take which chunks. Each must be
+  /// taken.
   VD_DEVICE Dealt deal_freely() {
     const Dealt dealt(*this, at_);
-    at_.advance(left_);
-    has_skipped_ = true;
-    left_ = 0;
+    leave_to_others();
+    close();
     return dealt;
   }
 
@@ -323,13 +330,13 @@ class Core::Streams {
   VD_DEVICE Stream<T> next() {
     ptx::sync_warp();  // one lane has kept the cursor of the stream before
     const int32_t* run = table() + head().offset + taken_++ * input_.record_words + input_.run_word;
-    return {core_, input_, {run[0], run[1], run[2]}};
+    return {core_, input_, Run{run[0], run[1], run[2]}};
   }
 
   /// One stream for all runs, each of which the handler opens with `next_run(chunks)`.
   VD_DEVICE Stream<T> joined() {
     taken_ = INT32_MAX;
-    return {core_, input_, {}};
+    return {core_, input_, Run{}};
   }
 
  private:

@@ -170,16 +170,16 @@ TEST_P(Formats, NarrowProductsOfMoreThanEightRows) {
 // An odd last tile, a last task whose stacks are shared by several teams, and a k that ends within a step.
 TEST_P(Formats, NarrowProductsOfStackedTiles) {
   if (!backend_->machine().tensor_cores) GTEST_SKIP() << "a CPU has no such product";
-  for (const WeightFormat format : {kId<Packed12>, kId<Fp8>})
-    for (const Shape shape : {Shape{7, 144, 2320, true}, {13, 104, 1296, false}})
-      check(format, shape, "cores=1");
+  check_all({{7, 144, 2320, true}, {13, 104, 1296, false}, {8, 48, 4112, false}},
+            "cores=1 narrow_rows=16 tile=128");
 }
 
 TEST_P(Formats, NarrowProductsCutAlongK) {
   if (!backend_->machine().tensor_cores) GTEST_SKIP() << "a CPU does not cut them";
   check(kId<Bf16>, {8, 48, 4624, false}, "cores=4");
   for (const WeightFormat format : {kId<Packed12>, kId<Int4<128>>})
-    check(format, {16, 176, 2640, false}, "cores=2 k_splits=2");
+    check(format, {16, 176, 2640, false}, "cores=2 narrow_rows=16 k_splits=2");
+  check(kId<Fp8>, {16, 48, 2048, false}, "cores=4 narrow_rows=16 k_splits=2 polled_rows=16");
 }
 
 TEST_P(Formats, DeterministicProductsHaveTheSameBitsNarrowOrWide) {

@@ -96,6 +96,15 @@ TEST_P(KernelWithFewestRegisters, DecodingWithLargeHeadsDoesNotSpill) {
 
 INSTANTIATE_TEST_SUITE_P(For, KernelWithFewestRegisters, ::testing::Values("a100"));
 
+class KernelWithMostSums : public Kernels {};
+
+TEST_P(KernelWithMostSums, SixteenRowsInMxFp4DoNotSpill) {
+  const KernelUsage usage = compile({Stage::kWhole, {16, AttentionMode::kDecode, true}}, "mxfp4");
+  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
+}
+
+INSTANTIATE_TEST_SUITE_P(For, KernelWithMostSums, ::testing::Values("rtx-5090"));
+
 TEST(KernelUsage, IsReadOffTheAssemblersReport) {
   const KernelUsage usage = KernelUsage::of(
       {.log = "(C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized due to ...\n"

@@ -180,7 +180,7 @@ TEST_P(AdaptedLogits, AnAdapterThatOverflowsEndsOnlyItsOwnRequest) {
 TEST_P(AdaptedLogits, EverySchedule) {
   for (const char* schedule :
        {"run_ahead=0", "polled_links=0", "local_links=0", "poll_early=1,ahead_in_flight=1",
-        "bulk_copies=0,shared_kib=99", "cores=1", "bulk_slots=1,small_slots=1", "k_splits=2",
+        "bulk_copies=0,shared_kib=99", "cores=1", "bulk_slots=1,small_slots=1", "narrow_rows=16,k_splits=2",
         "polled_rows=64", "fold_gates=0,merge_siblings=0"}) {
     SCOPED_TRACE(schedule);
     load({.hidden = 272, .inner = 64, .layers = 1}, {.schedule = schedule});

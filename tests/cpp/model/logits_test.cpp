@@ -116,7 +116,7 @@ TEST_P(Logits, NarrowProductsOfUpTo16Rows) {
 }
 
 TEST_P(Logits, ANarrowProductThatIsCutAlongKAddsItsResidualOnce) {
-  load({.inner = 528}, {.schedule = "[*.down_proj] k_splits=2"});
+  load({.inner = 528}, {.schedule = "[*.down_proj] narrow_rows=16 k_splits=2"});
   expect_right(std::vector(5, 2), 1);
 }
 
@@ -165,7 +165,7 @@ TEST_P(Logits, BatchesOfEightThenOneThenEight) {
 TEST_P(Logits, EverySchedule) {
   for (const char* schedule : {"run_ahead=0", "polled_links=0", "local_links=0",
                                "poll_early=1,ahead_in_flight=1", "bulk_copies=0,shared_kib=99", "cores=1",
-                               "bulk_slots=1,small_slots=1", "k_splits=2", "polled_rows=64"}) {
+                               "bulk_slots=1,small_slots=1", "narrow_rows=16,k_splits=2", "polled_rows=64"}) {
     SCOPED_TRACE(schedule);
     load({.hidden = 528, .inner = 64}, {.schedule = schedule});
     expect_right({2, 1, 1}, 1);

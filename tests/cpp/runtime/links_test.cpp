@@ -118,7 +118,7 @@ TEST_P(Links, AHeldRangeOutlastsTheLapsOfARing) {
 TEST_P(Links, TheSameInputGivesTheSameBitsOnEveryRun) {
   constexpr int kDepth = 1536, kCols = 80;
   for (const int rows : {1, 16}) {
-    Graph graph = new_graph(rows > 1 ? "k_splits=3" : "");
+    Graph graph = new_graph(rows > 1 ? "narrow_rows=16 k_splits=3" : "");
     const Value x =
         copy(graph, "in", bf16_input(graph, "x", rows, kDepth), {.col_blocks = 3, .chunk_cols = 512});
     output(graph, "y", linear(graph, "product", x, weight(graph, "w", kCols, kDepth)));

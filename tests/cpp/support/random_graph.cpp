@@ -54,8 +54,8 @@ Schedule random_schedule(uint64_t seed, const Machine& machine) {
     const uint64_t first = random() % machine.cores, last = first + random() % (machine.cores - first);
     schedule.set(name_of_operator(index),
                  sometimes({fmt::format("sms={}-{}", first, last), fmt::format("sms={}", last), "tile=16",
-                            "tile=48", "split=rows", "split=k", "k_splits=3", "run_ahead=0", "run_ahead=1",
-                            "link=polled", "link=counter", "link=local"}));
+                            "tile=48", "split=rows", "split=k", "narrow_rows=16 k_splits=3", "run_ahead=0",
+                            "run_ahead=1", "link=polled", "link=counter", "link=local"}));
   }
   return schedule;
 }
