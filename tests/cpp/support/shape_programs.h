@@ -10,7 +10,7 @@ inline Program compile_shape(const char* shape, const char* machine, const Progr
   config.layers = 2;
   const auto model = std::make_shared<const ServedModel>(config);
   const ProgramFacts facts{.model = model,
-                           .tensors = {*model, greater(256, key.shape.rows), 8},
+                           .tensors = {*model, greater(256, key.shape.rows), 32},
                            .machine = Machine::named(machine),
                            .state = {.pages = 8},
                            .drawable_tokens = config.vocab,
