@@ -6,7 +6,8 @@
 
 namespace vdcores::gpu {
 
-/// As `Attend`. With heads of 512, two warps work out the same scores, and each keeps half of the sums.
+/// As `Attend`. In a prompt with heads of 512, two warps work out the same scores, and each keeps half of the
+/// sums.
 template <int Dim, bool Fp8, bool Long = false>
 class AttendLarge {
   using Page = Sheet<Dim, Fp8>;

@@ -133,7 +133,8 @@ class BulkFlow : FlowReader {
         goes_on =
             await(WaitCause::kSlot, [&] { return ptx::barrier_try_wait(&place.empty, next_.parity() ^ 1); });
       }
-      if (!all(goes_on)) return false;
+      // After an abort a slot may have been released before its last copy landed.
+      if (!all(goes_on && !is_aborted())) return false;
       copy_tiles<Eviction>(chunk.origin(), load.pitch, segments, bytes, place);
       next_.step();
       ++in_flight_;

@@ -221,7 +221,7 @@ class FlowReader {
     if (load.link != Link::kCounter || load.counter == acquired_) return true;
     const uint32_t* word = counter_word(frame_, load.counter);
     const uint32_t target = counter_target(frame_, load);
-    // An acquire empties L1, where the step table and the bulk flow's loads are, so there is only one.
+    // An acquire empties L1, where the step table is, so there is only one.
     if (!await(WaitCause::kCounter, [&] { return has_reached(ptx::load_relaxed(word), target); }))
       return false;
     ptx::acquire(word);

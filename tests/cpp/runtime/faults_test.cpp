@@ -13,13 +13,19 @@ namespace {
 constexpr AttentionShape kShape{.heads = 2, .kv_heads = 2, .dim = 32};
 constexpr int kSlice = 3 * kShape.dim;  // a query, a key and a value
 
+/// A wide one that waits for the reader.
+enum class Product : uint8_t {
+  kNone,
+  kPaired,  // on two cores
+  kLong,    // on one, and its x begins with columns that do come
+};
+
 /// One token attends to itself, so the result is its value. What reads it polls, whatever the machine.
 class AttentionThenCopy {
  public:
-  /// With `shares_x`, a product on two cores waits for that reader, and its loads are paired.
-  explicit AttentionThenCopy(Backend& backend, bool shares_x = false)
+  explicit AttentionThenCopy(Backend& backend, Product product = Product::kNone)
       : plan_(kShape, AttentionMode::kDecode, 1, false, backend.machine().cores, layout_),
-        rig_(backend, build(backend.machine(), shares_x)) {}
+        rig_(backend, build(backend.machine(), product)) {}
 
   /// Returns the right result.
   std::vector<float> write_input(uint64_t seed) {
@@ -45,9 +51,9 @@ class AttentionThenCopy {
   std::vector<float> result() const { return rig_.read("y"); }
 
  private:
-  Graph build(const Machine& machine, bool shares_x) const {
-    Graph graph(machine,
-                Schedule::parse("link=polled [reader] sms=1 [product] link=counter split=k sms=0-1"));
+  Graph build(const Machine& machine, Product product) const {
+    Graph graph(machine, Schedule::parse("link=polled [reader] sms=1 [product] link=counter split=k sms=0-1 "
+                                         "[long] split=k k_splits=1 sms=0"));
     const Value qkv = copy(graph, "in", bf16_input(graph, "qkv", 1, kShape.kv_heads * kSlice));
     const Value cache =
         graph.state("kv", {DType::kBf16, kPageRows, 2 * kShape.kv_heads * kShape.dim, kPageRows});
@@ -55,7 +61,16 @@ class AttentionThenCopy {
                                   {cache, graph.constant("rope", {DType::kF32, 1, kShape.dim / 2})});
     const Value y = copy(graph, "reader", mixed);
     output(graph, "y", y);
-    if (shares_x) output(graph, "z", linear(graph, "product", y, weight(graph, "w", 32, y.cols)));
+    if (product == Product::kPaired)
+      output(graph, "z", linear(graph, "product", y, weight(graph, "w", 32, y.cols)));
+    if (product == Product::kLong) {
+      constexpr int kEarly = 1024, kCols = 8192;
+      const Value given = bf16_input(graph, "given", 1, kCols), x = graph.result("x", 1, kCols);
+      for (const Span cols : {Span{0, kEarly}, Span{kEarly + y.cols, kCols - kEarly - y.cols}})
+        copy_on(graph, 1, "early", given.col_range(cols), x.col_range(cols));
+      copy_on(graph, 1, "late", y.all(), x.col_range({kEarly, y.cols}));
+      output(graph, "z", linear(graph, "long", x, weight(graph, "w", 128, kCols)));
+    }
     return graph;
   }
 
@@ -109,12 +124,30 @@ TEST_P(Faults, AWaitPastItsDeadlineStopsTheRunAndTheNextIsRight) {
 TEST_P(Faults, PartnersLeaveTogetherAfterAFault) {
   backend_ = open(GetParam(), small_gpu(4));
   if (!backend_->machine().pairs_cores()) GTEST_SKIP() << "this machine pairs no loads";
-  AttentionThenCopy program(*backend_, true);
+  AttentionThenCopy program(*backend_, Product::kPaired);
   ASSERT_TRUE(std::ranges::any_of(program.program().cores[0].flow(Flow::kSmall), &Load::is_paired));
   backend_->set_options({.deadline = std::chrono::milliseconds(20)});
   program.launch(true);
   program.launch(false);
   EXPECT_THROW(backend_->wait(), DeviceError);
+
+  backend_->set_options({.poison = true});
+  const std::vector<float> expected = program.write_input(1);
+  program.launch(false);
+  backend_->wait();
+  EXPECT_EQ(program.result(), expected);
+}
+
+// After a fault, warps release slots whose copies are still on their way.
+TEST_P(Faults, AWideProductStopsWhileItsWeightsStream) {
+  if (!backend_->is_gpu()) GTEST_SKIP() << "only a GPU has copies in flight";
+  AttentionThenCopy program(*backend_, Product::kLong);
+  backend_->set_options({.deadline = std::chrono::milliseconds(20)});
+  for (int run = 0; run < 4; ++run) {
+    program.launch(true);
+    EXPECT_THAT([&] { backend_->wait(); },
+                ::testing::ThrowsMessage<DeviceError>(::testing::HasSubstr("passed its deadline")));
+  }
 
   backend_->set_options({.poison = true});
   const std::vector<float> expected = program.write_input(1);
