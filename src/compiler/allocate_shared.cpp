@@ -152,15 +152,14 @@ void count_slots(SharedPlan& shared, int room, double small_part, int fewest_bul
 
 // Chunks in flight together all land late. Where a load cannot start before its task and is about a ring
 // long, as for a lone row's experts, beginning on the first chunks counts for more than bandwidth.
-void pace_short_bursts(Program& program) {
+int usual_urgent_in_flight(const Program& program) {
   constexpr int kFewInFlight = 4;
   int64_t longest = 0;
   for (const CoreStreams& streams : program.cores)
     for (const Load& load : streams.flow(Flow::kBulk))
       if (load.table >= 0) longest = std::max(longest, program.bytes_of(load));
-  if (longest > 0 && longest <= int64_t{kMaxSlots} * program.shared.rings[0].slot_bytes &&
-      program.pacing.urgent_in_flight == Pacing{}.urgent_in_flight)
-    program.pacing.urgent_in_flight = kFewInFlight;
+  const bool is_short = longest > 0 && longest <= int64_t{kMaxSlots} * program.shared.rings[0].slot_bytes;
+  return is_short ? kFewInFlight : Pacing{}.urgent_in_flight;
 }
 
 }  // namespace
@@ -180,7 +179,8 @@ void allocate_shared(Program& program, const Schedule& schedule) {
   if (schedule.prefetch && program.pacing.ahead_in_flight > 0 && small_part < kMuch)
     program.pacing.prefetched = kPrefetched;
 
-  pace_short_bursts(program);
+  if (schedule.pacing.urgent_in_flight == 0)
+    program.pacing.urgent_in_flight = usual_urgent_in_flight(program);
 
   std::vector<std::vector<Tenancy>> held;
   held.reserve(program.cores.size());

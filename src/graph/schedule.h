@@ -50,7 +50,7 @@ struct Schedule {
   bool prefetch = true;
   int polled_rows = -1;  // unless stated, both follow from the program's handlers
   int polled_kib = -1;
-  Pacing pacing;
+  Pacing pacing{.urgent_in_flight = 0};  // unless stated, that follows from the program's loads
   int bulk_slots = 0;
   int small_slots = 0;
   bool balance_attention = true;

@@ -28,12 +28,13 @@ TEST(PublishedShapes, LeaveHeldLoadsRoomToRunAhead) {
 }
 
 TEST(PublishedShapes, KeepFewChunksInFlightOnlyForShortReadsOfExperts) {
-  const auto in_flight = [](const char* shape, int rows) {
-    return compile_shape(shape, "h100", {.shape = {.rows = rows}}).pacing.urgent_in_flight;
+  const auto in_flight = [](const char* shape, int rows, const char* schedule = "") {
+    return compile_shape(shape, "h100", {.shape = {.rows = rows}}, schedule).pacing.urgent_in_flight;
   };
   EXPECT_LT(in_flight("qwen3.6-35b-a3b", 1), Pacing{}.urgent_in_flight);
   EXPECT_EQ(in_flight("qwen3.6-35b-a3b", 8), Pacing{}.urgent_in_flight);
   EXPECT_EQ(in_flight("qwen3.8-27b", 1), Pacing{}.urgent_in_flight);
+  EXPECT_EQ(in_flight("qwen3.6-35b-a3b", 1, "urgent_in_flight=7"), 7);
 }
 
 }  // namespace

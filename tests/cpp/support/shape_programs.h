@@ -5,13 +5,15 @@
 namespace vdcores::testing {
 
 /// A step's program for two layers of a real shape. It reads no weights.
-inline Program compile_shape(const char* shape, const char* machine, const ProgramKey& key) {
+inline Program compile_shape(const char* shape, const char* machine, const ProgramKey& key,
+                             const char* schedule = "") {
   ModelConfig config = named_shape(shape).value();
   config.layers = 2;
   const auto model = std::make_shared<const ServedModel>(config);
   const ProgramFacts facts{.model = model,
                            .tensors = {*model, greater(256, key.shape.rows), 32},
                            .machine = Machine::named(machine),
+                           .schedule = Schedule::parse(schedule),
                            .state = {.pages = 8},
                            .drawable_tokens = config.vocab,
                            .lora_tiles = 128};
