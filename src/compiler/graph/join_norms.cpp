@@ -7,9 +7,9 @@
 namespace vdcores::passes {
 
 void join_norms(Rewriter& graph, ir::Id id) {
-  ir::Node fused = graph[id];
-  const auto* concat = fused.as<ir::Concat>();
+  const auto* concat = graph[id].as<ir::Concat>();
   if (concat == nullptr || concat->axis != 1 || concat->runs != 1) return;
+  ir::Node fused = graph[id];
   const auto* first = graph.read_once<ir::RmsNorm>(fused.inputs.front());
   std::vector<ir::Id> inputs;
   for (const ir::Id part : fused.inputs) {
