@@ -1,4 +1,4 @@
-#include "isa/ports.h"
+#include "isa/writer.h"
 
 #include <algorithm>
 
