@@ -30,7 +30,6 @@ vdcores_batch(operators -O1
 vdcores_batch(models -O1 checkpoint/ "models/[^/]*$" trace/)
 vdcores_batch(replies -O1 reply/)
 vdcores_batch(families -O1 models/families/)
-set_target_properties(vdcores_families PROPERTIES UNITY_BUILD OFF)  # each uses the same names
 add_library(vdcores_fmt OBJECT "${fmt_source}")
 target_link_libraries(vdcores_fmt PRIVATE vdcores_dependencies)
 vdcores_optimize(vdcores_fmt -O1)

@@ -21,4 +21,4 @@ else()
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/vdcores")
 endif()
 # For the plugins that Python builds. They count from the package's folder.
-set_property(SOURCE python/bindings/kernels.cpp PROPERTY COMPILE_DEFINITIONS VDCORES_INCLUDE_FOLDERS="${include_folders}")
+target_compile_definitions(_core PRIVATE VDCORES_INCLUDE_FOLDERS="${include_folders}")

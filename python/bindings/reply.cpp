@@ -101,7 +101,7 @@ nb::tuple push(Reader& reader, std::string_view text, bool is_final, bool may_st
   constexpr const char* kKinds[] = {"reasoning", "content", "call", "arguments"};
   const Settled settled = reader.push(text, is_final, may_stop);
   nb::list pieces;
-  for (const Piece& piece : settled.pieces) pieces.append(nb::make_tuple(kKinds[piece.kind], piece.text));
+  for (const auto& piece : settled.pieces) pieces.append(nb::make_tuple(kKinds[piece.kind], piece.text));
   return nb::make_tuple(settled.text, settled.content, settled.reasoning, settled.calls, pieces);
 }
 

@@ -8,7 +8,7 @@
 namespace vdcores::graph {
 namespace {
 
-constexpr auto kDefaults = R"({
+constexpr auto kGemma3Defaults = R"({
     "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
     "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
     "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "eos_token_id": 1,
@@ -17,7 +17,7 @@ constexpr auto kDefaults = R"({
 
 constexpr float kGainOffset = 1;
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value gemma3_logits(const Module& root, const Config& c, const Value& tokens) {
   if (c.flag("use_bidirectional_attention"))
     c.reject("use_bidirectional_attention", "only causal language models are supported");
   if (c.has("attn_logit_softcapping")) c.reject("attn_logit_softcapping", "only the logits can be capped");
@@ -49,6 +49,6 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family gemma3() { return {"gemma3_text", kDefaults, logits, "gemma3"}; }
+Family gemma3() { return {"gemma3_text", kGemma3Defaults, gemma3_logits, "gemma3"}; }
 
 }  // namespace vdcores::graph

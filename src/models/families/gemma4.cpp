@@ -11,7 +11,7 @@
 namespace vdcores::graph {
 namespace {
 
-constexpr auto kDefaults = R"({
+constexpr auto kGemma4Defaults = R"({
     "vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
     "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,
     "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "eos_token_id": 1,
@@ -73,7 +73,7 @@ std::vector<Value> inputs_of_layers(const Module& m, const Config& c, const Valu
   return split(both * gemma::inverse_root(2), std::vector(c.layers, width), "layer_inputs");
 }
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value gemma4_logits(const Module& root, const Config& c, const Value& tokens) {
   if (c.text("use_bidirectional_attention", "") == "all")
     c.reject("use_bidirectional_attention", "only causal language models are supported");
   std::vector<int> windows = sliding_windows(c, true, 0, 6);
@@ -112,6 +112,6 @@ std::vector<std::string> unused_modules(const Config& c) {
 
 }  // namespace
 
-Family gemma4() { return {"gemma4_text", kDefaults, logits, "gemma4", unused_modules}; }
+Family gemma4() { return {"gemma4_text", kGemma4Defaults, gemma4_logits, "gemma4", unused_modules}; }
 
 }  // namespace vdcores::graph

@@ -6,13 +6,13 @@
 namespace vdcores::graph {
 namespace {
 
-constexpr auto kDefaults = R"({
+constexpr auto kGptOssDefaults = R"({
     "max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64, "rms_norm_eps": 1e-5,
     "sliding_window": 128, "attention_bias": true, "num_local_experts": 128, "num_experts_per_tok": 4,
     "swiglu_alpha": 1.702, "swiglu_limit": 7, "rope_theta": 150000,
     "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096}})";
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value gpt_oss_logits(const Module& root, const Config& c, const Value& tokens) {
   const std::vector<int> windows = sliding_windows(c, true, 0, 2);
   const bool bias = c.flag("attention_bias");
   const int experts = c.integer(c.has("num_experts") ? "num_experts" : "num_local_experts");
@@ -32,6 +32,6 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family gpt_oss() { return {"gpt_oss", kDefaults, logits}; }
+Family gpt_oss() { return {"gpt_oss", kGptOssDefaults, gpt_oss_logits}; }
 
 }  // namespace vdcores::graph

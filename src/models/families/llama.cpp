@@ -3,7 +3,7 @@
 namespace vdcores::graph {
 namespace {
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value llama_logits(const Module& root, const Config& c, const Value& tokens) {
   const bool bias = c.flag("attention_bias"), mlp_bias = c.flag("mlp_bias");
   return decoder(root, c, tokens, [&](const Module& m, int /*index*/, Value x) {
     const Value normed = m["input_layernorm"].rms_norm(x, c.eps);
@@ -14,6 +14,6 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family llama() { return {"llama", R"({"max_position_embeddings": 2048})", logits}; }
+Family llama() { return {"llama", R"({"max_position_embeddings": 2048})", llama_logits}; }
 
 }  // namespace vdcores::graph

@@ -5,7 +5,7 @@
 namespace vdcores::graph {
 namespace {
 
-constexpr auto kDefaults =
+constexpr auto kMistralDefaults =
     R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})";
 constexpr auto kMinistralDefaults = R"({
     "max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5,
@@ -13,7 +13,7 @@ constexpr auto kMinistralDefaults = R"({
                         "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}})";
 constexpr auto kMultimodalDefaults = R"({"tie_word_embeddings": true})";
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value mistral_logits(const Module& root, const Config& c, const Value& tokens) {
   const bool reads_layer_types = !c.is_multimodal && c.text("model_type") == "mistral";
   const std::vector<int> windows = reads_layer_types ? sliding_windows(c) : uniform_windows(c);
   return decoder(root, c, tokens, [&](const Module& m, int index, Value x) {
@@ -25,9 +25,11 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family mistral() { return {"mistral", kDefaults, logits, "mistral3", {}, kMultimodalDefaults}; }
+Family mistral() {
+  return {"mistral", kMistralDefaults, mistral_logits, "mistral3", {}, kMultimodalDefaults};
+}
 Family ministral3() {
-  return {"ministral3", kMinistralDefaults, logits, "mistral3", {}, kMultimodalDefaults};
+  return {"ministral3", kMinistralDefaults, mistral_logits, "mistral3", {}, kMultimodalDefaults};
 }
 
 }  // namespace vdcores::graph

@@ -6,11 +6,11 @@
 namespace vdcores::graph {
 namespace {
 
-constexpr auto kDefaults = R"({
+constexpr auto kMixtralDefaults = R"({
     "max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
     "num_local_experts": 8, "num_experts_per_tok": 2})";
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value mixtral_logits(const Module& root, const Config& c, const Value& tokens) {
   const std::vector<int> windows = uniform_windows(c);
   const int experts = c.integer(c.has("num_experts") ? "num_experts" : "num_local_experts");
   const ExpertOptions options{.chosen = c.integer("num_experts_per_tok"), .activation = activation(c)};
@@ -24,6 +24,6 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family mixtral() { return {"mixtral", kDefaults, logits}; }
+Family mixtral() { return {"mixtral", kMixtralDefaults, mixtral_logits}; }
 
 }  // namespace vdcores::graph

@@ -5,7 +5,7 @@
 namespace vdcores::graph {
 namespace {
 
-constexpr auto kDefaults = R"({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+constexpr auto kPhi3Defaults = R"({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
                                "rms_norm_eps": 1e-5, "partial_rotary_factor": 1})";
 
 Value fused_attention(const Module& m, const Config& c, const Value& x, int window) {
@@ -20,7 +20,7 @@ Value fused_mlp(const Module& m, const Config& c, const Value& x) {
   return m["down_proj"].linear(map(activation(c), gate_up[0]) * gate_up[1], c.hidden);
 }
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value phi3_logits(const Module& root, const Config& c, const Value& tokens) {
   const std::vector<int> windows = uniform_windows(c);
   return decoder(root, c, tokens, [&](const Module& m, int index, Value x) {
     x = x + fused_attention(m["self_attn"], c, m["input_layernorm"].rms_norm(x, c.eps), windows[index]);
@@ -30,6 +30,6 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family phi3() { return {"phi3", kDefaults, logits}; }
+Family phi3() { return {"phi3", kPhi3Defaults, phi3_logits}; }
 
 }  // namespace vdcores::graph

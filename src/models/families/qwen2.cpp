@@ -5,10 +5,10 @@
 namespace vdcores::graph {
 namespace {
 
-constexpr auto kDefaults =
+constexpr auto kQwen2Defaults =
     R"({"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096})";
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value qwen2_logits(const Module& root, const Config& c, const Value& tokens) {
   const std::vector<int> windows =
       sliding_windows(c, c.flag("use_sliding_window"), c.integer("max_window_layers", 28));
   return decoder(root, c, tokens, [&](const Module& m, int index, Value x) {
@@ -20,6 +20,6 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family qwen2() { return {"qwen2", kDefaults, logits}; }
+Family qwen2() { return {"qwen2", kQwen2Defaults, qwen2_logits}; }
 
 }  // namespace vdcores::graph

@@ -5,10 +5,11 @@
 namespace vdcores::graph {
 namespace {
 
-constexpr auto kDefaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128,
+constexpr auto kQwen3Defaults =
+    R"({"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128,
                                "sliding_window": 4096})";
 
-Value logits(const Module& root, const Config& c, const Value& tokens) {
+Value qwen3_logits(const Module& root, const Config& c, const Value& tokens) {
   const std::vector<int> windows =
       sliding_windows(c, c.flag("use_sliding_window"), c.integer("max_window_layers", 28));
   const bool bias = c.flag("attention_bias");
@@ -22,6 +23,6 @@ Value logits(const Module& root, const Config& c, const Value& tokens) {
 
 }  // namespace
 
-Family qwen3() { return {"qwen3", kDefaults, logits}; }
+Family qwen3() { return {"qwen3", kQwen3Defaults, qwen3_logits}; }
 
 }  // namespace vdcores::graph
