@@ -27,16 +27,17 @@ const std::byte* in_bf16(const std::byte* page, int dim) {
   return reinterpret_cast<const std::byte*>(pairs);
 }
 
-/// Half of a folded page, as the first rows of a plain one. The result lasts until this thread's next.
-const std::byte* unfolded(const std::byte* half, int dim) {
+/// One or both halves of a folded page, as the rows of a plain one. The result lasts until this thread's
+/// next.
+const std::byte* unfolded(const std::byte* folded, int dim, int halves) {
   constexpr int kHalfBytes = simd::kGroupUnitBytes / 2;
   thread_local simd::Workspace plain;
   const int units = dim / simd::kUnitCols;
   auto* page = plain.get<std::byte>(2 * units * simd::kGroupUnitBytes);
-  for (int part = 0; part < 2; ++part)
+  for (int half = 0; half < halves; ++half)
     for (int unit = 0; unit < units; ++unit)
-      std::memcpy(page + (part * units + unit) * simd::kGroupUnitBytes, half + (2 * unit + part) * kHalfBytes,
-                  kHalfBytes);
+      for (int part = 0; part < 2; ++part, folded += kHalfBytes)
+        std::memcpy(page + ((part * units + unit) * 2 + half) * kHalfBytes, folded, kHalfBytes);
   return page;
 }
 
@@ -65,9 +66,9 @@ PieceSoftmax::PieceSoftmax(const AttentionArgs& args, const Piece& piece, const 
 }
 
 void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, Fresh fresh) {
-  const bool is_folded = folds_pages(args_.dim, args_.fp8);
-  const int begin = piece_.begin + page.first_row + (page.first_col > 0 ? kPageRows / 2 : 0);
-  const int positions = std::min(is_folded ? kPageRows / 2 : kPageRows, piece_.end - begin);
+  const int most_positions = halves_pages(args_.dim, args_.fp8) ? kHalfPageRows : kPageRows;
+  const int begin = piece_.begin + page.first_row + (page.first_col > 0 ? kHalfPageRows : 0);
+  const int positions = std::min(most_positions, piece_.end - begin);
   if (positions <= 0) return;
   for (int query = 0, after = piece_.position + 1 - begin; query < queries_.count;
        query += args_.group, ++after) {
@@ -75,7 +76,8 @@ void PieceSoftmax::add_page(const Tile<bf16>& page, const Tile<bf16>& next, Fres
     std::fill_n(visible_ + query, args_.group, Span{first, std::min(positions, after) - first});
   }
 
-  const std::byte* data = is_folded ? unfolded(page.data, args_.dim) : page.data;
+  const std::byte* data =
+      args_.fp8 ? page.data : unfolded(page.data, args_.dim, ceil_div(positions, kHalfPageRows));
   if (const int first = piece_.position + 1 - fresh.count - begin; fresh.count > 0 && first < positions) {
     thread_local simd::Workspace patched;
     const int units = args_.cached_cols() / simd::kUnitCols, old_rows = std::max(first, 0);

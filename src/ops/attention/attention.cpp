@@ -90,7 +90,7 @@ class AttentionBuilder {
     gather.indexed = gather.whole_groups = true;
     return cache.col_range({0, args.cached_cols()})
         .in_groups(kPageRows)
-        .in_chunks(positions, folds_pages(args.dim, args.fp8) ? args.dim : args.cached_cols())
+        .in_chunks(positions, halves_pages(args.dim, args.fp8) ? args.dim : args.cached_cols())
         .gathered(gather);
   }
 

@@ -13,14 +13,13 @@ VD_DEVICE ptx::Quad in_bf16(ptx::Quad loaded, fp8_cache::Part part) {
   return raised<Fp8 ? formats::Fp8::kShift : 0>(patterns_of<Fp8>(loaded, part));
 }
 
-/// A page in shared memory, or half of a folded one. Its rows after `last` may hold NaN, so that row stands
+/// A page in shared memory, or half of one. Its rows after `last` may hold NaN, so that row stands
 /// in for them.
 template <int Dim, bool Fp8>
 struct Sheet {
-  static constexpr int kUnits = Dim / 8, kUnitStride = kPageRows * 8;
-  static constexpr bool kFolded = folds_pages(Dim, Fp8);
-  static constexpr int kEights = kFolded ? 1 : 2, kPositions = 8 * kEights;
-  static constexpr int kToValues = Fp8 ? 0 : kFolded ? 8 * 8 : kUnits * kUnitStride;  // from the keys
+  static constexpr int kUnits = Dim / 8;
+  static constexpr bool kHalved = halves_pages(Dim, Fp8);
+  static constexpr int kEights = kHalved ? 1 : 2, kPositions = 8 * kEights;
   static constexpr int kElements = kPositions * (Fp8 ? 1 : 2) * Dim;
   /// The queries' part in a step is four units, in the order 0, 2, 1, 3.
   static constexpr int kSteps = kUnits / 4;
@@ -28,9 +27,9 @@ struct Sheet {
   const bf16* data;
   int last;
 
-  /// Of folded pages, a piece has all first halves and then all second halves.
+  /// Of halved pages, a piece has all first halves and then all second halves.
   VD_DEVICE static int first_position(const Piece& piece, int sheet) {
-    const bool is_second = kFolded && sheet >= piece.pages.count;
+    const bool is_second = kHalved && sheet >= piece.pages.count;
     return piece.begin + (is_second ? (sheet - piece.pages.count) * kPageRows + 8 : sheet * kPageRows);
   }
 
@@ -69,7 +68,7 @@ struct Sheet {
 
   /// Four matrices, to each of which eight lanes give a position and a unit.
   VD_DEVICE ptx::Quad values(int position, int unit) const {
-    return in_bf16<Fp8>(ptx::load_matrices_transposed(row(position) + kToValues + unit * kUnitStride),
+    return in_bf16<Fp8>(ptx::load_matrices_transposed(row(position) + kToValue<Fp8> + unit * kUnitStride),
                         fp8_cache::kValue);
   }
 
@@ -79,13 +78,16 @@ struct Sheet {
     const auto* from = reinterpret_cast<const ptx::Quad*>(key_and_value) + lane_index();
     VD_UNROLL
     for (int unit = 0; unit < (Fp8 ? kUnits : 2 * kUnits); unit += ptx::kWarpSize)
-      to[(unit % kUnits * kUnitStride + unit / kUnits * kToValues) / 8] = from[unit];
+      to[(unit % kUnits * kUnitStride + unit / kUnits * kToValue<Fp8>) / 8] = from[unit];
     ptx::fence_async_shared();  // the slot is released without one
     ptx::sync_warp();
   }
 
  private:
-  VD_DEVICE const bf16* row(int position) const { return data + lesser(position, last) * 8; }
+  VD_DEVICE const bf16* row(int position) const {
+    const int seen = lesser(position, last);
+    return Fp8 || kHalved ? data + seen * 8 : key_in<Fp8>(data, seen, Dim);
+  }
 };
 
 /// One warp's running softmax in a prompt. A lane has a part of row lane / 4.

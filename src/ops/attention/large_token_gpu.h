@@ -133,14 +133,14 @@ class LargeToken {
                        last - Page::first_position(piece_, round.begin + index)};
       const auto &early = exchange_.weights[index], &late = exchange_.weights[index + to_later_heads];
       ptx::Quad weights{early[0][lane], late[0][lane], 0, 0};
-      if constexpr (!Page::kFolded) weights.z = early[1][lane], weights.w = late[1][lane];
+      if constexpr (!Page::kHalved) weights.z = early[1][lane], weights.w = late[1][lane];
       if (sheet.last >= 0) {
         VD_UNROLL
         for (int unit = 0; unit < kOwnUnits; unit += 4 / Page::kEights) {
           const ptx::Quad v = sheet.values(lane % Page::kPositions, first_unit + unit);
           ptx::multiply_add(sums_[unit], weights, v.x, v.y);
           ptx::multiply_add(sums_[unit + 2 / Page::kEights], weights, v.z, v.w);
-          if constexpr (Page::kFolded) {  // the upper half of k is another unit
+          if constexpr (Page::kHalved) {  // the upper half of k is another unit
             ptx::multiply_add(sums_[unit + 1], {0, 0, weights.x, weights.y}, v.x, v.y);
             ptx::multiply_add(sums_[unit + 3], {0, 0, weights.x, weights.y}, v.z, v.w);
           }

@@ -6,18 +6,19 @@
 
 namespace vdcores {
 
-/// Positions in a KV page. A layer's cache has a row for each, in groups of one page, and for each KV
-/// head the columns of its key and then of its value.
-constexpr int kPageRows = 16;
+/// Positions in a KV page. A layer's cache has a row for each, in groups of one page, and columns for each KV
+/// head. In bf16 a page is folded: each half of those columns has eight of the positions, with their keys in
+/// the upper rows and their values in the lower. All eights of a block of pages are then evenly spaced, so
+/// that one product of a warpgroup can take them.
+constexpr int kPageRows = 16, kHalfPageRows = kPageRows / 2;
 
 /// Heads are multiples of 16 up to this, or large.
 constexpr int kLargestSmallHead = 128;
 VD_SHARED constexpr bool is_large_head(int dim) { return dim == 256 || dim == 512; }
 /// A tile is 16 query heads, over all its tokens. A small one takes one warp, and a large one several.
 VD_SHARED constexpr int tiles_in_piece(int dim) { return 8 / greater(1, dim / kLargestSmallHead); }
-/// A KV head's part of such a page would fill two slots. So each half of its columns has eight of the
-/// positions: their keys in the upper rows, and their values in the lower.
-VD_SHARED constexpr bool folds_pages(int dim, bool fp8) { return dim == 512 && !fp8; }
+/// A KV head's part of such a page would fill two slots, so its halves come apart.
+VD_SHARED constexpr bool halves_pages(int dim, bool fp8) { return dim == 512 && !fp8; }
 
 /// The most query heads of one KV head.
 constexpr int kLargestGroup = 16;
@@ -69,11 +70,12 @@ struct AttentionArgs {
 
   /// Of a KV head in the cache.
   VD_SHARED int cached_cols() const { return fp8 ? dim : 2 * dim; }
-  /// Where column `col` of those goes for the position that has `row`.
+  /// Where column `col` of a key and then its value goes, for the position that has `row`.
   VD_SHARED CachePlace place_in_cache(int row, int col) const {
-    constexpr int kHalf = kPageRows / 2;
-    if (!folds_pages(dim, fp8)) return {row, col};
-    return {(row & ~kHalf) + (col >= dim ? kHalf : 0), (col & (dim - 1)) + ((row & kHalf) != 0 ? dim : 0)};
+    if (fp8) return {row, col};
+    const bool is_value = col >= dim;
+    return {(row & ~kHalfPageRows) + (is_value ? kHalfPageRows : 0),
+            col - (is_value ? dim : 0) + ((row & kHalfPageRows) != 0 ? dim : 0)};
   }
   /// A KV head's slice of the input is its query heads, each with its gate behind it, its key and its value.
   VD_SHARED int query_pitch() const { return gated ? 2 * dim : dim; }

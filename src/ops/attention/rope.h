@@ -157,7 +157,8 @@ struct RotateAndAppend {
             append_in_fp8(to_cache, {cache_row, kv_head * dim + col}, low, low_values);
             append_in_fp8(to_cache, {cache_row, kv_head * dim + half + col}, high, high_values);
           } else {
-            put(to_cache, cache_row, (2 * kv_head + head - group) * dim);
+            const CachePlace to = args.place_in_cache(cache_row, (head - group) * dim);
+            put(to_cache, to.row, 2 * kv_head * dim + to.col);
           }
         }
       });

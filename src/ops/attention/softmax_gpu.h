@@ -32,6 +32,18 @@ VD_DEVICE ptx::Quad raised(ptx::Quad pairs) {
   return {of(pairs.x), of(pairs.y), of(pairs.z), of(pairs.w)};
 }
 
+/// In elements: from a unit of a position's key to the next, and to that of its value.
+constexpr int kUnitStride = kPageRows * 8;
+template <bool Fp8>
+constexpr int kToValue = Fp8 ? 0 : kHalfPageRows * 8;
+
+/// Where a position's key begins, in pages that follow one another.
+template <bool Fp8>
+VD_DEVICE const bf16* key_in(const bf16* pages, int position, int dim) {
+  constexpr int kTogether = Fp8 ? kPageRows : kHalfPageRows;
+  return pages + (position & -kTogether) * (Fp8 ? 1 : 2) * dim + (position & (kTogether - 1)) * 8;
+}
+
 /// What the query at `position` sees of the positions before `end`, counted from `origin`.
 VD_DEVICE Span seen_by(const AttentionArgs& args, int end, int position, int origin) {
   const int begin = greater(0, position + 1 - args.window);
@@ -109,8 +121,8 @@ template <int Dim, int Eights, bool Fp8>
 class WarpSoftmax {
   static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kOwnUnits = lesser(kUnits, 16);
   static constexpr int kSums = kOwnUnits * Eights / 2;
-  template <int Pages>
-  using Scores = float[2][Pages][4];  // for the first eight positions of each page, and then for the second
+  template <int Halves>
+  using Scores = float[Halves][4];  // by half of a page
   template <int Pages>
   using Weights = uint32_t[Pages][2][2];  // by page, eight of its positions, and eight of the queries
 
@@ -130,7 +142,7 @@ class WarpSoftmax {
   /// Of the block, this lane's row of eight r sees the positions of `seen[r]`.
   VD_DEVICE void add(const bf16* block, int last, const Span (&seen)[Eights]) {
     const int lane = lane_index();
-    Scores<2> scores = {};
+    Scores<4> scores = {};
     const bf16* keys[2] = {
         row_of(block, lesser(lane / 16 * 8 + lane % 8, last)) + lane / 8 % 2 * kUnitStride,
         row_of(block, lesser(lane / 16 * 8 + lane % 8 + 16, last)) + lane / 8 % 2 * kUnitStride};
@@ -142,8 +154,8 @@ class WarpSoftmax {
       for (int page = 0; page < 2; ++page) {
         const ptx::Quad k =
             patterns_of<Fp8>(ptx::load_matrices(keys[page] + unit * kUnitStride), fp8_cache::kKey);
-        ptx::multiply_add(scores[0][page], q, k.x, k.y);
-        ptx::multiply_add(scores[1][page], q, k.z, k.w);
+        ptx::multiply_add(scores[2 * page], q, k.x, k.y);
+        ptx::multiply_add(scores[2 * page + 1], q, k.z, k.w);
       }
     }
     mask(scores, seen);
@@ -156,7 +168,7 @@ class WarpSoftmax {
       uint32_t& pair = weights[i % 2][i / 2 % 2][i / 4];
       pair = ptx::multiply_pairs(pair, both_halves(kBoost));
     }
-    const bf16* value = row_of(block, lesser(lane, last)) + ((Fp8 ? 0 : units_) + first_unit_) * kUnitStride;
+    const bf16* value = row_of(block, lesser(lane, last)) + kToValue<Fp8> + first_unit_ * kUnitStride;
     VD_UNROLL
     for (int unit = 0; unit < kOwnUnits; ++unit) {
       if (!has(unit)) continue;
@@ -177,7 +189,7 @@ class WarpSoftmax {
   VD_DEVICE void add_as_warpgroup(Core::Stream<bf16>& pages, int chunks, const Diagonal& diagonal,
                                   Alternation turns) {
     const bool needs_fence = !pages.comes_in_bulk();
-    Scores<Pages> scores;
+    Scores<2 * Pages> scores;
     Weights<Pages> weights;
     unsigned left = chunks * Blocks - 1;
     const auto to_last_block = [&] { return static_cast<int>(left) * Pages * kPageRows; };
@@ -227,19 +239,20 @@ class WarpSoftmax {
 
   /// Replaces those of `rows` that lie in a block by keys and values that are `pitch` apart.
   VD_DEVICE void patch(const bf16* block, Span rows, const bf16* fresh, int pitch) const {
-    constexpr int kAtOnce = 4;
-    const int lane = lane_index(), units = kParts * units_ - lane / 8;
+    constexpr int kAtOnce = 4, kStep = 4 / kParts;
+    const int lane = lane_index(), part = lane / 8 % kParts, own = lane / 8 / kParts, units = units_ - own;
     VD_NO_UNROLL
     for (int row = greater(rows.begin, 0) + lane % 8; row < lesser(rows.end(), kBlockPositions); row += 8) {
-      auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row_of(block, row))) + lane / 8 * kPageRows;
-      const auto* from = reinterpret_cast<const ptx::Quad*>(fresh + (row - rows.begin) * pitch) + lane / 8;
+      auto* to = reinterpret_cast<ptx::Quad*>(const_cast<bf16*>(row_of(block, row))) +
+                 lane / 8 * (kPageRows / kParts);
+      const auto* from =
+          reinterpret_cast<const ptx::Quad*>(fresh + (row - rows.begin) * pitch) + part * units_ + own;
       VD_UNROLL
-      for (int first = 0; first < kParts * kUnits; first += 4 * kAtOnce) {
+      for (int first = 0; first < kUnits; first += kStep * kAtOnce) {
         const auto each_unit = [&](auto f) {
           VD_UNROLL
           for (int i = 0; i < kAtOnce; ++i)
-            if (const int unit = first + 4 * i; Dim == kAnyHeads ? unit < units : unit < kParts * kUnits)
-              f(i, unit);
+            if (const int unit = first + kStep * i; unit < (Dim == kAnyHeads ? units : kUnits)) f(i, unit);
         };
         ptx::Quad held[kAtOnce] = {};
         each_unit([&](int i, int unit) { held[i] = from[unit]; });
@@ -281,9 +294,8 @@ class WarpSoftmax {
   /// Where registers are fewer, one token's queries are read again for each block, and must stay where they
   /// are.
   static constexpr bool kHoldsQueries = Eights == 2 || ptx::kWarpgroupsPassRegisters;
-  static constexpr int kUnitStride = kPageRows * 8, kUnitStrideBytes = kUnitStride * sizeof(bf16);
-  static constexpr int kPageElements = kPageRows * 2 * Dim;
-  static constexpr uint32_t kPageUnits = kPageElements / 8;
+  static constexpr int kUnitStrideBytes = kUnitStride * sizeof(bf16), kPageElements = kPageRows * 2 * Dim;
+  static constexpr uint32_t kPageUnits = kPageElements / 8, kHalfPageBytes = kPageUnits / 2 * kUnitBytes;
   static constexpr int kParts = Fp8 ? 1 : 2;  // in which a row has its key and value
   /// Queries and weights make up half of fp8's shift, since they are fewer than keys and values.
   static constexpr int kBoost = Fp8 ? formats::Fp8::kShift / 2 : 0;
@@ -293,35 +305,27 @@ class WarpSoftmax {
     return raised<kBoost>(ptx::load_matrices(query_row_ + unit * 8));
   }
   VD_DEVICE const bf16* row_of(const bf16* block, int row) const {
-    return block + (row & -kPageRows) * kParts * 8 * units_ + (row & (kPageRows - 1)) * 8;
+    return key_in<Fp8>(block, row, 8 * units_);
   }
   // Prompts pass their head size as a variable. Without a branch every few units, ptxas starts all the
   // loads at once and spills.
   VD_DEVICE bool has(int unit) const { return (Dim == kAnyHeads ? unit : unit & -4) < units_; }
-
-  template <int Pages>
-  VD_DEVICE static void fence(Scores<Pages>& scores) {
-    ptx::warpgroup_fence(scores[0]), ptx::warpgroup_fence(scores[1]);
-  }
 
   /// A page's weights, with the queries' eight number `lower` in the MMA's first rows.
   VD_DEVICE static ptx::Quad operand(const uint32_t (&weights)[2][2], int lower = 0) {
     return {weights[0][lower], weights[0][1 - lower], weights[1][lower], weights[1][1 - lower]};
   }
 
-  // The rows of an operand must be evenly spaced in eights. So a product takes one eight of every page, and
-  // from four pages on it is wide enough to keep the tensor cores busy.
-  template <int Pages>
-  VD_DEVICE void start_scores(const bf16* block, Scores<Pages>& scores) const {
+  template <int Halves>
+  VD_DEVICE void start_scores(const bf16* block, Scores<Halves>& scores) const {
     VD_UNROLL
-    for (int i = 0; i < 8 * Pages; ++i) scores[i / 4 / Pages][i / 4 % Pages][i % 4] = 0;
-    fence(scores);
+    for (int i = 0; i < 4 * Halves; ++i) scores[i / 4][i % 4] = 0;
+    ptx::warpgroup_fence(scores);
     ptx::warpgroup_begin();
     VD_UNROLL
-    for (int step = 0; step < kUnits; ++step)
-      ptx::warpgroup_multiply_add<8 * Pages, false>(
-          scores[step % 2], queries_[step / 2],
-          {block, kUnitStrideBytes, kPageUnits * kUnitBytes, step % 2 * 8U}, step / 2);
+    for (int step = 0; step < kUnits / 2; ++step)
+      ptx::warpgroup_multiply_add<8 * Halves, false>(scores, queries_[step],
+                                                     {block, kUnitStrideBytes, kHalfPageBytes}, step);
     ptx::warpgroup_commit();
   }
 
@@ -334,15 +338,15 @@ class WarpSoftmax {
     for (int page = 0; page < Pages; ++page)
       ptx::warpgroup_multiply_add<8 * kOwnUnits, true>(
           sums_, operand(weights[page]),
-          {block, 8 * kUnitBytes, kUnitStrideBytes,
-           lesser(page, pages - 1) * kPageUnits + (kUnits + first_unit_) * kPageRows});
+          {block, kHalfPageBytes, kUnitStrideBytes,
+           lesser(page, pages - 1) * kPageUnits + first_unit_ * kPageRows + kHalfPageRows});
     ptx::warpgroup_commit();
   }
 
-  template <int Pages>
-  VD_DEVICE void await_products(Scores<Pages>& scores) {
+  template <int Halves>
+  VD_DEVICE void await_products(Scores<Halves>& scores) {
     ptx::warpgroup_wait<0>();
-    ptx::warpgroup_fence(sums_), fence(scores);
+    ptx::warpgroup_fence(sums_), ptx::warpgroup_fence(scores);
   }
 
   /// For each eight, what brings the sums so far to the scale of the latest weights.
@@ -361,27 +365,25 @@ class WarpSoftmax {
     for (int i = 0; i < kSums * 4; ++i) sums_[i / 4][i % 4] *= fades.of[i % 4 / 2 % Eights];
   }
 
-  template <int Pages>
-  VD_DEVICE static void mask(Scores<Pages>& scores, const Span (&seen)[Eights]) {
+  template <int Halves>
+  VD_DEVICE static void mask(Scores<Halves>& scores, const Span (&seen)[Eights]) {
     VD_UNROLL
-    for (int i = 0; i < 4 * Pages * Eights; ++i) {
-      const int r = i / (4 * Pages), eight = i / 2 % (2 * Pages),
+    for (int i = 0; i < 2 * Halves * Eights; ++i) {
+      const int r = i / (2 * Halves), eight = i / 2 % Halves,
                 position = lane_index() % 4 * 2 + eight * 8 + i % 2;
       if (static_cast<unsigned>(position - seen[r].begin) >= static_cast<unsigned>(seen[r].size))
-        scores[eight % 2][eight / 2][2 * r + i % 2] = -INFINITY;
+        scores[eight][2 * r + i % 2] = -INFINITY;
     }
   }
 
   /// Moves the tops that the first two pages' scores have left far behind.
-  template <int Pages>
-  VD_DEVICE Fades follow_largest(const Scores<Pages>& scores) {
+  template <int Halves>
+  VD_DEVICE Fades follow_largest(const Scores<Halves>& scores) {
     Fades fades;
     VD_UNROLL
     for (int r = 0; r < Eights; ++r) {
-      const auto of = [&](int eight, int page) {
-        return fmaxf(scores[eight][page][2 * r], scores[eight][page][2 * r + 1]);
-      };
-      const float largest = fmaxf(fmaxf(of(0, 0), of(1, 0)), fmaxf(of(0, 1), of(1, 1)));
+      const auto of = [&](int eight) { return fmaxf(scores[eight][2 * r], scores[eight][2 * r + 1]); };
+      const float largest = fmaxf(fmaxf(of(0), of(1)), fmaxf(of(2), of(3)));
       const float highest = combine_lanes<1, 4>(largest, Largest{}) * scale_;
       const float top = highest > top_[r] + kTopSlack ? highest : top_[r], fade = exp2f(top_[r] - top);
       fades.of[r] = top_[r] == kVeryNegative ? 1 : fade;
@@ -392,12 +394,12 @@ class WarpSoftmax {
   }
 
   template <int Pages>
-  VD_DEVICE void weigh(const Scores<Pages>& scores, Weights<Pages>& weights, float (&totals)[2]) const {
+  VD_DEVICE void weigh(const Scores<2 * Pages>& scores, Weights<Pages>& weights, float (&totals)[2]) const {
     VD_UNROLL
     for (int i = 0; i < 4 * Pages; ++i) {
       const int page = i / 4, eight = i / 2 % 2, r = i % 2;
       const auto weight = [&](int odd) {
-        return r < Eights ? exp2f(multiply_add(scores[eight][page][2 * r + odd], scale_, -top_[r])) : 0;
+        return r < Eights ? exp2f(multiply_add(scores[i / 2][2 * r + odd], scale_, -top_[r])) : 0;
       };
       const float even = weight(0), odd = weight(1);
       if (r < Eights) totals[r] += even + odd;
@@ -408,7 +410,7 @@ class WarpSoftmax {
   /// Spares a block the search for its largest scores. Returns false, with only `weights` changed, if a top
   /// might have had to move.
   template <int Pages>
-  VD_DEVICE bool weigh_by_old_tops(const Scores<Pages>& scores, Weights<Pages>& weights) {
+  VD_DEVICE bool weigh_by_old_tops(const Scores<2 * Pages>& scores, Weights<Pages>& weights) {
     constexpr auto kSurelyNear = static_cast<float>(uint64_t{1} << (kTopSlack - 1));
     float totals[2] = {total_[0], total_[1]};
     weigh(scores, weights, totals);

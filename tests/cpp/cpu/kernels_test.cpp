@@ -89,10 +89,16 @@ class KernelsTest : public testing::TestWithParam<const simd::Kernels*> {
                       .begin = std::max(0, one.position + 1 - one.window) / kPageRows * kPageRows,
                       .end = end};
     Matrix queries(one.tokens, one.group * args.head_pitch(), 1, random_, one.spread);
-    Matrix truth(end, 2 * dim, kPageRows, random_, one.spread), cache = truth;
+    Matrix truth(end, 2 * dim, kPageRows, random_, one.spread);
+    Matrix cache(round_up(end, kPageRows), 2 * dim, kPageRows, random_);
     std::vector<bf16> fresh;
-    for (int col = 0; one.fresh && col < 2 * dim; ++col)
-      fresh.push_back(std::exchange(cache(one.position, col), bf16(NAN)));
+    for (int position = 0; position < round_up(end, kPageRows); ++position)
+      for (int col = 0; col < 2 * dim; ++col) {
+        const bool is_fresh = one.fresh && position == one.position;
+        if (is_fresh) fresh.push_back(truth(position, col));
+        const CachePlace place = args.place_in_cache(position, col);
+        cache(place.row, place.col) = is_fresh || position >= end ? bf16(NAN) : truth(position, col);
+      }
     Pages pages;
     for (int first = piece.begin; first < end; first += kPageRows)
       pages.tiles.emplace_back(cache.tile({first, kPageRows}, {0, 2 * dim})).first_row -= piece.begin;
