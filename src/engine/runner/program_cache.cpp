@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "base/heap.h"
 #include "base/parallel.h"
 #include "models/draft_network.h"
 #include "ops/linear/linear.h"
@@ -118,6 +119,7 @@ void ProgramCache::load_all(int max_rows, int max_samples, const std::stop_token
   load_missing(base_keys_, stop);
   if (stop.stop_requested()) return;
   for (const ProgramKey& key : base_keys_) backend_.reserve_arena(*get(key).executable);
+  give_back_freed_memory();
 }
 
 void ProgramCache::load_for_adapters(int rank) {

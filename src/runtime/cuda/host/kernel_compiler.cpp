@@ -7,6 +7,7 @@
 #include <sstream>
 #include <utility>
 
+#include "base/heap.h"
 #include "runtime/cpu/processors.h"
 #include "runtime/cuda/host/device_headers.h"
 
@@ -139,6 +140,7 @@ CompiledCode KernelCompiler::compile(const std::string& source, const std::strin
     const std::scoped_lock lock(mutex_);
     if (!std::exchange(has_met_cache_problem_, true)) cache_problem_ = error.what();
   }
+  give_back_freed_memory();
   return code;
 }
 
