@@ -96,6 +96,7 @@ class Timer:
             compilation_config={"cudagraph_capture_sizes": graphs},  # the others only slow the start
             quantization="fp8" if args.format == "fp8" else None,
             worker_extension_cls="vllm_decode.WorkerCalls",
+            **args.options,
         )
         self.llm.collective_rpc("clear_biases")
         self._vocab = self.llm.model_config.get_vocab_size()
@@ -132,6 +133,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batches", nargs="+", type=count, default=[1])
     parser.add_argument("--prefill", nargs="+", type=count, default=[], metavar="N", help="prompts' lengths")
     parser.add_argument("--repeats", type=count, default=4, help="runs of a case; the first also warms up")
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON: more arguments of vllm.LLM")
     parser.add_argument("--bench", default=str(Path(__file__).parents[1] / "build" / "vdcores-bench"))
     args = parser.parse_args(argv)
     try:

@@ -85,6 +85,11 @@ def test_each_format_is_asked_for(vllm):
     assert (group.weights.num_bits, group.weights.group_size) == (4, 128)
 
 
+def test_options_reach_the_engine(vllm):
+    run("--options", '{"attention_backend": "TRITON_ATTN"}')
+    assert vllm.options["attention_backend"] == "TRITON_ATTN"
+
+
 @pytest.mark.parametrize(
     ("model", "architecture", "billions"),
     [
