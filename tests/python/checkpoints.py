@@ -64,7 +64,9 @@ def model_class(config):
 
 
 def load_model(folder, **options):
-    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+    """In plain PyTorch: on a GPU, transformers would fetch kernels for some layers."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model_class(config).from_pretrained(folder, use_kernels=False, **options)
 
 
 def _align_keys_with_queries(delta_net):
