@@ -10,6 +10,7 @@
 
 #include "base/require.h"
 #include "graph/tasks.h"
+#include "isa/registers.h"
 
 namespace vdcores {
 
@@ -81,7 +82,7 @@ class Graph {
       return tasks;
     };
     nodes_.push_back({std::move(name), std::move(variant), describe(PortsOf<Handler>{}), make_tasks,
-                      static_cast<int>(nodes_.size()), is_large<Handler>()});
+                      static_cast<int>(nodes_.size()), registers_of<Handler>() > kUsualRegisters});
   }
 
   /// Makes one phase of the operators from `nodes()[first]` on. A core polls for an operator's inputs
@@ -115,11 +116,6 @@ class Graph {
   bool is_tuned() const { return is_tuned_; }
 
  private:
-  template <class Handler>
-  static constexpr bool is_large() {
-    return requires { Handler::kHasLargeTiles; } || requires { requires Handler::kHasLargeHeads; };
-  }
-
   template <class Port>
   static constexpr PortInfo describe_port() {
     if constexpr (kIsOutput<Port>) {

@@ -40,16 +40,15 @@ class LargeToken {
 
   VD_DEVICE void put(const Sink& out, Sinks sinks, const Gates& gates) {
     const int lane = lane_index(), col = (Core::warp() * kOwnUnits * 4 + lane % 4) * 2;
-    VD_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int head = lane / 4 + kLargeRows * r;
-      if (head >= args_.group) break;
-      float top = tops_[r] * (1 / kLog2E), total = totals_[2 * r];
+    // Unrolled, the two turns would share more predicates than a thread has, and those spill.
+    VD_NO_UNROLL
+    for (int head = lane / 4; head < args_.group; head += kLargeRows, move_later_head_up()) {
+      float top = tops_[0] * (1 / kLog2E), total = totals_[0];
       const float kept = sinks.absorb(head, top, total), factor = quotient(kept, total);
       Pair results[kOwnUnits];
       VD_UNROLL
       for (int unit = 0; unit < kOwnUnits; ++unit)
-        results[unit] = Pair{sums_[unit][2 * r], sums_[unit][2 * r + 1]} * factor;
+        results[unit] = Pair{sums_[unit][0], sums_[unit][1]} * factor;
       VD_UNROLL
       for (int unit = 0; unit < kOwnUnits; ++unit)
         if (args_.gated) results[unit] = Gates::applied(gates.at(0, head, col + 8 * unit), results[unit]);
@@ -65,6 +64,12 @@ class LargeToken {
   }
 
  private:
+  VD_DEVICE void move_later_head_up() {
+    tops_[0] = tops_[1], totals_[0] = totals_[2];
+    VD_UNROLL
+    for (float (&sum)[4] : sums_) sum[0] = sum[2], sum[1] = sum[3];
+  }
+
   /// For each eight of the heads.
   VD_DEVICE int weighing_warps() const { return has_many_heads_ ? kHalf : kComputeWarps; }
 
@@ -124,7 +129,7 @@ class LargeToken {
   }
 
   VD_DEVICE void add_values(Span round, Core::Stream<bf16>& pages) {
-    constexpr uint32_t kOnes = 0x3F803F80;
+    constexpr uint32_t kOnes = both_halves(0);
     const int lane = lane_index(), first_unit = Core::warp() * kOwnUnits + lane / Page::kPositions;
     const int last = piece_.end - 1, to_later_heads = has_many_heads_ ? kComputeWarps : 0;
     VD_NO_UNROLL

@@ -219,8 +219,7 @@ class Core {
   /// runs on garbage to its end, so that every warp still passes its barriers.
   VD_DEVICE void await(int cause, Place& place, uint32_t parity, uint32_t begun = 0) const {
     const auto is_current = [&] { return begun == 0 || ptx::load_shared_relaxed(&place.begun) >= begun; };
-    // Before sm_90 the loop's test is this one, and the assembler gives each test a register for the whole
-    // kernel.
+    // Before sm_90 the loop's test is this one.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
     const bool current = is_current();
     if (ptx::barrier_test(&place.full, parity) && current) [[likely]]

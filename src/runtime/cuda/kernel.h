@@ -5,6 +5,7 @@
 // every five cycles or so, and a chunk arrives every thousand, so each loop here counts its instructions.
 #pragma once
 
+#include "isa/registers.h"
 #include "runtime/cuda/bulk_flow.h"
 #include "runtime/cuda/compute_core.h"
 #include "runtime/cuda/ptx/warpgroup.h"
@@ -43,10 +44,11 @@ VD_DEVICE void set_up_control(const Frame& frame, int warp) {
   ptx::fence_async_shared();
 }
 
-/// Whether a handler asks, by a member `kHasLargeTiles`, for the registers that deep polls would take.
 template <class... Handler>
-constexpr bool has_large_tiles(TypeList<Handler...> /*handlers*/) {
-  return (requires { Handler::kHasLargeTiles; } || ...);
+constexpr int compute_registers(TypeList<Handler...> /*handlers*/) {
+  int most = kUsualRegisters;
+  ((most = greater(most, registers_of<Handler>())), ...);
+  return most;
 }
 
 template <class... Port>
@@ -69,24 +71,11 @@ constexpr bool has_paired_streams(TypeList<Handler...> /*handlers*/) {
   return (has_paired_stream(PortsOf<Handler, Core>{}) || ...);
 }
 
-template <class Handler>
-constexpr bool kNeedsMoreRegisters =
-    requires { requires Handler::kHasLargeHeads; } || requires { requires Handler::kHoldsWholeChunks; };
-
-/// Whether a handler takes some of the polls' registers, as the sums of heads of 256 or 512 do.
-template <class... Handler>
-constexpr bool needs_more_registers(TypeList<Handler...> /*handlers*/) {
-  return (kNeedsMoreRegisters<Handler> || ...);
-}
-
 /// A kernel passes constants for the flags. Even asking whether a run is traced costs 1 to 3%.
 template <class Handlers>
 VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   // Where the card allows it, the memory core passes some of its registers to the compute core.
-  constexpr bool kLargeTiles = has_large_tiles(Handlers{}), kNeedsMore = needs_more_registers(Handlers{});
-  constexpr int kComputeRegisters = kLargeTiles  ? 216
-                                    : kNeedsMore ? 200
-                                                 : 184,
+  constexpr int kComputeRegisters = compute_registers(Handlers{}),
                 kMemoryRegisters = 3 * 168 - 2 * kComputeRegisters;
   const bool follows_fault = ptx::thread_index() == 0 && ptx::load_relaxed(frame.aborted) != 0;
   const int warp = Core::uniform_warp();
@@ -107,7 +96,9 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   ptx::warpgroup_give_registers<kMemoryRegisters>();
   const FlowFeatures features{may_trace, kLocalTables, kPairs};
   if (warp < kComputeWarps + kSmallWarps) {
-    constexpr int kPollDepth = kLargeTiles ? 4 : kNeedsMore ? 8 : 16;
+    constexpr int kPollDepth = kComputeRegisters == kMostRegisters   ? 4
+                               : kComputeRegisters > kUsualRegisters ? 8
+                                                                     : 16;
     SmallFlow<kPollDepth>(frame, features, bulk_copies, warp - kComputeWarps).run();
     if (has_partner && lane_index() == 0) leave_partner();
   } else if (!bulk_copies) {

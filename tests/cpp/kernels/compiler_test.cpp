@@ -90,7 +90,8 @@ class KernelWithFewestRegisters : public Kernels {};
 
 // The last layer is a full one, so both sizes of head are there.
 TEST_P(KernelWithFewestRegisters, DecodingWithLargeHeadsDoesNotSpill) {
-  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "fp8", "gemma-4-31b");
+  const KernelUsage usage =
+      compile({Stage::kWhole, {16, AttentionMode::kDecode, true}}, "fp8", "gemma-4-31b");
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 

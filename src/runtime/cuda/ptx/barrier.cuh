@@ -21,12 +21,21 @@ VD_PTX void barrier_arrive_expect([[maybe_unused]] Barrier* barrier, [[maybe_unu
 }
 
 VD_PTX bool barrier_test(Barrier* barrier, uint32_t parity) {
-  uint32_t done;
-  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-               : "=r"(done)
-               : "r"(shared_address(barrier)), "r"(parity)
-               : "memory");
-  return done != 0;
+  const auto test = [&](uint32_t of) {
+    uint32_t done;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(shared_address(barrier)), "r"(of)
+                 : "memory");
+    return done != 0;
+  };
+#if __CUDA_ARCH__ >= 900
+  return test(parity);
+#else
+  // Unless its parity is a constant, the assembler may give a test a register for the whole kernel.
+  const bool even = test(0), odd = test(1);
+  return parity != 0 ? odd : even;
+#endif
 }
 
 VD_PTX bool barrier_try_wait(Barrier* barrier, uint32_t parity) {
