@@ -4,6 +4,7 @@
 
 #include "ops/attention/fp8_cache.h"
 #include "ops/attention/records.h"
+#include "ops/formats/sums.h"
 #include "runtime/cuda/compute_core.h"
 
 namespace vdcores::gpu {
@@ -21,15 +22,6 @@ template <bool Fp8>
 VD_DEVICE ptx::Quad patterns_of(ptx::Quad loaded, fp8_cache::Part part) {
   const auto of = [&](uint32_t word) { return Fp8 ? fp8_cache::patterns_of(word, part) : word; };
   return {of(loaded.x), of(loaded.y), of(loaded.z), of(loaded.w)};
-}
-
-/// Times two to the `Power`.
-template <int Power>
-VD_DEVICE ptx::Quad raised(ptx::Quad pairs) {
-  const auto of = [](uint32_t pair) {
-    return Power == 0 ? pair : ptx::multiply_pairs(pair, both_halves(Power));
-  };
-  return {of(pairs.x), of(pairs.y), of(pairs.z), of(pairs.w)};
 }
 
 /// In elements: from a unit of a position's key to the next, and to that of its value.

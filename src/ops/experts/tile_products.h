@@ -2,7 +2,7 @@
 // is set up anew for it, and the warps never meet: each has one tile of the unit, along all of k.
 #pragma once
 
-#include "ops/formats/format.h"
+#include "ops/formats/sums.h"
 #include "runtime/cuda/compute_core.h"
 
 namespace vdcores::experts {
@@ -35,7 +35,7 @@ class TileSums {
       uint32_t up[4], low[4];
       Format::unpack(upper + quad * Format::kWords, up);
       Format::unpack(lower + quad * Format::kWords, low);
-      const ptx::Quad b = ptx::load_matrices(x + quad * pitch);
+      const ptx::Quad b = gpu::raised<kBoost>(ptx::load_matrices(x + quad * pitch));
       multiply<Whole>(block, 2 * quad, cols, {up[0], low[0], up[1], low[1]}, b.x, b.y);
       multiply<Whole>(block, 2 * quad + 1, cols, {up[2], low[2], up[3], low[3]}, b.z, b.w);
     }
@@ -51,8 +51,7 @@ class TileSums {
   static constexpr int kDepth = 16;  // of an MMA
   /// Independent sums, which hide the MMA's latency. With small groups, the next group does that.
   static constexpr int kChains = Tiling::kHasGroups && Format::kGroupCols < formats::kBlockCols ? 1 : 2;
-  /// x makes up this much of a format's shift, so that no product underflows.
-  static constexpr int kBoost = Format::kShift > 0 ? 60 : 0;
+  static constexpr int kBoost = gpu::kBoostOf<Format>;
   static constexpr float kUnboost = formats::power_of_two(Format::kShift - kBoost);
 
   VD_DEVICE float product(int i) const {
@@ -63,15 +62,8 @@ class TileSums {
   VD_DEVICE void multiply(const std::byte* block, int step, int cols, ptx::Quad weights, uint32_t x_low,
                           uint32_t x_high) {
     if (!Whole && step * kDepth >= cols) weights = {}, x_low = x_high = 0;
-    if constexpr (kBoost > 0) {
-      x_low = ptx::multiply_pairs(x_low, both_halves(kBoost));
-      x_high = ptx::multiply_pairs(x_high, both_halves(kBoost));
-    }
     ptx::multiply_add(sums_[step % kChains], weights, x_low, x_high);
-    if constexpr (Format::kHasZero) {
-      constexpr uint32_t kOnes = both_halves(0);
-      ptx::multiply_add(of_x_, {kOnes, kOnes, kOnes, kOnes}, x_low, x_high);
-    }
+    if constexpr (Format::kHasZero) ptx::multiply_add(of_x_, gpu::powers_of_two<0>(), x_low, x_high);
     if constexpr (Tiling::kHasGroups)
       if ((step + 1) * kDepth % Format::kGroupCols == 0) end_group(block, step * kDepth / Format::kGroupCols);
   }
@@ -80,9 +72,7 @@ class TileSums {
     VD_UNROLL
     for (int i = 0; i < 4; ++i) {
       const auto scale = Tiling::scale(block, group, gpu::lane_index() / 4 + i / 2 * 8);
-      float sum = product(i);
-      if constexpr (Format::kHasZero) sum -= scale.zero() * of_x_[i];
-      scaled_[i] += sum * scale.factor();
+      scaled_[i] += gpu::scaled_sum<Format::kHasZero>(product(i), of_x_[i], scale);
       sums_[0][i] = 0, sums_[kChains - 1][i] = 0, of_x_[i] = 0;
     }
   }

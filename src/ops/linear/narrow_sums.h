@@ -10,6 +10,7 @@
 #pragma once
 
 #include "ops/formats/in_bf16.h"
+#include "ops/formats/sums.h"
 #include "ops/linear/linear.h"
 #include "runtime/cuda/compute_core.h"
 
@@ -25,11 +26,6 @@ VD_DEVICE int opaque(int offset) {
   asm("" : "+r"(offset));
 #endif
   return offset;
-}
-
-VD_DEVICE ptx::Quad times(ptx::Quad a, ptx::Quad b) {
-  return {ptx::multiply_pairs(a.x, b.x), ptx::multiply_pairs(a.y, b.y), ptx::multiply_pairs(a.z, b.z),
-          ptx::multiply_pairs(a.w, b.w)};
 }
 
 /// A warp's way along a stream of x, whose chunks have all the rows.
@@ -216,8 +212,7 @@ class NarrowSums {
   static constexpr bool kTakesBlocksInTurn = (!ptx::kWarpgroupsPassRegisters || Stack * kEights > 2) &&
                                              formats::Tiling<Format>::kHasGroups && kRows > 1 &&
                                              (kStrands == 1 || !kHasGroups);
-  /// x makes up this much of a format's shift, so that no product underflows.
-  static constexpr int kBoost = Format::kShift > 0 && !Weights::kAreScaled ? 60 : 0;
+  static constexpr int kBoost = Weights::kAreScaled ? 0 : kBoostOf<Format>;
 
  public:
   /// For a few rows, it is quicker if `add` sums the squares of all columns beside their products than if
@@ -337,8 +332,6 @@ class NarrowSums {
   static constexpr float kUnboost =
       formats::power_of_two(Format::kShift - (Weights::kAreScaled ? Format::kLift : kBoost));
 
-  VD_DEVICE static ptx::Quad all(uint32_t pair) { return {pair, pair, pair, pair}; }
-
   /// Of the column that this lane's sum `i` is in.
   VD_DEVICE int strand_of(int i) const { return (lane_ % 4 * 2 + (Rows == 1 ? i % 2 : 0)) / kRows; }
 
@@ -376,7 +369,7 @@ class NarrowSums {
           ptx::multiply_add(squares_[1], {b.z, b.y, b.w, b.w}, b.z, b.w);
         }
         if (is_normed) b = times(b, gain);
-        if constexpr (kBoost > 0) b = times(b, all(both_halves(kBoost)));
+        b = raised<kBoost>(b);
         multiply<Whole>(eight, stack, 4 * load, b.x, b.y);
         multiply<Whole>(eight, stack, 4 * load + 2, b.z, b.w);
       }
@@ -397,7 +390,7 @@ class NarrowSums {
                           stack[tile].operand(strand, index), is_seen ? x_low : 0, is_seen ? x_high : 0);
       }
     }
-    if constexpr (kHasZeros) ptx::multiply_add(sums.of_x, all(both_halves(0)), x_low, x_high);
+    if constexpr (kHasZeros) ptx::multiply_add(sums.of_x, powers_of_two<0>(), x_low, x_high);
     if constexpr (kHasGroups) {
       if ((index + 2) % lesser(Format::kGroupCols / kUnitCols, kWarpUnits / kStrands) != 0) return;
       VD_UNROLL
@@ -414,9 +407,7 @@ class NarrowSums {
     for (int i = 0; i < 4; ++i) {
       const auto scale =
           weights.template scale<Whole>(lane_ / 4 + i / 2 * 8, Weights::unit_of(strand_of(i), index));
-      float sum = own_product(sums, i);
-      if constexpr (kHasZeros) sum -= scale.zero() * of_x[i];
-      sums.totals[i] += sum * scale.factor();
+      sums.totals[i] += scaled_sum<kHasZeros>(own_product(sums, i), of_x[i], scale);
     }
     VD_UNROLL
     for (int i = 0; i < 4 * kChains; ++i) sums.products[i / 4][i % 4] = 0;
