@@ -22,31 +22,32 @@ class GpuMatrix {
     });
   }
 
-  /// A block has each thread's first pair, then each thread's second, and so on.
-  template <class Chunks>
-  VD_DEVICE void load(Chunks& block) {
+  /// A block has each thread's first unit, then each thread's second, and so on.
+  VD_DEVICE void load(gpu::Core::Stream<float>& block) {
     VD_UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const Pair* from = nullptr;
-      if (chunk < chunks_) from = reinterpret_cast<const Pair*>(block.next().data) + ptx::thread_index();
-      VD_UNROLL
-      for (int pair = 0; pair < kChunkPairs; ++pair) {
-        const Pair values = chunk < chunks_ ? from[pair * gpu::kComputeThreads] : Pair{0, 0};
-        float (&unit)[4] = units_[(chunk * kChunkPairs + pair) / 2];
-        unit[pair % 2 * 2] = values.first, unit[pair % 2 * 2 + 1] = values.second;
+      Unit loaded[kChunkUnits] = {};
+      if (chunk < chunks_) {
+        const Unit* mine = reinterpret_cast<const Unit*>(block.front()) + ptx::thread_index();
+        VD_UNROLL
+        for (int unit = 0; unit < kChunkUnits; ++unit) loaded[unit] = mine[unit * gpu::kComputeThreads];
+        block.pop();
       }
+      VD_UNROLL
+      for (int i = 0; i < 4 * kChunkUnits; ++i)
+        units_[chunk * kChunkUnits + i / 4][i % 4] = loaded[i / 4].values[i % 4];
     }
   }
 
+  /// `to` writes fp32, and is not polled.
   VD_DEVICE void store(const Writer& to, int block) const {
-    to.from(2 * ptx::thread_index()).specialized([&](const Writer& mine) {
-      VD_UNROLL
-      for (int pair = 0; pair < 2 * kUnits; ++pair) {
-        const float (&unit)[4] = units_[pair / 2];
-        if (pair / kChunkPairs < chunks_)
-          mine.put_pair(block, 2 * pair * gpu::kComputeThreads, {unit[pair % 2 * 2], unit[pair % 2 * 2 + 1]});
-      }
-    });
+    const UnitWriter mine = to.units_from(block, 4 * ptx::thread_index());
+    VD_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const float (&values)[4] = units_[unit];
+      if (unit / kChunkUnits < chunks_)
+        mine.put(0, unit * gpu::kComputeThreads, Unit{{values[0], values[1], values[2], values[3]}});
+    }
   }
 
   /// One row, all in fp32. It keeps neither the key nor the query, since the matrix leaves few registers.
@@ -77,8 +78,12 @@ class GpuMatrix {
   friend class GpuTiles;
 
   static constexpr int kUnits = kDim / 8, kChunks = kDim / kChunkKeys;
-  static constexpr int kChunkPairs = kChunkFloats / 2 / gpu::kComputeThreads;
-  static_assert(kDim == 16 * gpu::kComputeWarps && kChunks * kChunkPairs == 2 * kUnits);
+  static constexpr int kChunkUnits = kChunkFloats / 4 / gpu::kComputeThreads;
+  static_assert(kDim == 16 * gpu::kComputeWarps && kChunks * kChunkUnits == kUnits);
+
+  struct alignas(kUnitBytes) Unit {
+    float values[4];
+  };
 
   /// That of this lane's upper or lower row.
   VD_DEVICE static int value_col(int r) { return gpu::Core::warp() * 16 + gpu::lane_index() / 4 + 8 * r; }
