@@ -143,6 +143,7 @@ std::vector<Value> expand(ir::Graph graph, Expansion& to, int lora_tiles) {
     // The halves of a norm add its squares in an order that depends on the rows.
     if (schedule.fusions.split_norms && !schedule.deterministic)
       passes::Rewriter::run(graph, {}, passes::split_norms);
+    passes::share_handlers(graph);
     passes::set_apart(graph, to.tasks.machine(), schedule);
   }
   return Expander(graph, to).run();

@@ -36,6 +36,7 @@ void fuse(ir::Graph& graph, const Fusions& fusions, std::span<const Schedule::Ru
 void insert_adapters(ir::Graph& graph, int tiles);
 void choose_tiles(ir::Graph& graph, const Machine& machine, const Schedule& schedule);
 void split_norms(Rewriter& graph, ir::Id id);
+void share_handlers(ir::Graph& graph);
 void set_apart(ir::Graph& graph, const Machine& machine, const Schedule& schedule);
 
 /// One product in place of `siblings`, whose columns alternate in `runs` runs; or nothing, if they are not
