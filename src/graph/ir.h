@@ -211,6 +211,10 @@ struct Placement {
   Span cores;                // unless the schedule names some; empty for all
   bool joins_phase = false;  // that of the operator before it
   bool fills_wait = false;   // between the two products of the next `Experts`
+
+  // Of `Experts`.
+  Span norm_cores;
+  std::vector<int> idle_cores;  // that have nothing to do while the router runs
 };
 
 struct Node {

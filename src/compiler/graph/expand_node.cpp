@@ -64,7 +64,9 @@ class NodeExpander {
                                   .tally = to_.expert_tally,
                                   .tally_row = to_.next_tally++,
                                   .spare_cores = input(kX).placement.cores.begin,
-                                  .cores = node_.placement.cores.size,
+                                  .cores = node_.placement.cores,
+                                  .norm_cores = node_.placement.norm_cores,
+                                  .idle_cores = node_.placement.idle_cores,
                                   .side_work = std::exchange(to_.side_work, 0)};
     return {mix_of_experts(tasks_, name_, operands)};
   }

@@ -6,9 +6,10 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
-#include <utility>
+#include <vector>
 
 #include "compiler/graph/passes.h"
+#include "graph/side_cores.h"
 #include "ops/experts/experts.h"
 
 namespace vdcores::passes {
@@ -31,10 +32,7 @@ class Separator {
     // On cores of their own, the heads of a lone row have their matrices in registers before its inputs come.
     const int heads = graph_[rule].as<ir::DeltaRule>()->shape.value_heads,
               own = graph_[rule].layout.rows == 1 && heads <= cores_ / 4 ? heads : 0;
-    const int apart = std::ranges::min(std::views::iota(1, cores_ / 4), {}, [&](int count) {
-      const int each = 2 * ceil_div(tiles_of(gates), count);
-      return std::pair{greater(each, ceil_div(tiles_of(large), cores_ - own - count)), each};
-    });
+    const int apart = side_cores(tiles_of(gates), 2, tiles_of(large), cores_ - own);
     graph_[gates].placement.cores = {cores_ - apart, apart};
     graph_[large].placement.cores = {0, cores_ - own - apart};
     graph_[rule].placement.cores = {cores_ - own - apart, own};
@@ -81,11 +79,26 @@ class Separator {
                                        : Span{cores_ - 1, 1};
   }
 
- private:
-  bool has_cores_to_spare() const {
-    constexpr int kFewestCores = 16;
-    return cores_ >= kFewestCores;
+  // A few rows are normed while the router runs. The last cores have the fewest of the experts' units. But
+  // with side work, the router has those and the work the first.
+  void set_norm_apart(Id experts) {
+    const bool has_side_work = graph_[experts - 1].placement.fills_wait;
+    const int rows = graph_[experts].layout.rows, end = has_side_work ? cores_ * 3 / 4 : cores_;
+    if (end >= rows) graph_[experts].placement.norm_cores = {end - rows, rows};
   }
+
+  void find_idle_cores(Id experts) {
+    std::vector<Span> busy = {graph_[experts].placement.norm_cores};
+    for (Id id = graph_[experts].inputs[Experts::kLogits]; id < experts; ++id)
+      if (const ir::Placement& placement = graph_[id].placement; is_operator(id) && !placement.fills_wait)
+        busy.push_back(placement.cores.size > 0 ? placement.cores : Span{0, cores_});
+    for (int core = 0; core < cores_; ++core)
+      if (std::ranges::none_of(busy, [&](Span span) { return span.overlap({core, 1}) > 0; }))
+        graph_[experts].placement.idle_cores.push_back(core);
+  }
+
+ private:
+  bool has_cores_to_spare() const { return cores_ >= kFewestDividedCores; }
   bool is_operator(Id id) const { return !graph_[id].inputs.empty(); }
   /// Such a product divides the cores itself.
   bool has_adapters(Id id) const {
@@ -123,12 +136,15 @@ void set_apart(ir::Graph& graph, const Machine& machine, const Schedule& schedul
   Separator separator(graph, machine.cores);
   for (Id id = 0; id < graph.size(); ++id) {
     if (graph[id].is<ir::DeltaRule>()) separator.set_gates_apart(id);
-    if (!graph[id].is<Experts>() || !graph.is_model) continue;
+    if (!graph[id].is<Experts>()) continue;
     const Schedule own = schedule.of(graph[id].name);
     const int rows = graph[id].layout.rows;
     const bool is_unsorted = leaves_rows_unsorted(machine, own, rows);
-    if (own.sms.empty()) separator.set_router_apart(id, is_unsorted && rows > 1);
-    if (is_unsorted) separator.arrange_side_work(id);
+    if (graph.is_model && own.sms.empty()) separator.set_router_apart(id, is_unsorted && rows > 1);
+    if (!is_unsorted) continue;
+    if (graph.is_model) separator.arrange_side_work(id);
+    separator.set_norm_apart(id);
+    if (graph.is_model && own.sms.empty()) separator.find_idle_cores(id);
   }
 }
 

@@ -242,7 +242,7 @@ std::optional<ExpertUse> DeviceRunner::take_expert_use(int rows) {
   const std::vector<Mixture> mixtures = mixtures_of(model_.served().graph);
   if (mixtures.empty()) return {};
   const Layout& layout = facts().tensors.tally;
-  std::byte* tally = model_.state(StepTensors::kTally);
+  const std::byte* tally = model_.state(StepTensors::kTally);
   ExpertUse use;
   for (int layer = 0; const Mixture& mixture : mixtures) {
     struct {
@@ -254,7 +254,7 @@ std::optional<ExpertUse> DeviceRunner::take_expert_use(int rows) {
     use.uniform += mixture.distinct_if_uniform(rows) / layout.rows;
     use.bytes += std::llround(distinct * static_cast<double>(mixture.expert_bytes));
   }
-  backend_->fill(tally, 0, layout.bytes());
+  forget_expert_use();
   return use;
 }
 

@@ -41,9 +41,9 @@ class Arrangement {
   std::vector<Plan> plans;
 
  private:
-  int choose_block_rows(const Schedule& schedule, int rows) const;
+  int choose_block_rows(const Machine& machine, const Schedule& schedule, int rows) const;
   uint8_t lone_unit_tiles(int chosen, int tiles) const;
-  void deal(int rows, int hidden, int spare);
+  void deal(int rows, int hidden, int spare, const std::vector<int>& idle);
 
   std::vector<int> sms_;
   Plan common_{};
@@ -55,15 +55,16 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
   const Machine& machine = graph.machine();
   const Schedule schedule = graph.schedule().of(name);
   sms_ = schedule.sms;
-  const int taking_part = operands.cores > 0 ? operands.cores : machine.cores;
-  for (int core = 0; schedule.sms.empty() && core < taking_part; ++core) sms_.push_back(core);
+  const Span taking_part = operands.cores.size > 0 ? operands.cores : Span{0, machine.cores};
+  for (int core = taking_part.begin; schedule.sms.empty() && core < taking_part.end(); ++core)
+    sms_.push_back(core);
 
   const int rows = operands.x.rows, experts = operands.logits.cols, chosen = operands.chosen;
   is_narrow = leaves_rows_unsorted(machine, schedule, rows);
   common_.experts = static_cast<int16_t>(experts);
   common_.chosen = static_cast<uint8_t>(chosen);
   common_.cores = static_cast<int16_t>(cores());
-  block_rows = choose_block_rows(schedule, rows);
+  block_rows = choose_block_rows(machine, schedule, rows);
   common_.block_shift = static_cast<uint8_t>(std::countr_zero(static_cast<unsigned>(block_rows)));
   common_.unit_tiles = !machine.tensor_cores ? kPlainTiles
                        : rows == 1 && is_narrow
@@ -92,16 +93,16 @@ Arrangement::Arrangement(const Graph& graph, const std::string& name, const Expe
     const bool has_factors = FormatInfo::of(weights.format).has_row_factor;
     common_.held_shift[product] = has_factors ? (is_narrow ? 2 : 3) : weights.bias ? 5 : 0;
   }
-  deal(rows, operands.x.cols, schedule.sms.empty() ? operands.spare_cores : 0);
+  deal(rows, operands.x.cols, schedule.sms.empty() ? operands.spare_cores : 0, operands.idle_cores);
 }
 
 // A second block costs an expert about as much as its first, so there is room for more than the average.
-int Arrangement::choose_block_rows(const Schedule& schedule, int rows) const {
-  constexpr int kFewest = kSheafRows, kMost = 256;
+int Arrangement::choose_block_rows(const Machine& machine, const Schedule& schedule, int rows) const {
   const int average = ceil_div(rows * common_.chosen, int{common_.experts});
-  const int wanted =
-      schedule.expert_rows > 0 ? schedule.expert_rows : std::min({3 * average / 2, rows, kMost});
-  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(is_narrow ? rows : greater(wanted, kFewest))));
+  const int wanted = schedule.expert_rows > 0 ? schedule.expert_rows
+                                              : std::min({3 * average / 2, rows, widest_tile(machine)});
+  return static_cast<int>(
+      std::bit_ceil(static_cast<unsigned>(is_narrow ? rows : greater(wanted, kSheafRows))));
 }
 
 // A unit takes as long with fewer tiles, so these are as few as need no further round.
@@ -112,8 +113,12 @@ uint8_t Arrangement::lone_unit_tiles(int chosen, int tiles) const {
   return fewest;
 }
 
-void Arrangement::deal(int rows, int hidden, int spare) {
+void Arrangement::deal(int rows, int hidden, int spare, const std::vector<int>& idle) {
   constexpr int kFewestCols = 128;
+  // The last in this order have the fewest units, so those are the ones that come late.
+  const std::vector<int> in_order = sms_;
+  const auto is_idle = [&](int sm) { return std::ranges::binary_search(idle, sm); };
+  std::ranges::stable_partition(sms_, is_idle);
   row_blocks_ = lesser(rows, cores());
   col_blocks_ = lesser(cores() / row_blocks_, ceil_div(hidden, kFewestCols));
   plans.assign(cores(), common_);
@@ -122,12 +127,15 @@ void Arrangement::deal(int rows, int hidden, int spare) {
     if (!common_.is_summed && core < row_blocks_ * col_blocks_)
       plans[core].own = Span{0, rows}.part(core % row_blocks_, row_blocks_);
     plans[core].fills_sources = core < row_blocks_;
+    plans[core].rehearses = is_idle(sms_[core]);
   }
   if (!common_.is_summed) return;
   // As `linear` is cut and placed, so that the residual stays on its core.
   const std::vector<Span> shares = narrow_shares(hidden, cores() - spare);
-  for (size_t share = 0; share < shares.size(); ++share)
-    plans[spare + share * (cores() - spare) / shares.size()].own = shares[share];
+  for (size_t share = 0; share < shares.size(); ++share) {
+    const int sm = in_order[spare + share * (cores() - spare) / shares.size()];
+    plans[std::ranges::find(sms_, sm) - sms_.begin()].own = shares[share];
+  }
   for (Plan& plan : plans)
     plan.units[kDown] = static_cast<int16_t>(ceil_div(plan.own.size * plan.chosen, kUnitTiles));
 }
@@ -195,19 +203,17 @@ class Lowering {
     return plan.core + 1 == plan.cores ? tally.row_range({in_.tally_row, 1}) : Range{};
   }
 
-  // Every tile of a product would otherwise norm the rows again. A few are normed while the router runs.
+  // Every tile of a product would otherwise norm the rows again.
   Value norm_apart(Graph& graph, const std::string& name) const {
     const Value normed = rms_norm(graph, name, in_.x, in_.norm.gain, in_.norm.eps);
-    // The last cores have the fewest units. But with side work, the router has those and the work the first.
-    const int cores = graph.machine().cores, end = in_.side_work > 0 ? cores * 3 / 4 : cores;
-    if (at_->is_narrow && end >= in_.x.rows)
-      graph.confine({static_cast<int>(graph.nodes().size()) - 1, 1}, {end - in_.x.rows, in_.x.rows});
+    graph.confine({static_cast<int>(graph.nodes().size()) - 1, 1}, in_.norm_cores);
     return normed;
   }
 
   void route_lone_row(Graph& graph, const std::string& name) const {
     graph.add<RouteLoneRow>(name, [*this](auto& tasks) {
-      tasks.need_scratch((Choices::scratch_words(1, in_.chosen) + table_.cols) * kWordBytes);
+      tasks.need_scratch((in_.logits.cols + Choices::scratch_words(1, in_.chosen) + table_.cols) *
+                         kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
         tasks.add(plan, in_.logits.all(), in_.scales.all(), tally_of(plan, in_.tally), table_of(plan),
                   tally_of(plan, new_tally_));
@@ -219,9 +225,9 @@ class Lowering {
     // The rows of one group are polled for at once.
     const int group = in_.x.rows == at_->block_rows && graph.is_tuned() ? in_.x.rows : 1;
     graph.add<RouteFewRows>(name, [*this, group](auto& tasks) {
-      tasks.need_scratch(
-          (SortedBlocks::scratch_words(in_.logits.cols) + Choices::scratch_words(in_.x.rows, in_.chosen)) *
-          kWordBytes);
+      tasks.need_scratch((in_.logits.cols + SortedBlocks::scratch_words(in_.logits.cols) +
+                          Choices::scratch_words(in_.x.rows, in_.chosen)) *
+                         kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
         tasks.add(plan, in_.logits.all().in_groups(group), in_.scales.all(), live_rows(),
                   tally_of(plan, in_.tally), table_of(plan), tally_of(plan, new_tally_));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ops/experts/gate.h"
 #include "ops/linear/linear.h"
@@ -35,8 +36,10 @@ struct ExpertOperands {
 
   /// The first cores, which have no columns of the addend.
   int spare_cores = 0;
-  /// How many of the machine's cores take part, unless the schedule names some; 0 for all.
-  int cores = 0;
+  /// Those that take part, and those that norm x, unless the schedule names some; empty for all.
+  Span cores, norm_cores;
+  /// Those that have nothing to do while the router runs, in rising order.
+  std::vector<int> idle_cores;
   /// So many of the latest operators are put between the two products, where cores would wait for each other.
   int side_work = 0;
 };

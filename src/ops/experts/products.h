@@ -59,14 +59,21 @@ struct NarrowExperts {
 
   template <class Core>
   VD_HANDLER void run(Core& core, const Args& args, LocalTable table, Streams<bf16, Core> weights,
-                      Streams<bf16, Core> x, Held<float> add, Held<bf16> bias, Held<bf16> factors, Sink y) {
+                      Streams<bf16, Core> x, Held<float> add, LaterHeld<bf16, Core> bias,
+                      LaterHeld<bf16, Core> factors, Sink y) {
     const Records<Unit> units = table.list<Unit>(args.list);
-    const Terms terms{add, bias, factors, table.words() + args.weights_at};
+    Terms terms{add, {}, {}, table.words() + args.weights_at};
+    const auto await_terms = [&] { terms.bias = bias.open(), terms.factors = factors.open(); };
+    // Their loads queue behind the first weights of all cores, which for several rows takes microseconds.
+    if (Rows == 1 || units.size == 0) await_terms();
     if constexpr (Core::kIsGpu) {
       TileProducts<Rows, Format> products(weights, x, Rows == 1 ? args.summed : 0);
       VD_NO_UNROLL
-      for (int index = 0; index < units.size; ++index)
-        finish(core, args, units[index], index, products.multiply(units[index].weights.count), terms, y);
+      for (int index = 0; index < units.size; ++index) {
+        const TileSums<Format> sums = products.multiply(units[index].weights.count);
+        if (Rows > 1) await_terms();
+        finish(core, args, units[index], index, sums, terms, y);
+      }
     } else {
       for (int index = 0; index < units.size; ++index) {
         const auto tiles = weights.next(), rows = x.next();
@@ -80,7 +87,7 @@ struct NarrowExperts {
  private:
   struct Terms {
     const Held<float>& add;
-    const Held<bf16>&bias, &factors;
+    Held<bf16> bias, factors;
     const int32_t* weights;  // of a lone row's experts
 
     VD_DEVICE float weight_of(int rank) const { return bit_cast<float>(weights[rank]); }

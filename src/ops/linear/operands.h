@@ -32,6 +32,9 @@ struct BegunNorm {
 };
 BegunNorm begin_norm(Graph& graph, const std::string& name, Value x, Value gain);
 
+/// The most rows of x in a wide product's tile, unless the schedule says otherwise.
+int widest_tile(const Machine& machine);
+
 /// The chunks of x, and the columns in one of the weights, for a wide product's tiles of `rows` rows.
 Range wide_x_chunks(const Machine& machine, const Range& x, int rows);
 int wide_chunk_cols(WeightFormat format, int rows);

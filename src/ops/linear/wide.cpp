@@ -133,12 +133,9 @@ void add_adding_product(Graph& graph, const std::string& name, const LinearOpera
 WideTiling cut_into_tiles(const Machine& machine, const Schedule& schedule, const ProductShape& shape) {
   constexpr int kMostParts = 8, kShortestPart = 256;
   const int cores = schedule.cores_on(machine), block_tiles = ceil_div(shape.weight_rows, gpu::kWideTileRows);
-  // A card with little shared memory would have one slot for the widest tile's x, and wait for every chunk.
-  constexpr int kWidestTileBytes = 128 << 10;
-  const int usual_rows = machine.shared_bytes < kWidestTileBytes ? kWidestTile / 2 : kWidestTile;
   const int most_rows = schedule.tile_rows > 0
                             ? static_cast<int>(std::bit_ceil(greater<unsigned>(16, schedule.tile_rows)))
-                            : usual_rows;
+                            : widest_tile(machine);
   WideTiling tiling{.block_rows = lesser(shape.rows, most_rows),
                     .row_blocks = ceil_div(shape.rows, most_rows)};
   // Too few tiles to go round are cut along k as well. Of a tiling, only those cuts change a sum's bits.
@@ -177,6 +174,12 @@ void cut_finish(WideTiling& tiling, int cores, const ProductShape& shape) {
 }
 
 }  // namespace
+
+// A card with little shared memory would have one slot for the widest tile's x, and wait for every chunk.
+int widest_tile(const Machine& machine) {
+  constexpr int kWidestTileBytes = 128 << 10;
+  return machine.shared_bytes < kWidestTileBytes ? kWidestTile / 2 : kWidestTile;
+}
 
 Range wide_x_chunks(const Machine& machine, const Range& x, int rows) {
   return x.in_groups(x_group(machine, rows)).in_chunks(rows, gpu::wide_x_cols(rows));

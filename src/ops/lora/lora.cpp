@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <ranges>
 #include <utility>
 
+#include "graph/side_cores.h"
 #include "ops/linear/narrow_tasks.h"
 #include "ops/lora/handlers.h"
 #include "ops/rms_norm.h"
@@ -130,17 +130,6 @@ struct Projection {
   }
 };
 
-/// How many cores take a narrow product's factors while the rest take its tiles. The fewest tiles for the
-/// busiest core come first, and then the fewest factors, which have one more hop to make.
-int cores_for_factors(int factors, int tiles, int cores) {
-  constexpr int kFewestCores = 16;  // fewer cannot be divided finely enough
-  if (cores < kFewestCores) return 0;
-  return std::ranges::min(std::views::iota(1, cores), {}, [&](int count) {
-    const int each = ceil_div(factors, count);
-    return std::pair{greater(each, ceil_div(tiles, cores - count)), each};
-  });
-}
-
 }  // namespace
 
 Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weight, LinearOptions options,
@@ -172,8 +161,8 @@ Value adapted_linear(Graph& graph, const std::string& name, Value x, Value weigh
     gelu ? projection.add_narrow_up<NarrowLoraUp<true>>(graph, reduced, base, y)
          : projection.add_narrow_up<NarrowLoraUp<>>(graph, reduced, base, y);
     graph.join_phase(first_node);
-    const int cores = graph.machine().cores;
-    if (const int apart = cores_for_factors(plan.factors(), weight.rows / kWeightGroup, cores); apart > 0) {
+    if (const int cores = graph.machine().cores; cores >= kFewestDividedCores) {
+      const int apart = side_cores(plan.factors(), 1, weight.rows / kWeightGroup, cores);
       const int down = static_cast<int>(first_node), nodes = static_cast<int>(graph.nodes().size());
       graph.confine({down, 1}, {cores - apart, apart});
       graph.confine({down + 1, nodes - down - 1}, {0, cores - apart});

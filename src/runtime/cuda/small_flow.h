@@ -279,13 +279,14 @@ class SmallFlow : FlowReader {
   /// For many short segments, which one thread would take 0.1 us each to look up and send.
   VD_DEVICE void gather_by_lanes(const code::Load& load, const ChunkWalk& chunk, std::byte* to,
                                  Place& place) const {
-    constexpr uint32_t kLanes = 2;  // to a segment: together they read a sector
-    const uint32_t lane = lane_index();
+    // The lanes of a segment together read a line, or a sector.
+    const uint32_t shift = chunk.bytes() >= 8 * kUnitBytes ? 3 : 1, lanes = 1 << shift, lane = lane_index();
     VD_NO_UNROLL
-    for (uint32_t segment = lane / kLanes; segment < chunk.segments(); segment += ptx::kWarpSize / kLanes) {
+    for (uint32_t segment = lane >> shift; segment < chunk.segments(); segment += ptx::kWarpSize >> shift) {
       const std::byte* from = chunk.source(frame_, table_of(load), load, segment);
       VD_NO_UNROLL
-      for (uint32_t byte = lane % kLanes * kUnitBytes; byte < chunk.bytes(); byte += kLanes * kUnitBytes)
+      for (uint32_t byte = (lane & (lanes - 1)) * kUnitBytes; byte < chunk.bytes();
+           byte += lanes * kUnitBytes)
         ptx::async_copy(to + (segment * chunk.spacing() + byte), from + byte, ptx::Eviction::kNormal);
     }
     ptx::async_copy_hold(&place.full);

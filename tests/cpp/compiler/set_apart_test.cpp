@@ -1,7 +1,9 @@
 // Where the small products that every core waits for are run, at published sizes.
 #include <algorithm>
+#include <cstring>
 
 #include "compiler/listings.h"
+#include "ops/experts/plan.h"
 #include "support/shape_programs.h"
 
 namespace vdcores::testing {
@@ -39,6 +41,24 @@ TEST_F(SetApart, AttentionOfAFewRowsFromItsProductAndTheRouter) {
   EXPECT_FALSE(share_a_core("self_attn.attention", "self_attn.o_proj"));
   EXPECT_FALSE(share_a_core("self_attn.attention", "mlp.gate"));
   EXPECT_FALSE(share_a_core("self_attn.o_proj", "mlp.gate"));
+}
+
+TEST_F(SetApart, TheRoutersCoresComeLastInTheDealAndDoNotRehearse) {
+  program_ = compile_shape("qwen3-30b-a3b", "h100", {});
+  const auto plan_of = [&](int core) {
+    const auto route =
+        std::ranges::find(program_.cores[core].tasks, turn_of("mlp.experts.route"), &Task::node);
+    experts::Plan plan{};
+    std::memcpy(&plan, route->args.data(), sizeof plan);
+    return plan;
+  };
+  const std::vector<int> of_router = cores("mlp.gate");
+  ASSERT_EQ(of_router.size(), 4);
+  for (const int core : of_router) {
+    EXPECT_FALSE(plan_of(core).rehearses);
+    EXPECT_GE(plan_of(core).core, program_.machine.cores - 5);  // one more has the norm
+  }
+  EXPECT_TRUE(plan_of(of_router.back() + 1).rehearses);
 }
 
 TEST_F(SetApart, ARouterFromASharedExpertWhoseLastProductFillsTheWait) {

@@ -69,6 +69,22 @@ TEST_P(ServedExperts, ACachedPrefixGivesTheSameReply) {
 
 VD_TEST_ON_EVERY_DEVICE(ServedExperts);
 
+// Only on many cores are some idle beside the router. They rehearse, and come first in the deal.
+TEST(ExpertsOnManyCores, GiveTheLogitsOfFew) {
+  const auto* text =
+      R"({"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 48, "vocab_size": 101,
+      "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 4})";
+  const ModelSource model{parse_config(JsonValue::parse(text, "config")), std::make_shared<RandomWeights>()};
+  Engine few = engine_on(open(Device::kCpu), model),
+         many = engine_on(open(Device::kEmulator, small_gpu(16)), model, {.quantization = "packed12"});
+  const std::vector<std::vector<Token>> lone = {{7}}, three = {{7}, {8}, {9}};
+  for (const auto& sequences : {lone, three}) {
+    const auto expected = few.logits(sequences, 1), got = many.logits(sequences, 1);
+    for (size_t index = 0; index < got.size(); ++index)
+      EXPECT_LT(relative_error(got[index], expected[index]), 0.01) << index << " of " << got.size();
+  }
+}
+
 class RandomRouters : public ServedExperts {};
 
 // The shape is made narrow, and keeps its depth, in which routing would collapse.
