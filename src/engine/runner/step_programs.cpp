@@ -12,6 +12,17 @@
 namespace vdcores {
 namespace {
 
+// What the tasks hold grows with the rows, until a core's shared memory is too small.
+Program compile_or_advise(const Graph& tasks, int rows) {
+  try {
+    return compile(tasks);
+  } catch (const InputError& error) {
+    if (rows <= kWidestTile) throw;
+    refuse("{}. That is in a step of {} rows; a smaller max_num_batched_tokens needs less", error.what(),
+           rows);
+  }
+}
+
 ir::Graph graph_of_stage(const ProgramFacts& facts, Stage stage) {
   const ServedModel& model = *facts.model;
   if (stage == Stage::kHead) return model.head(StepTensors::kHidden, facts.tensors.hidden);
@@ -135,7 +146,7 @@ StepTensors::StepTensors(const ServedModel& model, int max_rows, int max_samples
 
 StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
   Expansion step = expand_step(facts, key);
-  Program program = compile(step.tasks);
+  Program program = compile_or_advise(step.tasks, key.shape.rows);
   program.spare_handlers = spare_handlers(facts, key);
   return {std::move(program), std::move(step.format)};
 }

@@ -1,5 +1,7 @@
 // Programs at published sizes, whose limits no small model reaches.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
+
+#include <set>
 
 #include "isa/tenancy.h"
 #include "isa/verifier.h"
@@ -8,12 +10,27 @@
 namespace vdcores::testing {
 namespace {
 
+ProgramKey prompt_of(int rows) { return {Stage::kLayers, {.rows = rows, .mode = AttentionMode::kCausal}}; }
+
 TEST(PublishedShapes, CompileForPromptsOfAnySize) {
-  for (const char* shape : {"qwen3-30b-a3b", "gpt-oss-20b", "qwen3.6-35b-a3b", "gemma-4-26b-a4b"})
-    for (int rows = 32; rows <= 4096; rows *= 2) {
-      const ProgramKey key{Stage::kLayers, {.rows = rows, .mode = AttentionMode::kCausal}};
-      EXPECT_NO_THROW(VerifiedProgram(compile_shape(shape, "h100", key))) << shape << ", " << rows;
-    }
+  for (const char* shape : {"qwen3-30b-a3b", "gpt-oss-20b", "qwen3.6-35b-a3b", "gemma-4-26b-a4b"}) {
+    for (int rows = 32; rows <= 4096; rows *= 2)
+      EXPECT_NO_THROW(VerifiedProgram(compile_shape(shape, "h100", prompt_of(rows))))
+          << shape << ", " << rows;
+    EXPECT_NO_THROW(compile_shape(shape, "rtx-4090", prompt_of(8192))) << shape;
+  }
+}
+
+TEST(PublishedShapes, NameTheOptionWhenAStepIsTooLongForSharedMemory) {
+  EXPECT_THAT([] { compile_shape("qwen3.6-35b-a3b", "rtx-4090", prompt_of(16384)); },
+              ::testing::ThrowsMessage<InputError>(::testing::HasSubstr("a smaller max_num_batched_tokens")));
+}
+
+TEST(PublishedShapes, CallOneHandlerForProductsWithAndWithoutGelu) {
+  std::set<std::string> handlers;
+  for (const NodeInfo& node : compile_shape("gemma-4-31b", "h100", {}).nodes)
+    if (node.handler.starts_with("linear")) handlers.insert(node.handler);
+  EXPECT_THAT(handlers, ::testing::ElementsAre("linear_gelu<1>"));
 }
 
 // A norm's gain takes 10 KB here, and the bulk flow could not pass one that had no place yet.
