@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from checkpoints import Reference, make_tokenizer, random_tokens
-from vdcores import SamplingParams
+from vdcores import LLM, SamplingParams
 from vdcores._core import Engine
 
 LENGTHS = [300, 33, 17, 16, 15, 9, 2, 1]
@@ -72,3 +72,11 @@ def check_against_solo(results, folder, device, adapter=None):
         chosen = exact[np.arange(len(exact)), output.token_ids]
         assert np.abs(output.logprobs - chosen).max() <= tolerance
         assert (exact[:, :drawable].max(axis=1) - chosen).max() <= tolerance
+
+
+def check_prefix_reuse(folder, device):
+    llm, shared = LLM(str(folder), device=device, max_model_len=256), random_tokens(150, 1)
+    llm.generate(shared, greedy(1))
+    results = llm.generate([[*shared, 7], [*shared, *random_tokens(17, 17)]], greedy(4))
+    assert all(result.num_cached_tokens >= 128 for result in results)
+    check_against_solo(results, folder, device)

@@ -11,10 +11,10 @@ import torch
 
 import quantized_checkpoints as published
 from checkpoints import Reference, edit_json, heads, random_tokens, rope, write_adapter, write_checkpoint
-from comparisons import check_against_solo, check_every_step_shape, emulated_logits, greedy, load
+from comparisons import check_every_step_shape, check_prefix_reuse, emulated_logits, load
 from quantized_checkpoints import edit_tensors
 from routing import untied_reference
-from vdcores import LLM, InputError, _core
+from vdcores import InputError, _core
 
 SEQUENCES = [random_tokens(length, length) for length in (70, 33, 17, 16, 15, 9, 2, 1)]
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -127,7 +127,7 @@ def test_an_adapter(case, device, written, tmp_path):
         adapted.check([with_it])
 
 
-@cases("gemma4-small", release=["gemma4", "phi3"])
+@cases("gemma4-small", release=["gemma3", "gemma4", "gemma4-all-experts", "phi3", "mistral3"])
 def test_fewer_bits(case, device, written):
     """packed12 keeps the tolerance. fp8 has a sixteenth of bf16's precision, and gets as much more."""
     folder, reference = written(case)
@@ -154,13 +154,9 @@ def test_a_quantized_checkpoint(case, write, device, tmp_path):
         reference.check(engine.logits(reference.sequences, rows))
 
 
-def test_a_prefix_is_reused_past_the_window(device, written):
-    folder, _ = written("gemma4-small")
-    llm, shared = LLM(str(folder), device=device, max_model_len=256), random_tokens(150, 1)
-    llm.generate(shared, greedy(1))
-    results = llm.generate([[*shared, 7], [*shared, *SEQUENCES[2]]], greedy(4))
-    assert all(result.num_cached_tokens >= 128 for result in results)
-    check_against_solo(results, folder, device)
+@cases("gemma4-small", release=["gemma3", "gemma4-all-experts", "phi3", "mistral3"])
+def test_a_prefix_is_reused_past_the_window(case, device, written):
+    check_prefix_reuse(written(case)[0], device)
 
 
 @cases("gemma4-experts", release=["gemma4", "gemma4-small"])

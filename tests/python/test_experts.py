@@ -22,7 +22,7 @@ from checkpoints import (
     write_adapter,
     write_checkpoint,
 )
-from comparisons import check_every_step_shape, emulated_logits, load
+from comparisons import check_every_step_shape, check_prefix_reuse, emulated_logits, load
 from quantized_checkpoints import edit_tensors
 from routing import untied_reference
 from vdcores import InputError, _core, graph
@@ -194,8 +194,9 @@ def test_a_layer_has_five_operators_and_a_router_keeps_its_bits(written):
     assert format_of(text, "router.weight") in (None, "packed12")
 
 
-def test_packed12_keeps_the_tolerance(device, written):
-    folder, reference = written("qwen3_moe")
+@pytest.mark.parametrize("case", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_packed12_keeps_the_tolerance(case, device, written):
+    folder, reference = written(case)
     engine = load(folder, device, quantization="packed12")
     for rows in (1, 17):
         reference.check(engine.logits(reference.sequences[:2], rows))
@@ -228,12 +229,32 @@ def test_an_adapter_on_attention_and_dense_layers(device, written, copy_of, tmp_
         adapted.check([with_it])
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("mixtral", MIXTRAL), ("gpt_oss", GPT_OSS)])
-def test_an_adapter_on_the_other_families(family, sizes, device, tmp_path):
-    """Every token takes both experts, so that the adapter cannot bring a router near a tie."""
+@pytest.fixture(scope="module", params=[("mixtral", MIXTRAL), ("gpt_oss", GPT_OSS)], ids=lambda each: each[0])
+def never_tied(request, tmp_path_factory):
+    """Every token takes both experts, so that nothing can bring a router near a tie."""
+    family, sizes = request.param
     folder = write_checkpoint(
-        tmp_path / "model", family, **sizes | {"num_local_experts": 2}, num_experts_per_tok=2
+        tmp_path_factory.mktemp(family), family, **sizes | {"num_local_experts": 2}, num_experts_per_tok=2
     )
+    return folder
+
+
+def test_the_other_families_reuse_a_prefix(never_tied, device):
+    check_prefix_reuse(never_tied, device)
+
+
+def test_the_other_families_run_in_fp8(never_tied, device):
+    """It has a sixteenth of bf16's precision, and gets as much more."""
+    reference, engine = (
+        Reference(never_tied, [random_tokens(25, 0)]),
+        load(never_tied, device, quantization="fp8"),
+    )
+    for rows in (1, 33):
+        assert 1 < reference.excess(engine.logits(reference.sequences, rows)) < 16
+
+
+def test_an_adapter_on_the_other_families(never_tied, device, tmp_path):
+    folder = never_tied
     adapter = write_adapter(tmp_path / "adapter", folder, r=8, target_modules=r".*self_attn\.\w+_proj")
     sequences = [random_tokens(25, 0)]
     base, adapted = Reference(folder, sequences), Reference(folder, sequences, adapter=adapter)
