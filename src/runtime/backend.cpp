@@ -141,7 +141,8 @@ void Backend::launch(const std::shared_ptr<Executable>& executable, const Launch
     aborted_ = allocate(sizeof(uint32_t));
   }
   reserve_arena(loaded);
-  PendingRun run{executable, arena_, launch.trace};
+  PendingRun run{
+      .executable = executable, .arena = arena_, .trace = launch.trace, .placed_table = launch.placed_table};
   if (loaded.observed) run.table.assign(launch.table.begin(), launch.table.end());
   const Kernel* kernel = loaded.kernel;
   if (launch.trace != nullptr || loaded.observed) {
@@ -153,6 +154,7 @@ void Backend::launch(const std::shared_ptr<Executable>& executable, const Launch
   }
 
   Frame frame = loaded.frame;
+  frame.table = launch.placed_table;
   frame.epoch = loaded.epoch + 1;
   const bool second_arena = frame.epoch % 2 == 0;
   frame.bases.of[code::kArena] = arena_.get();
@@ -183,16 +185,18 @@ void Backend::wait() {
     throw;
   }
   if (fault.cause != WaitCause::kNone) recover(std::exchange(fault, {}));
-  const PendingRun run = std::move(runs_.front());
+  PendingRun run = std::move(runs_.front());
   runs_.pop_front();
   if (run.trace != nullptr || run.executable->observed) deliver_trace(run);
 }
 
-void Backend::deliver_trace(const PendingRun& run) {
+void Backend::deliver_trace(PendingRun& run) {
   const Executable& loaded = *run.executable;
   Trace trace{std::vector<TaskStamp>(loaded.tasks), std::vector<LoadStamp>(loaded.loads)};
   download(trace.tasks.data(), run.task_stamps.get(), bytes_of(trace.tasks));
   download(trace.loads.data(), run.load_stamps.get(), bytes_of(trace.loads));
+  if (run.placed_table != nullptr)
+    download(run.table.data(), reinterpret_cast<const std::byte*>(run.placed_table), bytes_of(run.table));
   if (loaded.observed && observer_) observer_(*loaded.observed, run.table, trace);
   if (run.trace != nullptr) *run.trace = std::move(trace);
 }

@@ -31,6 +31,9 @@ struct Launch {
   std::span<const int32_t> table;     // copied
   std::vector<std::byte*> arguments;  // device addresses
   Trace* trace = nullptr;             // filled by the `wait` for this launch
+  /// If set, `table` lies here on the device already, where earlier runs may change it, until this one has
+  /// ended.
+  const int32_t* placed_table = nullptr;
 };
 
 /// The code that runs a program's tasks.
@@ -136,7 +139,7 @@ class Backend {
 
   /// It lasts as long as the back end. Any thread may ask.
   virtual const Kernel& kernel_for(const KernelSpec& spec) = 0;
-  /// Queues a run on `cores` cores. The back end adds the table's address to the frame.
+  /// Queues a run on `cores` cores. The back end adds the table's address to a frame that has none.
   virtual void start(const Kernel& kernel, int cores, Frame frame, std::span<const int32_t> table) = 0;
   /// Waits for the oldest run that has not been waited for. If it throws, all runs are dropped.
   virtual void finish() = 0;
@@ -151,10 +154,11 @@ class Backend {
     Trace* trace = nullptr;
     Buffer task_stamps, load_stamps;
     std::vector<int32_t> table;  // if it is observed
+    const int32_t* placed_table = nullptr;
   };
 
   void reset(Executable& executable);
-  void deliver_trace(const PendingRun& run);
+  void deliver_trace(PendingRun& run);
   [[noreturn]] void recover(const Fault& fault);
 
   Machine machine_;

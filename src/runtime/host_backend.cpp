@@ -55,7 +55,7 @@ void HostBackend::copy_in_order(std::byte* to, const std::byte* from, int64_t by
 void HostBackend::start(const Kernel& /*kernel*/, int cores, Frame frame, std::span<const int32_t> table) {
   const auto run = [=, this, words = std::vector(table.begin(), table.end())] {
     Frame complete = frame;
-    complete.table = words.data();
+    if (frame.table == nullptr) complete.table = words.data();
     execute(cores, complete);
   };
   queue_.push_back({run, true});

@@ -160,8 +160,7 @@ class CudaBackend final : public Backend {
   }
 
   // The table goes up while the run before is still going, so that nothing stands between two kernels.
-  void start(const Kernel& kernel, int cores, Frame frame, std::span<const int32_t> table) override {
-    Slot& slot = slots_[started_ % kMaxInFlight];
+  const int32_t* place(std::span<const int32_t> table, Slot& slot) {
     if (const auto bytes = static_cast<int64_t>(table.size_bytes()); bytes > slot.capacity) {
       constexpr int64_t kSmallest = 1 << 20;  // growing waits for the device, so it should be rare
       const int64_t capacity = std::max(kSmallest, 2 * bytes);
@@ -171,7 +170,12 @@ class CudaBackend final : public Backend {
     }
     std::ranges::copy(table, reinterpret_cast<int32_t*>(slot.staging.get()));
     copy(slot.table.get(), slot.staging.get(), static_cast<int64_t>(table.size_bytes()), table_stream_.get());
-    frame.table = reinterpret_cast<const int32_t*>(slot.table.get());
+    return reinterpret_cast<const int32_t*>(slot.table.get());
+  }
+
+  void start(const Kernel& kernel, int cores, Frame frame, std::span<const int32_t> table) override {
+    Slot& slot = slots_[started_ % kMaxInFlight];
+    if (frame.table == nullptr) frame.table = place(table, slot);
 
     // A cooperative launch makes all blocks resident at once, or fails.
     void* arguments[] = {&frame};
