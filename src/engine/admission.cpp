@@ -22,8 +22,8 @@ bool Scheduler::reserve_next_pages() {
   while (true) {
     demands_.clear();
     for (Sequence* sequence : running_)
-      if (sequence->needs_step() && !StatePool::covers(sequence->holdings, sequence->position + 1))
-        demands_.push_back({&sequence->holdings, sequence->position + 1});
+      if (sequence->needs_step() && !StatePool::covers(sequence->holdings, sequence->next_end()))
+        demands_.push_back({&sequence->holdings, sequence->next_end()});
     if (state_.grant(demands_)) return true;
     // Pages cannot be taken from under a step in flight, and its end may free enough of them.
     if (steps_in_flight_ > 0) return false;

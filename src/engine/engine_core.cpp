@@ -90,12 +90,11 @@ void EngineCore::advance() {
       if (scheduler_.waiting() > 0) std::this_thread::sleep_for(kAdapterPollInterval);
       return;
     }
-    submit_masks();
+    submit_draws();
   }
   const bool queued_next = launch();
   collect();
-  // Drafts and masks depend on the tokens just collected.
-  if (queued_next || (scheduler_.speculates() && launch())) submit_masks();
+  if (queued_next) submit_draws();  // They may depend on the tokens just collected.
 }
 
 void EngineCore::take_inbox() {
@@ -119,17 +118,18 @@ bool EngineCore::launch() {
 }
 
 void EngineCore::collect() {
-  scheduler_.complete(batch(0), runner_->collect());
+  const std::span<const Sample> samples = runner_->collect();
+  scheduler_.complete(batch(0), samples, runner_->step_time());
   oldest_batch_ = (oldest_batch_ + 1) % kMaxStepsInFlight;
   --in_flight_;
   healthy_ = true;
 }
 
-void EngineCore::submit_masks() {
-  if (!newest_step_.has_masks) return;
+void EngineCore::submit_draws() {
+  if (!newest_step_.draws_later) return;
   const size_t words = mask_words(info_.vocab_size);
   masks_.clear();
-  for (const Batch::Entry& entry : batch(in_flight_ - 1).entries) {
+  for (const Batch::Entry& entry : batch(0).entries) {
     if (!entry.masked) continue;
     Sequence* sequence = entry.sequence;
     for (int ahead = 0; ahead <= entry.drafts; ++ahead) {
@@ -139,7 +139,8 @@ void EngineCore::submit_masks() {
       if (sequence->ended) mask[0] = 1;  // The device must draw something, though nobody reads it.
     }
   }
-  runner_->submit_masks(masks_);
+  Scheduler::settle(newest_step_, batch(0));
+  runner_->submit_draws(newest_step_, masks_);
 }
 
 void EngineCore::fill_mask(Sequence& sequence, std::span<uint32_t> mask, int ahead) {

@@ -54,7 +54,7 @@ class EngineCore {
   void advance();
   bool launch();
   void collect();
-  void submit_masks();
+  void submit_draws();
   void fill_mask(Sequence& sequence, std::span<uint32_t> mask, int ahead);
   void record_fault(const DeviceError& error);
   void publish_stats();

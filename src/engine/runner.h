@@ -43,8 +43,15 @@ struct StepCosts {
   float of_position = 0;         ///< That a sequence attends to.
   float of_position_again = 0;   ///< That a draft's row does.
   std::vector<float> of_drafts;  ///< Of making and accepting them, by the length of the longest.
+  float of_preparing = 0;        ///< Of what follows a step without drafts, if the next is to have some.
   float of_feeding = 0;          ///< Of a pass that only keeps a draft network's KV. 0 without one.
   float of_fed_row = 0;          ///< What each row adds to that.
+};
+
+/// What a step took by the clock, in seconds. Zeros if it was not timed.
+struct StepTime {
+  float whole = 0;
+  float of_model = 0;  ///< Its own programs and the sampler, without drafting and accepting.
 };
 
 struct RunnerLimits {
@@ -69,8 +76,9 @@ struct RunnerLimits {
   bool has_blocks = false;           ///< Each slot has state of a fixed size.
   int block_copies = 0;              ///< Room for so many copies of a slot's blocks, numbered from 1.
 
-  int max_verified_rows = 0;  ///< In a step with drafts, and its samples. 0 without speculation.
-  StepCosts costs;            ///< Of steps up to that size.
+  int max_verified_rows = 0;     ///< In a step with drafts, and its samples. 0 without speculation.
+  bool runs_beside_host = true;  ///< If not, nothing is gained by queueing a step early.
+  StepCosts costs;               ///< Of steps up to that size.
 
   [[nodiscard]] int max_samples() const { return std::max(max_sequences, max_verified_rows); }
 };
@@ -80,11 +88,14 @@ struct StepSequence {
   std::span<const Token> tokens;  ///< The new tokens. Empty when `previous_sample` is set.
   int previous_sample = kNone;    ///< The sample of the step submitted just before that is the one new token.
   int position = 0;               ///< Of the first new token.
-  std::span<const PageId> pages;  ///< Exactly those of positions [0, position + rows()).
+  /// Its drafts in the step before, if that is in flight. Each that is accepted adds one to
+  /// `previous_sample`, `position` and `draw`, on the device.
+  int unsettled = 0;
+  std::span<const PageId> pages;  ///< Exactly those of positions [0, end()).
   int adapter_slot = kNone;
   int sampled_rows = 0;  ///< How many of the last rows are sampled. Samples are numbered in step order.
 
-  /// For each window, the pages from the first that `position` reads to that of the last row.
+  /// For each window, the pages from the first that `position` reads to the last of `pages`.
   std::vector<std::span<const PageId>> window_pages;
   /// The slot's blocks are zeroed at position 0. Otherwise they go on from the step before, or from a copy.
   PageId copy_to_restore = kNone;
@@ -105,7 +116,7 @@ struct StepSequence {
   std::span<const Token> history;  ///< The prompt, then the generated tokens that the host has seen.
   int prompt_tokens = 0;
 
-  /// From `DraftMethod::guess`. Each has a sampled row after that of the one new token. The rows of those
+  /// From `DraftMethod::place_of`. Each has a sampled row after that of the one new token. The rows of those
   /// that are not accepted leave no trace once the next step starts at the first of them.
   std::span<const Token> drafts;
   Token next_token = 0;  ///< The one after `tokens`, if their last row draws none.
@@ -114,13 +125,17 @@ struct StepSequence {
   [[nodiscard]] int rows() const {
     return static_cast<int>((previous_sample == kNone ? tokens.size() : 1) + drafts.size());
   }
+  /// The position after its last row, at most.
+  [[nodiscard]] int end() const { return position + unsettled + rows(); }
   [[nodiscard]] int draws() const { return sampled_rows - static_cast<int>(scored_tokens.size()); }
 };
 
-/// One with drafts has only sequences of one known token and their drafts, and is alone in flight.
+/// One with drafts has only sequences of one token and their drafts.
 struct Step {
   std::vector<StepSequence> sequences;
-  bool has_masks = false;           ///< Some sequence is `masked`, so `submit_masks` follows.
+  /// `submit_draws` follows. It must for masks and unsettled sequences, and if a step that `prepares_drafts`
+  /// takes a `previous_sample`.
+  bool draws_later = false;
   bool keeps_logits = false;        ///< `read_logits` follows.
   bool prepares_drafts = false;     ///< The next step may have drafts. Every row of this one draws.
   bool defers_draft_model = false;  ///< Its rows stay `unseen`, until a later step runs many at once.
@@ -142,6 +157,7 @@ struct Sample {
   /// In the first of a sequence that has drafts: how many equal the token drawn before them, from the first
   /// on.
   int accepted = 0;
+  int matched = 0;  ///< In the same, if drafts were looked up after the step: the length of their match.
 };
 
 constexpr int mask_words(int vocab_size) { return (vocab_size + 31) / 32; }
@@ -157,7 +173,7 @@ struct ExpertUse {
 /// Runs steps in the order submitted. One thread at a time calls it, except where noted.
 ///
 /// Any method may throw `DeviceError`. Unless it is `is_loaded`, every step in flight is then lost, and the
-/// runner is clean again. Adapters keep their slots. `submit`, `submit_masks` and `collect` throw nothing
+/// runner is clean again. Adapters keep their slots. `submit`, `submit_draws` and `collect` throw nothing
 /// else, whatever the cause.
 class Runner {
  public:
@@ -170,11 +186,14 @@ class Runner {
 
   /// Queues a step and copies what it needs. At most `kMaxStepsInFlight` are uncollected.
   virtual void submit(const Step& step) = 0;
-  /// Lets the newest step sample. `masks` has `mask_words(vocab)` words for each draw of a masked sequence,
-  /// in step order. It comes before the next `submit`, and usually after the `collect` of the step before.
-  virtual void submit_masks(std::span<const uint32_t> masks) = 0;
+  /// Lets the newest step sample, once the one before it has been collected and while its own layers run.
+  /// `step` is the same again, but settled: no sequence has a `previous_sample`. `masks` has
+  /// `mask_words(vocab)` words for each draw of a masked sequence, in step order.
+  virtual void submit_draws(const Step& step, std::span<const uint32_t> masks) = 0;
   /// Waits for the oldest step. Its samples stay valid until the next `submit` or `collect`.
   virtual std::span<const Sample> collect() = 0;
+  /// Of the last step collected.
+  [[nodiscard]] virtual StepTime step_time() const = 0;
   /// Copies one sample's logits from the last step collected. Nothing may be in flight.
   virtual void read_logits(int sample, std::span<float> logits) = 0;
 

@@ -65,10 +65,9 @@ void Scheduler::force_accepts(int count) {
 }
 
 bool Scheduler::plan(Step& step, Batch& batch) {
-  // Until a step with drafts has ended, nobody knows where its sequences go on.
-  if (steps_in_flight_ > 0 && last_step_has_drafts_) return false;
+  if (steps_in_flight_ > 0 && last_step_prepared_drafts_ && draft_planner_.waits_for_outcomes()) return false;
   step.sequences.clear();
-  step.has_masks = false;
+  step.draws_later = false;
   batch.entries.clear();
   batch.samples = 0;
 
@@ -79,36 +78,30 @@ bool Scheduler::plan(Step& step, Batch& batch) {
   prefills_.clear();
   for (Sequence* sequence : running_)
     if (sequence->needs_step()) (is_decoding(sequence) ? decodes_ : prefills_).push_back(sequence);
-  if (speculates() && !plan_drafts(step)) return false;
+  if (draft_planner_.speculates() && !(decodes_.empty() && prefills_.empty())) plan_drafts(step, batch);
   for (Sequence* sequence : decodes_) append(*sequence, 1, step, batch);
   const int decodes = static_cast<int>(decodes_.size()), rows = decodes + plan_prefills(step, batch);
   if (batch.entries.empty()) return false;
-  last_step_has_drafts_ = step.prepares_drafts && step.longest_draft() > 0;
-  last_step_prepared_drafts_ = step.prepares_drafts;
+  last_step_prepared_drafts_ = batch.prepares_drafts = step.prepares_drafts;
   last_step_was_lengthened_ = rows > round_up(decodes, limits_.tile_rows);
   ++steps_in_flight_;
   return true;
 }
 
-// Gives the decoding sequences their drafts, as far as there are pages to spare. Returns false if they are
-// worth waiting for the step in flight.
-bool Scheduler::plan_drafts(Step& step) {
+// Gives the decoding sequences their drafts, as far as there are pages to spare.
+void Scheduler::plan_drafts(Step& step, Batch& batch) {
+  for (Sequence* sequence : decodes_) sequence->drafts.clear();
   step.forced_accepts = forced_accepts_;
   step.prepares_drafts = prefills_.empty() && std::ranges::none_of(decodes_, &Sequence::has_rows_to_score) &&
-                         draft_planner_.choose(decodes_);
-  const bool drafts =
-      step.prepares_drafts && (last_step_prepared_drafts_ || !draft_planner_.needs_preparing());
-  if (drafts && steps_in_flight_ > 0) return false;
-  step.defers_draft_model = !drafts && prefills_.empty() && draft_planner_.can_defer(decodes_);
+                         draft_planner_.choose(decodes_, last_step_prepared_drafts_);
   for (Sequence* sequence : decodes_) {
-    const int end = sequence->position + 1, wanted = drafts ? static_cast<int>(sequence->drafts.size()) : 0;
+    const int end = sequence->next_end(), wanted = static_cast<int>(sequence->drafts.size());
     const int spare = static_cast<int>(running_.size()) - 1;
-    sequence->drafts.resize(wanted > 0 ? state_.extend(sequence->holdings, end, end + wanted, spare) - end
-                                       : 0);
+    if (wanted > 0)
+      sequence->drafts.resize(state_.extend(sequence->holdings, end, end + wanted, spare) - end);
   }
-  step.rests_network = false;
-  if (prefills_.empty()) draft_planner_.settle(decodes_, step);
-  return true;
+  step.rests_network = step.defers_draft_model = false;
+  batch.estimate = prefills_.empty() ? draft_planner_.finish(decodes_, step) : CostEstimate{};
 }
 
 // Once the decoding sequences take a whole tile, prompts come so often that they would lengthen every step.
@@ -171,6 +164,8 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
   part.drafts = sequence.drafts;
   if (!draws) part.next_token = sequence.tokens[end];
   part.unseen = std::exchange(sequence.unseen, step.defers_draft_model ? sequence.unseen + rows : 0);
+  if (drafts > 0 && draft_planner_.leaves_draft_unseen()) sequence.unseen = 1;
+  part.unsettled = std::exchange(sequence.unsettled, drafts);
   part.position = sequence.position;
   part.adapter_slot = sequence.adapter_slot;
   part.sampling = &sequence.sampling;
@@ -192,7 +187,7 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
     part.slot_is_new = std::exchange(sequence.slot_is_new, false);
     part.history = sequence.tokens;
     part.prompt_tokens = sequence.prompt_tokens;
-    step.has_masks |= part.masked;
+    step.draws_later |= part.masked || part.unsettled > 0 || (step.prepares_drafts && part.tokens.empty());
     sequence.last_sample = batch.samples - 1 - drafts;
   }
   batch.entries.push_back({&sequence, end, drafts, sequence.unseen, scored, draws, part.masked});
@@ -200,40 +195,58 @@ void Scheduler::append(Sequence& sequence, int rows, Step& step, Batch& batch) {
   ++sequence.steps_in_flight;
 }
 
-void Scheduler::complete(const Batch& batch, std::span<const Sample> samples) {
+void Scheduler::complete(const Batch& batch, std::span<const Sample> samples, StepTime time) {
   --steps_in_flight_;
   outputs_.reserve(outputs_.size() + batch.entries.size());
+  int all_accepted = 0;
   for (const Batch::Entry& entry : batch.entries) {
     Sequence& sequence = *entry.sequence;
-    --sequence.steps_in_flight;
-    take_samples(entry, samples);
+    const int accepted = take_samples(batch, entry, samples);
     samples = samples.subspan(entry.scored_rows + (entry.draws ? 1 : 0) + entry.drafts);
+    all_accepted += accepted;
+    sequence.position += accepted;
+    if (--sequence.steps_in_flight == 0) sequence.unsettled = 0, sequence.last_sample += accepted;
 
     // A sequence that ended may have run a token that the host never took. Pages wait for a draft model's KV.
-    const int end = entry.drafts > 0 ? sequence.position - sequence.unseen : entry.end - entry.unseen;
-    const int known = std::min(end, sequence.length());
+    const int known = std::min(entry.end + accepted - entry.unseen, sequence.length());
     if (cache_prefixes_)
       state_.publish(sequence.holdings, sequence.cache_salt, std::span(sequence.tokens).first(known));
     state_.trim(sequence.holdings, known);
   }
+  draft_planner_.charge(batch.estimate, time, all_accepted);
 }
 
-void Scheduler::take_samples(const Batch::Entry& entry, std::span<const Sample> samples) {
+// Returns how many drafts were accepted.
+int Scheduler::take_samples(const Batch& batch, const Batch::Entry& entry, std::span<const Sample> samples) {
   Sequence& sequence = *entry.sequence;
   for (const Sample& sample : samples.first(entry.scored_rows)) record_score(sequence, sample);
-  if (!entry.draws) return;
+  if (!entry.draws) return 0;
   const int accepted = entry.drafts > 0 ? samples.front().accepted : 0;
-  if (speculates()) draft_planner_.count_accepted(sequence, entry.drafts, accepted);
-  sequence.position += accepted;
-  sequence.last_sample += accepted;
-  if (entry.drafts > 0 && accepted == entry.drafts) sequence.unseen = 1;  // No pass runs the last draft.
+  if (draft_planner_.speculates())
+    draft_planner_.record(sequence, entry.drafts, batch.prepares_drafts, samples.front());
   for (const Sample& sample : samples.subspan(entry.scored_rows, 1 + accepted)) emit(sequence, sample);
+  return accepted;
+}
+
+void Scheduler::settle(Step& step, Batch& batch) {
+  for (size_t index = 0; index < step.sequences.size(); ++index) {
+    StepSequence& part = step.sequences[index];
+    if (std::exchange(part.previous_sample, kNone) == kNone) continue;
+    Sequence& sequence = *batch.entries[index].sequence;
+    const int accepted = sequence.position - std::exchange(batch.entries[index].end, sequence.position);
+    part.unsettled = 0, part.position += accepted, part.draw += accepted;
+    for (Token& draft : sequence.drafts) draft = moved_on(draft, accepted);
+    // One that has ended lacks its last tokens, and what it draws is dropped.
+    part.history = sequence.tokens;
+    part.tokens = part.history.last(1);
+    if (sequence.ended) part.unseen = 0;
+  }
 }
 
 void Scheduler::abandon_steps(const std::string& error) {
   steps_in_flight_ = 0;
   for (Sequence* sequence : running_) {
-    sequence->steps_in_flight = 0;
+    sequence->steps_in_flight = sequence->unsettled = 0;
     if (!sequence->ended) end(*sequence, FinishReason::kError, error).device_fault = true;
   }
   state_.forget_prefixes();  // A run that went wrong may have written anywhere.

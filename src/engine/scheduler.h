@@ -30,6 +30,8 @@ struct Batch {
 
   std::vector<Entry> entries;
   int samples = 0;
+  bool prepares_drafts = false;
+  CostEstimate estimate;
 };
 
 /// Decides which tokens of which sequences make each step, and turns samples into outputs.
@@ -46,17 +48,17 @@ class Scheduler {
   void set_paused(RequestId id, bool paused);
   void fail(Sequence& sequence, const std::string& error);
 
-  /// Fills the next step, with at most one other in flight. Returns false if it must stay empty for now,
-  /// as when it is to have drafts, which must follow the tokens of the one in flight.
+  /// Fills the next step, with at most one other in flight. Returns false if it must stay empty for now.
   bool plan(Step& step, Batch& batch);
   /// Takes the samples of the oldest step in flight.
-  void complete(const Batch& batch, std::span<const Sample> samples);
+  void complete(const Batch& batch, std::span<const Sample> samples, StepTime time);
+  /// Brings the one step in flight up to date with the samples of the one before it.
+  static void settle(Step& step, Batch& batch);
   /// The steps in flight were lost. Ends the running requests with `error`.
   void abandon_steps(const std::string& error);
   /// Frees what ended and paused sequences hold, once no step in flight names them.
   void retire();
 
-  [[nodiscard]] bool speculates() const { return draft_planner_.speculates(); }
   /// For benchmarks: every draft is as long as it may be, and so many of its tokens count as right.
   /// With `kNone`, for tests, only those do that are.
   void force_accepts(int count);
@@ -85,13 +87,13 @@ class Scheduler {
   [[nodiscard]] bool still_lacks_pages(const Sequence& sequence) const;
   bool start(Sequence& sequence);
 
-  bool plan_drafts(Step& step);
+  void plan_drafts(Step& step, Batch& batch);
   [[nodiscard]] int most_rows_beside(int decodes) const;
   [[nodiscard]] int rows_for_prompts(int decodes) const;
   int plan_prefills(Step& step, Batch& batch);
   void append(Sequence& sequence, int rows, Step& step, Batch& batch);
 
-  void take_samples(const Batch::Entry& entry, std::span<const Sample> samples);
+  int take_samples(const Batch& batch, const Batch::Entry& entry, std::span<const Sample> samples);
   bool fails_on(Sequence& sequence, const Sample& sample);
   void record_score(Sequence& sequence, const Sample& sample);
   void emit(Sequence& sequence, const Sample& sample);
@@ -117,7 +119,7 @@ class Scheduler {
   std::vector<int> free_slots_;
   std::vector<Output> outputs_;
   int steps_in_flight_ = 0;
-  bool last_step_has_drafts_ = false, last_step_prepared_drafts_ = false;
+  bool last_step_prepared_drafts_ = false;
   bool last_step_was_lengthened_ = false;  // Its prompts took tiles of their own.
   int forced_accepts_ = kNone;
   int64_t preemptions_ = 0;

@@ -49,7 +49,8 @@ struct Sequence {
   int slot = kNone;          ///< Set while it runs.
   bool slot_is_new = false;
   Holdings holdings;
-  int position = 0;  ///< Tokens whose state exists, or will when the steps in flight have run.
+  int position = 0;   ///< Tokens whose state exists, or will when the steps in flight have run.
+  int unsettled = 0;  ///< Its drafts in the newest of those steps. Each that is accepted adds to `position`.
   int steps_in_flight = 0;
   int last_sample = kNone;  ///< Its index in the last step that sampled it, of its newest token.
 
@@ -64,6 +65,8 @@ struct Sequence {
   /// Known tokens that a step has yet to take. The last token of all is never run. At 0 the next token, if
   /// there is one, is still on the device.
   [[nodiscard]] int backlog() const { return std::min(length(), max_length - 1) - position; }
+  /// Where its next row ends, at most.
+  [[nodiscard]] int next_end() const { return position + unsettled + 1; }
   [[nodiscard]] bool needs_step() const { return !ended && !paused && position + 1 < max_length; }
   [[nodiscard]] bool has_rows_to_score() const {
     return sampling.prompt_logprobs && scored_rows < prompt_tokens - 1;

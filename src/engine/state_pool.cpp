@@ -162,7 +162,7 @@ int StatePool::extend(Holdings& holdings, int position, int end, int spare) {
 }
 
 void StatePool::assign(Holdings& holdings, StepSequence& part) {
-  const int end = part.position + part.rows();
+  const int end = part.end();
   const auto pages_in = [&](size_t pool) {
     const Holdings::Pages& held = holdings.pages[pool];
     const int first = first_page_in_window(pools_[pool].window, part.position);

@@ -23,7 +23,7 @@
 #include "ops/sequence/handlers.h"
 #include "ops/shape/handlers.h"
 #include "ops/softmax.h"
-#include "ops/speculation/handlers.h"
+#include "ops/speculation/lookup.h"
 
 namespace vdcores {
 
@@ -75,7 +75,8 @@ using OtherHandlers = TypeList<
     sampling::JoinDraws,
     // Speculation
     speculation::SearchDraftLogits, speculation::ChooseDraft, sampling::ScoreDraftRows,
-    speculation::AcceptDrafts, speculation::CountAccepted,
+    speculation::AcceptDrafts, speculation::PatchTables, speculation::CountAccepted,
+    speculation::LookUpDrafts,
     // General operators
     GatherRows, CopyRows, CopyFloats, Arrange, Map, ReduceRows, ReduceColumns, Softmax, RmsNorm, AddNorm,
     LayerNorm, RotateHeads, GrowQueries, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest,

@@ -1,6 +1,7 @@
 #include "engine/runner/device_runner.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <deque>
 #include <utility>
@@ -22,8 +23,9 @@ class DeviceRunner final : public Runner {
   const RunnerLimits& limits() const override { return model_.limits(); }
   DraftMethod* draft_method() const override { return model_.draft_method(); }
   void submit(const Step& step) override;
-  void submit_masks(std::span<const uint32_t> masks) override;
+  void submit_draws(const Step& step, std::span<const uint32_t> masks) override;
   std::span<const Sample> collect() override;
+  StepTime step_time() const override { return step_time_; }
   void read_logits(int sample, std::span<float> logits) override;
 
   AdapterHandle register_adapter(const std::string& folder) override {
@@ -47,38 +49,51 @@ class DeviceRunner final : public Runner {
   double read_roof_ms(int64_t bytes) override { return backend_->read_roof_ms(bytes); }
 
  private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr int kMostRunsOfStep = kMaxSpeculativeTokens + 8;
+
   /// Where the device leaves one step's results.
   struct Results {
     Buffer tokens, logprobs;  // of the greedy choice
     Buffer outcomes;          // of the sampler
-    Buffer accepted;
+    Buffer accepting;         // `Acceptor::Outcomes`
   };
   struct PendingStep {
     const Results* results = nullptr;
     int samples = 0;
-    int64_t runs = 0;  // so many have ended, from the first on, when its results are there
     bool uses_sampler = false;
+    // So many runs have ended, from the first on, when it begins, when the model's own begin and end, and
+    // when its results are there.
+    int64_t runs_before = 0, runs_before_model = 0, runs_with_model = 0, runs = 0;
+    Clock::time_point queued_at;
   };
 
   const ProgramFacts& facts() const { return model_.facts(); }
-  void launch(const ProgramKey& key, const LoadedProgram& program);
-  void launch(const PreparedRun& run);
+  int64_t runs_launched() const { return runs_ended_ + backend_->in_flight(); }
+  int64_t runs_prepared() const { return runs_launched() + std::ssize(held_back_); }
+  const int32_t* placed_table(int patched_at) const;
+  void launch(const ProgramKey& key, const LoadedProgram& program, int patched_at = kNone);
+  void launch_held_back();
   void make_room_for_run();
   void wait_for_run();
-  void finish_step(std::span<const uint32_t> masks);
+  void queue_draws(const Step& step, std::span<const uint32_t> masks);
+  StepTime time_of(const PendingStep& step) const;
   [[noreturn]] void fail(const std::exception& cause);
   void abandon_steps() noexcept;
 
   std::unique_ptr<Backend> backend_;
   bool deterministic_;
   LoadedModel model_;
-  DraftPages draft_pages_{facts().draft ? limits().pages : 0};
+  Speculator speculator_{draft_method(), model_.programs(), backend_->is_gpu()};
   std::array<Results, kMaxStepsInFlight> results_;
   std::deque<PendingStep> pending_;
-  // Of the newest step, for when its masks have come.
-  std::optional<PreparedRun> accepting_;
-  std::vector<PreparedRun> following_;
+  // The end of a round, from accepting on, waits here for the next step, whose tables it is to patch.
+  std::vector<PreparedRun> held_back_;
+  PatchedTables patched_;  // of the newest step
+  const int32_t* placed_tables_ = nullptr;
   int64_t runs_ended_ = 0;
+  std::array<Clock::time_point, kMaxStepsInFlight * kMostRunsOfStep> ended_at_;  // a ring, by that count
+  StepTime step_time_;
   uint64_t submitted_ = 0;
   StepTable table_;
   std::vector<Sample> samples_;
@@ -97,87 +112,99 @@ DeviceRunner::DeviceRunner(const ModelSource& model, const EngineOptions& option
   for (Results& results : results_)
     results = {backend_->allocate_results(tensors.chosen.bytes()),
                backend_->allocate_results(tensors.logprobs.bytes()), model_.sampler().allocate_outcomes(),
-               backend_->allocate_results(tensors.chosen.bytes())};
+               backend_->allocate_results(sizeof(Acceptor::Outcomes))};
 }
 
-void DeviceRunner::launch(const ProgramKey& key, const LoadedProgram& program) {
+const int32_t* DeviceRunner::placed_table(int patched_at) const {
+  return patched_at == kNone ? nullptr : placed_tables_ + patched_at;
+}
+
+void DeviceRunner::launch(const ProgramKey& key, const LoadedProgram& program, int patched_at) {
   PendingStep& step = pending_.back();
-  Launch launch{table_.words()};
+  Launch launch{.table = table_.words(), .placed_table = placed_table(patched_at)};
   if (key.stage != Stage::kLayers)
     launch.arguments = {step.results->tokens.get(), step.results->logprobs.get()};
   make_room_for_run();
   backend_->launch(program.executable, launch);
 }
 
-void DeviceRunner::launch(const PreparedRun& run) {
-  make_room_for_run();
-  backend_->launch(run.executable, {run.table.words(), run.arguments});
+void DeviceRunner::launch_held_back() {
+  for (const PreparedRun& run : std::exchange(held_back_, {})) {
+    make_room_for_run();
+    backend_->launch(run.executable, {.table = run.table.words(),
+                                      .arguments = run.arguments,
+                                      .placed_table = placed_table(run.patched_at)});
+  }
 }
 
-// Only a round with a long draft has more runs than a back end queues.
+// Only rounds of a network have more runs than a back end queues.
 void DeviceRunner::make_room_for_run() {
   if (backend_->in_flight() == Backend::kMaxInFlight) wait_for_run();
 }
 
 void DeviceRunner::wait_for_run() {
   backend_->wait();
-  ++runs_ended_;
+  ended_at_[++runs_ended_ % ended_at_.size()] = Clock::now();
 }
 
-// The host takes the results while the draft network follows the step.
-void DeviceRunner::finish_step(std::span<const uint32_t> masks) {
-  PendingStep& step = pending_.back();
-  if (step.uses_sampler) {
+void DeviceRunner::queue_draws(const Step& step, std::span<const uint32_t> masks) {
+  PendingStep& pending = pending_.back();
+  if (pending.uses_sampler) {
+    model_.sampler().prepare(step);
     make_room_for_run();
-    model_.sampler().launch(masks, step.results->outcomes.get());
+    model_.sampler().launch(masks, pending.results->outcomes.get());
   }
-  if (accepting_) launch(*std::exchange(accepting_, {}));
-  step.runs = runs_ended_ + backend_->in_flight();
-  for (const PreparedRun& run : following_) launch(run);
-  following_.clear();
+  pending.runs_with_model = runs_launched();
+  if (draft_method() != nullptr) {
+    if (auto accepting = model_.acceptor().prepare(step, pending.results->accepting.get()))
+      held_back_.push_back(std::move(*accepting));
+    std::ranges::move(speculator_.after(step), std::back_inserter(held_back_));
+  }
+  pending.runs = runs_prepared();
+  if (step.longest_draft() == 0) launch_held_back();
 }
 
 void DeviceRunner::submit(const Step& step) {
   try {
     const bool is_gpu = backend_->is_gpu();
-    const DraftMethod* method = step.rests_network ? nullptr : draft_method();
+    const DraftMethod* method = draft_method();
     StepWriter writer(facts(), step, is_gpu, &model_.adapters());
-    if (facts().draft) draft_pages_.begin(step);
+    const int64_t runs_before = runs_prepared();
+    patched_.clear();
     PendingStep& pending =
         pending_.emplace_back(PendingStep{.results = &results_[submitted_++ % kMaxStepsInFlight],
                                           .samples = writer.samples(),
                                           .uses_sampler = needs_sampler(step)});
     if (method != nullptr)
-      for (DraftPass& pass : method->before(step))
-        if (const auto run = prepare_draft_pass(std::move(pass), draft_pages_, model_.programs(), is_gpu))
-          launch(*run);
+      std::ranges::move(speculator_.before(step, patched_), std::back_inserter(held_back_));
     const LoadedProgram& layers = model_.programs().get(writer.layers_key());
     writer.write_layers(layers.format, table_);
+    const int patched_at = writer.patch_layers(layers.format, table_, patched_);
+    if (!patched_.words().empty()) {
+      require(runs_launched() < runs_before,
+              "a step has unsettled sequences, but follows no drafts in flight");
+      placed_tables_ = model_.acceptor().add_patches(patched_, held_back_.front());
+    }
+    pending.runs_before = runs_before, pending.runs_before_model = runs_prepared();
+    pending.queued_at = Clock::now();
+    launch_held_back();
     model_.sequence_memory().prepare_blocks(step);
-    launch(writer.layers_key(), layers);
+    launch(writer.layers_key(), layers, patched_at);
     model_.sequence_memory().save_blocks(step);
     if (writer.needs_head()) {
       const LoadedProgram& head = model_.programs().get(writer.head_key());
       writer.write_head(head.format, table_);
       launch(writer.head_key(), head);
     }
-    if (pending.uses_sampler) model_.sampler().prepare(step);
-    if (method != nullptr) {
-      if (step.longest_draft() > 0)
-        accepting_ = model_.acceptor().prepare(step, pending.results->accepted.get());
-      for (DraftPass& pass : method->after(step))
-        if (auto run = prepare_draft_pass(std::move(pass), draft_pages_, model_.programs(), is_gpu))
-          following_.push_back(std::move(*run));
-    }
-    if (!step.has_masks) finish_step({});
+    if (!step.draws_later) queue_draws(step, {});
   } catch (const std::exception& error) {
     fail(error);
   }
 }
 
-void DeviceRunner::submit_masks(std::span<const uint32_t> masks) {
+void DeviceRunner::submit_draws(const Step& step, std::span<const uint32_t> masks) {
   try {
-    finish_step(masks);
+    queue_draws(step, masks);
   } catch (const std::exception& error) {
     fail(error);
   }
@@ -187,11 +214,14 @@ std::span<const Sample> DeviceRunner::collect() {
   const PendingStep step = pending_.front();
   pending_.pop_front();
   try {
+    if (runs_launched() < step.runs) launch_held_back();
     while (runs_ended_ < step.runs) wait_for_run();
   } catch (const std::exception& error) {
     fail(error);
   }
+  if (backend_->is_gpu()) step_time_ = time_of(step);  // a CPU's time depends on what else it runs
   samples_.resize(step.samples);
+  const auto& accepting = *reinterpret_cast<const Acceptor::Outcomes*>(step.results->accepting.get());
   for (int index = 0; index < step.samples; ++index) {
     const auto [logprob, log_total] = *reinterpret_cast<const Pair*>(
         step.results->logprobs.get() + facts().tensors.logprobs.offset(index, 0));
@@ -199,9 +229,20 @@ std::span<const Sample> DeviceRunner::collect() {
         step.uses_sampler
             ? Sampler::read(step.results->outcomes.get(), index, log_total)
             : Sample{reinterpret_cast<const Token*>(step.results->tokens.get())[index], logprob};
-    samples_[index].accepted = reinterpret_cast<const int32_t*>(step.results->accepted.get())[index];
+    samples_[index].accepted = accepting.accepted[index];
+    samples_[index].matched = accepting.matched[index];
   }
   return samples_;
+}
+
+StepTime DeviceRunner::time_of(const PendingStep& step) const {
+  const auto seconds = [&](int64_t from, int64_t to) {
+    const auto at = [&](int64_t runs) {
+      return std::max(step.queued_at, ended_at_[runs % ended_at_.size()]);
+    };
+    return std::chrono::duration<float>(at(to) - at(from)).count();
+  };
+  return {seconds(step.runs_before, step.runs), seconds(step.runs_before_model, step.runs_with_model)};
 }
 
 // Whatever the cause, the steps in flight are lost, and only a `DeviceError` tells the engine so.
@@ -212,8 +253,7 @@ void DeviceRunner::fail(const std::exception& cause) {
 
 void DeviceRunner::abandon_steps() noexcept {
   pending_.clear();
-  accepting_.reset();
-  following_.clear();
+  held_back_.clear();
   try {
     while (backend_->in_flight() > 0) backend_->wait();
   } catch (const std::exception&) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/parallel.h"
+#include "engine/runner/acceptor.h"
 #include "engine/runner/program_cache.h"
 #include "engine/runner/sampler.h"
 #include "engine/runner/sizing.h"
@@ -33,7 +34,8 @@ std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_
                            config.vocab,
                            1,
                            limits.max_verified_rows,
-                           method != nullptr ? method->traits().network : nullptr};
+                           method != nullptr ? method->traits().network : nullptr,
+                           method != nullptr ? method->traits().lookup : std::nullopt};
   std::vector<ProgramKey> keys = gpu_program_keys(facts, limits.max_rows, limits.max_samples());
   if (options.enable_lora && !plugin().changes_models) {
     const std::vector<ProgramKey> adapted = with_adapters(keys, 1, schedule);

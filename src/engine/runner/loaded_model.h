@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/runner/acceptor.h"
 #include "engine/runner/adapter_slots.h"
 #include "engine/runner/program_cache.h"
 #include "engine/runner/sampler.h"
@@ -29,7 +30,7 @@ class LoadedModel {
   ProgramCache& programs() { return *programs_; }
   Sampler& sampler() { return *sampler_; }
   /// Only with a draft method.
-  const Acceptor& acceptor() const { return *acceptor_; }
+  Acceptor& acceptor() { return *acceptor_; }
   /// One of the `StepTensors`.
   std::byte* state(const std::string& name) const { return state_.at(name).get(); }
 

@@ -1,10 +1,12 @@
 #include "engine/runner/row_writer.h"
 
+#include <algorithm>
 #include <bit>
 #include <optional>
 #include <utility>
 
 #include "engine/runner/state_memory.h"
+#include "engine/runner/unsettled_rows.h"
 
 namespace vdcores {
 
@@ -74,6 +76,14 @@ void RowWriter::write(const StepFormat& format, StepTable& table) {
   int32_t rows = 0;
   for (size_t index = 0; index < owners_.size(); ++index) rows += sequences_[index].rows;
   table.set(format.live_rows, rows);
+}
+
+void RowWriter::vary(const StepFormat& format, StepTable& table, PatchedTables& patched) const {
+  if (std::ranges::none_of(owners_, &StepSequence::unsettled)) return;
+  std::vector<const StepSequence*> by_row;
+  for (size_t index = 0; index < owners_.size(); ++index)
+    by_row.insert(by_row.end(), sequences_[index].rows, owners_[index]);
+  vary_positions(format, state_, by_row, table, patched);
 }
 
 }  // namespace vdcores

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compiler/graph/step_format.h"
+#include "engine/runner/patched_tables.h"
 #include "engine/speculation/method.h"
 
 namespace vdcores {
@@ -26,6 +27,8 @@ class RowWriter {
   /// The same rows, as attention takes them.
   std::span<const AttentionSequence> attending();
   void write(const StepFormat& format, StepTable& table);
+  /// After that. Has the rows of unsettled sequences move on.
+  void vary(const StepFormat& format, StepTable& table, PatchedTables& patched) const;
 
  private:
   void list_pages(int pool, StepTable& table);

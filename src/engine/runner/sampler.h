@@ -45,7 +45,7 @@ class Sampler {
   void load_all();
   void set_schedule(const Schedule& schedule);
 
-  /// The tensors that accepting shares with drawing, which are all but `accepted`, and where each lies.
+  /// The tensors that accepting shares with drawing, and where each lies.
   static speculation::AcceptanceTensors declare_shared(Graph& graph, const Layout& logits, int draft_places);
   [[nodiscard]] std::byte* address_of(const Tensor& tensor) const;
 
@@ -54,7 +54,7 @@ class Sampler {
 
   /// Checks the step's options and copies them, for the next `launch`.
   void prepare(const Step& step);
-  /// `masks` is as for `Runner::submit_masks`.
+  /// `masks` is as for `Runner::submit_draws`.
   void launch(std::span<const uint32_t> masks, std::byte* outcomes);
 
   /// Once the launch has ended. `log_total` is the log-sum-exp of the sample's logits.

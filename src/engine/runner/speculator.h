@@ -1,46 +1,42 @@
-// The device's side of speculation: the programs that come before and after the model's own in a round.
+// The passes of a draft network that come before and after the model's programs, and what a round costs.
 #pragma once
 
-#include <memory>
-#include <optional>
 #include <vector>
 
+#include "engine/runner/patched_tables.h"
+#include "engine/runner/prepared_run.h"
 #include "engine/runner/program_cache.h"
-#include "engine/runner/sampler.h"
 #include "engine/speculation/draft_pages.h"
 
 namespace vdcores {
 
-/// A run whose table has been written.
-struct PreparedRun {
-  std::shared_ptr<Executable> executable;
-  StepTable table;
-  std::vector<std::byte*> arguments;
-};
-
 /// The weights that a draft network reads for a step of one sequence with so many drafts.
 int64_t bytes_of_drafting(const ServedModel& model, const DraftMethod& method, int drafts);
 
-/// Sets `max_verified_rows` and `costs`, once the other limits stand.
+/// Sets the limits from `max_verified_rows` on, once the others stand.
 void choose_speculation_limits(const ServedModel& model, const DraftMethod& method, const Schedule& schedule,
                                bool is_gpu, RunnerLimits& limits);
 
-/// Nothing if no row is left to run.
-std::optional<PreparedRun> prepare_draft_pass(DraftPass pass, DraftPages& pages, ProgramCache& programs,
-                                              bool is_gpu);
-
-/// Counts the drafts of a step that equal what the model drew, and adds them to the penalties' counts.
-class Acceptor {
+/// Turns the passes of a method's network into runs. Every step goes through `before` and then `after`.
+class Speculator {
  public:
-  Acceptor(Backend& backend, const ProgramFacts& facts, const Sampler& sampler);
+  Speculator(const DraftMethod* method, ProgramCache& programs, bool is_gpu);
 
-  static KernelSpec kernel(const ProgramFacts& facts);
-
-  /// The run comes after the step's draws. It writes `Sample::accepted` for each sample to `accepted`.
-  [[nodiscard]] PreparedRun prepare(const Step& step, std::byte* accepted) const;
+  std::vector<PreparedRun> before(const Step& step, PatchedTables& patched);
+  /// The step is settled by now.
+  std::vector<PreparedRun> after(const Step& step);
 
  private:
-  std::shared_ptr<Executable> program_;
+  /// Returns those that have a row left.
+  std::vector<DraftPass> without_gaps(std::vector<DraftPass> passes);
+  std::vector<PreparedRun> prepare(std::vector<DraftPass> passes, PatchedTables& patched);
+  PreparedRun prepare(const DraftPass& pass, PatchedTables& patched);
+
+  const DraftMethod* method_;  // null without a network
+  ProgramCache& programs_;
+  bool is_gpu_;
+  DraftPages pages_;
+  bool was_unsettled_ = false;  // the step, in `before`
 };
 
 }  // namespace vdcores

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "compiler/graph/step_format.h"
@@ -66,6 +67,8 @@ struct ProgramFacts {
   int lora_tiles = 0;     // in each of the adapters' pools
   int verified_rows = 0;  // at most, in a step with drafts
   std::shared_ptr<const DraftNetwork> draft;
+  std::optional<MatchLengths> lookup;
+  int longest_text = 0;  // of a sequence
 };
 
 struct StepProgram {

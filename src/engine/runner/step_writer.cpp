@@ -14,8 +14,8 @@ auto is_below(int limit) {
 
 bool has_its_pages(const StateCounts& state, const StepSequence& sequence) {
   const auto are_right = [&](std::span<const PageId> pages, const WindowPool& pool) {
-    return std::ssize(pages) == pages_for(sequence.position + sequence.rows()) -
-                                    first_page_in_window(pool.window, sequence.position) &&
+    return std::ssize(pages) ==
+               pages_for(sequence.end()) - first_page_in_window(pool.window, sequence.position) &&
            std::ranges::all_of(pages, is_below(pool.pages));
   };
   return are_right(sequence.pages, {0, state.pages}) &&
@@ -31,8 +31,12 @@ void check(const ProgramFacts& facts, const StepSequence& sequence) {
                is_below(facts.tensors.chosen.cols)(sequence.previous_sample)),
           "a step has a token outside the vocabulary of {}", facts.model->vocab());
   for (const Token draft : sequence.drafts)
-    require(draft < facts.model->vocab() && ~draft < kDraftPlacesEnd,
-            "a step has a draft that is neither a token nor a place for one");
+    require(is_below(kDraftPlacesEnd)(~moved_on(draft, sequence.unsettled)),
+            "a step has a draft that has no place");
+  require(sequence.unsettled == 0 ||
+              (is_below(kMaxSpeculativeTokens + 1)(sequence.unsettled) && sequence.previous_sample != kNone &&
+               sequence.previous_sample + sequence.unsettled < facts.verified_rows),
+          "a step's sequence has unsettled drafts that the step before cannot have verified");
 }
 
 }  // namespace
@@ -58,11 +62,11 @@ StepWriter::StepWriter(const ProgramFacts& facts, const Step& step, bool is_gpu,
           "a step of {} rows and {} samples is beyond the runner's limits", rows, samples());
 
   const bool verifies = step.longest_draft() > 0;
-  const auto is_known_token = [](const StepSequence& s) {
-    return s.tokens.size() == 1 && s.draws() == s.rows();
+  const auto decodes_once = [](const StepSequence& s) {
+    return s.tokens.size() <= 1 && s.draws() == s.rows();
   };
-  require(!verifies || (rows <= facts.verified_rows && std::ranges::all_of(step.sequences, is_known_token)),
-          "a step with drafts has too many rows, or a sequence that does not draw from one known token");
+  require(!verifies || (rows <= facts.verified_rows && std::ranges::all_of(step.sequences, decodes_once)),
+          "a step with drafts has too many rows, or a sequence that does not draw from one token");
 
   const bool is_whole = rows <= most_decode_rows(facts.machine, facts.schedule) && rows == samples() &&
                         (verifies || rows == std::ssize(step.sequences)) &&
@@ -99,6 +103,16 @@ void StepWriter::write_layers(const StepFormat& format, StepTable& table) {
   }
   rows_.write(format, table);
   for (const auto& [kind, plan] : format.lora) plan.write(lora_tiles_.at(kind), table);
+}
+
+int StepWriter::patch_layers(const StepFormat& format, StepTable& table, PatchedTables& patched) const {
+  for (int first = format.tokens; const StepSequence& sequence : step_.sequences) {
+    for (int word = first; sequence.unsettled > 0 && word < first + sequence.rows(); ++word)
+      patched.vary(word, sequence, [&](int accepted) { return moved_on(table.words()[word], accepted); });
+    first += sequence.rows();
+  }
+  rows_.vary(format, table, patched);
+  return patched.add(table);
 }
 
 ProgramKey StepWriter::head_key() const { return {Stage::kHead, {row_bucket(samples(), is_gpu_)}}; }

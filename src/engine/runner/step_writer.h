@@ -29,6 +29,8 @@ class StepWriter {
   /// `Stage::kWhole` or `Stage::kLayers`.
   const ProgramKey& layers_key() const { return layers_key_; }
   void write_layers(const StepFormat& format, StepTable& table);
+  /// After that. Adds the table to `patched`, and returns what `PatchedTables::add` does.
+  int patch_layers(const StepFormat& format, StepTable& table, PatchedTables& patched) const;
 
   bool needs_head() const { return layers_key_.stage == Stage::kLayers && samples() > 0; }
   ProgramKey head_key() const;

@@ -7,8 +7,8 @@
 namespace vdcores {
 namespace {
 
-/// The first link runs after each step on all its rows, so it need not know how many drafts were accepted.
-/// While it does, the host learns that, and queues the next round from the right row on.
+/// The first link runs after each step on all its rows, which keeps the network's KV. The next round goes on
+/// from the last of them that stands.
 class ChainedMethod final : public DraftMethod {
  public:
   ChainedMethod(const std::shared_ptr<DraftNetwork>& network, const Chain& chain, int most_drafts)
@@ -20,10 +20,8 @@ class ChainedMethod final : public DraftMethod {
                           [&](const DraftInputs& in) { return chain.link(in, in.state); });
   }
 
-  float guess(const Sequence& sequence, int most, std::vector<Token>& drafts) override {
-    const float chance = DraftMethod::guess(sequence, most, drafts);
-    drafts.front() = draft_after_sample(sequence.last_sample);
-    return chance;
+  [[nodiscard]] Token place_of(const Sequence& sequence, int index) const override {
+    return index == 0 ? draft_after_sample(sequence.last_sample) : DraftMethod::place_of(sequence, index);
   }
 
   [[nodiscard]] std::vector<DraftPass> before(const Step& step) const override {

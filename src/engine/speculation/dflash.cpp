@@ -45,7 +45,7 @@ class Dflash final : public DraftMethod {
       if (sequence.drafts.empty()) continue;
       std::vector<DraftPass::Row> rows(first_draft_);
       for (int ahead = 0; const Token draft : sequence.drafts) rows.push_back({mask_, 0, draft, ahead++});
-      rows.front().token = sequence.tokens.front();
+      rows.front().token = sequence.tokens.empty() ? ~sequence.previous_sample : sequence.tokens.front();
       pass.parts.push_back({&sequence, sequence.position, std::move(rows)});
     }
     return std::vector(pass.parts.empty() ? 0 : 1, pass);

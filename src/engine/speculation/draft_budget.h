@@ -6,34 +6,49 @@
 
 namespace vdcores {
 
-/// What a draft network has saved and cost, in plain steps. Even without drafts it costs time, to keep its
-/// KV. So it rests once it is in debt, until a small allowance has paid for another trial.
+/// What speculation has saved and cost, in plain steps. Even without drafts it costs time, to keep a
+/// network's KV or to look for matches. So it rests once it is in debt, until a small allowance has paid for
+/// another trial.
 class DraftBudget {
  public:
-  [[nodiscard]] bool rests() const { return rests_; }
-  /// After a rest, every sequence must first have begun a new page; see `DraftPages`.
-  [[nodiscard]] bool allows_drafts() const { return !rests_ && steps_awake_ > kPageTokens; }
+  /// After a rest, a network drafts only once every sequence has begun a new page; see `DraftPages`. So its
+  /// trials are long and rare.
+  explicit DraftBudget(bool has_network)
+      : trial_(has_network ? 2 : 0.125F),
+        waking_steps_(has_network ? kPageTokens : 0),
+        steps_awake_(waking_steps_ + 1) {}
 
-  /// Before a step is planned, once the drafts of the last have been counted.
+  [[nodiscard]] bool rests() const { return rests_; }
+  [[nodiscard]] bool allows_drafts() const { return !rests_ && steps_awake_ > waking_steps_; }
+
+  /// Before a step is planned.
   void decide(bool has_room_for_drafts) {
     rests_ =
-        rests_ ? credit_ < kTrial || !has_room_for_drafts : credit_ < 0 && steps_awake_ == kShortestTrial;
-    if (rests_) steps_awake_ = 0;
+        rests_ ? credit_ < trial_ || !has_room_for_drafts : credit_ < 0 && steps_awake_ > shortest_trial();
+    steps_awake_ = rests_ ? 0 : std::min(steps_awake_, shortest_trial()) + 1;
   }
 
-  void add_step(float cost) {
-    add_saving(kAllowance - cost);
-    if (!rests_) steps_awake_ = std::min(steps_awake_ + 1, kShortestTrial);
+  /// Once a step has ended.
+  void add_step(float cost, float saving) {
+    credit_ = std::clamp(credit_ + kAllowance + saving - cost, -kMostDebt, kMostCredit);
   }
-  void add_saving(float steps) { credit_ = std::min(credit_ + steps, kMostCredit); }
+  /// So that new requests do not spend what earlier ones have saved.
+  void forget_savings() {
+    if (!rests_) credit_ = std::min(credit_, kFirstCredit);
+  }
 
  private:
-  static constexpr float kAllowance = 0.01F, kTrial = 2, kMostCredit = 32;
-  static constexpr int kShortestTrial = kPageTokens + 8;
+  static constexpr float kAllowance = 0.01F, kFirstCredit = 1, kMostCredit = 32;
+  static constexpr float kMostDebt =
+      16;  // or a moment in which another process had the card would stop it for good
 
-  float credit_ = kTrial;
+  [[nodiscard]] int shortest_trial() const { return waking_steps_ * 3 / 2; }
+
+  float trial_;  // the credit that ends a rest
+  int waking_steps_;
+  float credit_ = kFirstCredit;
   bool rests_ = false;
-  int steps_awake_ = kPageTokens + 1;
+  int steps_awake_;
 };
 
 }  // namespace vdcores

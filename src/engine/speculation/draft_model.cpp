@@ -22,6 +22,9 @@ class SmallerModel final : public DraftMethod {
     one_row_ = network->add(DraftRole::kDraftsFromOneRow, logits);
   }
 
+  // Its passes are so dear that a lower guess would often never be put to the test.
+  [[nodiscard]] float chance(int /*matched*/) const override { return 0.85F; }
+
   [[nodiscard]] std::vector<DraftPass> before(const Step& step) const override {
     if (step.defers_draft_model) return {};
     std::vector<DraftPass> passes = first_passes(step);
@@ -45,7 +48,8 @@ class SmallerModel final : public DraftMethod {
     for (const StepSequence& sequence : step.sequences) {
       DraftPass::Part part{&sequence, sequence.position - sequence.unseen};
       for (int position = part.position; position < sequence.position; ++position)
-        part.rows.push_back({sequence.history[position]});
+        part.rows.push_back(
+            {.token = sequence.history[position], .is_last_accepted = sequence.unsettled > 0});
       if (catches_up_first && sequence.unseen > 0)
         catching_up.parts.push_back(std::exchange(part, {&sequence, sequence.position}));
       if (sequence.previous_sample != kNone) part.rows.push_back({~sequence.previous_sample});

@@ -9,7 +9,8 @@ void DraftPages::begin(const Step& step) {
   for (const StepSequence& sequence : step.sequences)
     for (int page = sequence.position / kPageTokens; page < std::ssize(sequence.pages); ++page) {
       uint8_t& filled = filled_.at(sequence.pages[page]);
-      filled = static_cast<uint8_t>(std::clamp<int>(sequence.position - page * kPageTokens, 0, filled));
+      const int standing = sequence.position + sequence.unsettled - page * kPageTokens;
+      filled = static_cast<uint8_t>(std::clamp<int>(standing, 0, filled));
     }
 }
 

@@ -14,7 +14,7 @@ class DraftPages {
  public:
   explicit DraftPages(int pages) : filled_(pages, kPageTokens) {}
 
-  /// Comes before the step's passes.
+  /// Comes before the step's passes. Those of an unsettled step are gone through again once it is settled.
   void begin(const Step& step);
   /// Leaves out such pages, and the rows that would only go on with one. The pass then lasts for the step.
   void leave_out_gaps(DraftPass& pass, bool only_feeds);

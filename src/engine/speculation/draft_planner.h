@@ -5,6 +5,7 @@
 
 #include "engine/sequence.h"
 #include "engine/speculation/draft_budget.h"
+#include "engine/speculation/draft_meter.h"
 #include "engine/speculation/method.h"
 
 namespace vdcores {
@@ -14,20 +15,27 @@ namespace vdcores {
 class DraftPlanner {
  public:
   /// `method` is null for an engine that does not speculate.
-  DraftPlanner(DraftMethod* method, const RunnerLimits& limits) : method_(method), limits_(limits) {}
+  DraftPlanner(DraftMethod* method, const RunnerLimits& limits)
+      : method_(method), limits_(limits), budget_(network_of(method) != nullptr) {}
 
   [[nodiscard]] bool speculates() const { return method_ != nullptr; }
-  [[nodiscard]] bool needs_preparing() const { return method_->traits().needs_preparing; }
+  /// Whether a network has yet to run a sequence's last draft when its round ends.
+  [[nodiscard]] bool leaves_draft_unseen() const { return method_->traits().can_defer; }
+  /// Whether it is worth waiting for the step in flight, to choose drafts by its outcome.
+  [[nodiscard]] bool waits_for_outcomes() const { return !limits_.runs_beside_host && !drafts_in_full_; }
   /// From now on a draft is as long as it may be, whatever it costs.
   void draft_in_full() { drafts_in_full_ = true; }
 
-  /// Sets `drafts` for a batch in which every sequence decodes. Returns whether any has some.
-  bool choose(std::span<Sequence* const> batch);
-  /// Whether such a batch's step, without drafts, may leave out the draft network.
-  [[nodiscard]] bool can_defer(std::span<Sequence* const> batch) const;
-  /// For a step of such a batch, once its drafts stand: charges what it will cost, or lets the network rest.
-  void settle(std::span<Sequence* const> batch, Step& step);
-  void count_accepted(Sequence& sequence, int drafted, int accepted);
+  /// Sets `drafts`, which are empty, for a batch in which every sequence decodes. Returns whether its step
+  /// `prepares_drafts`. `is_prepared` if the one before did.
+  bool choose(std::span<Sequence* const> batch, bool is_prepared);
+  /// For a step of such a batch, once its drafts stand: decides whether a network leaves it out.
+  CostEstimate finish(std::span<Sequence* const> batch, Step& step) const;
+
+  /// For each sequence that has drawn in a step, with its first sample.
+  void record(Sequence& sequence, int drafted, bool prepared_drafts, const Sample& sample) const;
+  /// For each step that has ended.
+  void charge(const CostEstimate& estimate, StepTime time, int accepted);
 
  private:
   struct Candidate {
@@ -38,14 +46,17 @@ class DraftPlanner {
 
   void add_candidates(Sequence& sequence);
   [[nodiscard]] int worthwhile_candidates(std::span<Sequence* const> batch) const;
+  bool looks_for_matches(std::span<Sequence* const> batch);
+  [[nodiscard]] bool can_defer(std::span<Sequence* const> batch) const;
   [[nodiscard]] float cost_of_plain_step(std::span<Sequence* const> batch) const;
-  [[nodiscard]] float cost_of_network(std::span<Sequence* const> batch, const Step& step) const;
+  [[nodiscard]] float cost_of_speculation(std::span<Sequence* const> batch, const Step& step) const;
 
   DraftMethod* method_;
   const RunnerLimits& limits_;
   bool drafts_in_full_ = false;
   DraftBudget budget_;
-  float saving_of_token_ = 0;          // In the last step that was settled.
+  DraftMeter meter_;
+  int steps_without_lookup_ = 0;
   std::vector<Candidate> candidates_;  // The likeliest first.
 };
 

@@ -1,10 +1,11 @@
 // A way to draft tokens, which the model then verifies in one step. See docs/speculation.md.
 //
-// A draft is a word of a step table: a token if the host knows it, and otherwise `~place`, for the place
-// among the carried indices at which a draft network will leave it.
+// The host never sees a draft. It writes `~place` into its step tables, for the place among the carried
+// indices at which the device will leave it.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -24,6 +25,11 @@ constexpr Token draft_of_slot(int slot, int index) {
 }
 inline constexpr int kDraftPlacesEnd = ~draft_of_slot(kMaxNumSeqs, 0);
 
+/// A word for a token of a step, if so many of its sequence's `unsettled` drafts are accepted.
+constexpr Token moved_on(Token word, int accepted) {
+  return word < 0 && word > draft_of_slot(0, 0) ? word - accepted : word;
+}
+
 /// What the rows of one sequence attend to. They all append to its cache.
 enum class Sight : uint8_t {
   kCausal,
@@ -34,10 +40,12 @@ enum class Sight : uint8_t {
 /// One run of a draft network.
 struct DraftPass {
   struct Row {
-    Token token = 0;  ///< As a draft is written.
-    int input = 0;    ///< Its row of the model's last step, or of the pass before.
+    Token token = 0;  ///< Or `~place`.
+    int input = 0;  ///< Its row of the model's last step, which moves on with `token`, or of the pass before.
     Token draft = 0;  ///< The draft that its logits give, if this is negative.
     int ahead = 0;    ///< How many draws lie between the sequence's first in this step and that draft's.
+    bool is_last_accepted =
+        false;  ///< Its token is the last of the `unsettled` drafts that stand, if any does.
   };
   struct Part {
     const StepSequence* sequence = nullptr;
@@ -50,6 +58,11 @@ struct DraftPass {
   std::vector<Part> parts;
 };
 
+/// Of the end of a text, which a lookup compares with the rest.
+struct MatchLengths {
+  int shortest = 0, longest = 0;
+};
+
 class DraftMethod {
  public:
   struct Traits {
@@ -58,6 +71,8 @@ class DraftMethod {
     bool can_defer =
         false;  ///< Its network reads only tokens, so it can catch up with steps that it left out.
     std::shared_ptr<DraftNetwork> network;
+    /// The device looks drafts up in each sequence's text, after a step that `prepares_drafts`.
+    std::optional<MatchLengths> lookup;
   };
 
   explicit DraftMethod(Traits traits) : traits_(std::move(traits)) {}
@@ -65,10 +80,11 @@ class DraftMethod {
 
   [[nodiscard]] const Traits& traits() const { return traits_; }
 
-  /// Fills the empty `drafts` with up to `most` that may follow the sequence's tokens, of which the step will
-  /// take the first few. Returns how likely each is to be right, if nothing is known of the sequence's
-  /// record.
-  virtual float guess(const Sequence& sequence, int most, std::vector<Token>& drafts);
+  /// Where the sequence's draft with this index will be, in its next step.
+  [[nodiscard]] virtual Token place_of(const Sequence& sequence, int index) const;
+  /// How likely a draft is to be right, if nothing is known of the sequence's record. With a lookup, it
+  /// follows a match of so many tokens.
+  [[nodiscard]] virtual float chance(int matched) const;
 
   /// The passes that are queued before the model's programs for a step, and those after them.
   [[nodiscard]] virtual std::vector<DraftPass> before(const Step& /*step*/) const { return {}; }

@@ -1,4 +1,4 @@
-// The two ends of a round of speculation: choosing a draft network's tokens, and accepting drafts.
+// The two ends of a round of speculation: choosing a draft network's tokens, and acting on the model's draws.
 #pragma once
 
 #include "isa/ports.h"
@@ -68,33 +68,67 @@ struct ChooseDraft {
   }
 };
 
-/// A sequence's rows in a verifying step: its last token, and then its drafts.
-struct Verified {
-  Run usages;  // its slot's row of the penalties' counts
-  int32_t first_row;
-  int32_t drafts;
-  int32_t forced;  // if not negative, so many are accepted whatever they are
+/// What a sample of a step came to. Floats, so that it can be polled.
+struct Drawn {
+  float token;
+  float accepted;  // how many drafts are right, from the one after the sample's row on
 
-  /// `tokens` has each row's own token, and `carried` begins with the token that each row drew.
-  VD_DEVICE int accepted(Records<int32_t> tokens, const int32_t* carried) const {
-    if (forced >= 0) return lesser(forced, drafts);
-    int row = first_row;
-    while (row < first_row + drafts && sampling::token_at(tokens[row + 1], carried) == carried[row]) ++row;
-    return row - first_row;
+  VD_DEVICE static int token_of(const Held<float>& drawn, int sample) {
+    return static_cast<int>(drawn(0, sample * kWordsOf<Drawn>));
+  }
+  VD_DEVICE static int accepted_at(const Held<float>& drawn, int sample) {
+    return static_cast<int>(drawn(0, sample * kWordsOf<Drawn> + 1));
   }
 };
 
+/// `drafts` has for each row the draft that its draw should equal, as `~place`, or 0 for none. `carried`
+/// begins with the draws.
 struct AcceptDrafts {
   static constexpr auto kName = "accept_drafts";
   struct Args {};
 
   template <class Core>
-  VD_HANDLER void run(Core& core, const Args& /*args*/, Records<Verified> sequences, Records<int32_t> tokens,
-                      Held<int32_t> carried, IndexSink accepted) {
-    core.each(sequences.size, [&](int index) {
-      accepted.put(0, sequences[index].first_row, sequences[index].accepted(tokens, carried.values()));
+  VD_HANDLER void run(Core& core, const Args& /*args*/, Records<int32_t> drafts, Held<int32_t> carried,
+                      Sink drawn, IndexSink accepted) {
+    drawn.fill(core, [&](int /*row*/, int col) {
+      const int sample = col / kWordsOf<Drawn>;
+      int row = sample;
+      while (row < drafts.size && drafts[row] != 0 && carried(0, ~drafts[row]) == carried(0, row)) ++row;
+      if (sample < drafts.size) accepted.put(0, sample, row - sample);
+      return Pair{static_cast<float>(carried(0, sample)), static_cast<float>(row - sample)};
     });
   }
+};
+
+/// A word in the tables of the next step that depends on how many of a sequence's drafts are accepted.
+struct Patch {
+  int32_t word;
+  int32_t sample;   // the sequence's first
+  int32_t choices;  // where its values begin, by that count
+};
+
+struct PatchTables {
+  static constexpr auto kName = "patch_tables";
+  struct Args {
+    int part, parts;
+  };
+
+  template <class Core>
+  VD_HANDLER void run(Core& core, const Args& args, Records<Patch> patches, Records<int32_t> choices,
+                      Held<float> drawn, IndexSink tables) {
+    const int most = ceil_div(patches.size, args.parts), first = args.part * most;
+    core.each(lesser(most, patches.size - first), [&](int index) {
+      const Patch patch = patches[first + index];
+      tables.put(0, patch.word, choices[patch.choices + Drawn::accepted_at(drawn, patch.sample)]);
+    });
+  }
+};
+
+/// A sequence whose draws have left the penalties' counts as they were.
+struct Uncounted {
+  Run usages;      // its slot's row of the counts
+  int32_t sample;  // its first
+  int32_t token;   // of that sample's row
 };
 
 /// Leaves a slice of the penalties' counts as plain steps would have: with the tokens of the rows that stand,
@@ -106,13 +140,12 @@ struct CountAccepted {
   };
 
   template <class Core>
-  VD_HANDLER void run(Core& core, const Args& args, Records<Verified> sequences, Records<int32_t> tokens,
-                      Held<int32_t> carried, Stream<int32_t, Core> usages, IndexSink new_usages,
-                      IndexSink last_drawn) {
-    for (const Verified sequence : sequences) {
-      const int slot = sequence.usages.first, rows = 1 + sequence.accepted(tokens, carried.values());
+  VD_HANDLER void run(Core& core, const Args& args, Records<Uncounted> sequences, Held<float> drawn,
+                      Stream<int32_t, Core> usages, IndexSink new_usages, IndexSink last_drawn) {
+    for (const Uncounted sequence : sequences) {
+      const int slot = sequence.usages.first, rows = 1 + Drawn::accepted_at(drawn, sequence.sample);
       const auto token_of = [&](int row) {
-        return sampling::token_at(tokens[sequence.first_row + row], carried.values());
+        return row == 0 ? sequence.token : Drawn::token_of(drawn, sequence.sample + row - 1);
       };
       usages.next_run();
       while (usages.has_next()) {
@@ -129,8 +162,7 @@ struct CountAccepted {
           new_usages.put(slot, tile.first_col + col, tile(0, col) + uses);
         });
       }
-      if (args.first_token == 0 && core.leads())
-        last_drawn.put(0, slot, carried(0, sequence.first_row + rows - 1));
+      if (args.first_token == 0 && core.leads()) last_drawn.put(0, slot, token_of(rows));
     }
   }
 };

@@ -1,5 +1,6 @@
 #include "ops/speculation/speculation.h"
 
+#include <cstddef>
 #include <vector>
 
 namespace vdcores::speculation {
@@ -38,23 +39,53 @@ void choose_drafts(Graph& graph, Value logits, Value ids, int choices, int drawa
   });
 }
 
-void accept_drafts(Graph& graph, const AcceptanceTensors& tensors) {
-  constexpr int kTokens = AcceptanceTable::kTokens, kDrafted = AcceptanceTable::kDrafted,
-                kPenalized = AcceptanceTable::kPenalized;
-  const Value accepted = graph.updated(tensors.accepted), usages = graph.updated(tensors.usages),
-              last_drawn = graph.updated(tensors.last_drawn);
+Value accept_drafts(Graph& graph, const AcceptanceTensors& tensors) {
+  using Table = AcceptanceTable;
+  const Value drawn = graph.result("drawn", 1, tensors.accepted.cols * kWordsOf<Drawn>);
+  const Value accepted = graph.updated(tensors.accepted), tables = graph.updated(tensors.tables),
+              usages = graph.updated(tensors.usages), last_drawn = graph.updated(tensors.last_drawn);
   graph.add<AcceptDrafts>("accept", [=](Tasks<AcceptDrafts>& tasks) {
-    tasks.add({}, Range::table(kDrafted), Range::table(kTokens), tensors.carried.all(),
+    tasks.add({}, Range::table(Table::kDrafts), tensors.carried.all(), drawn.all(),
               accepted.all().covering(Coverage::kSparse));
+  });
+  graph.add<PatchTables>("patch", [=](Tasks<PatchTables>& tasks) {
+    for (int part = 0; part < tasks.cores(); ++part)
+      tasks.add({part, tasks.cores()}, Range::table(Table::kPatches), Range::table(Table::kChoices),
+                drawn.all(), tables.all().covering(Coverage::kSparse));
   });
   graph.add<CountAccepted>("count", [=](Tasks<CountAccepted>& tasks) {
     for (const Span cols : slices_of(usages.cols, tasks.cores()))
-      tasks.add({cols.begin}, Range::table(kPenalized), Range::table(kTokens), tensors.carried.all(),
+      tasks.add({cols.begin}, Range::table(Table::kUncounted), drawn.all(),
                 tensors.usages.at({0, 1}, cols)
                     .in_chunks(1, kSliceCols)
-                    .gathered({.list = kPenalized, .record_words = kWordsOf<Verified>}),
+                    .gathered({.list = Table::kUncounted, .record_words = kWordsOf<Uncounted>}),
                 usages.col_range(cols).covering(Coverage::kSparse),
                 last_drawn.all().covering(Coverage::kSparse));
+  });
+  // The first quarter of the cores is left to lookups, which take longest.
+  const int cores = graph.machine().cores;
+  graph.confine({static_cast<int>(graph.nodes().size()) - 2, 2}, {cores / 4, cores - cores / 4});
+  return drawn;
+}
+
+void look_up_drafts(Graph& graph, const LookupTensors& tensors, LookUpDrafts::Args lengths) {
+  const Value texts = graph.updated(tensors.texts), carried = graph.updated(tensors.carried),
+              matched = graph.updated(tensors.matched);
+  graph.add<LookUpDrafts>("look_up", [=](Tasks<LookUpDrafts>& tasks) {
+    tasks.need_scratch(sizeof(LookUpDrafts::Scratch));
+    for (int row = 0; row < texts.rows; ++row) {
+      const auto word = [&](size_t member) {
+        return LookupRow::word_of(row) + static_cast<int>(member / sizeof(int32_t));
+      };
+      tasks.pin_to(row % tasks.machine().cores);
+      tasks.add(lengths, Range::table(word(offsetof(LookupRow, text)), 1),
+                Range::table(word(offsetof(LookupRow, recent))), tensors.drawn.all(),
+                tensors.texts.at({0, 1}, {0, Text::kTileTokens})
+                    .in_chunks(1, Text::kTileTokens)
+                    .gathered({.list = word(offsetof(LookupRow, tiles)), .record_words = kWordsOf<Run>}),
+                texts.all().covering(Coverage::kSparse), carried.all().covering(Coverage::kSparse),
+                matched.all().covering(Coverage::kSparse));
+    }
   });
 }
 

@@ -1,12 +1,10 @@
 // How the scheduler uses drafts. The harness checks every token against the reply without them.
 #include "engine/harness.h"
-#include "engine/speculation/methods.h"
 
 namespace vdcores {
 namespace {
 
 using testing::ElementsAre;
-using testing::IsEmpty;
 
 class Drafts : public testing::Test {
  protected:
@@ -23,7 +21,7 @@ class Drafts : public testing::Test {
 TEST_F(Drafts, ThatAreAlwaysRightGiveEightTokensAStep) {
   never_spoil();
   const Output& last = h_.run(request_of(random_tokens(20, 1), 81)).last;
-  EXPECT_EQ(h_.runner->shapes.size(), 1 + 10);
+  EXPECT_EQ(h_.replies.at(1).ended_at_step, 1 + 10);
   EXPECT_EQ(last.drafted_tokens, 70);
   EXPECT_EQ(last.accepted_tokens, 70);
 }
@@ -34,17 +32,25 @@ TEST_F(Drafts, ThatAreNeverRightBecomeRareAndComeBackOnceTheyAre) {
   h_.step(480);
   EXPECT_EQ(h_.replies[id].last.accepted_tokens, 0);
   EXPECT_LT(steps_with_drafts(), 480 / 5);  // each costs a tenth more, so this is 2% in all
-  // The other steps are queued ahead, as without speculation.
-  EXPECT_GT(std::ranges::count(h_.runner->shapes, 1, &FakeRunner::StepShape::steps_ahead), 480 / 2);
   h_.finish();
   EXPECT_GT(h_.replies[id].last.accepted_tokens, 400);
+}
+
+TEST_F(Drafts, AreQueuedWhileThoseBeforeThemAreUnsettled) {
+  h_.run(request_of(random_tokens(20, 1), 200));
+  const std::vector<FakeRunner::StepShape>& shapes = h_.runner->shapes;
+  EXPECT_GT(steps_with_drafts(), 40);
+  for (size_t step = 1; step < shapes.size(); ++step) {
+    EXPECT_EQ(shapes[step].steps_ahead, 1) << step;
+    EXPECT_EQ(shapes[step].unsettled, shapes[step - 1].drafts) << step;
+  }
 }
 
 TEST_F(Drafts, AreAcceptedUpToTheFirstThatIsWrong) {
   h_.spoils = [](RequestId /*id*/, int index) { return index % 4 == 0; };
   const Output& last = h_.run(request_of(random_tokens(20, 1), 41)).last;
   EXPECT_EQ(last.accepted_tokens, 30);
-  EXPECT_EQ(h_.runner->shapes.size(), 1 + 10);
+  EXPECT_EQ(h_.replies.at(1).ended_at_step, 1 + 10);
 }
 
 TEST_F(Drafts, AreNotRunPastMaxTokens) {
@@ -115,35 +121,77 @@ TEST_F(Drafts, LeaveAReplyThatTheNextTurnReuses) {
   EXPECT_EQ(h_.run(request_of(joined(prompt, reply), 20)).last.cached_tokens, 64);
 }
 
-class Lookup : public testing::Test {
- protected:
-  std::vector<Token> drafts_after(std::vector<Token> text, RequestId id = 1) {
-    if (!method_) method_ = open_draft_method({}, {.speculative_config = config_}, false);
-    std::vector<Token> drafts;
-    method_->guess({.id = id, .tokens = std::move(text), .slot = 0}, 4, drafts);
-    return drafts;
+/// An engine on a card where speculation costs `dearness` times what is estimated. A plain step takes 1.
+class TimedHarness : public Harness {
+ public:
+  TimedHarness(const Sizes& sizes, float dearness) : Harness(sizes) {
+    runner->time_of = [=, this](const FakeRunner::StepShape& shape) {
+      const StepCosts& costs = runner->limits().costs;
+      const float of_preparing = sizes.looks_up && shape.prepares_drafts ? costs.of_preparing : 0;
+      const float whole = 1 + dearness * (shape.drafts > 0 ? costs.of_drafts[shape.drafts] : of_preparing);
+      seconds_ += whole;
+      return StepTime{whole + (steps == late_step ? 1000.F : 0.F), shape.drafts > 0 ? whole : 1};
+    };
   }
 
-  SpeculativeConfig config_{.method = "ngram"};
-  std::shared_ptr<DraftMethod> method_;
+  /// Of a whole reply, over that without speculation.
+  float time_of_reply(int tokens) {
+    seconds_ = 0;
+    run(request_of(random_tokens(20, 1), tokens));
+    return seconds_ / static_cast<float>(tokens);
+  }
+
+  int late_step = kNone;  ///< The host is held up during it.
+
+ private:
+  float seconds_ = 0;
 };
 
-TEST_F(Lookup, TakesTheLongestMatchAndThenTheLatest) {
-  EXPECT_THAT(drafts_after({1, 2, 3, 10, 11, 12, 13, 2, 3, 20, 21, 22, 1, 2, 3}, 1),
-              ElementsAre(10, 11, 12, 13));
-  EXPECT_THAT(drafts_after({1, 2, 3, 10, 11, 12, 13, 2, 3, 20, 21, 22, 9, 2, 3}, 2),
-              ElementsAre(20, 21, 22, 9));
+// By the estimates these drafts pay well: half are right, and a round costs a tenth more than a step.
+TEST(DraftCosts, StayWithinTwoPercentHoweverWrongTheEstimatesAre) {
+  for (const bool looks_up : {false, true})
+    for (const float dearness : {1.F, 4.F, 15.F, 40.F}) {
+      TimedHarness h({.pages = 300, .max_model_len = 4096, .most_drafts = 7, .looks_up = looks_up}, dearness);
+      h.spoils = [](RequestId id, int index) { return toy::mix(id, index) % 2 == 0; };
+      h.runner->match_before = [](int /*index*/) { return 3; };
+      EXPECT_LT(h.time_of_reply(4000), dearness == 1 ? 0.95 : 1.02) << looks_up << ' ' << dearness;
+    }
 }
 
-TEST_F(Lookup, FollowsATextThatGrowsAndGoesRoundALoop) {
-  EXPECT_THAT(drafts_after({5}), IsEmpty());
-  EXPECT_THAT(drafts_after({5, 6, 7, 5}), IsEmpty());
-  EXPECT_THAT(drafts_after({5, 6, 7, 5, 6}), ElementsAre(7, 5, 6, 7));
+TEST(DraftCosts, AreNotPaidFromWhatAnEarlierRequestSaved) {
+  TimedHarness h({.most_drafts = 7}, 15);
+  h.spoils = [](RequestId id, int index) { return id > 1 && toy::mix(id, index) % 2 == 0; };
+  EXPECT_LT(h.time_of_reply(800), 0.4);
+  EXPECT_LT(h.time_of_reply(800), 1.02);
 }
 
-TEST_F(Lookup, KeepsToTheLengthsThatAreAskedFor) {
-  config_.prompt_lookup_min = config_.prompt_lookup_max = 1;
-  EXPECT_THAT(drafts_after({1, 2, 10, 2, 20, 21, 22, 1, 2}), ElementsAre(20, 21, 22, 1));
+TEST(DraftCosts, OfOneStepInWhichTheHostWasHeldUpStopNoDrafts) {
+  TimedHarness h({.most_drafts = 7}, 1);
+  h.spoils = [](RequestId /*id*/, int /*index*/) { return false; };
+  h.late_step = 20;
+  EXPECT_LT(h.time_of_reply(800), 0.15);
+}
+
+// There a row costs much, and waiting nothing.
+TEST(Lookups, OnTheHostsOwnCoresAreAwaitedSoThatNoDraftLacksAMatch) {
+  Harness h({.most_drafts = 7, .runs_beside_host = false, .looks_up = true});
+  h.spoils = [](RequestId /*id*/, int index) { return index >= 50; };
+  h.runner->match_before = [](int index) { return index <= 50 ? 16 : 0; };
+  const Output& last = h.run(request_of(random_tokens(20, 1), 100)).last;
+  EXPECT_GT(last.accepted_tokens, 35);
+  EXPECT_LE(last.drafted_tokens, last.accepted_tokens + 7);
+}
+
+TEST(Lookups, FollowFewStepsWhereNothingRepeatsAndSoonFindWhatDoes) {
+  constexpr int kFirstCopied = 600;
+  TimedHarness h({.most_drafts = 7, .looks_up = true}, 1);
+  h.spoils = [](RequestId /*id*/, int index) { return index < kFirstCopied; };
+  h.runner->match_before = [](int index) {
+    return index < kFirstCopied + 2 ? 0 : std::min(index - kFirstCopied, 16);
+  };
+  EXPECT_LT(h.time_of_reply(kFirstCopied), 1.005);
+  EXPECT_EQ(h.replies.at(1).last.drafted_tokens, 0);
+  EXPECT_GT(h.run(request_of(random_tokens(20, 1), kFirstCopied + 400)).last.accepted_tokens, 330);
 }
 
 }  // namespace

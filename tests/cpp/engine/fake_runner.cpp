@@ -38,16 +38,17 @@ void FakeRunner::submit(const Step& step) {
     throw DeviceError("the step table is wrong");
   }
   expect(queue_.size() < kMaxStepsInFlight);
-  expect(queue_.empty() || !queue_.back().awaits_masks);
-  QueuedStep queued{.awaits_masks = step.has_masks,
-                    .keeps_logits = step.keeps_logits,
-                    .has_drafts = step.longest_draft() > 0};
-  expect(queue_.empty() || (!queue_.back().has_drafts && !queued.has_drafts));
-  StepShape shape{.steps_ahead = static_cast<int>(queue_.size())};
+  expect(queue_.empty() || !queue_.back().awaits_draws);
+  QueuedStep queued{.awaits_draws = step.draws_later, .keeps_logits = step.keeps_logits};
+  const bool has_drafts = step.longest_draft() > 0;
+  expect(!has_drafts || !method_->traits().needs_preparing || shapes.back().prepares_drafts);
+  StepShape& shape = queued.shape = {.steps_ahead = static_cast<int>(queue_.size()),
+                                     .prepares_drafts = step.prepares_drafts};
   int samples = 0;
   std::set<int> slots;
   for (const StepSequence& part : step.sequences) {
     check_part(part);
+    check_unsettled(part);
     expect(slots.insert(part.slot).second);
     queued.parts.push_back({part,
                             {part.tokens.begin(), part.tokens.end()},
@@ -57,8 +58,11 @@ void FakeRunner::submit(const Step& step) {
                             part.sampling->top_logprobs,
                             part.sampling->prompt_logprobs.value_or(0),
                             {part.scored_tokens.begin(), part.scored_tokens.end()}});
-    expect(!queued.has_drafts || (part.tokens.size() == 1 && part.draws() == part.rows()));
-    std::ranges::copy(part.drafts, std::back_inserter(queued.parts.back().tokens));
+    expect(!has_drafts || (part.tokens.size() <= 1 && part.draws() == part.rows()));
+    expect(step.draws_later ||
+           !(part.masked || part.unsettled > 0 || (step.prepares_drafts && part.previous_sample != kNone)));
+    queued.parts.back().first_position = part.position;
+    shape.unsettled += part.unsettled;
     shape.drafts += queued.parts.back().drafts = static_cast<int>(part.drafts.size());
     for (const auto pages : part.window_pages)
       queued.parts.back().window_pages.emplace_back(pages.begin(), pages.end());
@@ -70,15 +74,14 @@ void FakeRunner::submit(const Step& step) {
   }
   expect(shape.rows > 0 && shape.rows <= limits_.max_rows);
   expect(shape.sequences <= limits_.max_sequences);
-  expect(samples <= (queued.has_drafts ? limits_.max_verified_rows : limits_.max_sequences));
-  expect(step.has_masks == std::ranges::any_of(step.sequences, &StepSequence::masked));
+  expect(samples <= (has_drafts ? limits_.max_verified_rows : limits_.max_sequences));
   shapes.push_back(shape);
   queue_.push_back(std::move(queued));
   check_writes_are_private(queue_.back());
 }
 
 void FakeRunner::check_part(const StepSequence& part) const {
-  const int end = part.position + part.rows();
+  const int end = part.end();
   expect(part.rows() > 0 && part.sampled_rows <= part.rows() && end <= limits_.max_model_len);
   expect(part.tokens.empty() == (part.previous_sample != kNone));
   expect(std::ssize(part.pages) == pages_for(end));
@@ -91,6 +94,14 @@ void FakeRunner::check_part(const StepSequence& part) const {
   expect(part.slot >= 0 && part.slot < limits_.max_sequences);
   expect(!part.slot_is_new || std::ssize(part.history) == end);
   expect(part.adapter_slot == kNone || adapter_slots_.at(part.adapter_slot).polls_left == 0);
+}
+
+void FakeRunner::check_unsettled(const StepSequence& part) const {
+  int drafts_in_flight = 0;
+  for (const QueuedStep& step : queue_)
+    for (const Part& earlier : step.parts)
+      if (earlier.fields.slot == part.slot) drafts_in_flight = earlier.drafts;
+  expect(part.unsettled == drafts_in_flight);
 }
 
 // No other sequence, in this step or the one before, may name a page that a sequence writes.
@@ -113,16 +124,22 @@ void FakeRunner::check_writes_are_private(const QueuedStep& step) const {
   }
 }
 
-void FakeRunner::submit_masks(std::span<const uint32_t> masks) {
-  QueuedStep& step = queue_.at(queue_.size() - 1);
-  expect(std::exchange(step.awaits_masks, false));
-  step.masks.assign(masks.begin(), masks.end());
+void FakeRunner::submit_draws(const Step& step, std::span<const uint32_t> masks) {
+  expect(queue_.size() == 1);
+  QueuedStep& queued = queue_.at(0);
+  expect(std::exchange(queued.awaits_draws, false));
+  expect(std::ranges::equal(step.sequences, queued.parts, [](const StepSequence& settled, const Part& part) {
+    return settled.previous_sample == kNone && settled.unsettled == 0 && !settled.tokens.empty() &&
+           settled.position == part.fields.position && settled.draw == part.fields.draw;
+  }));
+  queued.masks.assign(masks.begin(), masks.end());
 }
 
 std::span<const Sample> FakeRunner::collect() {
   const QueuedStep step = std::move(queue_.at(0));
   queue_.pop_front();
-  expect(!step.awaits_masks);
+  expect(!step.awaits_draws);
+  step_time_ = time_of(step.shape);
   const std::vector<Sample> previous = std::exchange(samples_, {});
   sampled_contexts_.clear();
   if (std::exchange(fault_next_collect, false)) {
@@ -142,6 +159,12 @@ std::span<const Sample> FakeRunner::collect() {
     if (part.fields.copy_to_save != kNone)
       block_copies_.at(part.fields.copy_to_save) = blocks_.at(part.fields.slot);
   expect(masks.empty());
+  for (QueuedStep& next : queue_)
+    for (Part& part : next.parts) {
+      StepSequence& fields = part.fields;
+      const int accepted = fields.unsettled > 0 ? samples_.at(fields.previous_sample).accepted : 0;
+      fields.previous_sample += accepted, fields.position += accepted, fields.draw += accepted;
+    }
   if (!step.keeps_logits) sampled_contexts_.clear();
   return samples_;
 }
@@ -157,7 +180,7 @@ void FakeRunner::run_other_state(const Part& part, int position, uint64_t contex
   }
   for (size_t pool = 0; pool < limits_.windows.size(); ++pool) {
     const int window = limits_.windows[pool].window,
-              first = first_page_in_window(window, part.fields.position);
+              first = first_page_in_window(window, part.first_position);
     const auto in_window = [&](int at) -> uint64_t& {
       return window_kv_[pool].at(part.window_pages[pool].at(at / kPageTokens - first) * kPageTokens +
                                  at % kPageTokens);
@@ -181,13 +204,18 @@ void FakeRunner::run(const Part& part, std::span<const Sample> previous, std::sp
   if (fields.slot_is_new)
     penalties = std::accumulate(part.history.begin(), part.history.end(), uint64_t{0}, toy::mix);
 
+  std::vector<Token> tokens = part.tokens;
+  if (tokens.empty()) tokens.push_back(previous[fields.previous_sample].token);
+  for (int index = 0; index < part.drafts; ++index)
+    tokens.push_back(draft_of(fields.slot, fields.draw + index));
+
   const size_t first_draw = samples_.size() + part.scored_tokens.size();
   std::vector<std::pair<uint64_t, uint64_t>> after_draws;  // The context, and the penalties.
   uint64_t context = 0;
   for (int position = 0; position < fields.position; ++position)
     context = toy::mix(context, entry(part, position));
   for (int row = 0; row < part.rows; ++row) {
-    const Token token = part.tokens.empty() ? previous[fields.previous_sample].token : part.tokens[row];
+    const Token token = tokens[row];
     const uint64_t written = entry(part, fields.position + row) = toy::kv_entry(context, weights, token);
     run_other_state(part, fields.position + row, context);
     context = toy::mix(context, written);
@@ -207,11 +235,11 @@ void FakeRunner::run(const Part& part, std::span<const Sample> previous, std::sp
     if (!is_scored) after_draws.emplace_back(context, penalties = toy::mix(penalties, sample.token));
     sampled_contexts_.push_back(context);
   }
-  if (part.drafts == 0) return;
+  if (after_draws.empty()) return;
   int& accepted = samples_[first_draw].accepted;
-  while (accepted < part.drafts && part.tokens[accepted + 1] == samples_[first_draw + accepted].token)
-    ++accepted;
-  std::tie(blocks_.at(fields.slot), penalties) = after_draws[accepted];
+  while (accepted < part.drafts && tokens[accepted + 1] == samples_[first_draw + accepted].token) ++accepted;
+  samples_[first_draw].matched = match_before(fields.draw + accepted + 1);
+  if (part.drafts > 0) std::tie(blocks_.at(fields.slot), penalties) = after_draws[accepted];
 }
 
 void FakeRunner::read_logits(int sample, std::span<float> logits) {

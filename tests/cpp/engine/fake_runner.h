@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -23,6 +24,8 @@ class FakeRunner final : public Runner {
     int device_tokens = 0;
     int steps_ahead = 0;  ///< In flight when it was submitted.
     int drafts = 0;
+    int unsettled = 0;
+    bool prepares_drafts = false;
   };
 
   /// An adapter's folder is any string, but these fail.
@@ -35,8 +38,9 @@ class FakeRunner final : public Runner {
   const RunnerLimits& limits() const override { return limits_; }
   DraftMethod* draft_method() const override { return method_.get(); }
   void submit(const Step& step) override;
-  void submit_masks(std::span<const uint32_t> masks) override;
+  void submit_draws(const Step& step, std::span<const uint32_t> masks) override;
   std::span<const Sample> collect() override;
+  StepTime step_time() const override { return step_time_; }
   void read_logits(int sample, std::span<float> logits) override;
   AdapterHandle register_adapter(const std::string& folder) override;
   void begin_load(AdapterHandle adapter, int slot) override;
@@ -54,6 +58,11 @@ class FakeRunner final : public Runner {
   int adapter_loads = 0;
   PageId highest_page = 0;
   std::vector<StepShape> shapes;
+  /// What the device drafts for the token with this index in the reply of a slot, and the match that a lookup
+  /// finds before it.
+  std::function<Token(int slot, int index)> draft_of;
+  std::function<int(int index)> match_before = [](int /*index*/) { return 0; };
+  std::function<StepTime(const StepShape&)> time_of = [](const StepShape& /*shape*/) { return StepTime{}; };
 
  private:
   struct Part {
@@ -66,14 +75,15 @@ class FakeRunner final : public Runner {
     int prompt_logprobs = 0;
     std::vector<Token> scored_tokens;
     std::vector<std::vector<PageId>> window_pages;
-    int drafts = 0;  // The last of `tokens`.
+    int drafts = 0;
+    int first_position = 0;  // As submitted.
   };
   struct QueuedStep {
     std::vector<Part> parts;
     std::vector<uint32_t> masks;
-    bool awaits_masks = false;
+    bool awaits_draws = false;
     bool keeps_logits = false;
-    bool has_drafts = false;
+    StepShape shape;
   };
   struct AdapterSlot {
     AdapterHandle adapter = kNone;
@@ -82,6 +92,7 @@ class FakeRunner final : public Runner {
   };
 
   void check_part(const StepSequence& part) const;
+  void check_unsettled(const StepSequence& part) const;
   void check_writes_are_private(const QueuedStep& step) const;
   bool is_in_flight(int adapter_slot) const;
   void run_other_state(const Part& part, int position, uint64_t context_before);
@@ -97,6 +108,7 @@ class FakeRunner final : public Runner {
   std::vector<AdapterSlot> adapter_slots_;
   std::deque<QueuedStep> queue_;
   std::vector<Sample> samples_;
+  StepTime step_time_;
   std::vector<uint64_t> sampled_contexts_;
 
   mutable std::mutex mutex_;

@@ -1,28 +1,44 @@
 #include "engine/harness.h"
 
+#include "engine/speculation/methods.h"
+
 namespace vdcores {
 namespace {
 
 class ReplyAsDraft final : public DraftMethod {
  public:
-  ReplyAsDraft(const Harness& harness, int most_drafts) : DraftMethod({most_drafts}), harness_(harness) {}
+  ReplyAsDraft(const Harness& harness, const Sizes& sizes)
+      : DraftMethod(sizes.looks_up ? ngram(sizes)->traits() : Traits{sizes.most_drafts}),
+        harness_(harness),
+        ngram_(sizes.looks_up ? ngram(sizes) : nullptr) {}
 
-  float guess(const Sequence& sequence, int most, std::vector<Token>& drafts) override {
-    const std::vector<Token>& reply = harness_.replies.at(sequence.id).expected;
-    for (int index = sequence.length() - sequence.prompt_tokens; std::ssize(drafts) < most; ++index) {
-      const Token right = index < std::ssize(reply) ? reply[index] : 0;
-      drafts.push_back(harness_.spoils(sequence.id, index) ? (right + 1) % toy::kVocab : right);
-    }
-    return 0.6F;
+  Token place_of(const Sequence& sequence, int index) const override {
+    ids_[sequence.slot] = sequence.id;
+    return DraftMethod::place_of(sequence, index);
+  }
+  float chance(int matched) const override {
+    return ngram_ ? ngram_->chance(matched) : DraftMethod::chance(matched);
+  }
+
+  Token draft_of(int slot, int index) const {
+    const std::vector<Token>& reply = harness_.replies.at(ids_.at(slot)).expected;
+    const Token right = index < std::ssize(reply) ? reply[index] : 0;
+    return harness_.spoils(ids_.at(slot), index) ? (right + 1) % toy::kVocab : right;
   }
 
  private:
+  static std::shared_ptr<DraftMethod> ngram(const Sizes& sizes) {
+    return open_draft_method({}, {.speculative_config = {"ngram", "", sizes.most_drafts}}, false);
+  }
+
   const Harness& harness_;
+  std::shared_ptr<DraftMethod> ngram_;
+  mutable std::map<int, RequestId> ids_;  // by slot
 };
 
 /// As on a GPU: eight rows cost what one does.
 StepCosts fake_costs(int rows, int drafts) {
-  StepCosts costs{.of_drafts = std::vector(drafts + 1, 0.1F)};
+  StepCosts costs{.of_drafts = std::vector(drafts + 1, 0.1F), .of_preparing = 0.015F};
   costs.of_drafts.front() = 0;
   for (int row = 0; row <= rows; ++row)
     costs.of_rows.push_back(1 + 0.05F * static_cast<float>(std::max(0, row - 8)));
@@ -32,24 +48,27 @@ StepCosts fake_costs(int rows, int drafts) {
 Engine fake_engine(const Sizes& sizes, const EngineOptions& options, const Harness& harness,
                    FakeRunner*& runner) {
   const int verified_rows = sizes.most_drafts > 0 ? std::min(sizes.max_rows, 24) : 0;
-  auto owned = std::make_unique<FakeRunner>(
-      RunnerLimits{.pages = sizes.pages + 1,
-                   .max_rows = sizes.max_rows,
-                   .max_sequences = sizes.max_sequences,
-                   .max_model_len = sizes.max_model_len,
-                   .adapter_slots = sizes.adapter_slots,
-                   .device = "fake",
-                   .max_rows_while_decoding = sizes.max_rows_while_decoding,
-                   .tile_rows = sizes.tile_rows,
-                   .max_idle_pages = sizes.max_idle_pages,
-                   .windows = sizes.windows,
-                   .keeps_every_position = sizes.keeps_every_position,
-                   .has_blocks = sizes.has_blocks,
-                   .block_copies = sizes.block_copies,
-                   .max_verified_rows = verified_rows,
-                   .costs = fake_costs(verified_rows, sizes.most_drafts)},
-      sizes.most_drafts > 0 ? std::make_shared<ReplyAsDraft>(harness, sizes.most_drafts) : nullptr);
+  const auto method = sizes.most_drafts > 0 ? std::make_shared<ReplyAsDraft>(harness, sizes) : nullptr;
+  auto owned =
+      std::make_unique<FakeRunner>(RunnerLimits{.pages = sizes.pages + 1,
+                                                .max_rows = sizes.max_rows,
+                                                .max_sequences = sizes.max_sequences,
+                                                .max_model_len = sizes.max_model_len,
+                                                .adapter_slots = sizes.adapter_slots,
+                                                .device = "fake",
+                                                .max_rows_while_decoding = sizes.max_rows_while_decoding,
+                                                .tile_rows = sizes.tile_rows,
+                                                .max_idle_pages = sizes.max_idle_pages,
+                                                .windows = sizes.windows,
+                                                .keeps_every_position = sizes.keeps_every_position,
+                                                .has_blocks = sizes.has_blocks,
+                                                .block_copies = sizes.block_copies,
+                                                .max_verified_rows = verified_rows,
+                                                .runs_beside_host = sizes.runs_beside_host,
+                                                .costs = fake_costs(verified_rows, sizes.most_drafts)},
+                                   method);
   runner = owned.get();
+  runner->draft_of = [method](int slot, int index) { return method->draft_of(slot, index); };
   return EngineCore::wrap(
       std::make_unique<EngineCore>(std::move(owned), toy::kVocab, std::vector{toy::kEos}, options));
 }

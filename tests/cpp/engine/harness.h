@@ -30,6 +30,8 @@ struct Sizes {
   bool has_blocks = false;
   int block_copies = 0;
   int most_drafts = 0;  ///< They are the reply's own tokens, but for those that `Harness::spoils` picks.
+  bool runs_beside_host = true;
+  bool looks_up = false;  ///< Their chances are then those of `ngram`, after `FakeRunner::match_before`.
 };
 
 inline std::vector<Token> random_tokens(int count, uint64_t seed) {

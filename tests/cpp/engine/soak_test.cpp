@@ -119,8 +119,10 @@ TEST(Soak, RejectedDraftsLeaveNoTrace) {
   models[2].block_copies = 6;
   for (uint64_t seed = 0; Sizes& sizes : models) {
     sizes.most_drafts = 7;
+    sizes.looks_up = seed == 1;
     Soak soak(++seed, sizes);
-    soak.run(1500);
+    soak.h.runner->match_before = [](int /*index*/) { return 16; };
+    soak.run(3000);
     int drafted = 0, accepted = 0, cache_hits = 0;
     for (const auto& [id, reply] : soak.h.replies) {
       drafted += reply.last.drafted_tokens, accepted += reply.last.accepted_tokens;

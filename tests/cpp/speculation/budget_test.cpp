@@ -12,13 +12,13 @@ using ::testing::ElementsAre;
 TEST(DraftBudget, HoldsDraftsThatAlwaysFailToAHundredthAndStillTriesThem) {
   constexpr int kSteps = 50'000;
   for (const float of_feeding : {0.005F, 0.02F, 0.3F}) {
-    DraftBudget budget;
+    DraftBudget budget(true);
     float spent = 0;
     int late_rounds = 0;
     for (int step = 0; step < kSteps; ++step) {
       budget.decide(true);
       const float cost = budget.rests() ? 0 : budget.allows_drafts() ? 0.5F : of_feeding;
-      budget.add_step(cost);
+      budget.add_step(cost, 0);
       spent += cost;
       late_rounds += step > kSteps / 2 && budget.allows_drafts() ? 1 : 0;
     }
@@ -28,21 +28,20 @@ TEST(DraftBudget, HoldsDraftsThatAlwaysFailToAHundredthAndStillTriesThem) {
 }
 
 TEST(DraftBudget, KeepsANetworkThatHasPaidThroughABadStretch) {
-  DraftBudget budget;
+  DraftBudget budget(true);
   for (int step = 0; step < 200; ++step) {
     budget.decide(true);
     ASSERT_TRUE(budget.allows_drafts()) << step;
-    budget.add_step(0.25F);
-    budget.add_saving(step < 100 ? 1 : 0);
+    budget.add_step(0.25F, step < 100 ? 1 : 0);
   }
 }
 
 TEST(DraftBudget, WakesNoNetworkForABatchThatIsTooLargeForDrafts) {
-  DraftBudget budget;
+  DraftBudget budget(true);
   for (int step = 0; step < 2000; ++step) {
     budget.decide(false);
     ASSERT_TRUE(step < 100 || budget.rests()) << step;
-    budget.add_step(budget.rests() ? 0 : 0.05F);
+    budget.add_step(budget.rests() ? 0 : 0.05F, 0);
   }
   budget.decide(true);
   EXPECT_FALSE(budget.rests());

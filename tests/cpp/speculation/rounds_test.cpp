@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "ops/speculation/speculation.h"
 #include "speculation/draft_folder.h"
 #include "support/devices.h"
 #include "support/engines.h"
@@ -94,10 +95,10 @@ TEST_P(Rounds, TheModelAsItsOwnDraftIsAlwaysRight) {
 
 TEST_P(Rounds, DraftsThatAreNeverRightLeaveNoTrace) {
   // Where a lookup finds nothing, a full draft is of token 0.
-  const SamplingParams sampling{
-      .temperature = 0, .frequency_penalty = 2, .top_logprobs = 2, .bad_words = {{0}}};
-  const Replies replies =
-      expect_same_replies({request(12, sampling)}, {.method = "ngram", .prompt_lookup_min = 30});
+  Request never =
+      request(12, {.temperature = 0, .frequency_penalty = 2, .top_logprobs = 2, .bad_words = {{0}}});
+  never.sampling.max_tokens = 16;
+  const Replies replies = expect_same_replies({never}, {.method = "ngram", .prompt_lookup_min = 30});
   EXPECT_GT(replies[0].back().drafted_tokens, 20);
   EXPECT_EQ(replies[0].back().accepted_tokens, 0);
 }
@@ -171,6 +172,43 @@ TEST_P(ManyRounds, TheLongestDraftsOfSeveralSequencesFitAStep) {
   for (const int length : {3, 8, 15, 16}) requests.push_back(request(length, {.temperature = 20}));
   const Replies replies = expect_same_replies(requests, {"eagle3", folder.path(), kMaxSpeculativeTokens});
   for (const auto& reply : replies) EXPECT_GE(reply.back().drafted_tokens, kMaxSpeculativeTokens);
+}
+
+// The device runs what is queued, so it then has no reason to wait for the host.
+TEST_P(ManyRounds, OfEveryMethodAreQueuedBeforeTheLastHasBeenAccepted) {
+  const DraftFolder model = DraftFolder::model(shape_), eagle = DraftFolder::eagle3(shape_),
+                    dflash = DraftFolder::dflash(shape_);
+  for (const SpeculativeConfig& config : {SpeculativeConfig{"ngram", "", 3},
+                                          {"draft_model", model.path(), 3},
+                                          {"eagle3", eagle.path(), 3},
+                                          {"dflash", dflash.path(), 3}}) {
+    int rounds = 0, followed = 0;
+    backend_->observe([&, backend = backend_.get()](const Program& program, std::span<const int32_t> table,
+                                                    const Trace& /*trace*/) {
+      using Table = speculation::AcceptanceTable;
+      if (program.nodes.front().name != "accept" || table[Table::kDrafts + 1] == 0) return;
+      ++rounds;
+      followed += table[Table::kPatches + 1] > 0 && backend->in_flight() > 0 ? 1 : 0;
+    });
+    generate({request(5, {.temperature = 2})}, config);
+    EXPECT_GE(rounds, 5) << config.method;
+    EXPECT_EQ(followed, rounds) << config.method;
+  }
+}
+
+// The device then moves the first page of a row's attention too, and not only the last.
+TEST_P(ManyRounds, TheLongestDraftsMoveAWindowAcrossPages) {
+  shape_ = {.family = "qwen3", .layers = 2, .vocab = 48, .window = 40};
+  model_ = tiny_model(shape_);
+  Request loop = request(21, {.temperature = 0, .allowed_token_ids = {{5, 6}}});
+  loop.sampling.max_tokens = 300;
+  for (const bool is_deterministic : {false, true}) {
+    options_.deterministic = is_deterministic;
+    options_.schedule = is_deterministic ? "" : "split_above_kib=1";
+    const Output last = expect_same_replies({loop}, {"ngram", "", kMaxSpeculativeTokens})[0].back();
+    EXPECT_GT(last.accepted_tokens, 150);
+    EXPECT_LT(last.accepted_tokens, last.drafted_tokens);
+  }
 }
 
 // Its own draft is right only if the cached pages have the draft's KV too, up to their last row.
@@ -269,20 +307,20 @@ TEST_P(ManyRounds, EveryMethodKeepsEveryBitOfAMixedBatch) {
   }
 }
 
-// The third token is drawn by the row of a draft or by a later step, as the draft was right or wrong.
+// The fourth token is drawn by the row of a draft or by a later step, as the draft was right or wrong.
 TEST_P(ManyRounds, TokensFollowTheModelsDistribution) {
-  constexpr int kReplies = 800;
+  constexpr int kReplies = 2400;
   const std::vector<Token> prompt = {1, 2, 3}, allowed = {1, 2, 3};
   std::vector<Request> requests;
   for (int seed = 0; seed < kReplies; ++seed)
-    requests.push_back({prompt, {.max_tokens = 3, .seed = seed, .allowed_token_ids = allowed}});
+    requests.push_back({prompt, {.max_tokens = 4, .seed = seed, .allowed_token_ids = allowed}});
   const auto chi_square = [&](const Replies& replies) {
     std::map<std::vector<Token>, int> counts;
     for (const auto& reply : replies) ++counts[tokens_of(reply)];
     double sum = 0;
-    for (int number = 0; number < 27; ++number) {
+    for (int number = 0; number < 81; ++number) {
       std::vector<Token> text = prompt;
-      for (const int unit : {9, 3, 1}) text.push_back(allowed[number / unit % 3]);
+      for (const int unit : {27, 9, 3, 1}) text.push_back(allowed[number / unit % 3]);
       const std::vector<float> logits = plain_logits(model_, text, Precision::kFloat);
       double expected = kReplies;
       for (size_t place = prompt.size(); place < text.size(); ++place) {
@@ -293,7 +331,7 @@ TEST_P(ManyRounds, TokensFollowTheModelsDistribution) {
     }
     return sum;
   };
-  constexpr double kRare = 54;  // which 26 degrees of freedom exceed once in a thousand
+  constexpr double kRare = 124.8;  // which 80 degrees of freedom exceed once in a thousand
   const SpeculativeConfig config{.method = "ngram", .prompt_lookup_min = 1};
   const Replies replies = generate(requests, config);
   expect_some_right_and_some_wrong(replies);

@@ -43,11 +43,11 @@ class Watcher {
           if (program.nodes[task.node].name == "draft.choose") keep(row, choices[row]), ++row;
     }
     if (!has("accept")) return;
-    const auto words = table.subspan(table[speculation::AcceptanceTable::kTokens],
-                                     table[speculation::AcceptanceTable::kTokens + 1]);
+    const auto words = table.subspan(table[speculation::AcceptanceTable::kDrafts],
+                                     table[speculation::AcceptanceTable::kDrafts + 1]);
     nlohmann::json& round = rounds.emplace_back();
     round["position"] = tokens.size() - 1;
-    for (const Token draft : words.subspan(1)) {
+    for (const Token draft : words.first(words.size() - 1)) {
       round["drafts"].push_back(drafts_.at(draft).token);
       round["logits"].push_back(drafts_.at(draft).logits);
     }
