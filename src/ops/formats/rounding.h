@@ -64,7 +64,8 @@ class Rounder<Packed12> {
 
   VD_SHARED uint32_t operator()(uint32_t bits) {
     const int magnitude = static_cast<int>(bits & 0x7FFFU), exponent = greater(magnitude >> 7, 1);
-    if (magnitude != 0) exponents_ += exponent, ++count_;
+    if (magnitude == 0) return bits;
+    exponents_ += exponent, ++count_;
     if (exponent > shift_) return bits - (shift_ << 7);
     const int significand = magnitude - ((exponent - 1) << 7), dropped = shift_ + 1 - exponent;
     if (dropped > 16) return squares_ += 0x1p-16F, bits & 0x8000U;  // more than its error can be

@@ -66,9 +66,10 @@ TEST_P(Rounding, Packed12KeepsZeroRowsSubnormalsAndHugeRowsExactly) {
     at(1, col) = std::ldexp(static_cast<float>(col % 255 - 127), -133);
     at(2, col) = std::ldexp(static_cast<float>(col % 255 - 127), 120);
     at(3, col) = col % 2 == 0 ? 0 : 0.5F;
+    at(4, col) = col < kCols / 2 ? 0 : 0.5F;  // whole blocks of zeros
   }
   ASSERT_TRUE(round(kPacked12));
-  for (int i = 0; i < 4 * kCols; ++i) ASSERT_EQ(rounded_[i], weights_[i]) << i;
+  for (int i = 0; i < 5 * kCols; ++i) ASSERT_EQ(rounded_[i], weights_[i]) << i;
 }
 
 TEST_P(Rounding, Packed12TakesAnOutlierUntilItCostsTheRestOfItsRow) {
