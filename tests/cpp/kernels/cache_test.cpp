@@ -77,7 +77,8 @@ TEST_F(Cache, IsStillReadWhereItCannotBeWritten) {
   const uid_t user = geteuid();
   fs::permissions(root_ / "kernels", fs::perms::owner_write, fs::perm_options::remove);
   if (user == 0 && seteuid(kNobody) != 0) GTEST_SKIP() << "root can write anywhere, and must stay root";
-  EXPECT_THROW(cache_.store(other_, code_), Error);
+  EXPECT_THAT([&] { cache_.store(other_, code_); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("cannot be written: Permission denied")));
   EXPECT_EQ(cache_.find(key_).value_or(CompiledCode{}).image, code_.image);
   ASSERT_EQ(seteuid(user), 0);
   fs::permissions(root_ / "kernels", fs::perms::owner_write, fs::perm_options::add);

@@ -87,7 +87,9 @@ void KernelCache::store(const std::string& key, const CompiledCode& code) const 
 
   // Written whole under another name, so that no reader sees a part of it.
   const std::string body = code.log + '\0' + code.image, entry = digest_of(key + body) + body;
-  const File file(fdopen(mkostemp(draft.data(), O_CLOEXEC), "wb"), std::fclose);
+  const int descriptor = mkostemp(draft.data(), O_CLOEXEC);
+  check(descriptor >= 0);
+  const File file(fdopen(descriptor, "wb"), std::fclose);
   check(file && std::fwrite(entry.data(), entry.size(), 1, file.get()) == 1 && std::fflush(file.get()) == 0);
   check(fchmod(fileno(file.get()), kEntryMode) == 0 &&
         std::rename(draft.c_str(), (folder_ / key).c_str()) == 0);
