@@ -20,8 +20,10 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 PIP_EDITABLE := $(PIP) --no-build-isolation --config-settings wheel.cmake=false --editable
 CPP_FILES = $(shell find $(wildcard bench cmake examples include python src tests) \
                 -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+# The C++ tests get the NVRTC that the package brings.
+NVRTC_PATH = $$($(BIN)/python -c 'import os, vdcores; print(os.environ.get("VDCORES_NVRTC_PATH", ""))')
 CTEST_IN = $(BIN)/ctest --output-on-failure --no-tests=error --test-dir
-CTEST = $(CTEST_IN) build
+CTEST = VDCORES_NVRTC_PATH="$(NVRTC_PATH)" $(CTEST_IN) build
 # An engine takes most of a GPU's memory, so only machines without one run files side by side.
 PYTEST_WORKERS = $(if $(wildcard /dev/nvidiactl),,--numprocesses $(JOBS) --dist loadfile)
 CONFIGURE_IN = $(BIN)/cmake -G Ninja -DCMAKE_UNITY_BUILD=ON -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -B
@@ -59,6 +61,7 @@ test-gpu: test-setup
 
 memcheck:
 	for suite in model lora sampling; do \
+	    VDCORES_NVRTC_PATH="$(NVRTC_PATH)" \
 	    compute-sanitizer --tool memcheck --error-exitcode 1 build/tests/test_$$suite --gtest_filter='Gpu*' || exit; \
 	done
 

@@ -33,11 +33,11 @@ class Kernels : public ::testing::TestWithParam<const char*> {
 };
 
 TEST_P(Kernels, DecodingDoesNotSpill) {
-  for (const auto& [rows, quantization] : {std::pair{1, "none"}, std::pair{8, "packed12"}}) {
+  for (const auto& [rows, quantization] : {std::pair{1, "none"}, {1, "packed12"}, {8, "packed12"}}) {
     const KernelUsage usage = compile({Stage::kWhole, {rows, AttentionMode::kDecode, true}}, quantization);
     EXPECT_GT(usage.registers, 100);
-    EXPECT_EQ(usage.spill_bytes, 0) << rows;
-    EXPECT_EQ(usage.stack_bytes, 0) << rows;
+    EXPECT_EQ(usage.spill_bytes, 0) << rows << " " << quantization;
+    EXPECT_EQ(usage.stack_bytes, 0) << rows << " " << quantization;
   }
 }
 
