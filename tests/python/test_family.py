@@ -82,6 +82,7 @@ def test_a_llama_in_python_compiles_to_the_same_programs():
     script = """
 import contextlib, io, runpy, sys
 from vdcores.cli import main
+from vdcores.family import register
 
 def programs():
     with contextlib.redirect_stdout(io.StringIO()) as text:
@@ -90,8 +91,9 @@ def programs():
     return text.getvalue()
 
 built_in = programs()
-runpy.run_path(sys.argv[1])
-assert programs() == built_in
+llama, calls = runpy.run_path(sys.argv[1])["llama"], []
+register("llama")(lambda *arguments: calls.append(1) or llama(*arguments))
+assert programs() == built_in and calls
 """
     subprocess.run([sys.executable, "-c", script, EXAMPLES / "llama.py"], check=True)
 

@@ -1,5 +1,6 @@
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 
 #include "compiler/listings.h"
 #include "ops/linear/linear.h"
@@ -89,13 +90,16 @@ TEST_F(ScheduleFile, MayHaveCommentsAndComeFromWindows) {
 
 // Users have stored these, so an option that is retired must still be read.
 TEST_F(ScheduleFile, OfVersion1MayHaveEveryOption) {
-  const Schedule schedule = read(
+  const std::string text =
       "vdcores-schedule 1\n"
       "polled_links=0 local_links=0 evict_first=0 prefetch=0 polled_rows=4 polled_kib=32\n"
       "ahead_in_flight=2 urgent_in_flight=5 bulk_slots=8 small_slots=4 balance_attention=0\n"
       "split_above_kib=128 cores=108 shared_kib=99 bulk_copies=0\n"
       "[a] sms=0-2+7 tile=32 split=k k_splits=2 link=counter run_ahead=0 poll_early=1\n"
-      "small_chunk_bytes=2048\n");
+      "small_chunk_bytes=2048\n";
+  const Schedule schedule = read(text);
+  std::istringstream words(text);
+  for (std::string word; words >> word;) EXPECT_THAT(schedule.text(), ::testing::HasSubstr(word));
   EXPECT_EQ(schedule.cores, 108);
   EXPECT_EQ(schedule.of("a").link, LinkChoice::kCounter);
 }

@@ -13,6 +13,7 @@
 namespace vdcores::graph {
 namespace {
 
+using ::testing::AllOf;
 using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
@@ -171,6 +172,22 @@ TEST_F(Passes, FoldRopeAndThenHeadNorms) {
   passes::Rewriter::run(graph, {}, passes::fold_head_norms);
   EXPECT_THAT(operators_of(graph),
               ElementsAre("y.qkv = concat(x, kv, kv, runs=2)", HasSubstr("q_gain=a, k_gain=b")));
+}
+
+TEST_F(Passes, FoldValuesThatAreTheNormedKeys) {
+  const Value kv = graph_.input("kv", DType::kF32, kAnyRows, 32);
+  EXPECT_THAT(after(passes::fold_values, attended(x_, kv, head_norm(kv, 16, 0.5F))),
+              ElementsAre("y.qkv = concat(x, kv, runs=2)",
+                          AllOf(HasSubstr("norms_values=true"), HasSubstr("key_is_value=true"))));
+}
+
+TEST_F(Passes, FoldOutputGates) {
+  const Value kv = graph_.input("kv", DType::kF32, kAnyRows, 256);
+  const std::vector<Value> halves = split(graph_.input("qg", DType::kF32, kAnyRows, 1024), {256, 256});
+  const Value y =
+      attend(halves[0], kv, kv, graph_.constant("cache", device_.kv_cache(1, 1, 256)), {256}, "y");
+  EXPECT_THAT(after(passes::fold_output_gates, y * map(Function::kSigmoid, halves[1])),
+              ElementsAre(HasSubstr("y.qkv = concat(qg, kv, kv"), HasSubstr("gated=true")));
 }
 
 TEST_F(Passes, ARopeOfPartOfAHeadStays) {

@@ -46,15 +46,26 @@ class RandomGraph {
     const bool norms = half();
     const float scale = half() ? 1 : 1.25F;
     const std::vector<float> turns = {1, 0.5F, 0.3F, 0.2F, 0.1F, 0.05F, 0.02F, 0.01F};
-    const auto prepared = [&](int cols) {
-      Value heads = product(x, cols, bias);
+    const auto prepared = [&](Value heads) {
       if (norms) heads = head_norm(heads, row(kHeadDim, 1));
       return rope(heads, turns, {.scale = mostly() ? scale : 0.75F});
     };
-    const Value q = prepared(kCols), k = prepared(kCols / 2), v = product(x, kCols / 2, bias);
+    const Value q = prepared(product(x, kCols, bias)), keys = product(x, kCols / 2, bias), k = prepared(keys);
+    Value v = mostly() ? product(x, kCols / 2, bias) : keys;
+    if (half()) v = head_norm(v, kHeadDim, mostly() ? 1e-5F : 0.1F);
     attends = true;
     return attend(q, k, v, graph.constant(next_name(), device_.kv_cache(16, 2, kHeadDim)),
                   {kHeadDim, half() ? 0 : 5});
+  }
+
+  Value gated_attention_of(const Value& x) {
+    constexpr int kDim = 256;
+    const std::vector<Value> halves = split(product(x, 2 * kDim, false), {kDim, kDim});
+    const Value k = product(x, kDim, false), v = product(x, kDim, false);
+    const Value mixed =
+        attend(halves[0], k, v, graph.constant(next_name(), device_.kv_cache(16, 1, kDim)), {kDim});
+    attends = true;
+    return mixed * map(mostly() ? Function::kSigmoid : Function::kTanh, halves[1]);
   }
 
   Value any_block() {
@@ -62,13 +73,19 @@ class RandomGraph {
                 x = mostly() ? rms_norm(source, row(kCols, 1)) : source;
     const bool bias = half();
     Value inner;
-    if (const auto kind = random_() % 3; kind == 0) {
+    if (const auto kind = random_() % 5; kind == 0) {
       inner = attention_of(x, bias);
+    } else if (kind == 2) {
+      inner = half() ? gated_attention_of(x) : attention_of(x, bias);
+    } else if (kind == 3) {
+      const Value first = rms_norm(x, row(kCols, 1)), other = any_value();
+      inner = concat({first, rms_norm(other, row(kCols, 1), mostly() ? 1e-5F : 0.1F)});
     } else {
       const Value a = product(x, kCols, bias), b = product(mostly() ? x : source, kCols, bias);
       inner = kind == 1 ? concat({a, b}) : b * map(mostly() ? Function::kSilu : Function::kTanh, a);
     }
-    const Value y = product(inner, kCols, bias);
+    Value y = product(inner, kCols, bias);
+    if (!mostly()) y = rms_norm(y, row(kCols, 1));
     return half() ? source + y : y + any_value();
   }
 
@@ -91,8 +108,10 @@ TEST(RandomFusion, AnyPassMayBeOff) {
   for (const std::string pass : kPasses) none += schedules.emplace_back(pass + "=0 ");
 
   std::set<std::string> mattered;
-  for (int seed = 0; seed < 24; ++seed) {
+  std::string listings;
+  for (int seed = 0; seed < 32; ++seed) {
     RandomGraph made(device, seed);
+    listings += made.graph.listing(true);
     const int rows = seed % 2 == 0 ? 3 : 19;
     const Tensors inputs = {{"x", made.numbers(rows, kCols, 0, 1)}};
     RunOptions options;
@@ -117,6 +136,10 @@ TEST(RandomFusion, AnyPassMayBeOff) {
     }
   }
   EXPECT_EQ(mattered.size(), schedules.size());
+  // Of the passes that share an option with another.
+  for (const char* fused :
+       {"norms_values=true", "key_is_value=true", "gated=true", "joined_norms(", "add_norm("})
+    EXPECT_NE(listings.find(fused), std::string::npos) << fused;
 }
 
 }  // namespace
