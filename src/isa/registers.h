@@ -9,7 +9,7 @@ constexpr int kUsualRegisters = 184, kMostRegisters = 216;
 /// What a handler asks for by its members.
 template <class Handler>
 constexpr int registers_of() {
-  if (requires { Handler::kHasLargeTiles; }) return kMostRegisters;
+  if (requires { requires Handler::kHasLargeTiles; }) return kMostRegisters;
   if (requires { requires Handler::kHoldsWholeChunks; }) return 200;
   return requires { requires Handler::kHasLargeHeads; } ? 192 : kUsualRegisters;
 }

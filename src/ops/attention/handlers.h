@@ -98,7 +98,7 @@ struct CausalAttention {
                                 : kLong                ? "long_attention"
                                                        : "attention";
   static constexpr int kVariant = Dim;
-  static constexpr bool kHasLargeHeads = is_large_head(Dim);
+  static constexpr bool kHasLargeHeads = is_large_head(Dim), kHasLargeTiles = kLong;
   static constexpr auto kDetail = Fp8 ? "fp8" : "";
   using OnCpu = CausalAttention<kAnyHeads, Fp8>;
   using OnGpu = AttendOnGpu<Dim, Fp8, kLong>;
