@@ -86,6 +86,16 @@ using Stream = typename Core::template Stream<T>;
 template <class T, class Core>
 using Streams = typename Core::template Streams<T>;
 
+/// A stream that no list gathers, and whose range is `on` this flow. Knowing both saves every task some
+/// branches, and the registers for a list.
+template <class Core, Flow On>
+struct PlainStream : Stream<bf16, Core> {
+  VD_DEVICE PlainStream(Core& core, const code::Input& input)
+    requires(Core::kIsGpu)
+      : Stream<bf16, Core>(core, input, On) {}
+  VD_DEVICE PlainStream(Core& core, const code::Input& input) : Stream<bf16, Core>(core, input) {}
+};
+
 /// A stream that neighbouring cores often have in common. Where they do, the compiler may pair its loads.
 template <class T, class Core>
 struct PairedStream : Stream<T, Core> {

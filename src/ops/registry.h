@@ -56,6 +56,10 @@ using AttentionOf = decltype(DecodeAttentionOf<Fp8, PlainHeads<false>, 64, 128, 
                              DecodeAttentionOf<Fp8, GeneralHeads, 64, 256, 512, kAnyHeads>{} +
                              CausalAttentionOf<Fp8, 64, 128, 256, 512, kAnyHeads>{});
 
+template <int... Dim>
+using OrderedAttentionOf = TypeList<DecodeAttention<Dim, false, PlainHeads<false>, false, true>...,
+                                    DecodeAttention<Dim, false, PlainHeads<false>, true, true>...>;
+
 using OtherHandlers = TypeList<
     // Around products
     SumParts<8>, SumParts<16>, BeginNorm,
@@ -85,6 +89,6 @@ using OtherHandlers = TypeList<
 using BuiltInHandlers =
     decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) +
              adding_products_in(formats::All{}) + AttentionOf<false>{} + AttentionOf<true>{} +
-             experts::handlers_in(formats::All{}) + OtherHandlers{});
+             OrderedAttentionOf<64, 128>{} + experts::handlers_in(formats::All{}) + OtherHandlers{});
 
 }  // namespace vdcores

@@ -168,16 +168,23 @@ class AttentionBuilder {
           [&]<int Dim>() { add_decode<Dim, Fp8, GeneralHeads>(qkv, appended, out); });
     with_variant_of<64, 128>([&]<int Dim>() {
       if constexpr (!Fp8 && Dim != kAnyHeads)
-        if (plan_.is_decode() && has_many_pieces())
-          return add_decode<Dim, Fp8, PlainHeads<false>, true>(qkv, appended, out);
+        if (plan_.is_decode())
+          return plan_.is_ordered() ? add_plain_decode<Dim, true>(qkv, appended, out)
+                                    : add_plain_decode<Dim, false>(qkv, appended, out);
       plan_.is_decode() ? add_decode<Dim, Fp8, PlainHeads<false>>(qkv, appended, out)
                         : add_decode<Dim, Fp8, PlainHeads<true>>(qkv, appended, out);
     });
   }
 
-  template <int Dim, bool Fp8, class Heads, bool InTurns = false>
+  template <int Dim, bool InOrder>
+  void add_plain_decode(Value qkv, Value appended, const Range& out) {
+    has_many_pieces() ? add_decode<Dim, false, PlainHeads<false>, true, InOrder>(qkv, appended, out)
+                      : add_decode<Dim, false, PlainHeads<false>, false, InOrder>(qkv, appended, out);
+  }
+
+  template <int Dim, bool Fp8, class Heads, bool InTurns = false, bool InOrder = false>
   void add_decode(Value qkv, Value appended, const Range& out) {
-    using Handler = DecodeAttention<Dim, Fp8, Heads, InTurns>;
+    using Handler = DecodeAttention<Dim, Fp8, Heads, InTurns, InOrder>;
     graph_.add<Handler>(name_, [=, args = args_, plan = plan_, in = operands_](Tasks<Handler>& tasks) {
       const int earlier = Heads::kHasDrafts ? lesser(plan.rows(), kMostFreshRows) - 1 : 0;
       tasks.need_scratch((InTurns ? 2 : 1) * Handler::scratch_elements(args, earlier) * int{sizeof(bf16)});

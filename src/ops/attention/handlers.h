@@ -3,6 +3,7 @@
 #include "ops/attention/attend_cpu.h"
 #include "ops/attention/attend_gpu.h"
 #include "ops/attention/large_gpu.h"
+#include "ops/attention/ordered_gpu.h"
 #include "ops/attention/token_heads.h"
 
 namespace vdcores {
@@ -20,14 +21,18 @@ using AttendOn = std::conditional_t<Core::kIsGpu, OnGpu, cpu::Attend>;
 ///
 /// A short piece is a chain of dependent instructions that takes longer than its pages do to come. With
 /// `InTurns` the two warpgroups take a core's pieces in turn, so that two such chains run at once.
-template <int Dim, bool Fp8 = false, class Heads = PlainHeads<false>, bool InTurns = false>
+/// `InOrder` is a quicker way to do what `AttentionArgs::in_order` asks for.
+template <int Dim, bool Fp8 = false, class Heads = PlainHeads<false>, bool InTurns = false,
+          bool InOrder = false>
 struct DecodeAttention {
   static constexpr auto kName = InTurns ? "batch_attention" : Heads::kName;
   static constexpr int kVariant = Dim;
   static constexpr bool kHasLargeHeads = is_large_head(Dim);
-  static constexpr auto kDetail = Fp8 ? "fp8" : "";
+  static constexpr auto kDetail = Fp8 ? "fp8" : InOrder ? "ordered" : "";
   using OnCpu = DecodeAttention<kAnyHeads, Fp8, Heads>;
-  using OnGpu = AttendOnGpu<Dim, Fp8, false, std::conditional_t<InTurns, gpu::Warpgroup, gpu::Core>>;
+  using GpuCrew = std::conditional_t<InTurns, gpu::Warpgroup, gpu::Core>;
+  using OnGpu =
+      std::conditional_t<InOrder, gpu::AttendInOrder<Dim, GpuCrew>, AttendOnGpu<Dim, Fp8, false, GpuCrew>>;
   using Args = AttentionArgs;
 
   /// For one piece.

@@ -107,11 +107,11 @@ struct Diagonal {
   int seen[2] = {kWhole, kWhole};  // by this lane's row of each eight
 };
 
-/// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight. Of
-/// heads of 256, it keeps half of the sums.
-template <int Dim, int Eights, bool Fp8>
+/// One warp's running softmax of 8 or 16 query rows. A lane has a part of row lane / 4 of each eight. It
+/// keeps the sums of up to `MostUnits` units, which is half of a head of 256.
+template <int Dim, int Eights, bool Fp8, int MostUnits = 16>
 class WarpSoftmax {
-  static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kOwnUnits = lesser(kUnits, 16);
+  static constexpr int kUnits = (Dim == kAnyHeads ? 128 : Dim) / 8, kOwnUnits = lesser(kUnits, MostUnits);
   static constexpr int kSums = kOwnUnits * Eights / 2;
   template <int Halves>
   using Scores = float[Halves][4];  // by half of a page
@@ -119,6 +119,8 @@ class WarpSoftmax {
   using Weights = uint32_t[Pages][2][2];  // by page, eight of its positions, and eight of the queries
 
  public:
+  using BlockScores = Scores<4>;
+
   VD_DEVICE explicit WarpSoftmax(const AttentionArgs& args, int first_col = 0)
       : units_(args.dim / 8), first_unit_(first_col / 8), scale_(args.score_scale * kLog2E * kRest) {}
 
@@ -134,7 +136,14 @@ class WarpSoftmax {
   /// Of the block, this lane's row of eight r sees the positions of `seen[r]`.
   VD_DEVICE void add(const bf16* block, int last, const Span (&seen)[Eights]) {
     const int lane = lane_index();
-    Scores<4> scores = {};
+    BlockScores scores = {};
+    score(lane, scores, block, last, seen);
+    add_scored(lane, scores, block, last);
+  }
+
+  /// The half of `add` that depends on no other block. The scores begin as zeros.
+  VD_DEVICE void score(int lane, BlockScores& scores, const bf16* block, int last,
+                       const Span (&seen)[Eights]) const {
     const bf16* keys[2] = {
         row_of(block, lesser(lane / 16 * 8 + lane % 8, last)) + lane / 8 % 2 * kUnitStride,
         row_of(block, lesser(lane / 16 * 8 + lane % 8 + 16, last)) + lane / 8 % 2 * kUnitStride};
@@ -151,6 +160,9 @@ class WarpSoftmax {
       }
     }
     mask(scores, seen);
+  }
+
+  VD_DEVICE void add_scored(int lane, const BlockScores& scores, const bf16* block, int last) {
     const Fades fades = follow_largest(scores);
     Weights<2> weights;
     weigh(scores, weights, total_);

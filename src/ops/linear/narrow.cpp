@@ -11,6 +11,9 @@ namespace {
 template <int Rows, Narrow Kind>
 using Linear = NarrowLinear<Rows, formats::Bf16, false, Kind>;
 
+/// The columns of x that different cores take.
+using Parts = std::vector<Span>;
+
 bool has_deep_ring(const Machine& machine, const Schedule& schedule) {
   return machine.shared_bytes >= kRoomySharedBytes &&
          (schedule.bulk_slots == 0 || schedule.bulk_slots >= gpu::kNarrowTiles);
@@ -42,7 +45,7 @@ struct Cut {
 };
 
 template <int Rows, Narrow Kind>
-Cut cut_of(TaskList& tasks, const LinearOperands& operands) {
+Cut cut_of(TaskList& tasks, const LinearOperands& operands, const Parts& parts) {
   constexpr int kMostTiles = Linear<Rows, Kind>::kMostTiles;
   if constexpr (Kind == Narrow::kPlain) {
     return {narrow_task_tiles(tasks), sizeof(gpu::NarrowScratch<Rows>)};
@@ -53,18 +56,19 @@ Cut cut_of(TaskList& tasks, const LinearOperands& operands) {
   } else {
     const int k = operands.x.cols, weight_rows = operands.weight.rows;
     const int part_cols = ordered_part_cols(tasks.machine(), tasks.schedule(), k, weight_rows);
-    const int parts = ceil_div(k, part_cols);
+    const int own_parts = ceil_div(parts.front().size, part_cols);
+    const int cores = greater(1, tasks.cores() / static_cast<int>(parts.size()));
     const int tiles =
-        std::min({kMostTiles, gpu::kMostChains / parts, tiles_on_a_core(weight_rows, tasks.cores())});
-    return {tiles, gpu::OrderedProduct<Rows>::scratch_bytes(tiles, parts, k), 1, part_cols};
+        std::min({kMostTiles, gpu::kMostChains / own_parts, tiles_on_a_core(weight_rows, cores)});
+    return {tiles, gpu::OrderedProduct<Rows>::scratch_bytes(tiles, own_parts, k), 1, part_cols};
   }
 }
 
 /// With several `parts` of k, y has the rows of each in turn.
 template <int Rows, Narrow Kind>
-void lower(Tasks<Linear<Rows, Kind>>& tasks, const LinearOperands& operands, int parts) {
+void lower(Tasks<Linear<Rows, Kind>>& tasks, const LinearOperands& operands, const Parts& parts) {
   const auto& [x, weight, y, options] = operands;
-  const Cut cut = cut_of<Rows, Kind>(tasks, operands);
+  const Cut cut = cut_of<Rows, Kind>(tasks, operands, parts);
   tasks.need_scratch(cut.scratch_bytes);
   // A wide product rounds whatever it leaves to its second operator.
   const bool is_finished_apart =
@@ -91,7 +95,7 @@ void lower(Tasks<Linear<Rows, Kind>>& tasks, const LinearOperands& operands, int
 }
 
 template <int Rows, Narrow Kind>
-void add_variant(Graph& graph, const std::string& name, const LinearOperands& operands, int parts = 1) {
+void add_variant(Graph& graph, const std::string& name, const LinearOperands& operands, const Parts& parts) {
   const std::string variant = formats::with_format(operands.options.format, [&]<class Format>() {
     return operands.options.gelu ? handler_name<NarrowLinear<Rows, Format, true, Kind>>()
                                  : handler_name<NarrowLinear<Rows, Format, false, Kind>>();
@@ -114,34 +118,52 @@ bool is_worth_stacking(const Machine& machine, const Schedule& schedule, const L
 }
 
 template <int Rows>
-void add_plain_or_stacked(Graph& graph, const std::string& name, const LinearOperands& operands, int parts) {
-  if (is_worth_stacking(graph.machine(), graph.schedule().of(name), operands, parts))
-    return add_variant<Rows, Narrow::kStacked>(graph, name, operands, parts);
+void add_product(Graph& graph, const std::string& name, const LinearOperands& operands, const Parts& parts) {
+  const Schedule schedule = graph.schedule().of(name);
+  if (schedule.deterministic) return add_variant<Rows, Narrow::kOrdered>(graph, name, operands, parts);
+  if constexpr (Rows >= kNarrowRows)
+    if (is_worth_stacking(graph.machine(), schedule, operands, static_cast<int>(parts.size())))
+      return add_variant<Rows, Narrow::kStacked>(graph, name, operands, parts);
   add_variant<Rows, Narrow::kPlain>(graph, name, operands, parts);
 }
 
 // For a lone tile, a core reads nearly as much of x as of the weights. If that is too much to poll, it is
 // quicker to take four tiles and a quarter of k, although the sums then make one more hop.
-int parts_of_k(const Machine& machine, const Schedule& schedule, const LinearOperands& operands) {
-  constexpr int kMostParts = 8, kLongestBytes = 64 << 10;
+bool is_worth_cutting(const Machine& machine, const Schedule& schedule, const LinearOperands& operands) {
+  constexpr int kLongestBytes = 64 << 10;
   const auto& [x, weight, y, options] = operands;
-  const int cores = schedule.cores_on(machine);
   if (!machine.tensor_cores || schedule.split == Split::kRows || options.keeps_k_whole || options.norm.gain ||
       options.bias || options.gate || weight.rows % kWeightGroup != 0)
-    return 1;
-  const bool pays = tiles_on_a_core(weight.rows, cores) == 1 && x.rows * x.cols * 2 > kLongestBytes;
+    return false;
   // Alone, `k_splits` only says how a product is cut, and not whether.
-  if (!pays && (schedule.narrow_rows == 0 || schedule.k_splits == 0)) return 1;
+  if (schedule.narrow_rows > 0 && schedule.k_splits > 0) return true;
+  return tiles_on_a_core(weight.rows, schedule.cores_on(machine)) == 1 && x.rows * x.cols * 2 > kLongestBytes;
+}
+
+/// Their number is a power of two, since their sums are one group of rows.
+Parts parts_of_k(const Machine& machine, const Schedule& schedule, const LinearOperands& operands) {
+  constexpr int kMostParts = 8;
+  const int k = operands.x.cols, cores = schedule.cores_on(machine);
+  Parts parts;
+  if (schedule.deterministic) {
+    const int part_cols = ordered_part_cols(machine, schedule, k, operands.weight.rows);
+    for (int first = 0; first < k; first += part_cols) parts.push_back(Span{first, part_cols}.clipped(k));
+    return std::has_single_bit(parts.size()) && std::ssize(parts) <= cores ? parts : Parts{{0, k}};
+  }
+  const Span steps{0, ceil_div(k, gpu::kNarrowChunkCols)};
   const int wanted = schedule.k_splits > 0 ? schedule.k_splits : gpu::kNarrowTiles;
-  const int parts = std::min({wanted, kMostParts, cores, ceil_div(x.cols, gpu::kNarrowChunkCols)});
-  return static_cast<int>(std::bit_floor(static_cast<unsigned>(parts)));
+  parts.resize(std::bit_floor(static_cast<unsigned>(std::min({wanted, kMostParts, cores, steps.size}))));
+  for (int part = 0, count = static_cast<int>(parts.size()); part < count; ++part)
+    parts[part] = steps.part(part, count).scaled(gpu::kNarrowChunkCols).clipped(k);
+  return parts;
 }
 
 template <int Rows>
-void add_in_parts(Graph& graph, const std::string& name, const LinearOperands& operands, int parts) {
-  const Value sums = graph.result(name + ".parts", parts * Rows, operands.y.cols);
-  add_plain_or_stacked<Rows>(graph, name,
-                             {operands.x, operands.weight, sums, {.format = operands.options.format}}, parts);
+void add_in_parts(Graph& graph, const std::string& name, const LinearOperands& operands, const Parts& parts) {
+  const Value sums = graph.result(name + ".parts", static_cast<int>(parts.size()) * Rows, operands.y.cols);
+  const LinearOptions options{.rounds_parts = operands.options.rounds_parts,
+                              .format = operands.options.format};
+  add_product<Rows>(graph, name, {operands.x, operands.weight, sums, options}, parts);
   // The cores are those of the whole product, so a residual stays where it is.
   graph.add<SumParts<Rows>>(name, [=](Tasks<SumParts<Rows>>& tasks) {
     for (int share = 0; const Span mine : narrow_shares(sums.cols, tasks.cores())) {
@@ -183,15 +205,11 @@ std::vector<Span> narrow_shares(int weight_rows, int cores) {
 void add_narrow_linear(Graph& graph, const std::string& name, const LinearOperands& operands) {
   const Schedule schedule = graph.schedule().of(name);
   with_variant<1, 2, 4, kNarrowRows, kMostNarrowRows>(operands.x.rows, [&]<int Rows>() {
-    if (schedule.deterministic) return add_variant<Rows, Narrow::kOrdered>(graph, name, operands);
-    if constexpr (Rows >= kNarrowRows) {
-      if (const int parts = parts_of_k(graph.machine(), schedule, operands);
-          parts > 1 && operands.x.rows == Rows)
-        return add_in_parts<Rows>(graph, name, operands, parts);
-      add_plain_or_stacked<Rows>(graph, name, operands, 1);
-    } else {
-      add_variant<Rows, Narrow::kPlain>(graph, name, operands);
-    }
+    if constexpr (Rows >= kNarrowRows)
+      if (operands.x.rows == Rows && is_worth_cutting(graph.machine(), schedule, operands))
+        if (const Parts parts = parts_of_k(graph.machine(), schedule, operands); parts.size() > 1)
+          return add_in_parts<Rows>(graph, name, operands, parts);
+    add_product<Rows>(graph, name, operands, {{0, operands.x.cols}});
   });
 }
 

@@ -8,16 +8,6 @@
 
 namespace vdcores {
 
-/// A stream that no list gathers, and whose range is `on` this flow. Knowing both saves every task some
-/// branches, and the registers for a list.
-template <class Core, Flow On>
-struct PlainStream : Stream<bf16, Core> {
-  VD_DEVICE PlainStream(Core& core, const code::Input& input)
-    requires(Core::kIsGpu)
-      : Stream<bf16, Core>(core, input, On) {}
-  VD_DEVICE PlainStream(Core& core, const code::Input& input) : Stream<bf16, Core>(core, input) {}
-};
-
 struct NarrowArgs {
   float eps;
   float inverse_cols;
@@ -131,7 +121,7 @@ struct NarrowLinear {
         }
       };
       // With registers to spare, it prepares all that it can before it waits for x.
-      if constexpr (ptx::kWarpgroupsPassRegisters && Kind == Narrow::kPlain) {
+      if constexpr (ptx::kWarpgroupsPassRegisters && Kind != Narrow::kStacked) {
         finish_after(multiply);
       } else {
         finish_after([product = multiply()] { return product; });
@@ -157,7 +147,8 @@ using StackedLinear = NarrowLinear<Rows, Format, Gelu, Narrow::kStacked>;
 template <int Rows, class Format = formats::Bf16, bool Gelu = false>
 using OrderedLinear = NarrowLinear<Rows, Format, Gelu, Narrow::kOrdered>;
 
-/// Ends a narrow product that was cut along k. The parts' rows follow one another.
+/// Ends a narrow product that was cut along k. The parts' rows follow one another. The addend comes last, as
+/// in a wide product.
 template <int Rows>
 struct SumParts {
   static constexpr auto kName = "sum_parts";
@@ -168,9 +159,10 @@ struct SumParts {
   VD_HANDLER void run(Core& core, const Args& /*args*/, Held<float> parts, Held<float> add, Sink y) {
     core.each(Rows * y.cols() / 2, [&](unsigned item) {
       const int row = item / 4 % Rows, col = item / (4 * Rows) * 8 + item % 4 * 2;
-      Pair sum = add ? add.pair(row, col) : Pair{};
+      const Pair addend = add ? add.pair(row, col) : Pair{};
+      Pair sum{};
       for (int at = row; at < parts.rows; at += Rows) sum = sum + parts.pair(at, col);
-      y.put_pair(row, col, sum);
+      y.put_pair(row, col, sum + addend);
     });
   }
 };

@@ -25,13 +25,13 @@ int narrow_task_tiles(const TaskList& tasks);
 /// of its own gained nothing. With several `parts` of k, neighbouring cores take the same tiles.
 /// Calls `add(weight_rows, part_of_x, part)` for each task.
 template <class Add>
-void each_narrow_task(TaskList& tasks, int weight_rows, Range x, int at_once, int parts, Add add) {
-  const int cols = x.region.cols.size;
-  const Span steps{0, ceil_div(cols, gpu::kNarrowChunkCols)};
-  for (int share = 0; const Span mine : narrow_shares(weight_rows, greater(1, tasks.cores() / parts)))
-    for (int part = 0; part < parts; ++part) {
+void each_narrow_task(TaskList& tasks, int weight_rows, Range x, int at_once, const std::vector<Span>& parts,
+                      Add add) {
+  const int count = static_cast<int>(parts.size());
+  for (int share = 0; const Span mine : narrow_shares(weight_rows, greater(1, tasks.cores() / count)))
+    for (int part = 0; part < count; ++part) {
       tasks.begin_share(share++ % tasks.cores());
-      x.region.cols = steps.part(part, parts).scaled(gpu::kNarrowChunkCols).clipped(cols);
+      x.region.cols = parts[part];
       for (int first = mine.begin; first < mine.end(); first += at_once)
         add(Span{first, at_once}.clipped(mine.end()).scaled(kWeightGroup).clipped(weight_rows), x, part);
     }

@@ -1,5 +1,7 @@
 #include "ops/linear/ordered.h"
 
+#include <bit>
+
 #include "ops/linear/operands.h"
 #include "ops/simd/staging.h"
 
@@ -40,21 +42,29 @@ OrderedSums cpu::multiply_in_order(const Product::Weights& weights, const Tile<b
 // product's own depend on what runs beside it, and so on the rows.
 int ordered_part_cols(const Machine& machine, const Schedule& schedule, int k, int weight_rows) {
   constexpr int kMostParts = gpu::kComputeWarps, kTileRows = gpu::kComputeWarps * kWeightGroup;
-  const int enough =
-      greater(machine.cores / ceil_div(weight_rows, kTileRows), schedule.split == Split::kK ? 2 : 1);
+  const int fitting = machine.cores / ceil_div(weight_rows, kTileRows);
+  // Lower tiles go round too, and leave fewer sums to add up. So one part does for two, and four for eight.
+  const int fewer = fitting <= 2 ? 1 : fitting <= kMostParts ? lesser(fitting, kMostParts / 2) : fitting;
+  const int enough = greater(fewer, schedule.split == Split::kK ? 2 : 1);
   const int wanted = schedule.split == Split::kRows ? 1 : schedule.k_splits > 0 ? schedule.k_splits : enough;
   return round_up(ceil_div(k, lesser(wanted, kMostParts)), kOrderedCols);
 }
 
 BegunNorm begin_norm(Graph& graph, const std::string& name, Value x, Value gain) {
   const BegunNorm norm{graph.result(name, x.rows, x.cols), graph.result(name + ".squares", x.rows, 2)};
+  // A task has few stores, so a user's values are not asked for in yet another form.
+  const int largest_group = graph.is_tuned() ? 8 : 1;
   graph.add<BeginNorm>(name, [=](Tasks<BeginNorm>& tasks) {
     tasks.need_scratch(BeginNorm::scratch_bytes(x.cols));
-    const int blocks = lesser(x.rows, tasks.cores());
-    for (int block = 0; block < blocks; ++block) {
-      const Span rows = Span{0, x.rows}.part(block, blocks);
-      tasks.add({}, x.row_range(rows).in_chunks(1, x.cols), gain.all(), norm.gained.row_range(rows),
-                norm.squares.row_range(rows));
+    const int fair_rows = lesser(BeginNorm::kMostRows, ceil_div(x.rows, tasks.cores()));
+    const int group =
+        lesser(largest_group, static_cast<int>(std::bit_ceil(static_cast<unsigned>(fair_rows))));
+    const int task_rows = round_up(fair_rows, group);
+    const int chunk_cols = lesser(x.cols, kChunkBytes / int{sizeof(bf16)} / group);
+    for (int first = 0; first < x.rows; first += task_rows) {
+      const Span rows = Span{first, task_rows}.clipped(x.rows);
+      tasks.add({}, x.row_range(rows).in_groups(group).in_chunks(group, chunk_cols), gain.all(),
+                norm.gained.row_range(rows), norm.squares.row_range(rows));
     }
   });
   return norm;

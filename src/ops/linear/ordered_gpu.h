@@ -19,8 +19,8 @@ class OrderedProduct : public OrderedSums {
 
  public:
   /// Whether a whole chunk waits for x in registers, while its slot is refilled. That takes those of deep
-  /// polls, which only a few rows can spare.
-  static constexpr bool kHolds = Weights::kAreHeld && Rows <= 2;
+  /// polls, which only a lone row can spare.
+  static constexpr bool kHolds = Weights::kAreHeld && Rows == 1;
 
   VD_SHARED static int scratch_bytes(int tiles, int parts, int cols) {
     return (parts * (tiles * kWeightGroup + kPadding) + ceil_div(cols, kOrderedCols)) * Rows *
@@ -70,8 +70,7 @@ class OrderedProduct : public OrderedSums {
           dealt.release(kComputeWarps);
         }
         if (squares_in-- != 0) continue;
-        const float of_chunk = gpu::chunk_squares<Rows>(x_now, cols_ - col);
-        if (lane_ < Rows) chunk_squares[chunk * Rows + lane_] = of_chunk;
+        store_chunk_squares(x_now, Rows, cols_ - col, chunk_squares + chunk * Rows);
         squares_in = tiles - 1;
       }
       store(mine, sums + (part * Rows * pitch + tile * kWeightGroup),
@@ -119,17 +118,19 @@ class OrderedProduct : public OrderedSums {
   VD_DEVICE void add_block(Sums& chain, Weights& weights, int block, const bf16* x, bool is_normed,
                            const bf16* gains, int col, int first) const {
     constexpr int kUnits = formats::kBlockCols / kUnitCols;
-    const int lane = lane_, cols = cols_ - col;
+    const int lane = lane_, cols = cols_ - col, own_col = lane / 8 * kUnitCols;
+    const bf16* my_gains = gains + opaque(col + own_col);
+    const bf16* my_x = x + opaque(own_col * Rows + lane % lesser(Rows, 8) * kUnitCols);
     weights.template unpack_rounded<Whole>(lane, block);
     VD_UNROLL
     for (int unit = 0; unit < kUnits; unit += 4) {
-      const int at = first + unit * kUnitCols, mine = at + lane / 8 * kUnitCols;
+      const int at = first + unit * kUnitCols;
       if (!Whole && at >= cols) break;
-      const int kept = Whole ? mine : lesser(mine, cols - kUnitCols);
-      const ptx::Quad gain = is_normed ? ptx::load_matrices(gains + (col + kept)) : ptx::Quad{};
+      const int kept = Whole ? at : lesser(at, cols - kUnitCols - own_col);
+      const ptx::Quad gain = is_normed ? ptx::load_matrices(my_gains + kept) : ptx::Quad{};
       VD_UNROLL
       for (int eight = 0; eight < kEights; ++eight) {
-        ptx::Quad b = ptx::load_matrices(x + (kept * Rows + (8 * eight + lane % 8) % Rows * kUnitCols));
+        ptx::Quad b = ptx::load_matrices(my_x + (kept * Rows + 8 * eight * kUnitCols));
         if (is_normed) b = times(b, gain);
         ptx::multiply_add(chain[eight], weights.operand(0, block * kUnits + unit), b.x, b.y);
         if (Whole || at + 2 * kUnitCols < cols)

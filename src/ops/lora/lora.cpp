@@ -66,8 +66,8 @@ struct Projection {
                     Range::table(plan.factor_row(first), ranks.size / kRankTile), in_narrow_chunks(factors),
                     all_of_x, norm.gain.all(), reduced.col_range(ranks));
         };
-        each_narrow_task(tasks, reduced.cols, narrow_x_chunks(tasks, x, Rows), narrow_task_tiles(tasks), 1,
-                         add);
+        each_narrow_task(tasks, reduced.cols, narrow_x_chunks(tasks, x, Rows), narrow_task_tiles(tasks),
+                         {{0, x.cols}}, add);
       });
     });
     return reduced;

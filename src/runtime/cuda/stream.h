@@ -227,8 +227,10 @@ class Core::Stream {
     }
     VD_DEVICE const T* front() const {
       stream_.core_.await(1 + stream_.flow_, stream_.place(at_), at_.parity(), at_.lap + 1);
-      return reinterpret_cast<const T*>(at_.data());
+      return landed();
     }
+    /// The current chunk, once this warp has waited for it or met one that has.
+    VD_DEVICE const T* landed() const { return reinterpret_cast<const T*>(at_.data()); }
     /// Releases the current chunk, and perhaps the one after it, in the name of so many of the eight warps.
     VD_DEVICE void release(int warps, bool also_after = false) const {
       stream_.release(after(also_after && stream_.lane_ >= warps).at_, also_after ? 2 * warps : warps);
@@ -239,11 +241,16 @@ class Core::Stream {
     Cursor at_;
   };
 
-  /// Closes a stream of one run, and leaves it to the handler which warps take which chunks. Each must be
-  /// taken.
-  VD_DEVICE Dealt deal_freely() {
+  /// Leaves it to the handler which warps take which chunks of the run. Each must be taken.
+  VD_DEVICE Dealt deal_run() {
     const Dealt dealt(*this, at_);
     leave_to_others();
+    return dealt;
+  }
+
+  /// The same for a stream of one run, which it closes.
+  VD_DEVICE Dealt deal_freely() {
+    const Dealt dealt = deal_run();
     close();
     return dealt;
   }
@@ -254,10 +261,8 @@ class Core::Stream {
     Cursor mine = at_;
     const int team = uniform_warp() / Warps;
     mine.advance(team);
-    at_.advance(left_);
-    has_skipped_ = true;
     const bool has_chunk = team < left_;
-    left_ = 0;
+    leave_to_others();
     if (!has_chunk) return;
     core_.await(1 + flow_, place(mine), mine.parity(), mine.lap + 1);
     f(reinterpret_cast<const T*>(mine.data()), [&] { release(mine, kComputeWarps / Warps); });

@@ -28,6 +28,14 @@ TEST(NarrowProducts, AreCutAlongKWhereThatPaysAndKSplitsAloneCutsNoOther) {
               ElementsAre("linear<8>", "sum_parts<8>"));
 }
 
+TEST(NarrowProducts, ThatAreDeterministicAreCutOnlyBetweenTheirParts) {
+  EXPECT_THAT(handlers_of_product(8, 8192, 2048, "deterministic=1"),
+              ElementsAre("linear_ordered<8>", "sum_parts<8>"));
+  // Three parts are no group of rows.
+  EXPECT_THAT(handlers_of_product(8, 8192, 2048, "deterministic=1 k_splits=3"),
+              ElementsAre("linear_ordered<8>"));
+}
+
 TEST(NarrowProducts, AreStackedFromEightRowsOnByTheirFormat) {
   constexpr WeightFormat kFp8 = formats::kId<formats::Fp8>, kInt4 = formats::kId<formats::Int4<128>>;
   EXPECT_THAT(handlers_of_product(8, 2048, 16384, "", kFp8), ElementsAre("linear_stacked<8,fp8>"));

@@ -35,6 +35,23 @@ TEST_P(Determinism, LogitsInAnyBatchAndChunks) {
   expect_same_bits_in_any_batch(engine, 99);
 }
 
+// In steps of 128 rows the last token decodes, over several rounds of blocks. One core takes its two KV heads
+// in turns.
+TEST_P(Determinism, ATokenBehindALongContext) {
+  for (const int dim : {64, 128})
+    for (const char* schedule : {"cores=1", "cores=2 bulk_slots=3"}) {
+      Engine engine = open_engine({.layers = 1, .heads = 6, .head_dim = dim},
+                                  {.max_num_seqs = 128, .max_num_batched_tokens = 128, .schedule = schedule});
+      const std::vector<Token> tokens = random_tokens(257, model_.config.vocab, 1);
+      EXPECT_TRUE(engine.logits({tokens}, 128) == engine.logits({tokens}, 125)) << dim << ", " << schedule;
+    }
+}
+
+TEST_P(Determinism, WhereCoresShareANarrowProductsPartsOfK) {
+  Engine engine = open_engine({.inner = 1808, .layers = 1}, {.schedule = "narrow_rows=16 k_splits=4"});
+  expect_same_bits_in_any_batch(engine, 23);
+}
+
 TEST_P(Determinism, BehindAWindowThatBeginsAtAnOddPage) {
   Engine engine =
       open_engine({.bias = true, .window = 20}, {.max_num_seqs = 64, .max_num_batched_tokens = 64});
