@@ -14,29 +14,30 @@ struct UpArgs {
   int first_col;  // of the task within the product
   uint8_t parts;
   bool gate;
+  uint8_t chunk_shift;  // a chunk has `1 << chunk_shift` tiles
 };
 
-/// Goes along `cols` columns. `coefficients()` has `uses(tile, row)`, and `of(tile, part, row)`, the 16
-/// values by which the row multiplies the tile; it is called as late as can be.
+/// Goes along `cols` columns of so many `tiles`. `coefficients()` has `uses(tile, row)`, and
+/// `of(tile, part, row)`, the 16 values by which the row multiplies the tile; it is called as late as can be.
 /// `base_at(col)` is the base product from that column on.
 template <int Rows, class Core, bool Gelu, class Coefficients, class BaseAt>
-VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, Coefficients coefficients,
-                           int cols, BaseAt base_at, const Sink& y) {
+VD_DEVICE void multiply_up(const UpArgs& args, Stream<bf16, Core>& matrices, int tiles,
+                           Coefficients coefficients, int cols, BaseAt base_at, const Sink& y) {
   using Up = std::conditional_t<Core::kIsGpu, GpuUp<Rows>, CpuUp<Rows>>;
-  const Sink::Open open_y(y);
-  matrices.next_run();
-  const int tiles = matrices.rows() / kRankTile;
+  const int chunk_tiles = 1 << args.chunk_shift;
+  matrices.next_run(((tiles + chunk_tiles - 1) >> args.chunk_shift) * ceil_div(cols, kUpChunkCols));
+  if constexpr (Core::kIsGpu) matrices.release_without_fences();
   VD_NO_UNROLL
   for (int col = 0; col < cols; col += kUpChunkCols) {
     Up sums(args.map, {args.first_col + col, lesser(kUpChunkCols, cols - col)}, base_at(col));
     VD_NO_UNROLL
     for (int tile = 0; tile < tiles;) {
       const Tile<bf16> chunk = matrices.next();
-      sums.add(chunk, tile, coefficients());
-      tile += chunk.rows / kRankTile;
-      matrices.release_tile();  // later, its fence would wait for the stores
+      const int count = Core::kIsGpu ? lesser(chunk_tiles, tiles - tile) : chunk.rows / kRankTile;
+      sums.add(chunk, {tile, count}, coefficients());
+      tile += count;
     }
-    sums.finish(args.gate, Gating<Gelu>{}, open_y, args.gate ? col / 2 : col);
+    sums.finish(args.gate, Gating<Gelu>{}, y, args.gate ? col / 2 : col);
   }
 }
 
@@ -99,22 +100,23 @@ struct NarrowLoraUp {
 
   template <class Core>
   VD_HANDLER void run(Core& /*core*/, const Args& args, Records<Span> tiles_by_row,
-                      Stream<bf16, Core> matrices, Stream<bf16, Core> reduced, Held<float> base, Sink y) {
+                      Stream<bf16, Core> matrices, PlainStream<Core, Flow::kSmall> reduced, Held<float> base,
+                      Sink y) {
     // A lane of the GPU has one row, and asks for its tiles first: the table is seldom in L1.
     Span mine;
     if constexpr (Core::kIsGpu) mine = tiles_by_row[lora::GpuUp<kNarrowRows>::first_row()];
     const auto tiles_of = [&](int row) { return Core::kIsGpu ? mine : tiles_by_row[row]; };
     const bf16* values = nullptr;
     const auto coefficients = [&] {
-      if (reduced.has_next()) values = reduced.next().at(0, 0);
+      if (reduced.has_next()) values = reinterpret_cast<const bf16*>(reduced.next().data);
       return Coefficients<decltype(tiles_of)>{tiles_of, values, args.parts};
     };
     const auto base_at = [&](int col) {
-      Tile<float> rest = base;
-      rest.data = reinterpret_cast<const std::byte*>(base.at(0, col));
-      return rest;
+      return Tile<float>{reinterpret_cast<const std::byte*>(base.values() + col), base.rows, base.cols - col,
+                         base.pitch};
     };
-    lora::multiply_up<kNarrowRows, Core, Gelu>(args, matrices, coefficients, base.cols, base_at, y);
+    lora::multiply_up<kNarrowRows, Core, Gelu>(args, matrices, tiles_by_row[kNarrowRows].size, coefficients,
+                                               base.cols, base_at, y);
   }
 };
 
@@ -164,7 +166,7 @@ struct WideLoraUp {
                       Stream<bf16, Core> matrices, Held<bf16> reduced, Stream<float, Core> base, Sink y) {
     const auto coefficients = [&] { return Coefficients{uses.data, reduced, reduced.cols / args.parts}; };
     lora::multiply_up<lora::kBlockRows, Core, Gelu>(
-        args, matrices, coefficients, base.cols(), [&](int /*col*/) { return base.next(); }, y);
+        args, matrices, uses.size, coefficients, base.cols(), [&](int /*col*/) { return base.next(); }, y);
   }
 };
 

@@ -1,6 +1,7 @@
 #include "ops/lora/lora.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <utility>
 
@@ -34,22 +35,26 @@ struct Projection {
 
   Span y_cols(Span cols) const { return gate ? Span{cols.begin / 2, cols.size / 2} : cols; }
 
+  /// Many tiles share a chunk, because a chunk costs a slot however small it is.
+  static int up_chunk_shift(Span cols) {
+    const unsigned tiles = kChunkBytes / (lesser(cols.size, kUpChunkCols) * kRankTile * int{sizeof(bf16)});
+    return std::countr_zero(std::bit_floor(tiles));
+  }
+
   UpArgs up_args(Span cols) const {
     return {.map = adapters.map,
             .first_col = cols.begin,
             .parts = static_cast<uint8_t>(plan.parts()),
-            .gate = gate};
+            .gate = gate,
+            .chunk_shift = static_cast<uint8_t>(up_chunk_shift(cols))};
   }
 
-  /// Many tiles share a chunk, because a chunk costs a slot however small it is.
   Range up_matrices(int block, Span cols) const {
     Gather gather = listed_groups<Run>(plan.tile_list(block), 0);
     gather.indexed = true;
-    const int chunk_cols = lesser(cols.size, kUpChunkCols);
-    const int tiles = kChunkBytes / (chunk_cols * kRankTile * int{sizeof(bf16)});
     return adapters.up.col_range(cols)
         .in_groups(kRankTile)
-        .in_chunks(tiles * kRankTile, chunk_cols)
+        .in_chunks(kRankTile << up_chunk_shift(cols), lesser(cols.size, kUpChunkCols))
         .gathered(gather);
   }
 
@@ -82,8 +87,8 @@ struct Projection {
         tasks.begin_share(share++);
         for (int first = mine.begin; first < mine.end(); first += kMostTiles) {
           const Span cols = Span{first, kMostTiles}.clipped(mine.end()).scaled(kWeightGroup);
-          tasks.add(up_args(cols), Range::table(plan.row_tiles(), kNarrowRows), up_matrices(0, cols),
-                    reduced.all(), base.col_range(cols), y.col_range(y_cols(cols)));
+          tasks.add(up_args(cols), Range::table(plan.row_tiles(), kNarrowRows + 1), up_matrices(0, cols),
+                    reduced.all().on(Flow::kSmall), base.col_range(cols), y.col_range(y_cols(cols)));
         }
       }
     });

@@ -52,7 +52,7 @@ LoraPlan::LoraPlan(int rows, int depth, int parts, int cores, TableLayout& layou
       depth_(depth),
       parts_(parts),
       factor_lists_(is_narrow() ? 0 : lesser(cores, factors())),
-      first_factor_(layout.reserve(is_narrow() ? 2 * factors() + kNarrowRows * kWordsOf<Span> : 0)),
+      first_factor_(layout.reserve(is_narrow() ? 2 * factors() + (kNarrowRows + 1) * kWordsOf<Span> : 0)),
       first_head_(layout.reserve((factor_lists_ + 2 * blocks()) * kWordsOf<ListHead>)) {}
 
 bool LoraPlan::is_narrow() const { return rows_ <= kNarrowRows; }
@@ -92,6 +92,7 @@ void LoraPlan::write_narrow(std::span<const Span> tiles_by_row, StepTable& table
       }
     }
   }
+  table.set(row_tiles() + kNarrowRows * kWordsOf<Span>, Span{0, static_cast<int>(tiles.size())});
   list_tiles(tile_list(0), tiles, table);
 }
 

@@ -37,7 +37,7 @@ class LoraPlan {
   /// Words that give a narrow program's factors their row group in the down pool, and their row.
   int factor_group(int index) const { return first_factor_ + index; }
   int factor_row(int index) const { return first_factor_ + factors() + index; }
-  /// A `Span` of the tile list for each of `kNarrowRows` rows.
+  /// A `Span` of the tile list for each of `kNarrowRows` rows, and then all of the list.
   int row_tiles() const { return factor_row(factors()); }
   /// A wide program has lists of `BlockFactor`s instead.
   int factor_lists() const { return factor_lists_; }

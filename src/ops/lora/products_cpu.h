@@ -20,23 +20,24 @@ class CpuUp {
   CpuUp(const PartMap& parts, Span cols, const Tile<float>& base) : parts_(parts), cols_(cols), base_(base) {}
 
   template <class Coefficients>
-  void add(const Tile<bf16>& chunk, int first, const Coefficients& coefficients) {
-    for (int tile = 0; tile < chunk.rows / kRankTile; ++tile)
+  void add(const Tile<bf16>& chunk, Span tiles, const Coefficients& coefficients) {
+    for (int tile = 0; tile < tiles.size; ++tile)
       for (int row = 0; row < Rows; ++row) {
-        if (!coefficients.uses(first + tile, row)) continue;
+        if (!coefficients.uses(tiles.begin + tile, row)) continue;
         for (int col = 0; col < cols_.size; col += kUnitCols)
-          add_unit(coefficients.of(first + tile, parts_.part_of(cols_.begin + col), row),
+          add_unit(coefficients.of(tiles.begin + tile, parts_.part_of(cols_.begin + col), row),
                    chunk.at(tile * kRankTile, col), &sums_[row][col]);
       }
   }
 
   template <class Gated>
-  void finish(bool gate, Gated gated, const Sink::Open& y, int y_col) const {
+  void finish(bool gate, Gated gated, const Sink& y, int y_col) const {
+    const Sink::Open open(y);
     for (int row = 0; row < base_.rows; ++row) {
       const auto product = [&](int at) { return base_.pair(row, at) + load_pair(&sums_[row][at]); };
       for (int col = 0; col < (gate ? cols_.size / 2 : cols_.size); col += 2) {
         const Pair values = result_pair(product, gate, gated, col);
-        y.write([&](const Writer& to) { to.put_pair(row, y_col + col, values); });
+        open.write([&](const Writer& to) { to.put_pair(row, y_col + col, values); });
       }
     }
   }

@@ -69,8 +69,7 @@ class GpuUp {
   VD_DEVICE GpuUp(const PartMap& parts, Span cols, const Tile<float>& base)
       : col_(gpu::Core::uniform_warp() * kWeightGroup),
         rows_(col_ < cols.size ? base.rows : 0),
-        low_part_(parts.part_of(cols.begin + col_)),
-        high_part_(parts.part_of(cols.begin + col_ + 8)) {
+        part_(parts.part_of(cols.begin + col_ + gpu::lane_index() / 16 * 8)) {
     each_row([&](int half, int row) {
       const Pair low = base.pair(row, col_ + pair_col()), high = base.pair(row, col_ + pair_col() + 8);
       low_[2 * half] = low.first, low_[2 * half + 1] = low.second;
@@ -81,51 +80,50 @@ class GpuUp {
   /// A lane has this row, and every eighth after it.
   VD_DEVICE static int first_row() { return gpu::lane_index() / 4; }
 
-  /// Adds the tiles of a chunk, of which the first is the list's tile `first`.
+  /// Adds a chunk, which has these of the list's `tiles`.
   template <class Coefficients>
-  VD_DEVICE void add(const Tile<bf16>& chunk, int first, const Coefficients& coefficients) {
+  VD_DEVICE void add(const Tile<bf16>& chunk, Span tiles, const Coefficients& coefficients) {
     if (rows_ == 0) return;
-    const int lane = gpu::lane_index(), tiles = chunk.rows / kRankTile;
+    const int lane = gpu::lane_index();
     const std::byte* mine = chunk.data + col_ * kRankTile * int{sizeof(bf16)} + lane * kUnitBytes;
+    // For eight rows: the coefficients of the low columns' part, and then of the high ones'.
+    const auto of_eight = [&](int tile, int first) {
+      const ptx::Quad all =
+          ptx::load_matrices(coefficients.of(tile, part_, first + lane % 8) + lane / 8 % 2 * 8);
+      // Selects, because what another row's adapter left unwritten may be NaN.
+      const bool uses = coefficients.uses(tile, first + lane / 4);
+      return ptx::Quad{uses ? all.x : 0, uses ? all.y : 0, uses ? all.z : 0, uses ? all.w : 0};
+    };
     const auto add_tile = [&](int tile) {
       const ptx::Quad b = ptx::load_matrices_transposed(mine + tile * chunk.pitch);
-      const bool uses[2] = {coefficients.uses(first + tile, first_row()),
-                            Rows > 8 && coefficients.uses(first + tile, first_row() + 8)};
-      // Selects, because what another row's adapter left unwritten may be NaN.
-      const auto fragment = [&](int part) {
-        const auto word = [&](int half, int index) {
-          if (half * 8 >= Rows) return 0U;
-          const bf16* values = coefficients.of(first + tile, part, first_row() + half * 8);
-          const uint32_t pair = reinterpret_cast<const uint32_t*>(values)[index + lane % 4];
-          return uses[half] ? pair : 0U;
-        };
-        return ptx::Quad{word(0, 0), word(1, 0), word(0, 4), word(1, 4)};
-      };
-      ptx::multiply_add(low_, fragment(low_part_), b.x, b.y);
-      ptx::multiply_add(high_, fragment(high_part_), b.z, b.w);
+      const ptx::Quad upper = of_eight(tiles.begin + tile, 0),
+                      lower = Rows > 8 ? of_eight(tiles.begin + tile, 8) : ptx::Quad{};
+      ptx::multiply_add(low_, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+      ptx::multiply_add(high_, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
     };
     // Several at a time hide the latency of shared memory.
     constexpr int kAtOnce = 4;
     int tile = 0;
     VD_NO_UNROLL
-    for (; tile + kAtOnce <= tiles; tile += kAtOnce) {
+    for (; tile + kAtOnce <= tiles.size; tile += kAtOnce) {
       VD_UNROLL
       for (int i = 0; i < kAtOnce; ++i) add_tile(tile + i);
     }
     VD_NO_UNROLL
-    for (; tile < tiles; ++tile) add_tile(tile);
+    for (; tile < tiles.size; ++tile) add_tile(tile);
   }
 
   /// Writes the result from `y_col` on.
   template <class Gated>
-  VD_DEVICE void finish(bool gate, Gated gated, const Sink::Open& y, int y_col) const {
+  VD_DEVICE void finish(bool gate, Gated gated, const Sink& y, int y_col) const {
     const int first_col = y_col + (gate ? col_ / 2 : col_) + pair_col();
     each_row([&](int half, int row) {
       const Pair low{low_[2 * half], low_[2 * half + 1]}, high{high_[2 * half], high_[2 * half + 1]};
       const Pair first = gate ? gated(low, high) : low;
       y.write([&](const Writer& writer) {
-        writer.put_pair(row, first_col, first);
-        if (!gate) writer.put_pair(row, first_col + 8, high);
+        const Writer to = writer.from(first_col);
+        to.put_pair(row, 0, first);
+        if (!gate) to.put_pair(row, 8, high);
       });
     });
   }
@@ -142,7 +140,7 @@ class GpuUp {
 
   int col_;
   int rows_;  // none in a warp that has no columns
-  int low_part_, high_part_;
+  int part_;  // of the low eight columns in half of the lanes, and of the high ones in the others
   float low_[4] = {}, high_[4] = {};
 };
 

@@ -8,7 +8,7 @@
 // So any columns of a tile are one bulk copy, and a step reads only the tiles that its rows use.
 #pragma once
 
-#include "base/portable.h"
+#include "base/math.h"
 #include "isa/terms.h"
 
 namespace vdcores::lora {
@@ -26,7 +26,10 @@ struct PartMap {
   int second, third;  // where they begin within a period
 
   VD_SHARED int part_of(int col) const {
-    const auto within = static_cast<int>(static_cast<unsigned>(col) % static_cast<unsigned>(period));
+    // Floats divide in a fifth of the instructions, and exactly enough for a million columns.
+    const auto periods =
+        static_cast<int>(quotient(static_cast<float>(col) + 0.5F, static_cast<float>(period)));
+    const int within = col - periods * period;
     return (within >= second ? 1 : 0) + (within >= third ? 1 : 0);
   }
 };
