@@ -35,7 +35,7 @@ struct PollLimits {
 
   static PollLimits of(const Plan& plan) {
     const bool is_deep = plan.graph.is_tuned() && std::ranges::none_of(plan.graph.nodes(), &Node::is_large);
-    const PollLimits usual = is_deep ? PollLimits{16, 128} : PollLimits{8, 64};
+    const PollLimits usual = is_deep ? PollLimits{16, 256} : PollLimits{8, 64};
     const int rows = plan.schedule.polled_rows, kib = plan.schedule.polled_kib;
     return {rows >= 0 ? rows : usual.rows, kib >= 0 ? kib : usual.kib};
   }
