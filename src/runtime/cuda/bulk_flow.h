@@ -42,9 +42,7 @@ class BulkFlow : FlowReader {
     } else {
       ptx::sync_warp();
       copy_by_lanes(to, from, bytes, ptx::Eviction::kNormal);
-      ptx::async_copy_hold(fetched);
-      ptx::sync_warp();
-      if (lane_index() == 0) ptx::barrier_arrive(fetched);
+      arrive_after_copies(fetched);
     }
   }
 

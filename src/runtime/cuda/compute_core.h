@@ -190,9 +190,7 @@ class Core {
         index < extent.count && unit < sizeof(code::Task) / sizeof(ptx::Quad))
       ptx::async_copy(reinterpret_cast<ptx::Quad*>(&control().tasks[index & 1]) + unit, from + unit,
                       ptx::Eviction::kNormal);
-    ptx::async_copy_hold(&control().task_fetched);
-    ptx::sync_warp();
-    if (lane_index() == 0) ptx::barrier_arrive(&control().task_fetched);
+    arrive_after_copies(&control().task_fetched);
   }
 
   VD_DEVICE static void await_fetch(uint32_t index) {

@@ -84,6 +84,13 @@ VD_DEVICE ptx::Barrier& partner_has_room(uint32_t slot) {
 VD_DEVICE int lane_index() { return ptx::thread_index() & (ptx::kWarpSize - 1); }
 VD_DEVICE bool is_aborted() { return ptx::load_shared_relaxed(&control().aborted) != 0; }
 
+/// A whole warp arrives as one, once the asynchronous copies that its lanes have started have landed.
+VD_DEVICE void arrive_after_copies(ptx::Barrier* barrier) {
+  ptx::async_copy_hold(barrier);
+  ptx::sync_warp();
+  if (lane_index() == 0) ptx::barrier_arrive(barrier);
+}
+
 /// Names a micro-op in a `Fault`.
 struct Waiter {
   int32_t flow;
