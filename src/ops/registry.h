@@ -30,18 +30,21 @@ namespace vdcores {
 template <bool Gelu, class... Format>
 using ProductsOf = TypeList<
     NarrowLinear<1, Format, Gelu>..., NarrowLinear<2, Format, Gelu>..., NarrowLinear<4, Format, Gelu>...,
-    NarrowLinear<8, Format, Gelu>..., NarrowLinear<16, Format, Gelu>..., StackedLinear<8, Format, Gelu>...,
-    StackedLinear<16, Format, Gelu>..., OrderedLinear<1, Format, Gelu>..., OrderedLinear<2, Format, Gelu>...,
-    OrderedLinear<4, Format, Gelu>..., OrderedLinear<8, Format, Gelu>..., OrderedLinear<16, Format, Gelu>...,
-    WideProduct<16, Format, Gelu>..., WideProduct<32, Format, Gelu>..., WideProduct<64, Format, Gelu>...,
-    WideProduct<128, Format, Gelu>..., WideProduct<256, Format, Gelu>..., FinishProduct<bf16, Gelu>,
-    FinishProduct<float, Gelu>, NarrowLoraUp<Gelu>, WideLoraUp<Gelu>>;
+    NarrowLinear<8, Format, Gelu>..., NarrowLinear<16, Format, Gelu>..., OrderedLinear<1, Format, Gelu>...,
+    OrderedLinear<2, Format, Gelu>..., OrderedLinear<4, Format, Gelu>..., OrderedLinear<8, Format, Gelu>...,
+    OrderedLinear<16, Format, Gelu>..., WideProduct<16, Format, Gelu>..., WideProduct<32, Format, Gelu>...,
+    WideProduct<64, Format, Gelu>..., WideProduct<128, Format, Gelu>..., WideProduct<256, Format, Gelu>...,
+    FinishProduct<bf16, Gelu>, FinishProduct<float, Gelu>, NarrowLoraUp<Gelu>, WideLoraUp<Gelu>>;
 
 template <bool Gelu, class... Format>
 ProductsOf<Gelu, Format...> products_in(TypeList<Format...>);
 template <class... Format>
 TypeList<AddingProduct<128, Format>..., AddingProduct<256, Format>...> adding_products_in(
     TypeList<Format...>);
+template <class... Format>
+TypeList<StackedLinear<8, Format>..., StackedLinear<16, Format>..., StackedLinear<8, Format, true>...,
+         StackedLinear<16, Format, true>...>
+    stacked_products_in(TypeList<formats::Bf16, Format...>);
 template <class... A, class... B>
 TypeList<A..., B...> operator+(TypeList<A...>, TypeList<B...>);
 
@@ -86,9 +89,9 @@ using OtherHandlers = TypeList<
     LayerNorm, RotateHeads, GrowQueries, ShiftRows, Splice, Reflow, TransposeTile, ChooseWhere, TakeLargest,
     PublishIndices>;
 
-using BuiltInHandlers =
-    decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) +
-             adding_products_in(formats::All{}) + AttentionOf<false>{} + AttentionOf<true>{} +
-             OrderedAttentionOf<64, 128>{} + experts::handlers_in(formats::All{}) + OtherHandlers{});
+using BuiltInHandlers = decltype(products_in<false>(formats::All{}) + products_in<true>(formats::All{}) +
+                                 stacked_products_in(formats::All{}) + adding_products_in(formats::All{}) +
+                                 AttentionOf<false>{} + AttentionOf<true>{} + OrderedAttentionOf<64, 128>{} +
+                                 experts::handlers_in(formats::All{}) + OtherHandlers{});
 
 }  // namespace vdcores

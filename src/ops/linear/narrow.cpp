@@ -108,13 +108,11 @@ void add_variant(Graph& graph, const std::string& name, const LinearOperands& op
 // and the tasks. Four bits gain even where that saves no task, and bf16 gains nothing.
 bool is_worth_stacking(const Machine& machine, const Schedule& schedule, const LinearOperands& operands,
                        int parts) {
-  if (machine.architecture != 90 || !has_deep_ring(machine, schedule)) return false;
-  const int words = FormatInfo::of(operands.options.format).words;
-  const bool has_few_bits = words < formats::Bf16::kWords;
-  if (schedule.tile > 0)
-    return schedule.tile > gpu::kNarrowTiles * kWeightGroup && (has_few_bits || schedule.narrow_rows > 0);
+  const FormatInfo format = FormatInfo::of(operands.options.format);
+  if (format.is_plain() || machine.architecture != 90 || !has_deep_ring(machine, schedule)) return false;
+  if (schedule.tile > 0) return schedule.tile > gpu::kNarrowTiles * kWeightGroup;
   const int tiles = tiles_on_a_core(operands.weight.rows, greater(1, schedule.cores_on(machine) / parts));
-  return has_few_bits && tiles > (words == 1 && operands.x.rows <= kNarrowRows ? 1 : gpu::kNarrowTiles);
+  return tiles > (format.words == 1 && operands.x.rows <= kNarrowRows ? 1 : gpu::kNarrowTiles);
 }
 
 template <int Rows>

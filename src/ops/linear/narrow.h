@@ -22,7 +22,7 @@ struct NarrowArgs {
 /// How a GPU's warps share a narrow product.
 enum class Narrow : uint8_t {
   kPlain,
-  kStacked,  // each takes two tiles at once
+  kStacked,  // each takes two tiles at once, in fewer bits than bf16
   kOrdered,  // so that the results are those of a wide product
 };
 
@@ -142,7 +142,7 @@ struct NarrowLinear {
   }
 };
 
-template <int Rows, class Format = formats::Bf16, bool Gelu = false>
+template <int Rows, class Format, bool Gelu = false>
 using StackedLinear = NarrowLinear<Rows, Format, Gelu, Narrow::kStacked>;
 template <int Rows, class Format = formats::Bf16, bool Gelu = false>
 using OrderedLinear = NarrowLinear<Rows, Format, Gelu, Narrow::kOrdered>;

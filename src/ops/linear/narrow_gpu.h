@@ -58,13 +58,8 @@ class NarrowProduct {
     WalkedColumns<Rows> x_columns(x);
     auto dealt = weights.deal_freely();
     dealt.skip((turn >> log_together) * chunks_down + stack * kChunks);
-    const auto release = [&](bool has_multiplied) {
-      const int warps = kComputeWarps / kWarpsPerTeam >> log_together;
-      if constexpr (Weights::kHeldTiles == 0 || Weights::kHeldTiles == Stack) {
-        if (has_multiplied == (Weights::kHeldTiles == 0)) dealt.release(warps, kChunks > 1 && has_second);
-      } else if (has_multiplied || has_second) {
-        dealt.after(has_multiplied && has_second).release(warps);
-      }
+    const auto release = [&] {
+      dealt.release(kComputeWarps / kWarpsPerTeam >> log_together, kChunks > 1 && has_second);
     };
 
     const int lane = lane_index();
@@ -75,7 +70,7 @@ class NarrowProduct {
     for (int chunk_col = (turn >> log_together) * chunk_cols; chunk_col < end;
          chunk_col += turns * chunk_cols) {
       // A team that waits for a slot must not keep x from the team that holds that slot.
-      if constexpr (Weights::kHeldTiles < Stack || !kIsOneStep)
+      if constexpr (!Weights::kAreHeld || !kIsOneStep)
         if (weights.slots() < kTeams * kChunks) [[unlikely]]
           x_columns.from(chunk_col);
       const bf16* chunks[Stack] = {dealt.front()};
@@ -85,7 +80,7 @@ class NarrowProduct {
       int step_col = (turn & (together - 1)) * kNarrowChunkCols;
       bool is_last = !kIsOneStep && Stack > 1 && step_col >= chunk_end;
       if (is_last) [[unlikely]]
-        release(Weights::kHeldTiles == 0);
+        release();
       VD_NO_UNROLL
       for (; !is_last; step_col += together * kNarrowChunkCols) {
         const int in_chunk = step_col + member * kWarpCols, col = chunk_col + in_chunk;
@@ -96,7 +91,7 @@ class NarrowProduct {
         for (int tile = 0; tile < Stack; ++tile)
           mine[tile] = Weights(chunks[tile], in_chunk, cols - chunk_col);
         is_whole ? hold<true>(mine, lane) : hold<false>(mine, lane);
-        if (is_last) release(false);
+        if (Weights::kAreHeld && is_last) release();
         mine[0].unpack_held();
         const bf16* x_now = x_columns.from(col);
         if (!is_whole) [[unlikely]] {
@@ -106,7 +101,7 @@ class NarrowProduct {
         } else {
           sums.template add<true>(mine, x_now, false, gains, col, cols);
         }
-        if (is_last) release(true);
+        if (!Weights::kAreHeld && is_last) release();
         if (!Sums::kSquaresAll && squares_in-- == 0) {
           is_whole ? sums.template add_squares<true>(x_now, cols - col)
                    : sums.template add_squares<false>(x_now, cols - col);
@@ -154,7 +149,7 @@ class NarrowProduct {
   template <bool Whole>
   VD_DEVICE static void hold(Weights (&stack)[Stack], int lane) {
     VD_UNROLL
-    for (int tile = 0; tile < Weights::kHeldTiles; ++tile) stack[tile].template load<Whole>(lane);
+    for (int tile = 0; Weights::kAreHeld && tile < Stack; ++tile) stack[tile].template load<Whole>(lane);
   }
 
   Scratch& scratch_;

@@ -73,8 +73,7 @@ class WarpWeights {
   /// from it, nor where that would spill.
   static constexpr bool kAreHeld =
       !Tiling::kHasGroups && ptx::kWarpgroupsPassRegisters && !(Stack > 1 && Rows > 8 && Format::kWords == 2);
-  /// Of a stack. Two of bf16 do not fit.
-  static constexpr int kHeldTiles = !kAreHeld ? 0 : Tiling::kIsPlain ? 1 : Stack;
+  static_assert(Stack == 1 || !Tiling::kIsPlain, "two tiles of bf16 do not fit the registers");
 
   /// Which of the warp's units is a strand's next. Strands that take turns read x without bank conflicts, but
   /// a sum can be scaled only if its columns are neighbours.
@@ -121,11 +120,11 @@ class WarpWeights {
 
   /// The rest is done as late as it can be, before the MMAs of a strand's unit `index`.
   template <bool Whole>
-  VD_DEVICE void fetch_for(int lane, int index, bool is_held) {
+  VD_DEVICE void fetch_for(int lane, int index) {
     constexpr int kAtOnce = kScalesSums && kStrands > 1 ? kBlocks : 1;
     constexpr int kEvery = kWarpUnits / kStrands / kBlocks * kAtOnce;
     if (kWaitUnpacked || index % kEvery != 0) return;
-    if (!is_held) load<Whole>(lane, {index / kEvery, kAtOnce});
+    if constexpr (!kAreHeld) load<Whole>(lane, {index / kEvery, kAtOnce});
     unpack({index / kEvery, kAtOnce});
     if constexpr (kAreScaled)
       change_block<Whole>(lane, index / kEvery, [](uint32_t pair, const typename Format::Scale& scale) {
@@ -382,7 +381,7 @@ class NarrowSums {
     Sums& sums = eights_[eight];
     VD_UNROLL
     for (int tile = 0; tile < Stack; ++tile) {
-      if (eight == 0) stack[tile].template fetch_for<Whole>(lane_, index, tile < Weights::kHeldTiles);
+      if (eight == 0) stack[tile].template fetch_for<Whole>(lane_, index);
       VD_UNROLL
       for (int strand = 0; strand < kStrands; ++strand) {
         const bool is_seen = !kHidesStrands || lane_ / 4 / kRows == strand;

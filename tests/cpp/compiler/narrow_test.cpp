@@ -44,9 +44,8 @@ TEST(NarrowProducts, AreStackedFromEightRowsOnByTheirFormat) {
   EXPECT_THAT(handlers_of_product(8, 2048, 4096, "", kFp8), ElementsAre("linear<8,fp8>"));
   EXPECT_THAT(handlers_of_product(8, 2048, 4096, "", kInt4), ElementsAre("linear_stacked<8,int4>"));
   EXPECT_THAT(handlers_of_product(8, 2048, 16384, ""), ElementsAre("linear<8>"));
-  EXPECT_THAT(handlers_of_product(8, 2048, 16384, "tile=128"), ElementsAre("linear<8>"));
-  EXPECT_THAT(handlers_of_product(8, 2048, 16384, "narrow_rows=16 tile=128"),
-              ElementsAre("linear_stacked<8>"));
+  EXPECT_THAT(handlers_of_product(8, 2048, 16384, "narrow_rows=16 tile=128"), ElementsAre("linear<8>"));
+  EXPECT_THAT(handlers_of_product(8, 2048, 4096, "tile=128", kFp8), ElementsAre("linear_stacked<8,fp8>"));
 }
 
 TEST(NarrowProducts, PollSixteenRowsUnlessALargeHandlerHasTheRegisters) {
