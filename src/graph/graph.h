@@ -30,7 +30,7 @@ struct Node {
   std::vector<PortInfo> ports;
   std::function<TaskList(const Machine&, const Schedule&)> lower;
   int phase = 0;          // its first node
-  bool is_large = false;  // so its handler takes registers from the polls of a GPU's kernel
+  bool is_large = false;  // so a GPU's kernel that has its handler polls less at once
   Span cores;             // unless the schedule names some; empty for all
 };
 
@@ -82,7 +82,7 @@ class Graph {
       return tasks;
     };
     nodes_.push_back({std::move(name), std::move(variant), describe(PortsOf<Handler>{}), make_tasks,
-                      static_cast<int>(nodes_.size()), registers_of<Handler>() > kUsualRegisters});
+                      static_cast<int>(nodes_.size()), shares_of<Handler>().has_shallow_polls()});
   }
 
   /// Makes one phase of the operators from `nodes()[first]` on. A core polls for an operator's inputs

@@ -3,15 +3,21 @@
 
 namespace vdcores {
 
-/// For each thread of the compute core. Whatever it takes beyond the usual, the memory core's polls lose.
-constexpr int kUsualRegisters = 184, kMostRegisters = 216;
+/// Whatever the compute core takes beyond the usual, the memory core's polls lose.
+struct RegisterShares {
+  int compute = 184;    // for each thread
+  int poll_depth = 16;  // units that a lane reads at once
+
+  constexpr bool has_shallow_polls() const { return poll_depth < RegisterShares{}.poll_depth; }
+};
 
 /// What a handler asks for by its members.
 template <class Handler>
-constexpr int registers_of() {
-  if (requires { requires Handler::kHasLargeTiles; }) return kMostRegisters;
-  if (requires { requires Handler::kHoldsWholeChunks; }) return 200;
-  return requires { requires Handler::kHasLargeHeads; } ? 192 : kUsualRegisters;
+constexpr RegisterShares shares_of() {
+  if (requires { requires Handler::kHasLargeTiles; }) return {216, 4};
+  if (requires { requires Handler::kHoldsWholeChunks; }) return {200, 8};
+  if (requires { Handler::kPrefersCounters; }) return {.poll_depth = 8};
+  return {};
 }
 
 }  // namespace vdcores

@@ -9,6 +9,8 @@ namespace vdcores {
 /// row may come in several chunks. The addend comes through one of two ports.
 struct AddNorm {
   static constexpr auto kName = "add_norm";
+  /// Polling for its results where they exceed 64 KB costs gemma-4-31b 4% at batch 8.
+  static constexpr bool kPrefersCounters = true;
   struct Args {
     float eps;
     float inverse_cols;

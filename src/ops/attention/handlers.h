@@ -27,7 +27,6 @@ template <int Dim, bool Fp8 = false, class Heads = PlainHeads<false>, bool InTur
 struct DecodeAttention {
   static constexpr auto kName = InTurns ? "batch_attention" : Heads::kName;
   static constexpr int kVariant = Dim;
-  static constexpr bool kHasLargeHeads = is_large_head(Dim);
   static constexpr auto kDetail = Fp8 ? "fp8" : InOrder ? "ordered" : "";
   using OnCpu = DecodeAttention<kAnyHeads, Fp8, Heads>;
   using GpuCrew = std::conditional_t<InTurns, gpu::Warpgroup, gpu::Core>;
@@ -103,7 +102,7 @@ struct CausalAttention {
                                 : kLong                ? "long_attention"
                                                        : "attention";
   static constexpr int kVariant = Dim;
-  static constexpr bool kHasLargeHeads = is_large_head(Dim), kHasLargeTiles = kLong;
+  static constexpr bool kHasLargeTiles = kLong;
   static constexpr auto kDetail = Fp8 ? "fp8" : "";
   using OnCpu = CausalAttention<kAnyHeads, Fp8>;
   using OnGpu = AttendOnGpu<Dim, Fp8, kLong>;

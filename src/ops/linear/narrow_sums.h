@@ -202,10 +202,12 @@ class NarrowSums {
   static constexpr int kEights = greater(Rows / 8, 1), kRows = Rows / kEights;
   /// Where sums for each strand would spill, they share theirs, and an MMA sees only its own strand of x.
   static constexpr bool kHidesStrands = kStrands > 2 && !kHasGroups && !ptx::kWarpgroupsPassRegisters;
+  /// A stack in twelve bits takes half of the registers while it is held.
+  static constexpr bool kHasRoom = ptx::kWarpgroupsPassRegisters && !(Stack > 1 && Format::kWords == 3);
   /// Independent sums, which hide the MMA's latency. Where there are groups, the next group does that.
-  static constexpr int kChains = kHasGroups                      ? kStrands
-                                 : ptx::kWarpgroupsPassRegisters ? greater(kStrands, 4 / kEights / Stack)
-                                                                 : greater(1, 2 / kEights / Stack);
+  static constexpr int kChains = kHasGroups ? kStrands
+                                 : kHasRoom ? greater(kStrands, 4 / kEights / Stack)
+                                            : greater(1, 2 / kEights / Stack);
   /// Where registers are fewer, a loop keeps the compiler from starting on both blocks and their scales at
   /// once. Strands whose sums are scaled lie in both.
   static constexpr bool kTakesBlocksInTurn = (!ptx::kWarpgroupsPassRegisters || Stack * kEights > 2) &&

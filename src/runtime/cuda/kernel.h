@@ -45,10 +45,13 @@ VD_DEVICE void set_up_control(const Frame& frame, int warp) {
 }
 
 template <class... Handler>
-constexpr int compute_registers(TypeList<Handler...> /*handlers*/) {
-  int most = kUsualRegisters;
-  ((most = greater(most, registers_of<Handler>())), ...);
-  return most;
+constexpr RegisterShares shares_of_all(TypeList<Handler...> /*handlers*/) {
+  RegisterShares all;
+  const auto meet = [&](RegisterShares one) {
+    all = {greater(all.compute, one.compute), lesser(all.poll_depth, one.poll_depth)};
+  };
+  (meet(shares_of<Handler>()), ...);
+  return all;
 }
 
 template <class... Port>
@@ -75,8 +78,8 @@ constexpr bool has_paired_streams(TypeList<Handler...> /*handlers*/) {
 template <class Handlers>
 VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   // Where the card allows it, the memory core passes some of its registers to the compute core.
-  constexpr int kComputeRegisters = compute_registers(Handlers{}),
-                kMemoryRegisters = 3 * 168 - 2 * kComputeRegisters;
+  constexpr RegisterShares kShares = shares_of_all(Handlers{});
+  constexpr int kMemoryRegisters = 3 * 168 - 2 * kShares.compute;
   const bool follows_fault = ptx::thread_index() == 0 && ptx::load_relaxed(frame.aborted) != 0;
   const int warp = Core::uniform_warp();
   set_up_control(frame, warp);
@@ -89,17 +92,14 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   }
 
   if (warp < kComputeWarps) {
-    ptx::warpgroup_take_registers<kComputeRegisters>();
+    ptx::warpgroup_take_registers<kShares.compute>();
     Core(frame, may_trace).run<Handlers>();
     return;
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
   const FlowFeatures features{may_trace, kLocalTables, kPairs};
   if (warp < kComputeWarps + kSmallWarps) {
-    constexpr int kPollDepth = kComputeRegisters == kMostRegisters   ? 4
-                               : kComputeRegisters > kUsualRegisters ? 8
-                                                                     : 16;
-    SmallFlow<kPollDepth>(frame, features, bulk_copies, warp - kComputeWarps).run();
+    SmallFlow<kShares.poll_depth>(frame, features, bulk_copies, warp - kComputeWarps).run();
     if (has_partner && lane_index() == 0) leave_partner();
   } else if (!bulk_copies) {
     BulkFlow<Copies::kByLanes>(frame, features).run();

@@ -319,18 +319,21 @@ class SmallFlow : FlowReader {
         if (units <= 8 * ptx::kWarpSize) return poll_and_copy<8>(true, units, source, target);
       return poll_and_copy<MostDepth>(true, units, source, target);
     }
-    return poll_and_copy<4>(
-        load.link == Link::kPolled, segments * units,
-        [&](int unit) {
-          const int segment = segments == 1 ? 0 : unit / units;
-          const auto* from = reinterpret_cast<const ptx::Quad*>(
-              chunk.picked_source(frame_, table_of(load), load, run, segment));
-          return from + ((unit - segment * units) << load.row_shift);
-        },
-        [&](int unit) {
-          const int segment = segments == 1 ? 0 : unit / units;
-          return to + (unit + segment * (static_cast<int>(chunk.spacing() / kUnitBytes) - units));
-        });
+    const auto source = [&](int unit) {
+      const int segment = segments == 1 ? 0 : unit / units;
+      const auto* from =
+          reinterpret_cast<const ptx::Quad*>(chunk.picked_source(frame_, table_of(load), load, run, segment));
+      return from + ((unit - segment * units) << load.row_shift);
+    };
+    const auto target = [&](int unit) {
+      const int segment = segments == 1 ? 0 : unit / units;
+      return to + (unit + segment * (static_cast<int>(chunk.spacing() / kUnitBytes) - units));
+    };
+    const bool polled = load.link == Link::kPolled;
+    // With the fewest registers, four lookups in either of two tables would spill.
+    if constexpr (MostDepth <= 4)
+      if (features_.has_local_tables) return poll_and_copy<2>(polled, segments * units, source, target);
+    return poll_and_copy<4>(polled, segments * units, source, target);
   }
 
   // The data is its own flag: a word has arrived once it differs from `kUnwritten`. A lane has up to
