@@ -242,8 +242,8 @@ class Linker {
     const ValueState& value = values_[range.value];
     const bool is_small = (range.gather && !range.gather->in_local_table) ||
                           range.region.area() * size_of(layout.dtype) <= limits_.kib * int64_t{1024};
-    const bool suits =
-        plan_.program.machine.polling && (layout.rows <= limits_.rows || range.has_few_tokens) && is_small;
+    const bool suits = plan_.program.machine.polling &&
+                       (layout.rows <= limits_.rows || range.has_few_tokens) && is_small && !range.is_reread;
     const bool wanted =
         schedule.link == LinkChoice::kPolled || (schedule.link != LinkChoice::kCounter && suits);
     const int64_t elements = int64_t{layout.rows} * layout.cols;

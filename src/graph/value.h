@@ -29,6 +29,7 @@ struct Range {
   int indices = -1;  // the value that holds a gather's indices, if this run computes them
   std::optional<Flow> flow;
   bool has_few_tokens = false;
+  bool is_reread = false;  // many times by its task, so bulk copies bring it more cheaply than polls
 
   /// Asks for a computed value in groups of this many rows; see base/layout.h.
   Range in_groups(int rows) const { return with(&Range::group, rows); }

@@ -115,10 +115,6 @@ uint8_t Arrangement::lone_unit_tiles(int chosen, int tiles) const {
 
 void Arrangement::deal(int rows, int hidden, int spare, const std::vector<int>& idle) {
   constexpr int kFewestCols = 128;
-  // The last in this order have the fewest units, so those are the ones that come late.
-  const std::vector<int> in_order = sms_;
-  const auto is_idle = [&](int sm) { return std::ranges::binary_search(idle, sm); };
-  std::ranges::stable_partition(sms_, is_idle);
   row_blocks_ = lesser(rows, cores());
   col_blocks_ = lesser(cores() / row_blocks_, ceil_div(hidden, kFewestCols));
   plans.assign(cores(), common_);
@@ -127,15 +123,13 @@ void Arrangement::deal(int rows, int hidden, int spare, const std::vector<int>& 
     if (!common_.is_summed && core < row_blocks_ * col_blocks_)
       plans[core].own = Span{0, rows}.part(core % row_blocks_, row_blocks_);
     plans[core].fills_sources = core < row_blocks_;
-    plans[core].rehearses = is_idle(sms_[core]);
+    plans[core].rehearses = std::ranges::binary_search(idle, sms_[core]);
   }
   if (!common_.is_summed) return;
   // As `linear` is cut and placed, so that the residual stays on its core.
   const std::vector<Span> shares = narrow_shares(hidden, cores() - spare);
-  for (size_t share = 0; share < shares.size(); ++share) {
-    const int sm = in_order[spare + share * (cores() - spare) / shares.size()];
-    plans[std::ranges::find(sms_, sm) - sms_.begin()].own = shares[share];
-  }
+  for (size_t share = 0; share < shares.size(); ++share)
+    plans[spare + share * (cores() - spare) / shares.size()].own = shares[share];
   for (Plan& plan : plans)
     plan.units[kDown] = static_cast<int16_t>(ceil_div(plan.own.size * plan.chosen, kUnitTiles));
 }
@@ -212,8 +206,7 @@ class Lowering {
 
   void route_lone_row(Graph& graph, const std::string& name) const {
     graph.add<RouteLoneRow>(name, [*this](auto& tasks) {
-      tasks.need_scratch((in_.logits.cols + Choices::scratch_words(1, in_.chosen) + table_.cols) *
-                         kWordBytes);
+      tasks.need_scratch((Choices::scratch_words(1, in_.chosen) + table_.cols) * kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
         tasks.add(plan, in_.logits.all(), in_.scales.all(), tally_of(plan, in_.tally), table_of(plan),
                   tally_of(plan, new_tally_));
@@ -225,9 +218,7 @@ class Lowering {
     // The rows of one group are polled for at once.
     const int group = in_.x.rows == at_->block_rows && graph.is_tuned() ? in_.x.rows : 1;
     graph.add<RouteFewRows>(name, [*this, group](auto& tasks) {
-      tasks.need_scratch((in_.logits.cols + SortedBlocks::scratch_words(in_.logits.cols) +
-                          Choices::scratch_words(in_.x.rows, in_.chosen)) *
-                         kWordBytes);
+      tasks.need_scratch(RouteFewRows::scratch_words(in_.logits.cols, in_.x.rows, in_.chosen) * kWordBytes);
       at_->each_core(tasks, [&](const Plan& plan) {
         tasks.add(plan, in_.logits.all().in_groups(group), in_.scales.all(), live_rows(),
                   tally_of(plan, in_.tally), table_of(plan), tally_of(plan, new_tally_));
@@ -315,6 +306,7 @@ class Lowering {
                 .gathered(by_units(ranges.list, offsetof(Unit, weights), is_summed));
         ranges.x = blocks.gathered(by_units(ranges.list, offsetof(Unit, x)));
         ranges.x.region.rows = {0, ceil_div(usual_tiles, plan.tiles_in_unit(product)) * Rows};
+        ranges.x.is_reread = at_->block_rows > 1;
 
         const int numbers = plan.tiles_at(product) + tiles.begin;
         ranges.bias = bias.row_range({numbers, tiles.size}).gathered(kByLocalIndices);

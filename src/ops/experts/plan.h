@@ -37,7 +37,7 @@ struct Plan {
   bool renormalizes : 1;
   bool is_summed : 1;
   bool fills_sources : 1;  // for its own rows, as one core must
-  bool rehearses : 1;      // its routing, while it waits for the router
+  bool rehearses : 1;      // the routing of a few rows, while it waits for the router
   float logit_scale;
   Span own;  // the rows whose results this core mixes; if `is_summed`, the tiles that it sums
 

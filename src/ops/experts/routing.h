@@ -12,37 +12,6 @@ VD_DEVICE int live_rows(const Records<int32_t>& stated, int rows) {
   return stated.size > 0 && stated[0] > 0 ? lesser(stated[0], rows) : rows;
 }
 
-/// A core that waits for the router may route a row of zeros first. The real logits then find the
-/// instructions in its cache, and the other cores near it find them in the one that they share.
-class Rehearsal {
- public:
-  /// It takes the first words of scratch, one for each expert. The threads must meet before the first pass.
-  template <class Core>
-  VD_DEVICE Rehearsal(Core& core, const Plan& plan)
-      : zeros_(core.template scratch<int32_t>()), experts_(plan.experts), passes_(plan.rehearses ? 2 : 1) {
-    core.each(plan.rehearses ? experts_ : 0, [&](int expert) { zeros_[expert] = 0; });
-  }
-
-  VD_DEVICE int32_t* rest_of_scratch() const { return zeros_ + experts_; }
-  VD_DEVICE Tile<float> logits(int rows) const {
-    return {reinterpret_cast<const std::byte*>(zeros_), rows, experts_};
-  }
-
-  /// Calls `route(is_real)` for each pass.
-  template <class Core, class Route>
-  VD_DEVICE void each_pass(Core& core, Route route) const {
-    VD_NO_UNROLL
-    for (int left = passes_; left > 0; --left) {
-      route(left == 1);
-      if (left > 1) core.sync();
-    }
-  }
-
- private:
-  int32_t* zeros_;
-  int experts_, passes_;
-};
-
 /// For one row. A decoding step waits for this task, so it does all it can before the logits come.
 struct RouteLoneRow {
   static constexpr auto kName = "route";
@@ -52,8 +21,7 @@ struct RouteLoneRow {
   template <class Core>
   VD_HANDLER void run(Core& core, const Plan& plan, Stream<float, Core> logits, Held<bf16> scales,
                       Held<int32_t> tally, LocalTableSink table, IndexSink new_tally) {
-    const Rehearsal rehearsal(core, plan);
-    int32_t *scratch = rehearsal.rest_of_scratch(), *words = table.words();
+    int32_t *scratch = core.template scratch<int32_t>(), *words = table.words();
     const LoneBlocks blocks(core, plan, scratch + Choices::scratch_words(1, plan.chosen));
     core.each(plan.own_choices(), [&](int rank) { words[Plan::kPlaces + rank] = rank; });
     core.sync();
@@ -65,36 +33,46 @@ struct RouteLoneRow {
     int32_t* weights = plan.own_choices() > 0 ? words + plan.weights_at() : nullptr;
     const Weighting how{plan.renormalizes, plan.logit_scale};
 
-    rehearsal.each_pass(core, [&](bool is_real) {
-      const Choices choices(core, is_real ? logits.next() : rehearsal.logits(1), plan.chosen, scratch);
-      if (is_real) blocks.amend(core, choices.experts(), words);
-      core.each_team(kRankedRows, [&](auto& team, int job) {
-        if (job == kRankedRows - 1 && weights != nullptr)  // the last team has the least to amend
-          choices.weigh(team, 0, how, scales, [&](int rank, int32_t bits) { weights[rank] = bits; });
-      });
+    const Choices choices(core, logits.next(), plan.chosen, scratch);
+    blocks.amend(core, choices.experts(), words);
+    core.each_team(kRankedRows, [&](auto& team, int job) {
+      if (job == kRankedRows - 1 && weights != nullptr)  // the last team has the least to amend
+        choices.weigh(team, 0, how, scales, [&](int rank, int32_t bits) { weights[rank] = bits; });
     });
   }
 };
 
 /// For up to eight rows. All of them then meet each chosen expert: that costs a product nothing, and they
 /// need not be sorted.
+///
+/// Much of its time is the wait for its instructions. So a core that is idle beside the router first routes
+/// rows of zeros, which brings them into its cache, and into the one that it shares with its neighbours.
 struct RouteFewRows {
   static constexpr auto kName = "route";
   static constexpr int kVariant = kNarrowRows;
   using Args = Plan;
 
+  static constexpr int scratch_words(int experts, int rows, int chosen) {
+    return experts + SortedBlocks::scratch_words(experts) + Choices::scratch_words(rows, chosen);
+  }
+
   template <class Core>
   VD_HANDLER void run(Core& core, const Plan& plan, LaterHeld<float, Core> later_logits, Held<bf16> scales,
                       Records<int32_t> live, Held<int32_t> tally, LocalTableSink table, IndexSink new_tally) {
     const int rows = live_rows(live, kNarrowRows);
-    const Rehearsal rehearsal(core, plan);
-    int32_t *scratch = rehearsal.rest_of_scratch(), *words = table.words();
+    int32_t *zeros = core.template scratch<int32_t>(), *scratch = zeros + plan.experts,
+            *words = table.words();
+    core.each(plan.rehearses ? plan.experts : 0, [&](int expert) { zeros[expert] = 0; });
     core.each(2 * plan.own_choices(), [&](int index) { words[Plan::kPlaces + index] = 0; });  // of padding
-    core.sync();
 
-    rehearsal.each_pass(core, [&](bool is_real) {
+    VD_NO_UNROLL
+    for (int left = plan.rehearses ? 2 : 1; left > 0; --left) {
+      core.sync();
+      const bool is_real = left == 1;
       const SortedBlocks blocks(core, plan, scratch);
-      Tile<float> logits = is_real ? later_logits.open() : rehearsal.logits(greater(1, plan.own.end()));
+      const Tile<float> blank{reinterpret_cast<const std::byte*>(zeros), greater(1, plan.own.end()),
+                              plan.experts};
+      Tile<float> logits = is_real ? later_logits.open() : blank;
       logits.rows = lesser(logits.rows, rows);
       const Choices choices(core, logits, plan.chosen, scratch + SortedBlocks::scratch_words(plan.experts));
       core.each(logits.rows * plan.chosen,
@@ -112,7 +90,7 @@ struct RouteFewRows {
           words[plan.weights_at() + first + rank] = bits;
         });
       });
-    });
+    }
   }
 };
 

@@ -43,22 +43,18 @@ TEST_F(SetApart, AttentionOfAFewRowsFromItsProductAndTheRouter) {
   EXPECT_FALSE(share_a_core("self_attn.o_proj", "mlp.gate"));
 }
 
-TEST_F(SetApart, TheRoutersCoresComeLastInTheDealAndDoNotRehearse) {
-  program_ = compile_shape("qwen3-30b-a3b", "h100", {});
-  const auto plan_of = [&](int core) {
+TEST_F(SetApart, OnlyCoresThatAreIdleBesideTheRouterRehearse) {
+  program_ = compile_shape("qwen3-30b-a3b", "h100", {.shape = {.rows = 8}});
+  const auto rehearses = [&](int core) {
     const auto route =
         std::ranges::find(program_.cores[core].tasks, turn_of("mlp.experts.route"), &Task::node);
     experts::Plan plan{};
     std::memcpy(&plan, route->args.data(), sizeof plan);
-    return plan;
+    return bool{plan.rehearses};
   };
-  const std::vector<int> of_router = cores("mlp.gate");
-  ASSERT_EQ(of_router.size(), 4);
-  for (const int core : of_router) {
-    EXPECT_FALSE(plan_of(core).rehearses);
-    EXPECT_GE(plan_of(core).core, program_.machine.cores - 5);  // one more has the norm
-  }
-  EXPECT_TRUE(plan_of(of_router.back() + 1).rehearses);
+  EXPECT_TRUE(rehearses(cores("self_attn.attention").at(0)));
+  EXPECT_FALSE(rehearses(cores("mlp.gate").at(0)));
+  EXPECT_FALSE(rehearses(cores("mlp.experts.norm").at(0)));
 }
 
 TEST_F(SetApart, ARouterFromASharedExpertWhoseLastProductFillsTheWait) {

@@ -1,6 +1,7 @@
 // Programs at published sizes, whose limits no small model reaches.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <set>
 
 #include "isa/tenancy.h"
@@ -31,6 +32,21 @@ TEST(PublishedShapes, CallOneHandlerForProductsWithAndWithoutGelu) {
   for (const NodeInfo& node : compile_shape("gemma-4-31b", "h100", {}).nodes)
     if (node.handler.starts_with("linear")) handlers.insert(node.handler);
   EXPECT_THAT(handlers, ::testing::ElementsAre("linear_gelu<1>"));
+}
+
+TEST(PublishedShapes, WaitByCountersWherePollsCostMore) {
+  const auto polls_for = [](const char* shape, int rows, const std::string& value) {
+    const Program program = compile_shape(shape, "h100", {.shape = {.rows = rows}});
+    return std::ranges::any_of(program.cores.back().flow(Flow::kSmall), [&](const Load& load) {
+      return load.link == Link::kPolled && !load.is_held() &&
+             program.tensors[load.tensor].name == "model.layers.0." + value;
+    });
+  };
+  EXPECT_TRUE(polls_for("gpt-oss-20b", 1, "mlp.experts.norm"));
+  EXPECT_FALSE(polls_for("qwen3-30b-a3b", 2, "mlp.experts.norm"));
+  EXPECT_TRUE(polls_for("gemma-4-31b", 4, "post_attention_layernorm"));
+  EXPECT_FALSE(polls_for("gemma-4-31b", 8, "post_attention_layernorm"));
+  EXPECT_TRUE(polls_for("qwen3.8-27b", 8, "linear_attn.out_proj"));
 }
 
 // A norm's gain takes 10 KB here, and the bulk flow could not pass one that had no place yet.

@@ -69,7 +69,7 @@ TEST_P(ServedExperts, ACachedPrefixGivesTheSameReply) {
 
 VD_TEST_ON_EVERY_DEVICE(ServedExperts);
 
-// Only on many cores are some idle beside the router. They rehearse, and come first in the deal.
+// Only on many cores are some idle beside the router. With several rows, those rehearse.
 TEST(ExpertsOnManyCores, GiveTheLogitsOfFew) {
   const auto* text =
       R"({"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 48, "vocab_size": 101,
