@@ -143,3 +143,8 @@ def test_a_trace_shows_a_whole_round(target, capfd):
     config = json.dumps({"model": str(target), "num_speculative_tokens": 2})
     assert main(["trace", "--model", str(target), "--device", "cpu", "--speculative-config", config]) == 0
     assert "draft." in (shown := capfd.readouterr().out) and "accept" in shown
+
+
+def test_a_benchmark_has_no_drafts_unless_a_method_is_named(target, capfd):
+    assert main(["bench", "--model", str(target), "--accept", "1", "--speculative-config", "{}"]) != 0
+    assert "but 0 tokens are drafted" in capfd.readouterr().err

@@ -84,7 +84,7 @@ void choose_speculation_limits(const ServedModel& model, const DraftMethod& meth
   // Estimates: what a GPU could read while it accepts and looks up, while any step waits for its own results,
   // and while a pass starts or one of its layers waits. Then what a verifying step's attention adds, and what
   // accepting does on a CPU.
-  constexpr float kBytesOfAccepting = 30e6F, kBytesOfWaiting = 200e6F, kBytesOfLayer = 53e6F;
+  constexpr float kBytesOfAccepting = 45e6F, kBytesOfWaiting = 200e6F, kBytesOfLayer = 53e6F;
   constexpr float kShareOfAttention = 0.04F, kShareOfRereading = 0.6F, kShareOfAccepting = 0.002F;
   limits.max_verified_rows = std::min(
       {kMostVerifiedRows, limits.max_rows, limits.max_sequences * (1 + method.traits().most_drafts)});

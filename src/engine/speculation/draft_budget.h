@@ -23,9 +23,10 @@ class DraftBudget {
 
   /// Before a step is planned.
   void decide(bool has_room_for_drafts) {
-    rests_ =
-        rests_ ? credit_ < trial_ || !has_room_for_drafts : credit_ < 0 && steps_awake_ > shortest_trial();
-    steps_awake_ = rests_ ? 0 : std::min(steps_awake_, shortest_trial()) + 1;
+    if (!allows_drafts()) least_in_trial_ = std::min(credit_ - trial_, 0.F);
+    const float least = steps_awake_ > trial_steps() ? 0 : least_in_trial_;
+    rests_ = rests_ ? credit_ < trial_ || !has_room_for_drafts : credit_ < least;
+    steps_awake_ = rests_ ? 0 : std::min(steps_awake_, trial_steps()) + 1;
   }
 
   /// Once a step has ended.
@@ -39,14 +40,16 @@ class DraftBudget {
 
  private:
   static constexpr float kAllowance = 0.01F, kFirstCredit = 1, kMostCredit = 32;
-  static constexpr float kMostDebt =
-      16;  // or a moment in which another process had the card would stop it for good
+  // Or a moment in which another process had the card could stop it for good.
+  static constexpr float kMostDebt = 16;
 
-  [[nodiscard]] int shortest_trial() const { return waking_steps_ * 3 / 2; }
+  [[nodiscard]] int trial_steps() const { return waking_steps_ * 3 / 2; }
 
   float trial_;  // the credit that ends a rest
   int waking_steps_;
   float credit_ = kFirstCredit;
+  float least_in_trial_ =
+      kFirstCredit - trial_;  // its first rounds may lose that credit, whatever waking cost
   bool rests_ = false;
   int steps_awake_;
 };

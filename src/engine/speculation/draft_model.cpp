@@ -23,7 +23,7 @@ class SmallerModel final : public DraftMethod {
   }
 
   // Its passes are so dear that a lower guess would often never be put to the test.
-  [[nodiscard]] float chance(int /*matched*/) const override { return 0.85F; }
+  [[nodiscard]] float chance(int /*matched*/) const override { return 0.88F; }
 
   [[nodiscard]] std::vector<DraftPass> before(const Step& step) const override {
     if (step.defers_draft_model) return {};

@@ -14,9 +14,11 @@ class Ngram final : public DraftMethod {
   Ngram(int most_drafts, MatchLengths lengths)
       : DraftMethod({.most_drafts = most_drafts, .needs_preparing = true, .lookup = lengths}) {}
 
+  // In prose and code, a match of two goes on less than half the time, and one of four mostly does.
   [[nodiscard]] float chance(int matched) const override {
-    constexpr float kLengthOfEvenOdds = 2;
-    return static_cast<float>(matched) / (static_cast<float>(matched) + kLengthOfEvenOdds);
+    constexpr float kHighest = 0.95F, kSquareAtHalf = 8;
+    const auto square = static_cast<float>(matched * matched);
+    return kHighest * square / (square + kSquareAtHalf);
   }
 };
 

@@ -27,6 +27,23 @@ TEST(DraftBudget, HoldsDraftsThatAlwaysFailToAHundredthAndStillTriesThem) {
   }
 }
 
+TEST(DraftBudget, EndsATrialWithItsFirstRoundIfThatCostsMoreThanItsCredit) {
+  DraftBudget budget(true);
+  int trials = 0;
+  for (int step = 0; step < 5000; ++step) {
+    budget.decide(true);
+    if (!budget.allows_drafts()) {
+      budget.add_step(0, 0);
+      continue;
+    }
+    ++trials;
+    budget.add_step(3, 0);
+    budget.decide(true);
+    ASSERT_TRUE(budget.rests()) << step;
+  }
+  EXPECT_GT(trials, 10);
+}
+
 TEST(DraftBudget, KeepsANetworkThatHasPaidThroughABadStretch) {
   DraftBudget budget(true);
   for (int step = 0; step < 200; ++step) {
