@@ -12,7 +12,7 @@ template <int Dim, class Crew>
 class AttendInOrder {
   static constexpr int kWarps = std::is_same_v<Crew, Core> ? kComputeWarps : Warpgroup::kWarps;
   static constexpr int kOwnUnits = greater(2, Dim / 8 / kWarps);
-  using Softmax = WarpSoftmax<Dim, 1, false, kOwnUnits>;
+  using OwnSoftmax = WarpSoftmax<Dim, 1, false, kOwnUnits>;
 
  public:
   static constexpr int kChunkPositions = Attend<Dim, false>::kChunkPositions;
@@ -35,7 +35,7 @@ class AttendInOrder {
   VD_DEVICE void token(const bf16* queries, Fresh fresh, Core::Stream<bf16>& pages, bf16* spare,
                        FindSinks /*find_sinks*/, NextGates /*next_gates*/) const {
     const int warp = Core::uniform_warp() % kWarps, first_col = warp * kOwnUnits * 8;
-    Softmax softmax(args_, first_col);
+    OwnSoftmax softmax(args_, first_col);
     softmax.take_queries(queries, args_.group, args_.head_pitch());
     const SharedScores shared(spare, args_.group, lane_);
     const int round = lesser(kWarps / kBlocks, pages.slots()) * kChunkPositions;
@@ -66,7 +66,7 @@ class AttendInOrder {
   static constexpr int kBlocks = kChunkPositions / kBlockPositions;  // in a chunk
 
   struct Scores {
-    typename Softmax::BlockScores of = {};
+    typename OwnSoftmax::BlockScores of = {};
   };
 
   /// A lane's part of the scores of a round's blocks. Rows past the last head repeat it.
@@ -105,7 +105,7 @@ class AttendInOrder {
   }
 
   /// Of the block that begins at position `begin`. The token's own key and value are put into it first.
-  VD_DEVICE Scores scores_of(const Softmax& softmax, const bf16* block, int begin, Fresh fresh) const {
+  VD_DEVICE Scores scores_of(const OwnSoftmax& softmax, const bf16* block, int begin, Fresh fresh) const {
     if (const int row = position_ - begin; fresh.count > 0 && row < kBlockPositions)
       softmax.patch(block, {row, 1}, fresh.first, args_.fresh_pitch());
     Scores scores;
@@ -113,7 +113,7 @@ class AttendInOrder {
     return scores;
   }
 
-  VD_DEVICE void put_results(const Softmax& softmax) const {
+  VD_DEVICE void put_results(const OwnSoftmax& softmax) const {
     out_.write([&](const Writer& writer) {
       softmax.each_result(args_.group, [&](int head, int col, float /*top*/, float total) {
         return [to = writer.from(out_col_ + head * Dim + col).moved_to(out_row_, 0),
