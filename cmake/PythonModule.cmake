@@ -8,6 +8,10 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE vdcores)
+# Ninja compiles these last, and one batch would leave the second core idle.
+list(LENGTH binding_sources count)
+math(EXPR half "(${count} + 1) / 2")
+set_target_properties(_core PROPERTIES UNITY_BUILD_BATCH_SIZE ${half})
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION vdcores COMPONENT python)
