@@ -1,6 +1,7 @@
 // Keys and values in e4m3, unscaled. A word of such a cache has two neighbouring columns of a key and the
 // same two of its value, as `formats::Fp8` packs two pairs. So a head is half as wide as in bf16, and
-// `ldmatrix` hands out either operand of attention as it does there.
+// `ldmatrix` hands out either operand of attention as it does there. Transposing parts a word's halves, so
+// the values are the pair that is in place.
 #pragma once
 
 #include "ops/formats/fp8.h"
@@ -13,7 +14,7 @@ VD_SHARED uint32_t word_of(uint32_t key, uint32_t value) {
     const auto [first, second] = unpack_pair(pair);
     return formats::Fp8::nearest(first) | formats::Fp8::nearest(second) << 16;
   };
-  return formats::Fp8::word_of(patterns(key), patterns(value));
+  return formats::Fp8::word_of(patterns(value), patterns(key));
 }
 
 /// Which pair of a word.
@@ -24,7 +25,7 @@ VD_SHARED uint32_t patterns_of(uint32_t word, Part part) {
   const uint32_t words[2] = {word, 0};
   uint32_t pairs[4];
   formats::Fp8::unpack(words, pairs);
-  return part == kKey ? pairs[0] : pairs[1];
+  return part == kValue ? pairs[0] : pairs[1];
 }
 
 }  // namespace vdcores::fp8_cache

@@ -10,6 +10,7 @@ struct Fp8 : Unscaled {
   static constexpr int kWords = 2, kShift = 120;
   static constexpr bool kHasRowFactor = true;
   static constexpr float kLargest = 448;
+  static constexpr uint32_t kBits = 0x87F087F0;
 
   VD_SHARED static uint32_t pattern(uint32_t code) { return (code & 0x80) << 8 | (code & 0x7F) << 4; }
 
@@ -22,13 +23,14 @@ struct Fp8 : Unscaled {
     return pattern((bit_cast<uint32_t>(value) >> 24 & 0x80U) | code);
   }
 
-  /// A word has one pair in place, and another in the bits that are left.
+  /// A word has one pair in place. The bits that are left are so chosen that two shifts and one logical
+  /// instruction give another.
   template <class Word>
   VD_UNPACK void unpack(const Word* words, Word (&pairs)[4]) {
     VD_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      pairs[2 * i] = words[i] & 0x87F087F0U;
-      pairs[2 * i + 1] = (words[i] << 4 & 0x80F080F0U) | (words[i] >> 4 & 0x07000700U);
+      pairs[2 * i] = words[i] & kBits;
+      pairs[2 * i + 1] = (words[i] << 4 ^ words[i] >> 4) & kBits;
     }
   }
 
@@ -36,8 +38,12 @@ struct Fp8 : Unscaled {
     for (int i = 0; i < kWords; ++i) words[i] = word_of(pairs[2 * i], pairs[2 * i + 1]);
   }
 
-  VD_SHARED static uint32_t word_of(uint32_t first, uint32_t second) {
-    return first | (second & 0x80F080F0U) >> 4 | (second & 0x07000700U) << 4;
+  VD_SHARED static uint32_t word_of(uint32_t in_place, uint32_t other) {
+    const uint32_t wanted = other ^ in_place << 4 ^ in_place >> 4;
+    // A byte's top bit comes from two free bits, one of which the byte above has settled.
+    uint32_t tops = wanted & 0x80808080U;
+    tops ^= tops >> 8, tops ^= tops >> 16;
+    return in_place | (tops | (wanted & 0x00700070U)) >> 4 | (wanted & 0x07000700U) << 4;
   }
 };
 
