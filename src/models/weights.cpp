@@ -104,49 +104,62 @@ bool is_rounded(const WeightSpec& spec, const WeightSource& source) {
 struct WeightPiece {
   const std::string* name;
   const WeightSpec* spec;
+  bool is_rounded;
   Span rows;
   std::byte* to;
   int64_t bytes;
+
+  [[nodiscard]] int64_t uploaded_bytes() const {
+    return is_rounded ? ceil_div(rows.size, kWeightGroup) * spec->layout().pitch() : bytes;
+  }
 };
 
 /// Moves pieces to a device, on any number of threads.
 class Mover {
  public:
-  Mover(const WeightSource& source, Backend& backend) : source_(source), backend_(backend) {}
+  Mover(const WeightSource& source, Backend& backend, std::span<const WeightPiece> pieces)
+      : source_(source), backend_(backend) {
+    for (const WeightPiece& piece : pieces) {
+      host_bytes_ = std::max(host_bytes_, piece.uploaded_bytes());
+      if (piece.is_rounded)
+        device_bytes_ =
+            std::max(device_bytes_,
+                     piece.uploaded_bytes() + rounding_scratch_bytes(piece.rows.size, piece.spec->cols));
+    }
+  }
 
   /// Returns false if rounding changed the piece too much.
   bool move(const WeightPiece& piece) {
     const WeightSpec& spec = *piece.spec;
-    const bool rounds = is_rounded(spec, source_);
-    thread_local std::vector<std::byte> packed;
-    packed.assign(rounds ? ceil_div(piece.rows.size, kWeightGroup) * spec.layout().pitch() : piece.bytes, {});
-    (rounds || spec.format == WeightFormat::kBf16 ? pack : pack_codes)(spec, source_, piece.rows,
-                                                                       packed.data());
-    if (!rounds) return backend_.upload(piece.to, packed.data(), piece.bytes), true;
-
-    Staging& staging = staging_for(std::ssize(packed) + rounding_scratch_bytes(piece.rows.size, spec.cols));
-    std::byte* plain = staging.memory.get();
-    backend_.upload(plain, packed.data(), std::ssize(packed));
-    return round_weights(backend_, spec.format, plain, piece.rows.size, spec.cols, piece.to,
-                         plain + packed.size());
+    const Staging& staging = own_staging();
+    std::byte *packed = staging.host.get(), *plain = staging.device.get();
+    const int64_t bytes = piece.uploaded_bytes();
+    const bool is_bf16 = piece.is_rounded || spec.format == WeightFormat::kBf16;
+    const bool writes_every_byte = is_bf16 && spec.cols > 0 && piece.rows.size % kWeightGroup == 0;
+    if (!writes_every_byte) std::memset(packed, 0, bytes);
+    (is_bf16 ? pack : pack_codes)(spec, source_, piece.rows, packed);
+    backend_.upload(piece.is_rounded ? plain : piece.to, packed, bytes);
+    return !piece.is_rounded ||
+           round_weights(backend_, spec.format, plain, piece.rows.size, spec.cols, piece.to, plain + bytes);
   }
 
  private:
   struct Staging {
-    Buffer memory;
-    int64_t bytes = 0;
+    Buffer host;  // pinned, or a GPU's driver would first copy it to memory that is
+    Buffer device;
   };
 
-  /// The calling thread's own.
-  Staging& staging_for(int64_t bytes) {
-    const std::scoped_lock lock(mutex_);
+  const Staging& own_staging() {
+    std::unique_lock lock(mutex_);
     Staging& staging = staging_[std::this_thread::get_id()];
-    if (bytes > staging.bytes) staging = {backend_.allocate(2 * bytes), 2 * bytes};
+    lock.unlock();
+    if (!staging.host) staging = {backend_.allocate_results(host_bytes_), backend_.allocate(device_bytes_)};
     return staging;
   }
 
   const WeightSource& source_;
   Backend& backend_;
+  int64_t host_bytes_ = 0, device_bytes_ = 0;  // enough for any piece
   std::mutex mutex_;
   std::map<std::thread::id, Staging> staging_;
 };
@@ -211,16 +224,17 @@ void DeviceWeights::fill(const WeightSource& source, const Progress& progress) {
   for (const auto& [name, spec] : newest_) {
     const Layout plain = spec.layout(), stored = spec.stored_layout();
     std::byte* address = addresses_.at(name);
+    const bool rounds = is_rounded(spec, source);
     total += stored.bytes();
     const int step = static_cast<int>(ceil_div(kPieceBytes, plain.pitch())) * plain.group;
     for (int row = 0; row < plain.rows; row += step) {
       const Span rows = Span{row, step}.clipped(plain.rows);
-      pieces.push_back({&name, &spec, rows, address + row / plain.group * stored.pitch(),
+      pieces.push_back({&name, &spec, rounds, rows, address + row / plain.group * stored.pitch(),
                         ceil_div(rows.size, plain.group) * stored.pitch()});
     }
   }
 
-  Mover mover(source, *backend_);
+  Mover mover(source, *backend_, pieces);
   std::vector<uint8_t> is_accepted(pieces.size());
   int64_t done = 0;
   parallel_for(
