@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <typeindex>
 #include <utility>
 
 #include "runtime/cuda/control.h"
@@ -139,13 +140,21 @@ class CudaBackend final : public Backend {
     return context_.function_of(module, name);
   }
 
+  /// Jobs round the weights while programs load, and do not wait for those to load their kernels.
+  Driver::Handle function_of(const JobSpec& spec) {
+    const std::scoped_lock lock(jobs_mutex_);
+    Driver::Handle& function = jobs_[*spec.type];
+    if (function == nullptr)
+      function = function_of(KernelCompiler::source_of(spec), KernelCompiler::kJobEntry);
+    return function;
+  }
+
   void run_job(const AnyJob& job, const std::function<void()>& /*on_host*/) override {
     constexpr int kJobThreads = 64;
     const void* arguments[] = {job.data, &job.count};
-    context_.call("launch a kernel", &Driver::launch,
-                  function_of(KernelCompiler::source_of(job.spec), KernelCompiler::kJobEntry),
-                  ceil_div(job.count, kJobThreads), 1, 1, kJobThreads, 1, 1, 0, Driver::thread_stream(),
-                  const_cast<void**>(arguments), nullptr);
+    context_.call("launch a kernel", &Driver::launch, function_of(job.spec), ceil_div(job.count, kJobThreads),
+                  1, 1, kJobThreads, 1, 1, 0, Driver::thread_stream(), const_cast<void**>(arguments),
+                  nullptr);
     context_.call("finish a kernel", &Driver::await_stream, Driver::thread_stream());
   }
 
@@ -209,6 +218,8 @@ class CudaBackend final : public Backend {
   std::mutex mutex_;                      // guards the next two
   std::map<std::string, Owned> modules_;  // by source
   std::map<KernelSpec, Kernel> kernels_;
+  std::mutex jobs_mutex_;
+  std::map<std::type_index, Driver::Handle> jobs_;
   Owned stream_ = context_.make_stream();
   Owned table_stream_ = context_.make_stream();  // a thread's own would wait for runs on the default stream
   Driver::Handle run_stream_ = stream_.get();
