@@ -56,6 +56,21 @@ void fill_row(uint64_t key, Spread spread, int64_t cols, bf16* out) {
   }
 }
 
+#ifdef __x86_64__
+// Without FMA, which would give other values.
+[[gnu::target("avx2"), gnu::flatten]] void fill_row_with_avx2(uint64_t key, Spread spread, int64_t cols,
+                                                              bf16* out) {
+  fill_row(key, spread, cols, out);
+}
+#endif
+
+auto fastest_fill_row() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return fill_row_with_avx2;
+#endif
+  return fill_row;
+}
+
 }  // namespace
 
 uint64_t RandomWeights::key_of(std::string_view name) const {
@@ -97,7 +112,8 @@ void RandomWeights::read_rows(std::string_view name, int64_t /*rows*/, int64_t c
                               int64_t count, bf16* out) const {
   const uint64_t key = key_of(name);
   const Spread spread = spread_of(name, cols, experts_.has_value());
-  for (int64_t i = 0; i < count; ++i) fill_row(random_word(key, first_row + i), spread, cols, out + i * cols);
+  const auto fill = fastest_fill_row();
+  for (int64_t i = 0; i < count; ++i) fill(random_word(key, first_row + i), spread, cols, out + i * cols);
 }
 
 }  // namespace vdcores
