@@ -8,6 +8,7 @@
 #include "speculation/draft_folder.h"
 #include "support/devices.h"
 #include "support/engines.h"
+#include "support/stalling_program.h"
 #include "vdcores/recurrent.h"
 
 namespace vdcores::testing {
@@ -24,7 +25,7 @@ std::vector<Token> tokens_of(const std::vector<Output>& reply) {
 class Rounds : public DeviceTest {
  protected:
   /// Drafts are as long as they may be, since the costs of so small a model would often allow none.
-  Replies generate(const std::vector<Request>& requests, const SpeculativeConfig& config) {
+  Engine engine_with(const SpeculativeConfig& config) {
     EngineOptions options = options_;
     options.speculative_config = config;
     options.poison_buffers = true;
@@ -32,7 +33,11 @@ class Rounds : public DeviceTest {
                                              model_.config.vocab, std::vector<Token>{}, options);
     SetUp();
     core->force_accepts(forced_accepts_);
-    Engine engine = EngineCore::wrap(std::move(core));
+    return EngineCore::wrap(std::move(core));
+  }
+
+  Replies generate(const std::vector<Request>& requests, const SpeculativeConfig& config) {
+    Engine engine = engine_with(config);
     return replies_to(engine, requests);
   }
 
@@ -74,6 +79,49 @@ class Rounds : public DeviceTest {
     const SpeculativeConfig config{method, folder.path(), 3};
     expect_some_right_and_some_wrong(expect_same_replies(
         {request(13, {.temperature = 4}), request(35, {.temperature = 3, .presence_penalty = 1})}, config));
+  }
+
+  /// After each count of `steps`, a run that stalls is queued between a round's draws and their acceptance.
+  void expect_recovery(const SpeculativeConfig& config, std::initializer_list<int> steps) {
+    SCOPED_TRACE(config.method);
+    options_.deterministic = true;
+    const SamplingParams few{.temperature = 9, .frequency_penalty = 1, .allowed_token_ids = {{5, 6}}};
+    std::vector<Request> lost = {request(17, few), request(3, few)};
+    for (Request& one : lost) one.sampling.max_tokens = 200;
+    const std::vector<Request> next = {request(17, few), request(4, {.temperature = 20})};
+    const Replies expected = generate(next, {"none"});
+
+    Backend& backend = *backend_;
+    Engine engine = engine_with(config);
+    AttentionThenCopy stalling(backend);
+    for (int faults = 0; const int count : steps) {
+      SCOPED_TRACE(count);
+      for (const Request& one : lost) engine.add(one);
+      for (int step = 0; step < count; ++step) engine.step();
+      ASSERT_GT(backend.in_flight(), 0);
+      if (backend.in_flight() == Backend::kMaxInFlight) backend.wait();
+      backend.set_options({.deadline = std::chrono::milliseconds(20), .poison = true});
+      stalling.launch(true);
+      backend.set_options({.poison = true});
+
+      const std::vector<Output> outputs = engine.step();
+      ASSERT_EQ(outputs.size(), lost.size());
+      for (const Output& output : outputs) {
+        EXPECT_EQ(output.finish_reason, FinishReason::kError);
+        EXPECT_TRUE(output.device_fault);
+        EXPECT_GT(output.drafted_tokens, 0);
+        EXPECT_THAT(output.error, ::testing::HasSubstr("passed its deadline"));
+      }
+      EXPECT_FALSE(engine.has_work());
+      EXPECT_EQ(backend.in_flight(), 0);
+      EXPECT_EQ(engine.stats().pages_used, 0);
+
+      const Replies replies = replies_to(engine, next);
+      for (size_t index = 0; index < next.size(); ++index)
+        EXPECT_EQ(tokens_of(replies[index]), tokens_of(expected[index]));
+      expect_some_right_and_some_wrong(replies);
+      EXPECT_EQ(engine.stats().device_faults, ++faults);
+    }
   }
 
   int forced_accepts_ = kNone;
@@ -161,6 +209,10 @@ TEST_P(Rounds, ADeterministicReplyKeepsEveryBit) {
   expect_network_changes_nothing(DraftFolder::eagle3(shape_), "eagle3");
 }
 
+TEST_P(Rounds, AFaultBetweenThemEndsTheirRequestsAndTheNextIsRight) {
+  expect_recovery({.method = "ngram", .num_speculative_tokens = 3, .prompt_lookup_min = 1}, {3});
+}
+
 VD_TEST_ON_EVERY_DEVICE(Rounds);
 
 class ManyRounds : public Rounds {};
@@ -194,6 +246,21 @@ TEST_P(ManyRounds, OfEveryMethodAreQueuedBeforeTheLastHasBeenAccepted) {
     EXPECT_GE(rounds, 5) << config.method;
     EXPECT_EQ(followed, rounds) << config.method;
   }
+}
+
+// Eagle's long chain has more runs than a back end queues, so its fault shows while a step is submitted.
+TEST_P(ManyRounds, OfEveryMethodRecoverFromFaults) {
+  const DraftFolder model = DraftFolder::model(shape_), eagle = DraftFolder::eagle3(shape_),
+                    dflash = DraftFolder::dflash(shape_);
+  for (const SpeculativeConfig& config : {SpeculativeConfig{.method = "ngram", .prompt_lookup_min = 1},
+                                          {"draft_model", model.path(), 3},
+                                          {"eagle3", eagle.path(), 9},
+                                          {"dflash", dflash.path(), 3}})
+    expect_recovery(config, {3, 6});
+
+  graph::register_family({.model_type = "recurrent_with_faults", .logits = recurrent_logits});
+  model_ = tiny_model(shape_ = {.family = "recurrent_with_faults", .vocab = 48});
+  expect_recovery({.method = "ngram", .prompt_lookup_min = 1}, {3, 6});
 }
 
 // The device then moves the first page of a row's attention too, and not only the last.
