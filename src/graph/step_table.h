@@ -10,6 +10,11 @@
 
 namespace vdcores {
 
+/// Where a record at word `record` has the member whose `offsetof` is `member`.
+constexpr int word_of(int record, size_t member) {
+  return record + static_cast<int>(member / sizeof(int32_t));
+}
+
 /// Gives out the places in a step table that a program names. They come first in the table.
 class TableLayout {
  public:

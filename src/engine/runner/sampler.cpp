@@ -239,13 +239,13 @@ void Sampler::write_row(int row, const StepSequence& sequence, int ahead) {
 }
 
 void Sampler::launch(std::span<const uint32_t> masks, std::byte* outcomes) {
-  constexpr int kMaskWord = offsetof(TableRow, mask) / sizeof(int32_t);
   const size_t words = mask_words(source_.layout.cols);
   require(masks.size() == masked_rows_.size() * words,
           "{} masked samples need {} words each, but there are {} in all", masked_rows_.size(), words,
           masks.size());
   for (size_t index = 0; index < masked_rows_.size(); ++index)
-    table_.set_list(masked_rows_[index] * kTableRowWords + kMaskWord, masks.subspan(index * words, words));
+    table_.set_list(word_of(masked_rows_[index] * kTableRowWords, offsetof(TableRow, mask)),
+                    masks.subspan(index * words, words));
   std::shared_ptr<Executable>& program = programs_[key_];
   if (!program) program = load(key_);
   backend_.launch(program, {table_.words(), {outcomes}});

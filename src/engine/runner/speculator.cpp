@@ -39,9 +39,8 @@ void write_choice(int word, const StepSequence& sequence, const DraftPass::Row& 
   const float temperature = sequence.sampling->temperature;
   const auto [low, high] = noise_of(sequence, row.ahead);
   table.set(word, DraftChoice{row.draft, temperature > 0 ? 1 / temperature : 0, {low, high}});
-  constexpr int kNoiseWord = offsetof(DraftChoice, noise) / sizeof(int32_t);
   for (const int half : {0, 1})
-    patched.vary(word + kNoiseWord + half, sequence,
+    patched.vary(word_of(word, offsetof(DraftChoice, noise)) + half, sequence,
                  [&](int accepted) { return noise_of(sequence, accepted + row.ahead)[half]; });
 }
 

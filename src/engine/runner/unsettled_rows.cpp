@@ -9,10 +9,6 @@
 namespace vdcores {
 namespace {
 
-constexpr int word_of(int record, size_t member) {
-  return record + static_cast<int>(member / sizeof(int32_t));
-}
-
 class PositionVarier {
  public:
   PositionVarier(const StateCounts& state, std::span<const StepSequence* const> owners, StepTable& table,

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "graph/step_table.h"
+
 namespace vdcores::speculation {
 namespace {
 
@@ -74,9 +76,7 @@ void look_up_drafts(Graph& graph, const LookupTensors& tensors, LookUpDrafts::Ar
   graph.add<LookUpDrafts>("look_up", [=](Tasks<LookUpDrafts>& tasks) {
     tasks.need_scratch(sizeof(LookUpDrafts::Scratch));
     for (int row = 0; row < texts.rows; ++row) {
-      const auto word = [&](size_t member) {
-        return LookupRow::word_of(row) + static_cast<int>(member / sizeof(int32_t));
-      };
+      const auto word = [&](size_t member) { return word_of(LookupRow::word_of(row), member); };
       tasks.pin_to(row % tasks.machine().cores);
       tasks.add(lengths, Range::table(word(offsetof(LookupRow, text)), 1),
                 Range::table(word(offsetof(LookupRow, recent))), tensors.drawn.all(),
