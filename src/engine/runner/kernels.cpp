@@ -26,16 +26,8 @@ std::vector<KernelSpec> kernels_of(const ModelConfig& config, const std::shared_
   const StepTensors tensors(*model, row_bucket(std::max(limits.max_rows, kNarrowRows + 1), true),
                             row_bucket(limits.max_samples(), true), method);
   // The sizes of the pools, and an adapter's rank, change no handler.
-  const ProgramFacts facts{model,
-                           tensors,
-                           machine,
-                           schedule,
-                           {.pages = 2},
-                           config.vocab,
-                           1,
-                           limits.max_verified_rows,
-                           method != nullptr ? method->traits().network : nullptr,
-                           method != nullptr ? method->traits().lookup : std::nullopt};
+  ProgramFacts facts{model, tensors, machine, schedule, {.pages = 2}, config.vocab, 1};
+  if (method != nullptr) facts.speculate_with(*method, limits);
   std::vector<ProgramKey> keys = gpu_program_keys(facts, limits.max_rows, limits.max_samples());
   if (options.enable_lora && !plugin().changes_models) {
     const std::vector<ProgramKey> adapted = with_adapters(keys, 1, schedule);

@@ -110,12 +110,15 @@ void LoadedModel::allocate_state(const ModelConfig& config, const EngineOptions&
 
   const int drawable =
       options.tokenizer_size > 0 ? std::min(options.tokenizer_size, config.vocab) : config.vocab;
-  programs_.emplace(backend_,
-                    ProgramFacts{model_, tensors, backend_.machine(), schedule_of(options),
-                                 sequence_memory_->counts(), drawable, adapters_.pool_tiles(),
-                                 limits_.max_verified_rows, method_ ? method_->traits().network : nullptr,
-                                 method_ ? method_->traits().lookup : std::nullopt, limits_.max_model_len},
-                    [this](const Tensor& tensor) { return address_of(tensor); });
+  ProgramFacts wanted{model_,
+                      tensors,
+                      backend_.machine(),
+                      schedule_of(options),
+                      sequence_memory_->counts(),
+                      drawable,
+                      adapters_.pool_tiles()};
+  if (method_) wanted.speculate_with(*method_, limits_);
+  programs_.emplace(backend_, std::move(wanted), [this](const Tensor& tensor) { return address_of(tensor); });
   sampler_.emplace(backend_,
                    Sampler::Source{tensors.logits, logits, chosen, drawable, method_ ? kDraftPlacesEnd : 0},
                    facts().schedule);

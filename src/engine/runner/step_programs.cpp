@@ -1,6 +1,7 @@
 #include "engine/runner/step_programs.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "compiler/compiler.h"
 #include "compiler/graph/expand.h"
@@ -11,17 +12,6 @@
 
 namespace vdcores {
 namespace {
-
-// What the tasks hold grows with the rows, until a core's shared memory is too small.
-Program compile_or_advise(const Graph& tasks, int rows) {
-  try {
-    return compile(tasks);
-  } catch (const InputError& error) {
-    if (rows <= kWidestTile) throw;
-    refuse("{}. That is in a step of {} rows; a smaller max_num_batched_tokens needs less", error.what(),
-           rows);
-  }
-}
 
 ir::Graph graph_of_stage(const ProgramFacts& facts, Stage stage) {
   const ServedModel& model = *facts.model;
@@ -101,6 +91,19 @@ std::vector<std::string> spare_handlers(const ProgramFacts& facts, const Program
   return {handler_name<MergeAttention>()};
 }
 
+// What the tasks hold grows with the rows, until a core's shared memory is too small.
+Program compile_or_advise(const Graph& tasks, const ProgramFacts& facts, ProgramKey key) {
+  try {
+    return compile(tasks);
+  } catch (const InputError& error) {
+    const int rows = std::exchange(key.shape.rows, kWidestTile);
+    if (rows <= kWidestTile) throw;
+    compile(expand_step(facts, key).tasks);  // refuses what fewer rows would not mend
+    refuse("{}. That is in a step of {} rows; a smaller max_num_batched_tokens needs less", error.what(),
+           rows);
+  }
+}
+
 }  // namespace
 
 Schedule schedule_of(const EngineOptions& options) {
@@ -144,9 +147,16 @@ StepTensors::StepTensors(const ServedModel& model, int max_rows, int max_samples
         std::max(carried.cols, first_computed + pass.graph.computed_indices(max_rows + kMaxNumSeqs));
 }
 
+void ProgramFacts::speculate_with(const DraftMethod& method, const RunnerLimits& limits) {
+  verified_rows = limits.max_verified_rows;
+  draft = method.traits().network;
+  lookup = method.traits().lookup;
+  longest_text = limits.max_model_len;
+}
+
 StepProgram compile_step(const ProgramFacts& facts, const ProgramKey& key) {
   Expansion step = expand_step(facts, key);
-  Program program = compile_or_advise(step.tasks, key.shape.rows);
+  Program program = compile_or_advise(step.tasks, facts, key);
   program.spare_handlers = spare_handlers(facts, key);
   return {std::move(program), std::move(step.format)};
 }

@@ -69,6 +69,9 @@ struct ProgramFacts {
   std::shared_ptr<const DraftNetwork> draft;
   std::optional<MatchLengths> lookup;
   int longest_text = 0;  // of a sequence
+
+  /// Sets all from `verified_rows` on.
+  void speculate_with(const DraftMethod& method, const RunnerLimits& limits);
 };
 
 struct StepProgram {

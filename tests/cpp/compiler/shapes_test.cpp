@@ -27,6 +27,12 @@ TEST(PublishedShapes, NameTheOptionWhenAStepIsTooLongForSharedMemory) {
               ::testing::ThrowsMessage<InputError>(::testing::HasSubstr("a smaller max_num_batched_tokens")));
 }
 
+TEST(PublishedShapes, DoNotNameItWhenFewerRowsWouldFailToo) {
+  using namespace ::testing;
+  EXPECT_THAT([] { compile_shape("llama-3.2-1b", "h100", prompt_of(512), "shared_kib=16"); },
+              ThrowsMessage<InputError>(AllOf(HasSubstr("bytes"), Not(HasSubstr("max_num_batched_tokens")))));
+}
+
 TEST(PublishedShapes, CallOneHandlerForProductsWithAndWithoutGelu) {
   std::set<std::string> handlers;
   for (const NodeInfo& node : compile_shape("gemma-4-31b", "h100", {}).nodes)
