@@ -63,10 +63,11 @@ def model_class(config):
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
-def load_model(folder, **options):
+def load_model(folder, *, text_only=False, **options):
     """In plain PyTorch: on a GPU, transformers would fetch kernels for some layers."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    return model_class(config).from_pretrained(folder, use_kernels=False, **options)
+    loader = transformers.AutoModelForCausalLM if text_only else model_class(config)
+    return loader.from_pretrained(folder, use_kernels=False, **options)
 
 
 def _align_keys_with_queries(delta_net):
@@ -165,13 +166,16 @@ def random_tokens(length, seed, vocab_size=300):
     return np.random.default_rng(seed).integers(3, vocab_size, length).tolist()
 
 
-def reference_logits(folder, sequences, dtype, device="cpu", adapter=None):
+def load_adapted(folder, dtype, device="cpu", adapter=None):
     model = load_model(folder, dtype=dtype).to(device)
-    if adapter:
-        peft = pytest.importorskip("peft")
-        model = peft.PeftModel.from_pretrained(
-            model, adapter, autocast_adapter_dtype=False, torch_device=device
-        )
+    if not adapter:
+        return model
+    peft = pytest.importorskip("peft")
+    return peft.PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False, torch_device=device)
+
+
+def reference_logits(folder, sequences, dtype, device="cpu", adapter=None):
+    model = load_adapted(folder, dtype, device, adapter)
     with torch.no_grad():
         outputs = (model(torch.tensor([tokens], device=device)).logits[0] for tokens in sequences)
         return [logits.float().cpu().numpy() for logits in outputs]

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
+
+from checkpoints import load_model
 
 PROMPT = list(range(20, 41))
 
 
 def layer_inputs(target, tokens, dtype):
     """Of each layer, and then of the last norm."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(target, dtype=dtype).model
+    model = load_model(target, text_only=True, dtype=dtype).model
     inputs = []
     for norm in [*(layer.input_layernorm for layer in model.layers), model.norm]:
         norm.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))

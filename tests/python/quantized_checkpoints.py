@@ -17,7 +17,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from checkpoints import edit_json, write_checkpoint
+from checkpoints import edit_json, load_model, write_checkpoint
 
 WEIGHTS = "model.safetensors"
 FP8 = {"type": "float", "num_bits": 8}
@@ -73,8 +73,7 @@ def calibrate(module):
 
 def read_with_transformers(folder, plain):
     config = transformers.FineGrainedFP8Config(dequantize=True)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    values = load(folder, dtype=torch.float32, quantization_config=config).state_dict()
+    values = load_model(folder, dtype=torch.float32, quantization_config=config).state_dict()
     edit_tensors(plain, lambda tensors: tensors.update(values))
 
 
@@ -92,7 +91,7 @@ def read_with_compressed_tensors(folder, plain, schemes):
 def write_compressed(root, groups, ignore=("lm_head",), **sizes):
     """`groups` has the settings for each target."""
     folder, plain = start(root, **sizes)
-    model = transformers.AutoModelForCausalLM.from_pretrained(plain)
+    model = load_model(plain)
     schemes = {f"group_{i}": {"targets": [t], "weights": w} for i, (t, w) in enumerate(groups.items())}
     apply_quantization_config(model, QuantizationConfig(config_groups=schemes, ignore=list(ignore)))
     modules = {

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import quantized_checkpoints as published
-from checkpoints import edit_json, make_tokenizer, random_tokens, write_checkpoint
+from checkpoints import edit_json, load_model, make_tokenizer, random_tokens, write_checkpoint
 from comparisons import greedy
 from drafts import check_draft_logits
 from test_draft_networks import speculators
@@ -57,7 +57,7 @@ def logits_of_speculators(folder):
 
     @functools.cache
     def networks(dtype):
-        target = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        target = load_model(folder, text_only=True, dtype=dtype)
         assert target.config.model_type == config.model_type
         layer = classes[config.model_type].first_layer_class(target.config)
         layer.load_state_dict({name.removeprefix("mtp_layers.0."): value for name, value in stored.items()})

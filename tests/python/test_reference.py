@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-import transformers
 
 from checkpoints import (
     Reference,
     edit_json,
     heads,
+    load_model,
     random_tokens,
     reference_logits,
     rope,
@@ -107,7 +107,7 @@ def test_real_model(real_model, device):
 
 def test_packed12_hardly_moves_a_real_model(real_model, device):
     tokens = Tokenizer(real_model / "tokenizer.json").encode(PASSAGE)
-    model = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+    model = load_model(real_model, dtype=torch.float32)
     stored = log_probabilities(model, tokens)
     assert pack_in_place(model, device) > 0
     assert distance([stored], [log_probabilities(model, tokens)])["logprob_rms"] < 1e-4

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 import torch
-import transformers
 
-from checkpoints import write_checkpoint
+from checkpoints import load_model, write_checkpoint
 from comparisons import greedy
 from drafts import PROMPT, check_draft_logits, reply_with_full_drafts
 from servers import serve, wait_until
@@ -29,7 +28,7 @@ def test_draft_model_against_transformers(target, tmp_path):
     write_checkpoint(tmp_path, "qwen3", hidden_size=64, tie_word_embeddings=True, **window)
 
     def logits(inputs, tokens, guesses):
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=inputs[0].dtype)
+        model = load_model(tmp_path, dtype=inputs[0].dtype)
         return model(torch.tensor([tokens + guesses[:-1]])).logits[0, len(tokens) - 1 :]
 
     check_draft_logits(target, {"model": str(tmp_path), "num_speculative_tokens": 2}, logits)
