@@ -29,15 +29,23 @@ def reply_with_full_drafts(target, config, device, max_tokens):
     return json.loads(subprocess.run([program, *arguments], stdout=subprocess.PIPE, check=True).stdout)
 
 
+def reply_with_unlike_rounds(target, config, device, fewest_tokens):
+    """With some random weights it takes longer until a draft is right."""
+    for factor in (1, 2, 4, 8):
+        reply = reply_with_full_drafts(target, config, device, factor * fewest_tokens)
+        accepted = set(np.diff([one["position"] for one in reply["rounds"]]) - 1)
+        if 0 in accepted and len(accepted) > 1:
+            return reply
+    raise AssertionError("the rounds should differ in how many drafts they accept")
+
+
 def check_draft_logits(target, config, reference, device="cpu", max_tokens=24):
     """Every draft of a reply must be within twice the error that `reference` has in bf16.
 
     It is given the inputs of the target's layers, the tokens before the drafts, and the drafts.
     """
-    reply = reply_with_full_drafts(target, config, device, max_tokens)
+    reply = reply_with_unlike_rounds(target, config, device, max_tokens)
     tokens, rounds = reply["tokens"], reply["rounds"]
-    accepted = set(np.diff([one["position"] for one in rounds]) - 1)
-    assert 0 in accepted and len(accepted) > 1, "the rounds should differ in how many drafts they accept"
 
     def all_logits(dtype):
         inputs = layer_inputs(target, tokens, dtype)
