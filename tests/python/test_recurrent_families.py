@@ -11,17 +11,17 @@ import torch
 
 import quantized_checkpoints as published
 from checkpoints import (
-    Reference,
     edit_json,
     heads,
     make_tokenizer,
     random_tokens,
+    reference_logits,
     rope,
     write_adapter,
     write_checkpoint,
 )
 from comparisons import check_against_solo, check_every_step_shape, emulated_logits, greedy, load
-from routing import untied_reference
+from conditioning import steady_reference
 from vdcores import LLM, InputError, SamplingParams, _core, graph
 from vdcores.cli import main
 
@@ -67,9 +67,7 @@ def written(tmp_path_factory):
         family, options = CASES[case]
         folder = write_checkpoint(tmp_path_factory.mktemp(case), family, **options)
         make_tokenizer().save(str(folder / "tokenizer.json"))
-        return folder, untied_reference(folder, LENGTHS) if case == "experts" else Reference(
-            folder, SEQUENCES
-        )
+        return folder, steady_reference(folder, LENGTHS)
 
     return write
 
@@ -114,12 +112,12 @@ def test_an_adapter(case, device, written, tmp_path):
     beside_experts = r".*(self_attn|shared_expert)\.\w+_proj|.*linear_attn\.(in_proj_qkv|out_proj)"
     targets = {"seeing": modules, "text": "all-linear", "all-experts": beside_experts}[case]
     adapter = write_adapter(tmp_path, folder, r=8, target_modules=targets)
-    adapted = Reference(folder, SEQUENCES[1:2], adapter=adapter)
-    assert adapted.excess(base.exact[1:2]) > 8
+    adapted = steady_reference(folder, LENGTHS[1:2], adapter)
+    assert adapted.excess(reference_logits(folder, adapted.sequences, torch.float32)) > 8
     engine = load(folder, device)
     engine.load_adapter("a", str(adapter))
     for rows in (1, 33):
-        without, with_it = engine.logits(SEQUENCES[:2], rows, ["", "a"])
+        without, with_it = engine.logits(base.sequences[:1] + adapted.sequences, rows, ["", "a"])
         base.check([without])
         adapted.check([with_it])
 
@@ -127,10 +125,11 @@ def test_an_adapter(case, device, written, tmp_path):
 def test_fewer_bits(device, written):
     """packed12 keeps the tolerance. fp8 has a sixteenth of bf16's precision, and gets as much more."""
     folder, reference = written("seeing")
+    sequences = reference.sequences[:2]
     for rows in (1, 33):
-        reference.check(load(folder, device, quantization="packed12").logits(SEQUENCES[:2], rows))
+        reference.check(load(folder, device, quantization="packed12").logits(sequences, rows))
         for option in ("quantization", "kv_cache_dtype"):
-            logits = load(folder, device, **{option: "fp8"}).logits(SEQUENCES[:2], rows)
+            logits = load(folder, device, **{option: "fp8"}).logits(sequences, rows)
             assert reference.excess(logits) < 16
 
 
@@ -150,9 +149,9 @@ def test_a_quantized_checkpoint(settings, ignore, device, tmp_path):
         tmp_path, {"Linear": settings}, ["lm_head", *ignore], family="qwen3_5_text", **USUAL
     )
     assert "format=" in listing(folder, "auto")
-    engine, reference = load(folder, device), Reference(plain, SEQUENCES[1:3])
+    engine, reference = load(folder, device), steady_reference(plain, LENGTHS[1:3])
     for rows in (1, 33):
-        reference.check(engine.logits(SEQUENCES[1:3], rows))
+        reference.check(engine.logits(reference.sequences, rows))
 
 
 @pytest.mark.parametrize("case", ["seeing", "experts"])
