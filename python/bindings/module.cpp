@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/require.h"
+#include "engine/engine_core.h"
 #include "engine/speculation/config.h"
 #include "vdcores/engine.h"
 
@@ -275,6 +276,7 @@ void bind_engine(nb::module_& module) {
       .def("unload_adapter", &Engine::unload_adapter, "name"_a)
       .def("adapters", &Engine::adapters)
       .def("logits", logits, "sequences"_a, "rows_per_step"_a, "adapters"_a = nb::tuple())
+      .def("_draft_in_full", [](Engine& engine) { EngineCore::of(engine).force_accepts(kNone); })
       .def_prop_ro("info", &Engine::info, nb::rv_policy::copy)
       .def("stats", &Engine::stats);
 }

@@ -26,6 +26,7 @@ class EngineCore {
 
   /// For tests and benchmarks, which make a core of their own.
   static Engine wrap(std::unique_ptr<EngineCore> core) { return Engine(std::move(core)); }
+  static EngineCore& of(Engine& engine) { return *engine.core_; }
 
   RequestId add(Request request);
   void cancel(RequestId id) { post({id, Order::kCancel}); }

@@ -86,6 +86,7 @@ def replies(folder, device, config):
     """Hot draws make drafts right. The pool is so small that sequences are preempted."""
     sizes = {"kv_cache_tokens": 160, "max_model_len": 128, "max_num_batched_tokens": 24}
     llm = LLM(folder, device=device, deterministic=True, speculative_config=config, **sizes)
+    llm._model.engine._draft_in_full()  # or on a GPU the clock would decide
     hot = SamplingParams(max_tokens=40, temperature=6, seed=1, n=2, ignore_eos=True)
     results = llm.generate([random_tokens(40, 0), random_tokens(9, 1)], hot)
     results += llm.generate(results[0].prompt_token_ids + results[0].outputs[0].token_ids, greedy(9))

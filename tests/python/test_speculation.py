@@ -65,6 +65,7 @@ def test_no_option_of_a_request_changes_with_drafts(tiny_model, tiny_adapter, de
     def replies(config):
         options = {"adapters": {"a": tiny_adapter}, "deterministic": True, "kv_cache_tokens": 2048}
         llm = LLM(tiny_model, device=device, speculative_config=config, **options)
+        llm._model.engine._draft_in_full()  # or on a GPU the clock would decide
         prompt = "the weather in the city is " * 6
         results = [llm.generate(prompt, case, adapter=name)[0] for name in (None, "a") for case in cases]
         assert results[2].num_cached_tokens > 0
@@ -75,6 +76,7 @@ def test_no_option_of_a_request_changes_with_drafts(tiny_model, tiny_adapter, de
         for field in ("token_ids", "logprobs", "top_logprobs", "text", "finish_reason"):
             assert getattr(got, field) == getattr(expected, field)
     assert not any(output.drafted_tokens for output in plain)
+    assert all(output.drafted_tokens > 0 for output in drafted[:4] + drafted[5:9])  # all but the grammar's
     assert drafted[0].accepted_tokens > 0 and drafted[5].accepted_tokens > 0  # the second has the adapter
 
 
