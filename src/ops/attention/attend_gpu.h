@@ -33,7 +33,7 @@ class Attend {
   static constexpr int kBlockPages = Long && Dim <= kLargestSmallHead ? 4 : 2;
   // A chunk is a warpgroup's block, or more if that fits 16 KB.
   static constexpr int kBlocks = kBlockPages == 4 || Dim == 64 || (Dim == 128 && Fp8) ? 2 : 1;
-  static constexpr int kWarps = std::is_same_v<Crew, Core> ? kComputeWarps : Warpgroup::kWarps;
+  static constexpr int kWarps = Crew::kWarps;
   static constexpr int kCrewThreads = kWarps * ptx::kWarpSize;
   using Prompt = WarpSoftmax<Dim, 2, Fp8>;
   static constexpr int kParts = Fp8 ? 1 : 2;

@@ -10,7 +10,7 @@ namespace vdcores::gpu {
 /// Stands in for `Attend`, for heads of 64 or 128 without sinks, gates or drafts.
 template <int Dim, class Crew>
 class AttendInOrder {
-  static constexpr int kWarps = std::is_same_v<Crew, Core> ? kComputeWarps : Warpgroup::kWarps;
+  static constexpr int kWarps = Crew::kWarps;
   static constexpr int kOwnUnits = greater(2, Dim / 8 / kWarps);
   using OwnSoftmax = WarpSoftmax<Dim, 1, false, kOwnUnits>;
 

@@ -57,6 +57,7 @@ struct Team {
 class Core {
  public:
   static constexpr bool kIsGpu = true;
+  static constexpr int kWarps = kComputeWarps;
 
   template <class T>
   class Stream;
