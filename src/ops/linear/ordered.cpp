@@ -43,8 +43,12 @@ OrderedSums cpu::multiply_in_order(const Product::Weights& weights, const Tile<b
 int ordered_part_cols(const Machine& machine, const Schedule& schedule, int k, int weight_rows) {
   constexpr int kMostParts = gpu::kComputeWarps, kTileRows = gpu::kComputeWarps * kWeightGroup;
   const int fitting = machine.cores / ceil_div(weight_rows, kTileRows);
-  // Lower tiles go round too, and leave fewer sums to add up. So one part does for two, and four for eight.
-  const int fewer = fitting <= 2 ? 1 : fitting <= kMostParts ? lesser(fitting, kMostParts / 2) : fitting;
+  // Lower tiles go round too, and leave fewer sums to add up. So one part does for two, and four for eight,
+  // unless a lone row would wait for a long chain of MMAs.
+  constexpr int kLongCols = 4096;
+  const int fewer = fitting <= 2                              ? 1
+                    : fitting <= kMostParts && k <= kLongCols ? lesser(fitting, kMostParts / 2)
+                                                              : fitting;
   const int enough = greater(fewer, schedule.split == Split::kK ? 2 : 1);
   const int wanted = schedule.split == Split::kRows ? 1 : schedule.k_splits > 0 ? schedule.k_splits : enough;
   return round_up(ceil_div(k, lesser(wanted, kMostParts)), kOrderedCols);
