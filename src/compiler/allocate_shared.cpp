@@ -9,7 +9,6 @@
 namespace vdcores::compiler {
 namespace {
 
-constexpr int kAlignment = 128;
 constexpr int kFewestSlots = 2;
 constexpr int kSmallWarps = 3;  // each serves its own slots, so a multiple keeps them equally busy
 
@@ -17,7 +16,7 @@ constexpr int kSmallWarps = 3;  // each serves its own slots, so a multiple keep
 /// and the load can start early.
 class HeldAllocator {
  public:
-  explicit HeldAllocator(int capacity) : free_after_(capacity / kAlignment) {}
+  explicit HeldAllocator(int capacity) : free_after_(capacity / kSharedAlignment) {}
 
   struct Place {
     int offset = 0;
@@ -26,7 +25,7 @@ class HeldAllocator {
 
   std::optional<Place> take(const Tenancy& tenancy) {
     constexpr int kMostTasksAhead = 2;
-    const int size = ceil_div(tenancy.bytes, kAlignment);
+    const int size = ceil_div(tenancy.bytes, kSharedAlignment);
     const bool is_local = tenancy.load < 0;
     for (int ahead = is_local ? 0 : kMostTasksAhead; ahead >= 0; --ahead) {
       const int limit = std::max(0, tenancy.first_task - ahead);
@@ -38,7 +37,7 @@ class HeldAllocator {
       const int after = *std::max_element(lines, lines + size);
       std::fill_n(lines, size, tenancy.last_task + 1);
       if (!is_local) next_ = *first + size;
-      return Place{*first * kAlignment, after};
+      return Place{*first * kSharedAlignment, after};
     }
     return std::nullopt;
   }
@@ -56,7 +55,7 @@ class HeldAllocator {
     return found == free_after_.rend() ? std::nullopt : std::optional<int>(free_after_.rend() - found - size);
   }
 
-  std::vector<int> free_after_;  // by line of `kAlignment` bytes
+  std::vector<int> free_after_;  // by line of `kSharedAlignment` bytes
   int next_ = 0;
 };
 
@@ -109,7 +108,7 @@ Peak peak_of(const std::vector<std::vector<Tenancy>>& cores) {
       std::erase_if(live, [&](const Tenancy* old) { return old->last_task < tenancy.first_task; });
       live.push_back(&tenancy);
       int bytes = 0;
-      for (const Tenancy* held : live) bytes += round_up(held->bytes, kAlignment);
+      for (const Tenancy* held : live) bytes += round_up(held->bytes, kSharedAlignment);
       if (bytes > peak.bytes) peak = {bytes, core, tenancy.first_task};
     }
   }
@@ -120,7 +119,7 @@ Peak peak_of(const std::vector<std::vector<Tenancy>>& cores) {
 double size_slots(Program& program) {
   std::array<double, kFlows> streamed{};
   for (int flow = 0; flow < kFlows; ++flow) {
-    int64_t largest = kAlignment;
+    int64_t largest = kSharedAlignment;
     for (const CoreStreams& streams : program.cores)
       for (const Load& load : streams.flows[flow]) {
         if (load.is_held()) continue;
@@ -128,7 +127,7 @@ double size_slots(Program& program) {
         streamed[flow] += static_cast<double>(program.bytes_of(load));
       }
     program.shared.rings[flow].slot_bytes =
-        round_up(static_cast<int>(std::min<int64_t>(largest, 1 << 24)), kAlignment);
+        round_up(static_cast<int>(std::min<int64_t>(largest, 1 << 24)), kSharedAlignment);
   }
   return streamed[1] / std::max(1.0, streamed[0] + streamed[1]);
 }
@@ -172,12 +171,12 @@ void allocate_shared(Program& program, const Schedule& schedule) {
     fewest_bulk = std::max(fewest_bulk, node.fewest_bulk_slots);
   }
   const double small_part = size_slots(program);
-  // Where activations are much of the traffic, L2 has neither room nor bandwidth to spare: prefetching gains
-  // about 1% at batch 8, and loses 3% at 128 rows.
+  // Where activations are much of the traffic, L2 has no bandwidth to spare. On an H200, prefetching gains 2%
+  // at batch 8, and loses up to 5% at 16. Keeping its lead gains 1% at batch 1, and loses 2% at 8.
   constexpr int kPrefetched = 12;
-  constexpr double kMuch = 0.3;
+  constexpr double kMuch = 0.25, kLittle = 0.1;
   if (schedule.prefetch && program.pacing.ahead_in_flight > 0 && small_part < kMuch)
-    program.pacing.prefetched = kPrefetched;
+    program.pacing.prefetched = kPrefetched, program.pacing.keeps_lead = small_part < kLittle;
 
   if (schedule.pacing.urgent_in_flight == 0)
     program.pacing.urgent_in_flight = usual_urgent_in_flight(program);
@@ -190,7 +189,7 @@ void allocate_shared(Program& program, const Schedule& schedule) {
   // Held memory gets what the rings leave, and more until its pieces fit.
   const int total = program.machine.shared_bytes - shared.scratch_bytes;
   std::optional<int> stalls;
-  for (int reserved = peak.bytes;; reserved = shared.held_bytes + kAlignment) {
+  for (int reserved = peak.bytes;; reserved = shared.held_bytes + kSharedAlignment) {
     count_slots(shared, total - reserved, small_part, fewest_bulk, schedule);
     const auto& [bulk, small] = shared.rings;
     if (bulk.slots < fewest_bulk || small.slots < 1)
@@ -200,7 +199,7 @@ void allocate_shared(Program& program, const Schedule& schedule) {
           program.machine.shared_bytes, bulk.slot_bytes, small.slot_bytes, shared.scratch_bytes, reserved,
           peak.bytes > 0 ? " by " + program.describe(peak.core, peak.task) : "");
     constexpr int kMostUseful = 8;  // times the peak
-    const int left = (total - bulk.bytes() - small.bytes()) / kAlignment * kAlignment;
+    const int left = (total - bulk.bytes() - small.bytes()) / kSharedAlignment * kSharedAlignment;
     shared.held_bytes = std::min(left, std::max(reserved, kMostUseful * peak.bytes));
     if ((stalls = count_stalls(held, shared.held_bytes))) break;
   }
@@ -213,6 +212,7 @@ void allocate_shared(Program& program, const Schedule& schedule) {
     --bulk.slots;
     shared.held_bytes += bulk.slot_bytes;
   }
+  shared.most_bulk_slots = schedule.bulk_slots > 0 ? schedule.bulk_slots : kMaxSlots;
   for (size_t core = 0; core < held.size(); ++core) assign_held(program, program.cores[core], held[core]);
 }
 

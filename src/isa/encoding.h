@@ -104,6 +104,7 @@ struct Extent {
 struct CoreIndex {
   Extent tasks;
   Extent flows[kFlows];
+  uint32_t bulk_slots, bulk_slot_bytes;
 };
 
 }  // namespace vdcores::code

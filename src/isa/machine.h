@@ -14,6 +14,7 @@ struct Machine {
   bool polling = true;       // polled links are quicker than counters here
   bool bulk_copies = true;   // else the memory core copies 16 bytes a thread
   bool tensor_cores = true;  // else products take plain rows of x, and any number of weight rows
+  int cycles_per_kib = 64;   // in which memory delivers that to every core
 
   /// Whether two neighbouring cores can share a load.
   bool pairs_cores() const { return architecture == 90 && bulk_copies && cores % 2 == 0; }

@@ -17,6 +17,16 @@ int64_t Program::bytes_of(const Load& load) const {
   return moved.bytes();
 }
 
+Ring Program::bulk_ring_of(const CoreStreams& core) const {
+  const Ring& all = shared.rings[static_cast<int>(Flow::kBulk)];
+  int64_t largest = kSharedAlignment;
+  for (const Load& load : core.flow(Flow::kBulk))
+    if (!load.is_held()) largest = greater(largest, chunk_layout(load).bytes());
+  const int slot_bytes = round_up(static_cast<int>(largest), kSharedAlignment);
+  const int slots = lesser(all.bytes() / slot_bytes, lesser(shared.most_bulk_slots, kMaxSlots));
+  return slots > all.slots ? Ring{slots, slot_bytes} : all;
+}
+
 bool Program::can_pair(const Load& load, const Load& twin) const {
   const auto is_plain = [&](const Load& one) {
     const int group = tensors[one.tensor].layout.group;

@@ -138,6 +138,8 @@ struct CoreStreams {
   }
 };
 
+constexpr int kSharedAlignment = 128;
+
 struct Ring {
   int slots = 0;
   int slot_bytes = 0;
@@ -148,6 +150,7 @@ struct Ring {
 /// How a core's shared memory is divided.
 struct SharedPlan {
   std::array<Ring, kFlows> rings;
+  int most_bulk_slots = 0;  // see `Program::bulk_ring_of`
   int held_bytes = 0;
   int scratch_bytes = 0;
 
@@ -159,6 +162,7 @@ struct Pacing {
   int ahead_in_flight = 3;   // while running ahead of the compute core; 0 turns that off
   int urgent_in_flight = 7;  // while the compute core waits for them
   int prefetched = 0;        // into L2, beyond a ring that stands full
+  bool keeps_lead = false;   // and also while the ring refills from there
 };
 
 struct Program {
@@ -178,6 +182,9 @@ struct Program {
   Layout chunk_layout(const Load& load) const;
   /// What a load moves; for a list in the step table, what each row or row group of a run does.
   int64_t bytes_of(const Load& load) const;
+  /// The bulk ring's room in slots of a core's own largest chunk. Weights in 12 bits come in smaller chunks
+  /// than KV does, and few cores may read KV.
+  Ring bulk_ring_of(const CoreStreams& core) const;
   /// Whether one copy of each chunk can serve both loads.
   bool can_pair(const Load& load, const Load& twin) const;
   /// Names a task in messages.

@@ -37,6 +37,8 @@ class Encoder {
       index.flows[flow] = extent(image.loads, streams.flows[flow]);
       for (const Load& load : streams.flows[flow]) image.loads.push_back(encode(load));
     }
+    const Ring bulk = program_.bulk_ring_of(streams);
+    index.bulk_slots = bulk.slots, index.bulk_slot_bytes = bulk.slot_bytes;
     index.tasks = extent(image.tasks, streams.tasks);
     std::array<uint8_t, kHeldBarriers> uses{};
     std::array<int, kFlows> next_load{};

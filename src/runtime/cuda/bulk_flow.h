@@ -1,7 +1,7 @@
 // The memory core's bulk flow: weights and state, which run ahead as far as the ring allows.
 #pragma once
 
-#include "runtime/cuda/copies.h"
+#include "runtime/cuda/prefetcher.h"
 
 namespace vdcores::gpu {
 
@@ -26,6 +26,8 @@ class BulkFlow : FlowReader {
 
  private:
   static constexpr uint32_t kMostTileSegments = kComputeWarps;
+
+  VD_DEVICE bool prefetches() const { return How == Copies::kBulk && features_.may_prefetch; }
 
   /// Starts to bring in the window of loads from `first` on. Were it read into registers, the next wait for
   /// any register might be for those too, and the flow would stand still for a microsecond at every load.
@@ -60,7 +62,8 @@ class BulkFlow : FlowReader {
 
   VD_DEVICE bool execute(const code::Load& load) {
     stamp(&LoadStamp::reached);
-    if (How == Copies::kBulk && has_local_list(load)) overtake(load.after);
+    prefetcher_.enter(load);
+    if (prefetches() && has_local_list(load) && !prefetch_until(load.after)) return false;
     if (!all(await_turn(load.after) && await_counter(load))) return false;
     stamp(&LoadStamp::ready);
     const auto eviction =
@@ -102,14 +105,12 @@ class BulkFlow : FlowReader {
 
   template <class Copy>
   VD_DEVICE bool stream(const code::Load& load, ChunkWalk& chunk, Copy copy) {
-    may_prefetch_ = How == Copies::kBulk && frame_.prefetched > 0;
     VD_NO_UNROLL
     for (; !chunk.has_ended(); chunk.advance()) {
       Place& place = next_place();
       if (!all(await(WaitCause::kSlot, [&] { return has_room(load, chunk, place); }))) return false;
       copy(next_.data(), place, next_.lap);
-      next_.step();
-      ++in_flight_;
+      count_issued();
     }
     return true;
   }
@@ -119,7 +120,6 @@ class BulkFlow : FlowReader {
   template <ptx::Eviction Eviction>
   VD_DEVICE bool stream_tiles(const code::Load& load, ChunkWalk& chunk) {
     const uint32_t segments = chunk.segments(), bytes = chunk.spacing();
-    may_prefetch_ = How == Copies::kBulk && frame_.prefetched > 0;
     VD_NO_UNROLL
     for (bool hurries = false; chunk.is_full_width(); chunk.advance_across()) {
       Place& place = next_place();
@@ -134,8 +134,7 @@ class BulkFlow : FlowReader {
       // After an abort a slot may have been released before its last copy landed.
       if (!all(goes_on && !is_aborted())) return false;
       copy_tiles<Eviction>(chunk.origin(), load.pitch, segments, bytes, place);
-      next_.step();
-      ++in_flight_;
+      count_issued();
     }
     // Landings went uncounted, but all chunks of earlier laps have landed.
     if (in_flight_ >= next_.slots) in_flight_ = next_.slots, landed_ = next_, --landed_.lap;
@@ -166,51 +165,21 @@ class BulkFlow : FlowReader {
     }
   }
 
-  // The ring is full and memory is idle. Until a slot is free, the next chunks go to L2 at about the pace at
-  // which memory would deliver them.
-  VD_DEVICE void prefetch(ChunkWalk ahead, Place& place) {
-    constexpr uint32_t kGapNs = 300;
-    may_prefetch_ = false;
-    VD_NO_UNROLL
-    for (uint32_t left = frame_.prefetched; left > 0; --left, ahead.advance()) {
-      if (ahead.has_ended() || ahead.is_indexed() || ptx::barrier_test(&place.empty, next_.parity() ^ 1))
-        return;
-      send_to_l2(ahead);
-      ptx::sleep_ns(kGapNs);
-    }
+  // Memory is idle until `after` tasks have ended and written the list.
+  VD_DEVICE bool prefetch_until(uint32_t after) {
+    return await(WaitCause::kEarlierTask, [&] {
+      if (ptx::load_shared_relaxed(&control().tasks_done) >= after || !prefetcher_.may_lead_further())
+        return true;
+      count_landed(oldest_has_landed());
+      if (in_flight_ == 0) prefetcher_.step(index_, {});
+      return false;
+    });
   }
 
-  VD_DEVICE static void send_to_l2(const ChunkWalk& chunk) {
-    VD_NO_UNROLL
-    for (uint32_t segment = 0; segment < chunk.segments(); ++segment)
-      ptx::bulk_prefetch(chunk.plain_source(segment), chunk.bytes());
-  }
-
-  // Memory is idle until `after` tasks have ended and written the list. Meanwhile the next weights that need
-  // no list go to L2. Polls set the pace, since a sleep would delay the list's first chunk.
-  VD_DEVICE void overtake(uint32_t after) {
-    constexpr uint32_t kFarthest = 20, kPollsPerChunk = 12;
-    const auto is_over = [&] {
-      return ptx::load_shared_relaxed(&control().tasks_done) >= after || is_aborted();
-    };
-    const code::Load* known = frame_.loads + (extent_.first + index_);
-    const code::Load* last = known + lesser(kFarthest, extent_.count - 1 - index_);
-    VD_NO_UNROLL
-    for (uint32_t left = frame_.prefetched; left > 0 && known++ != last && !is_over();) {
-      if ((known->flags & (code::Load::kListed | code::Load::kIndexed)) != 0 || is_held(*known) ||
-          known->link != Link::kNone)
-        continue;
-      VD_NO_UNROLL
-      for (ChunkWalk ahead(frame_, *known, only_run(*known)); left > 0 && !ahead.has_ended();
-           --left, ahead.advance()) {
-        VD_NO_UNROLL
-        for (uint32_t polls = 0; polls < kPollsPerChunk || in_flight_ > 0; ++polls) {
-          if (is_over()) return;
-          count_landed(oldest_has_landed());
-        }
-        send_to_l2(ahead);
-      }
-    }
+  VD_DEVICE void count_issued() {
+    next_.step();
+    ++in_flight_;
+    if (prefetches()) prefetcher_.follow();
   }
 
   VD_DEVICE bool oldest_has_landed() const {
@@ -234,9 +203,11 @@ class BulkFlow : FlowReader {
     const bool has_landed = oldest_has_landed();
     const bool is_free = ptx::barrier_test(&place.empty, next_.parity() ^ 1);
     count_landed(has_landed);
-    if (in_flight_ == 0 && !is_free && !urgent && may_prefetch_) [[unlikely]]
-      prefetch(chunk, place);
-    return is_free && in_flight_ < (urgent ? frame_.urgent_in_flight : frame_.ahead_in_flight);
+    if (is_free && in_flight_ < (urgent ? frame_.urgent_in_flight : frame_.ahead_in_flight)) return true;
+    const bool leaves_memory_idle =
+        prefetcher_.leads() ? !is_free || frame_.keeps_lead : !is_free && in_flight_ == 0;
+    if (prefetches() && leaves_memory_idle && prefetcher_.may_lead_further()) prefetcher_.step(index_, chunk);
+    return false;
   }
 
   // The compute core's waits have no deadline, so someone must outlast it.
@@ -252,7 +223,7 @@ class BulkFlow : FlowReader {
 
   Cursor landed_ = next_;  // the oldest chunk that is not known to have landed
   uint32_t in_flight_ = 0;
-  bool may_prefetch_ = false;  // once for each `Run` of a load
+  Prefetcher prefetcher_{frame_, extent_};
 };
 
 }  // namespace vdcores::gpu

@@ -35,7 +35,10 @@ struct alignas(16) Cursor {
   uint32_t slots;
   uint16_t first_unit, slot_units;  // the ring's place in shared memory
 
-  VD_DEVICE static Cursor start_of(const RingFrame& ring) {
+  VD_DEVICE static Cursor start_of(const Frame& frame, Flow flow) {
+    RingFrame ring = frame.rings[static_cast<int>(flow)];
+    if (const code::CoreIndex& core = frame.cores[ptx::block_index()]; flow == Flow::kBulk)
+      ring.slots = core.bulk_slots, ring.slot_bytes = core.bulk_slot_bytes;
     return {0, 0, ring.slots, static_cast<uint16_t>(ring.offset / kUnitBytes),
             static_cast<uint16_t>(ring.slot_bytes / kUnitBytes)};
   }
@@ -43,9 +46,10 @@ struct alignas(16) Cursor {
     return ptx::shared_memory() + (first_unit + slot * slot_units) * kUnitBytes;
   }
   VD_DEVICE uint32_t parity() const { return lap & 1; }
-  VD_DEVICE void step(uint32_t none_or_one = 1) {
-    const bool wraps = (slot += none_or_one) == slots;
-    slot = wraps ? 0 : slot;
+  /// By up to a lap.
+  VD_DEVICE void step(uint32_t steps = 1) {
+    const bool wraps = (slot += steps) >= slots;
+    slot -= wraps ? slots : 0;
     lap += wraps ? 1 : 0;
   }
   VD_DEVICE void advance(uint32_t steps) {

@@ -195,6 +195,7 @@ struct FlowFeatures {
   bool may_trace;
   bool has_local_tables;
   bool has_pairs;
+  bool may_prefetch;
 };
 
 /// A position in a flow.
@@ -205,7 +206,7 @@ class FlowReader {
         features_(features),
         flow_(static_cast<int>(flow)),
         extent_(frame.cores[ptx::block_index()].flows[flow_]),
-        next_(Cursor::start_of(frame.rings[flow_])) {}
+        next_(Cursor::start_of(frame, flow)) {}
 
   template <class IsDone>
   VD_DEVICE bool await(WaitCause cause, IsDone is_done) const {

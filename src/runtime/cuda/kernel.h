@@ -26,7 +26,8 @@ VD_DEVICE void set_up_control(const Frame& frame, int warp) {
     }
   }
   if (thread < kComputeWarps * kFlows)
-    shared.cursors[thread / kFlows][thread % kFlows] = Cursor::start_of(frame.rings[thread % kFlows]);
+    shared.cursors[thread / kFlows][thread % kFlows] =
+        Cursor::start_of(frame, static_cast<Flow>(thread % kFlows));
   if (thread < code::kBases)
     shared.bases.of[thread] =
         thread == code::kHeldMemory ? ptx::shared_memory() + frame.held_offset : frame.bases.of[thread];
@@ -97,7 +98,10 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
     return;
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
-  const FlowFeatures features{may_trace, kLocalTables, kPairs};
+  // With the fewest registers, the bulk flow has no room for both a local table and a prefetcher.
+  constexpr int kFewestRegisters = 72;
+  const FlowFeatures features{may_trace, kLocalTables, kPairs,
+                              !kLocalTables || kMemoryRegisters > kFewestRegisters};
   if (warp < kComputeWarps + kSmallWarps) {
     SmallFlow<kShares.poll_depth>(frame, features, bulk_copies, warp - kComputeWarps).run();
     if (has_partner && lane_index() == 0) leave_partner();

@@ -219,6 +219,8 @@ class Core::Stream {
     VD_DEVICE Dealt(const Stream& stream, const Cursor& at) : stream_(stream), at_(at) {}
 
     VD_DEVICE void skip(int chunks) { at_.advance(chunks); }
+    /// The same without a branch, for up to a lap.
+    VD_DEVICE void step(int chunks) { at_.step(chunks); }
     /// The same way from the next chunk on, or from this one.
     VD_DEVICE Dealt after(bool steps) const {
       Cursor at = at_;

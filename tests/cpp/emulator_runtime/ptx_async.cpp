@@ -189,7 +189,11 @@ void sync_partners() {
   sync_warp();
 }
 
-void bulk_prefetch(const void* /*from*/, uint32_t /*bytes*/) {}
+void bulk_prefetch(const void* from, uint32_t /*bytes*/) {
+  Gpu& gpu = Gpu::current();
+  gpu.check_global(__func__, from, kCopyUnit);
+  gpu.thread().last_prefetched = from;
+}
 
 void async_copy(void* to, const void* from, Eviction /*eviction*/) {
   Gpu& gpu = Gpu::current();

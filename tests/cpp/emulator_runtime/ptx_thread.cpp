@@ -126,6 +126,8 @@ void sleep_ns(uint32_t duration) {
   gpu.sleep(gpu.random().below(2 * std::min(duration, kMaxSleepNs) + 1));
 }
 
+uint32_t cycle_count() { return static_cast<uint32_t>(2 * global_time_ns()); }
+
 uint64_t global_time_ns() {
   Gpu& gpu = Gpu::current();
   gpu.yield();

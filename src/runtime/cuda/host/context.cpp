@@ -22,6 +22,12 @@ Context::Context(int index) {
   require(architecture >= 80, "{} is sm_{}, and VDCores needs sm_80 or newer", name.data(), architecture);
   block_shared_bytes_ = attribute(Driver::kMostBlockSharedBytes);
   machine_ = Machine::gpu(name.data(), attribute(Driver::kSms), block_shared_bytes_, architecture);
+  // Memory moves data on both edges of its clock. A card that shares the host's may report none.
+  if (const int64_t bytes_per_ms =
+          int64_t{attribute(Driver::kMemoryClockKhz)} * attribute(Driver::kMemoryBusBits) / 4;
+      bytes_per_ms > 0)
+    machine_.cycles_per_kib =
+        static_cast<int>(int64_t{1024} * machine_.cores * attribute(Driver::kClockKhz) / bytes_per_ms);
   // It is never released, since tensors may outlive their back end.
   cuda.check(cuda.retain_primary_context(&handle_, device), "open the GPU");
 }

@@ -21,6 +21,7 @@ class Driver {
   static constexpr unsigned kNonBlockingStream = 1, kEventWithoutTiming = 2, kMappedToDevice = 2;
   // Attributes of a device, and then of a function.
   static constexpr int kSms = 16, kMajor = 75, kMinor = 76, kMostBlockSharedBytes = 97;
+  static constexpr int kClockKhz = 13, kMemoryClockKhz = 36, kMemoryBusBits = 37;
   static constexpr int kMostDynamicSharedBytes = 8;
 
   struct LaunchAttribute {

@@ -43,6 +43,8 @@ VD_PTX uint32_t largest_of_lanes(uint32_t value);
 /// True in one lane. The compiler then knows that there is only one, which makes bulk copies cheaper.
 VD_PTX bool elect_one();
 VD_PTX void sleep_ns(uint32_t duration);
+/// This SM's own.
+VD_PTX uint32_t cycle_count();
 /// The same on every SM, but it may tick coarsely.
 VD_PTX uint64_t global_time_ns();
 

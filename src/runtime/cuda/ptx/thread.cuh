@@ -57,6 +57,12 @@ VD_PTX bool elect_one() {
 
 VD_PTX void sleep_ns(uint32_t duration) { asm volatile("nanosleep.u32 %0;" ::"r"(duration)); }
 
+VD_PTX uint32_t cycle_count() {
+  uint32_t count;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(count));
+  return count;
+}
+
 VD_PTX uint64_t global_time_ns() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
