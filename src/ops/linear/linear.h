@@ -84,8 +84,9 @@ struct WideResults {
 WideResults wide_linear(Graph& graph, const std::string& name, Value x, Value weight,
                         const LinearOptions& options, const WideTiling& tiling, const SplitNorms& norms = {});
 
-/// The weight tiles of each share of a narrow product. An operator that is cut in the same way reads the
-/// product by local links.
+/// The weight tiles of each share of a narrow product. The smaller shares come first, since the first cores
+/// come late to a product if they have had a small step's attention. An operator that is cut in the same way
+/// reads the product by local links.
 std::vector<Span> narrow_shares(int weight_rows, int cores);
 #endif
 

@@ -196,7 +196,8 @@ int narrow_task_tiles(const TaskList& tasks) {
 std::vector<Span> narrow_shares(int weight_rows, int cores) {
   const int tiles = ceil_div(weight_rows, kWeightGroup), count = lesser(tiles, cores);
   std::vector<Span> shares(count);
-  for (int share = 0; share < count; ++share) shares[share] = Span{0, tiles}.part(share, count);
+  for (int share = 0, first = 0; share < count; first = shares[share++].end())
+    shares[share] = {first, (tiles + share) / count};
   return shares;
 }
 

@@ -52,7 +52,7 @@ class NarrowProduct {
     const int together = kIsOneStep || Stack == 1 ? 1 : lesser(sharing, chunk_cols / kNarrowChunkCols);
     const int log_together = together / 2, turns = sharing >> log_together;
     const int chunks_down = kChunks > 1 ? tiles : stacks;
-    const int to_second = has_second ? weights.chunk_cols() * Tiling::kStoredRows : 0;
+    [[maybe_unused]] const int to_second = has_second ? weights.chunk_cols() * Tiling::kStoredRows : 0;
     const bool is_normed = static_cast<bool>(gain);
     const bf16* gains = gain.values();
     WalkedColumns<Rows> x_columns(x);
@@ -65,51 +65,55 @@ class NarrowProduct {
     const int lane = lane_index();
     using Sums = NarrowSums<Rows, Format, Stack>;
     Sums sums(lane);
-    int squares_in = is_normed ? stack : -1;  // steps; the stacks take turns
-    VD_NO_UNROLL
-    for (int chunk_col = (turn >> log_together) * chunk_cols; chunk_col < end;
-         chunk_col += turns * chunk_cols) {
-      // A team that waits for a slot must not keep x from the team that holds that slot.
-      if constexpr (!Weights::kAreHeld || !kIsOneStep)
-        if (weights.slots() < kTeams * kChunks) [[unlikely]]
-          x_columns.from(chunk_col);
-      const bf16* chunks[Stack] = {dealt.front()};
-      if constexpr (Stack > 1)
-        chunks[1] = kChunks > 1 ? dealt.after(has_second).front() : chunks[0] + to_second;
-      const int chunk_end = lesser(chunk_cols, cols - chunk_col);
-      int step_col = (turn & (together - 1)) * kNarrowChunkCols;
-      bool is_last = !kIsOneStep && Stack > 1 && step_col >= chunk_end;
-      if (is_last) [[unlikely]]
-        release();
+    int squares_in = stack;  // steps; the stacks take turns
+    int chunk_col = (turn >> log_together) * chunk_cols;
+    const bool has_few_slots = weights.slots() < kTeams * kChunks;
+    // Adds this team's chunks that begin up to `last_col`.
+    const auto add_chunks = [&]<bool Whole, bool MayBeNormed>(int last_col) {
+      const bool has_gain = MayBeNormed && (Whole || is_normed);
       VD_NO_UNROLL
-      for (; !is_last; step_col += together * kNarrowChunkCols) {
-        const int in_chunk = step_col + member * kWarpCols, col = chunk_col + in_chunk;
-        is_last = kIsOneStep || step_col + together * kNarrowChunkCols >= chunk_end;
-        const bool is_whole = col + kWarpCols <= cols;
-        Weights mine[Stack];
-        VD_UNROLL
-        for (int tile = 0; tile < Stack; ++tile)
-          mine[tile] = Weights(chunks[tile], in_chunk, cols - chunk_col);
-        is_whole ? hold<true>(mine, lane) : hold<false>(mine, lane);
-        if (Weights::kAreHeld && is_last) release();
-        mine[0].unpack_held();
-        const bf16* x_now = x_columns.from(col);
-        if (!is_whole) [[unlikely]] {
-          sums.template add<false>(mine, x_now, is_normed, gains, col, cols);
-        } else if (is_normed) {
-          sums.template add<true>(mine, x_now, true, gains, col, cols);
-        } else {
-          sums.template add<true>(mine, x_now, false, gains, col, cols);
+      for (; chunk_col <= last_col; chunk_col += turns * chunk_cols) {
+        // A team that waits for a slot must not keep x from the team that holds that slot.
+        if constexpr (!Whole && (!Weights::kAreHeld || !kIsOneStep))
+          if (has_few_slots) x_columns.from(chunk_col);
+        const bf16* chunks[Stack] = {dealt.front()};
+        if constexpr (Stack > 1)
+          chunks[1] = kChunks > 1 ? dealt.after(has_second).front() : chunks[0] + to_second;
+        const int chunk_end = Whole ? chunk_cols : lesser(chunk_cols, cols - chunk_col);
+        int step_col = (turn & (together - 1)) * kNarrowChunkCols;
+        bool is_last = !Whole && !kIsOneStep && Stack > 1 && step_col >= chunk_end;
+        if (is_last) release();
+        VD_NO_UNROLL
+        for (; !is_last; step_col += together * kNarrowChunkCols) {
+          const int in_chunk = step_col + member * kWarpCols, col = chunk_col + in_chunk;
+          is_last = kIsOneStep || step_col + together * kNarrowChunkCols >= chunk_end;
+          Weights mine[Stack];
+          VD_UNROLL
+          for (int tile = 0; tile < Stack; ++tile) {
+            mine[tile] = Weights(chunks[tile], in_chunk, cols - chunk_col);
+            if constexpr (Weights::kAreHeld) mine[tile].template load<Whole>(lane);
+          }
+          if (Weights::kAreHeld && is_last) release();
+          mine[0].unpack_held();
+          const bf16* x_now = x_columns.from(col);
+          sums.template add<Whole>(mine, x_now, has_gain, gains, col, cols);
+          if (!Weights::kAreHeld && is_last) release();
+          if (!Sums::kSquaresAll && has_gain && squares_in-- == 0) {
+            sums.template add_squares<Whole>(x_now, cols - col);
+            squares_in = stacks - 1;
+          }
         }
-        if (!Weights::kAreHeld && is_last) release();
-        if (!Sums::kSquaresAll && squares_in-- == 0) {
-          is_whole ? sums.template add_squares<true>(x_now, cols - col)
-                   : sums.template add_squares<false>(x_now, cols - col);
-          squares_in = stacks - 1;
-        }
+        Whole ? dealt.step(turns * chunks_down) : dealt.skip(turns * chunks_down);
       }
-      dealt.skip(turns * chunks_down);
+    };
+    // Two warps cannot hide the time of a branch from each other, so the usual chunks have loops without any.
+    const int last_whole = has_few_slots ? -1 : end - chunk_cols;
+    if (is_normed) {
+      add_chunks.template operator()<true, true>(last_whole);
+    } else {
+      add_chunks.template operator()<true, false>(last_whole);
     }
+    add_chunks.template operator()<false, true>(end - 1);
     // The squares come first, so that their shuffles and those of the sums overlap.
     sums.store_squares(scratch_, warp, !Sums::kSquaresAll || stack == 0);
     VD_UNROLL
@@ -145,12 +149,6 @@ class NarrowProduct {
 
     VD_DEVICE Pair sum() const { return first + second; }
   };
-
-  template <bool Whole>
-  VD_DEVICE static void hold(Weights (&stack)[Stack], int lane) {
-    VD_UNROLL
-    for (int tile = 0; Weights::kAreHeld && tile < Stack; ++tile) stack[tile].template load<Whole>(lane);
-  }
 
   Scratch& scratch_;
   int seats_per_tile_;

@@ -48,6 +48,23 @@ TEST(NarrowProducts, AreStackedFromEightRowsOnByTheirFormat) {
   EXPECT_THAT(handlers_of_product(8, 2048, 4096, "tile=128", kFp8), ElementsAre("linear_stacked<8,fp8>"));
 }
 
+TEST(NarrowProducts, GiveTheFirstCoresTheSmallerShares) {
+  EXPECT_THAT(narrow_shares(6 * kWeightGroup, 4),
+              ElementsAre(Span{0, 1}, Span{1, 1}, Span{2, 2}, Span{4, 2}));
+  EXPECT_THAT(narrow_shares(kWeightGroup + 1, 4), ElementsAre(Span{0, 1}, Span{1, 1}));
+}
+
+TEST(NarrowProducts, InTwelveBitsHaveMoreSlotsOnTheCoresThatReadNoKv) {
+  const auto ring_of = [](int core, const char* schedule) {
+    const Program program = compile_shape("llama-3.1-8b", "h100", {Stage::kWhole, {}}, schedule, "packed12");
+    const Ring ring = program.bulk_ring_of(program.cores[core]);
+    return std::pair(ring.slots, ring.slot_bytes);
+  };
+  EXPECT_EQ(ring_of(0, ""), std::pair(12, 16 << 10));
+  EXPECT_EQ(ring_of(40, ""), std::pair(16, 12 << 10));
+  EXPECT_EQ(ring_of(40, "bulk_slots=6").first, 6);
+}
+
 TEST(NarrowProducts, PollSixteenRowsUnlessALargeHandlerHasTheRegisters) {
   const auto polls_attention = [](const char* shape, int rows) {
     const Program program = compile_shape(shape, "h100", {Stage::kWhole, {.rows = rows}});

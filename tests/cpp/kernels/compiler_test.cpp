@@ -22,7 +22,7 @@ class Kernels : public ::testing::TestWithParam<const char*> {
     ModelSource source = open_model(shape);
     source.config.layers = 2;
     const auto model = served_model(source, {.quantization = quantization}, true);
-    const ProgramFacts facts{model, {*model, 2048, 256}, machine_, {}, {.pages = 2}, source.config.vocab};
+    const ProgramFacts facts{model, {*model, 2048, 256}, machine_, {}, {.pages = 2}, source.config.vocab, 1};
     const CompiledCode code = compiler_->begin(compiler_->source_of(kernel_of_step(facts, key))).get();
     EXPECT_THAT(code.image, ::testing::StartsWith("\177ELF"));
     return KernelUsage::of(code);
@@ -72,6 +72,13 @@ TEST_P(AnyKernel, ExpertsAndRecurrentLayersDoNotSpillInDecoding) {
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
+// Wide experts leave the memory core the fewest registers, and give it local tables.
+TEST_P(AnyKernel, WideExpertsDoNotSpillTheMemoryCore) {
+  const KernelUsage usage =
+      compile({Stage::kWhole, {32, AttentionMode::kDecode, true}}, "packed12", "qwen3-30b-a3b");
+  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
+}
+
 // Only Hopper holds weights in registers, and fp8 has the most work beside them.
 TEST_P(AnyKernel, DecodingInFp8DoesNotSpill) {
   const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "fp8");
@@ -92,6 +99,11 @@ class KernelWithFewestRegisters : public Kernels {};
 TEST_P(KernelWithFewestRegisters, DecodingWithLargeHeadsDoesNotSpill) {
   const KernelUsage usage =
       compile({Stage::kWhole, {16, AttentionMode::kDecode, true}}, "fp8", "gemma-4-31b");
+  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
+}
+
+TEST_P(KernelWithFewestRegisters, DecodingWithAdaptersDoesNotSpill) {
+  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true, 1}}, "none");
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
