@@ -54,7 +54,7 @@ run-tests: everything .venv/test.stamp
 
 test-gpu: test-setup
 	$(CTEST) --tests-regex '^[^.]*Gpu'
-	VDCORES_ARCHITECTURE=sm_80 $(CTEST) --tests-regex '^Gpu/Logits'
+	VDCORES_ARCHITECTURE=sm_80 $(CTEST) --tests-regex '^Gpu/(Logits|Formats|Determinism)'
 	@if { nvidia-smi -L && command -v compute-sanitizer; } >/dev/null 2>&1; then $(MAKE) memcheck; \
 	else echo "memcheck: skipped, because it needs a GPU and a toolkit's compute-sanitizer"; fi
 	$(BIN)/pytest -m gpu

@@ -13,6 +13,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -141,8 +143,19 @@ def product(bench: Bench) -> Results:
     yield {"size": size, "error": max(error_of(out, expected, 0.01) for out in (y, other))} | times | rates
 
 
+def flash_attention_3(*heads: torch.Tensor) -> dict[str, Callable[[], object]]:
+    """vLLM's kernel, on a Hopper card where vLLM is installed."""
+    if not (heads[0].is_cuda and torch.cuda.get_device_capability()[0] == 9 and find_spec("vllm")):
+        return {}
+    attend = import_module("vllm.vllm_flash_attn").flash_attn_varlen_func
+    q, k, v = (part[0].transpose(0, 1) for part in heads)
+    bounds = torch.tensor([0, len(q)], dtype=torch.int32, device=q.device)
+    sizes = {"max_seqlen_q": len(q), "max_seqlen_k": len(q), "cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
+    return {"flash_attention_3": lambda: attend(q=q, k=k, v=v, **sizes, causal=True, fa_version=3)}
+
+
 def attention(bench: Bench) -> Results:
-    """A prompt's attention in a layer of llama-3.1-8b, against cuDNN's, which has no RoPE and no pages."""
+    """A prompt's attention in a layer of llama-3.1-8b. The baselines have no RoPE and no pages."""
     tokens, kv_heads, group, dim = 48 if bench.tiny else 8192, 8, 4, 128
     slices = bench.random(tokens, kv_heads, group + 2, dim)
     q, k, v = (
@@ -162,7 +175,12 @@ def attention(bench: Bench) -> Results:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if bench.is_gpu else SDPBackend.MATH):
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
-    times = bench.compare(30, with_rope=lambda: program.run(qkv=qkv, y=y, sequences=sequences), cudnn=theirs)
+    times = bench.compare(
+        30,
+        with_rope=lambda: program.run(qkv=qkv, y=y, sequences=sequences),
+        cudnn=theirs,
+        **flash_attention_3(q, k, v),
+    )
     events = json.loads(program.trace(qkv=qkv, y=y, sequences=sequences).perfetto_json)["traceEvents"]
     ends = [
         (event["ts"] + event["dur"], event["args"]["handler"])

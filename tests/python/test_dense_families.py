@@ -93,7 +93,10 @@ def test_random_checkpoint(case, device, written):
     check_every_step_shape(load(folder, device), reference, decoded=40)
 
 
-@cases("gemma4-experts", release=["gemma3-text", "gemma4", "gemma4-small", "phi3-longrope"])
+@cases(
+    "gemma4-experts",
+    release=["gemma3-text", "gemma4", "gemma4-small", "phi3-longrope", "mistral3", "ministral3"],
+)
 def test_random_checkpoint_in_the_emulator(case, written):
     folder, reference = written(case)
     for length, rows in ((2, 1), (24, 8)):
@@ -144,6 +147,10 @@ def test_fewer_bits(case, device, written):
         ("phi3", functools.partial(published.write_awq, group=32)),
         ("ministral3", functools.partial(published.write_fp8, block=(None, None))),
         ("gemma4", functools.partial(published.write_fp8, block=(128, 128))),
+        *(
+            pytest.param(case, functools.partial(published.write_awq, group=32), marks=pytest.mark.release)
+            for case in ("gemma3-text", "gemma4", "ministral3")
+        ),
     ],
 )
 def test_a_quantized_checkpoint(case, write, device, tmp_path):

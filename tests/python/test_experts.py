@@ -51,6 +51,14 @@ def favour_one_expert(tensors):
             bias[5] = 30
 
 
+def steer_to_one_expert(tensors):
+    """For routers without a bias. Every token gets one large feature, which only one expert answers."""
+    tensors["model.embed_tokens.weight"][:, 0] = 8
+    for name, router in tensors.items():
+        if name.endswith(".gate.weight"):
+            router[2, 0] = 8
+
+
 def write_gpt_oss_mxfp4(root):
     """The twin has what transformers reads from the files."""
     folder, twin = published.start(root, "gpt_oss", **GPT_OSS)
@@ -110,6 +118,12 @@ CASES = {
         None,
     ),
     "mixtral": (plain("mixtral", **MIXTRAL), None),
+    "mixtral-awq": (partial(published.write_awq, family="mixtral", group=32, **MIXTRAL), "int4_by_32"),
+    "qwen3_moe-one-expert": (
+        plain("qwen3_moe", steer_to_one_expert, **QWEN | {"num_experts_per_tok": 1}),
+        None,
+    ),
+    "mixtral-one-expert": (plain("mixtral", steer_to_one_expert, **MIXTRAL, num_experts_per_tok=1), None),
     "gpt_oss": (plain("gpt_oss", **GPT_OSS), None),
     "gpt_oss-one-expert": (plain("gpt_oss", favour_one_expert, **GPT_OSS, num_experts_per_tok=1), None),
     "gpt_oss-mxfp4": (write_gpt_oss_mxfp4, "mxfp4"),
@@ -123,6 +137,7 @@ CASES = {
 QUICK = [
     "qwen3_moe",
     "qwen3_moe-dense-first",
+    "qwen3_moe-one-expert",
     "mixtral",
     "gpt_oss",
     "gpt_oss-one-expert",

@@ -186,8 +186,9 @@ def test_a_clean_install_answers(source, real_model, tmp_path):
     run(pip, "install", package)
     assert "torch" not in run(pip, "list")
     model = ["--model", real_model]
-    question = ["--chat", QUESTION, "--max-tokens", "30", "--device", "cpu"]
-    assert "Paris" in run(vdcores, "generate", *model, *question)
+    for device in ["cpu", "cuda"] if Path("/dev/nvidiactl").exists() else ["cpu"]:
+        question = ["--chat", QUESTION, "--max-tokens", "30", "--device", device]
+        assert "Paris" in run(vdcores, "generate", *model, *question)
     assert "ms_per_step" in run(vdcores, "bench", *model, "--batch", "1", "--steps", "2", "--json")
     with serve(real_model, env=env, python=python) as server:
         check_chat(server)
