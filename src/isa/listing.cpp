@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 namespace vdcores {
 namespace {
 
@@ -71,10 +73,18 @@ std::string listing(const Program& program, int core) {
 }
 
 std::string memory_plan(const Program& program) {
-  const auto& [bulk, small] = program.shared.rings;
+  std::set<std::pair<int, int>> bulk_rings;
+  for (const CoreStreams& streams : program.cores) {
+    const Ring ring = program.bulk_ring_of(streams);
+    bulk_rings.emplace(ring.slots, ring.slot_bytes);
+  }
+  std::string bulk;
+  for (const auto& [slots, bytes] : bulk_rings)
+    bulk += fmt::format("{}{}x{}", bulk.empty() ? "" : " or ", slots, bytes);
+  const Ring& small = program.shared.rings[static_cast<int>(Flow::kSmall)];
   return fmt::format(
-      "{}: {} cores, each with bulk ring {}x{}, small ring {}x{}, held {}, scratch {}; arena {}, polled {}\n",
-      program.machine.name, program.cores.size(), bulk.slots, bulk.slot_bytes, small.slots, small.slot_bytes,
+      "{}: {} cores, each with bulk ring {}, small ring {}x{}, held {}, scratch {}; arena {}, polled {}\n",
+      program.machine.name, program.cores.size(), bulk, small.slots, small.slot_bytes,
       program.shared.held_bytes, program.shared.scratch_bytes, program.arena_bytes, program.polled_bytes);
 }
 

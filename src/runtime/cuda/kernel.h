@@ -99,9 +99,8 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
   // With the fewest registers, the bulk flow has no room for both a local table and a prefetcher.
-  constexpr int kFewestRegisters = 72;
-  const FlowFeatures features{may_trace, kLocalTables, kPairs,
-                              !kLocalTables || kMemoryRegisters > kFewestRegisters};
+  constexpr bool kHasFewest = ptx::kWarpgroupsPassRegisters && kMemoryRegisters <= 72;
+  const FlowFeatures features{may_trace, kLocalTables, kPairs, !(kHasFewest && kLocalTables)};
   if (warp < kComputeWarps + kSmallWarps) {
     SmallFlow<kShares.poll_depth>(frame, features, bulk_copies, warp - kComputeWarps).run();
     if (has_partner && lane_index() == 0) leave_partner();

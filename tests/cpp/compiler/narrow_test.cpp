@@ -1,8 +1,9 @@
 // How narrow products are cut and linked.
 #include <gmock/gmock.h>
 
+#include "isa/listing.h"
 #include "ops/formats/formats.h"
-#include "ops/linear/linear.h"
+#include "ops/linear/operands.h"
 #include "support/shape_programs.h"
 
 namespace vdcores::testing {
@@ -36,6 +37,12 @@ TEST(NarrowProducts, ThatAreDeterministicAreCutOnlyBetweenTheirParts) {
               ElementsAre("linear_ordered<8>"));
 }
 
+TEST(NarrowProducts, ThatAreDeterministicHaveMorePartsIfTheyAreLong) {
+  const auto parts_of = [](int k) { return k / ordered_part_cols(Machine::named("h100"), {}, k, 2048); };
+  EXPECT_EQ(parts_of(4096), 4);
+  EXPECT_EQ(parts_of(8192), 8);
+}
+
 TEST(NarrowProducts, AreStackedFromEightRowsOnByTheirFormat) {
   constexpr WeightFormat kFp8 = formats::kId<formats::Fp8>, kInt4 = formats::kId<formats::Int4<128>>;
   EXPECT_THAT(handlers_of_product(8, 2048, 16384, "", kFp8), ElementsAre("linear_stacked<8,fp8>"));
@@ -60,9 +67,21 @@ TEST(NarrowProducts, InTwelveBitsHaveMoreSlotsOnTheCoresThatReadNoKv) {
     const Ring ring = program.bulk_ring_of(program.cores[core]);
     return std::pair(ring.slots, ring.slot_bytes);
   };
-  EXPECT_EQ(ring_of(0, ""), std::pair(12, 16 << 10));
-  EXPECT_EQ(ring_of(40, ""), std::pair(16, 12 << 10));
+  EXPECT_EQ(ring_of(0, ""), std::pair(11, 16 << 10));
+  EXPECT_EQ(ring_of(40, ""), std::pair(14, 12 << 10));
   EXPECT_EQ(ring_of(40, "bulk_slots=6").first, 6);
+  EXPECT_THAT(memory_plan(compile_shape("llama-3.1-8b", "h100", {Stage::kWhole, {}}, "", "packed12")),
+              ::testing::HasSubstr("bulk ring 11x16384 or 14x12288,"));
+}
+
+TEST(NarrowProducts, PrefetchLessAsXGrows) {
+  const auto pacing_of = [](int rows) {
+    const Pacing pacing = compile_shape("llama-3.1-8b", "h100", {Stage::kLayers, {rows}}).pacing;
+    return std::pair(pacing.prefetched > 0, pacing.keeps_lead);
+  };
+  EXPECT_EQ(pacing_of(1), std::pair(true, true));
+  EXPECT_EQ(pacing_of(8), std::pair(true, false));
+  EXPECT_EQ(pacing_of(16), std::pair(false, false));
 }
 
 TEST(NarrowProducts, PollSixteenRowsUnlessALargeHandlerHasTheRegisters) {

@@ -55,7 +55,6 @@ struct Thread {
   uint64_t wake_at = 0;
   const void* wake_on = nullptr;
   uint64_t async_copies_land_at = 0;
-  const void* last_prefetched = nullptr;
 
   [[nodiscard]] int lane() const { return index & (kWarpSize - 1); }
   [[nodiscard]] uint32_t bit() const { return 1U << lane(); }

@@ -189,10 +189,10 @@ void sync_partners() {
   sync_warp();
 }
 
-void bulk_prefetch(const void* from, uint32_t /*bytes*/) {
+void bulk_prefetch(const void* from, uint32_t bytes) {
   Gpu& gpu = Gpu::current();
-  gpu.check_global(__func__, from, kCopyUnit);
-  gpu.thread().last_prefetched = from;
+  check_source(gpu, __func__, from, bytes);
+  if (emulator::on_prefetch) emulator::on_prefetch(from);
 }
 
 void async_copy(void* to, const void* from, Eviction /*eviction*/) {

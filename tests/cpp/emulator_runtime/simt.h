@@ -19,4 +19,7 @@ struct Grid {
 /// threads are then dropped where they stand, without running destructors.
 void launch(const Grid& grid, const std::function<void()>& kernel);
 
+/// A prefetch has no other effect.
+inline std::function<void(const void* from)> on_prefetch;
+
 }  // namespace vdcores::emulator

@@ -211,6 +211,15 @@ TEST_P(Formats, NarrowProductsWithFewSlots) {
   check(kId<Packed12>, {8, 16, 4096, false}, "cores=1,bulk_slots=1,small_slots=1");
 }
 
+// From a slot for each chunk that the teams take at once, a team goes on by up to a whole lap.
+TEST_P(Formats, NarrowProductsWithJustEnoughSlots) {
+  for (const WeightFormat format : {kId<Bf16>, kId<Fp8>})
+    check(format, {1, 64, 3072, true}, "cores=1,bulk_slots=4");
+  for (const int slots : {4, 7, 8})
+    check(kId<Packed12>, {8, 128, 1536, false},
+          fmt::format("cores=1 narrow_rows=16 tile=128 bulk_slots={}", slots));
+}
+
 TEST_P(Formats, WideProducts) { check_all({{9, 150, 1232, false}, {40, 160, 368, true}}, "narrow_rows=8"); }
 
 TEST_P(Formats, TheWidestProducts) { check_all({{130, 48, 208, false}}); }
