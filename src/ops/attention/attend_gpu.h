@@ -40,7 +40,7 @@ class Attend {
   // A warp takes eight of a token's query heads, so more need two warps for each block.
   static constexpr int kBlockWarps = Dim == kAnyHeads ? 2 : 1, kPartials = kWarps / kBlockWarps;
   static constexpr int kHeadPairs = (Dim == kAnyHeads ? 128 : Dim) / 2;
-  static constexpr bool kAimsEarly = ptx::kWarpgroupsPassRegisters;  // or it would spill
+  static constexpr bool kAimsEarly = ptx::kWarpgroupsPassRegisters && !Fp8;  // or it would spill
 
  public:
   static constexpr int kChunkPositions = kBlocks * kBlockPositions;

@@ -98,9 +98,9 @@ VD_DEVICE void run_block(const Frame& frame, bool may_trace, bool bulk_copies) {
     return;
   }
   ptx::warpgroup_give_registers<kMemoryRegisters>();
-  // With the fewest registers, the bulk flow has no room for both a local table and a prefetcher.
+  // With the fewest registers, a prefetcher would spill. It would gain under 2% beside wide products.
   constexpr bool kHasFewest = ptx::kWarpgroupsPassRegisters && kMemoryRegisters <= 72;
-  const FlowFeatures features{may_trace, kLocalTables, kPairs, !(kHasFewest && kLocalTables)};
+  const FlowFeatures features{may_trace, kLocalTables, kPairs, !kHasFewest};
   if (warp < kComputeWarps + kSmallWarps) {
     SmallFlow<kShares.poll_depth>(frame, features, bulk_copies, warp - kComputeWarps).run();
     if (has_partner && lane_index() == 0) leave_partner();

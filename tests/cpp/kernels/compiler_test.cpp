@@ -72,10 +72,9 @@ TEST_P(AnyKernel, ExpertsAndRecurrentLayersDoNotSpillInDecoding) {
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
-// Wide experts leave the memory core the fewest registers, and give it local tables.
-TEST_P(AnyKernel, WideExpertsDoNotSpillTheMemoryCore) {
-  const KernelUsage usage =
-      compile({Stage::kWhole, {32, AttentionMode::kDecode, true}}, "packed12", "qwen3-30b-a3b");
+// They leave the memory core the fewest registers.
+TEST_P(AnyKernel, DecodingWithWideProductsDoesNotSpill) {
+  const KernelUsage usage = compile({Stage::kWhole, {32, AttentionMode::kDecode, true}}, "packed12");
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
