@@ -16,7 +16,7 @@ class BulkFlow : FlowReader {
     VD_NO_UNROLL
     for (; index_ < extent_.count; ++index_) {
       if (index_ % kBulkWindow == 0) await_fetch(index_), fetch(index_ + kBulkWindow);
-      const code::Load load = control().bulk_loads[index_ % (2 * kBulkWindow)];
+      const code::Load load = read_by_words(control().bulk_loads[index_ % (2 * kBulkWindow)]);
       if (execute(load)) continue;
       await_fetch(index_ - index_ % kBulkWindow + kBulkWindow);
       return drain();

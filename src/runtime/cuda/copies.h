@@ -5,6 +5,18 @@
 
 namespace vdcores::gpu {
 
+/// A plain copy reads the small fields as vectors of 16-bit numbers. Where ptxas 13.5 moves those into
+/// uniform registers it can lose the last, so they are hidden from it in whole words.
+VD_DEVICE code::Load read_by_words(const code::Load& from) {
+  struct alignas(code::Load) [[gnu::may_alias]] Words {
+    uint32_t all[sizeof(code::Load) / sizeof(uint32_t)];
+  };
+  Words words = reinterpret_cast<const Words&>(from);
+  VD_UNROLL
+  for (uint32_t& word : words.all) asm("" : "+r"(word));
+  return bit_cast<code::Load>(words);
+}
+
 /// Walks the chunks of one run: down its segments, then across them.
 class ChunkWalk {
  public:

@@ -29,7 +29,7 @@ class Prefetcher {
     }
     if (ahead_.has_ended()) {
       if (unseen_ >= lesser(index + kFarthest, loads_.count)) return;
-      const code::Load load = frame_.loads[loads_.first + unseen_++];
+      const code::Load load = read_by_words(frame_.loads[loads_.first + unseen_++]);
       if (!is_known(load)) return;
       ahead_ = ChunkWalk(frame_, load, only_run(load));
     }
