@@ -77,7 +77,7 @@ std::optional<PreparedRun> Acceptor::prepare(const Step& step, std::byte* outcom
                   .arguments = {nullptr, outcomes + offsetof(Outcomes, accepted),
                                 outcomes + offsetof(Outcomes, matched)}};
   TableLayout layout;
-  layout.reserve(speculation::LookupRow::word_of(texts_ ? texts_->layout().rows : 0));
+  layout.reserve(speculation::LookupRow::first_word(texts_ ? texts_->layout().rows : 0));
   run.table.reset(layout);
   if (verifies) write_drafts(step, run.table);
   if (looks_up) texts_->write(step, run.table);

@@ -45,7 +45,7 @@ void StoredTexts::write(const Step& step, StepTable& table) {
     for (int tile = text.tiles() - 1; tile >= 0; --tile)
       tiles.push_back({text.row, 1, Text::tile_begin(tile)});
     table.set(
-        LookupRow::word_of(index++),
+        LookupRow::first_word(index++),
         LookupRow{text,
                   {table.append(sequence.history.subspan(text.first_recent())), size - text.first_recent()},
                   {table.append<Run>(tiles), text.tiles()}});

@@ -76,7 +76,7 @@ void look_up_drafts(Graph& graph, const LookupTensors& tensors, LookUpDrafts::Ar
   graph.add<LookUpDrafts>("look_up", [=](Tasks<LookUpDrafts>& tasks) {
     tasks.need_scratch(sizeof(LookUpDrafts::Scratch));
     for (int row = 0; row < texts.rows; ++row) {
-      const auto word = [&](size_t member) { return word_of(LookupRow::word_of(row), member); };
+      const auto word = [&](size_t member) { return word_of(LookupRow::first_word(row), member); };
       tasks.pin_to(row % tasks.machine().cores);
       tasks.add(lengths, Range::table(word(offsetof(LookupRow, text)), 1),
                 Range::table(word(offsetof(LookupRow, recent))), tensors.drawn.all(),

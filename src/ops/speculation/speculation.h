@@ -36,7 +36,7 @@ struct LookupRow {
   ListHead recent;  // of tokens; empty where there is nothing to look up
   ListHead tiles;   // of `Run`
 
-  static int word_of(int row) { return AcceptanceTable::kWords + row * kWordsOf<LookupRow>; }
+  static int first_word(int row) { return AcceptanceTable::kWords + row * kWordsOf<LookupRow>; }
 };
 
 /// All but `drawn` are external.

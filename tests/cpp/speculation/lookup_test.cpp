@@ -33,7 +33,7 @@ class Lookup : public DeviceTest {
                      (1 + accepted) * int{sizeof(Token)});
 
     TableLayout layout;
-    layout.reserve(speculation::LookupRow::word_of(kRows));
+    layout.reserve(speculation::LookupRow::first_word(kRows));
     StepTable table;
     table.reset(layout);
     std::vector<Token> drafts(accepted);
