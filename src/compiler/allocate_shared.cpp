@@ -119,15 +119,13 @@ Peak peak_of(const std::vector<std::vector<Tenancy>>& cores) {
 double size_slots(Program& program) {
   std::array<double, kFlows> streamed{};
   for (int flow = 0; flow < kFlows; ++flow) {
-    int64_t largest = kSharedAlignment;
-    for (const CoreStreams& streams : program.cores)
-      for (const Load& load : streams.flows[flow]) {
-        if (load.is_held()) continue;
-        largest = std::max(largest, program.chunk_layout(load).bytes());
-        streamed[flow] += static_cast<double>(program.bytes_of(load));
-      }
-    program.shared.rings[flow].slot_bytes =
-        round_up(static_cast<int>(std::min<int64_t>(largest, 1 << 24)), kSharedAlignment);
+    int slot_bytes = 0;
+    for (const CoreStreams& streams : program.cores) {
+      slot_bytes = std::max(slot_bytes, program.slot_bytes_for(streams.flows[flow]));
+      for (const Load& load : streams.flows[flow])
+        if (!load.is_held()) streamed[flow] += static_cast<double>(program.bytes_of(load));
+    }
+    program.shared.rings[flow].slot_bytes = slot_bytes;
   }
   return streamed[1] / std::max(1.0, streamed[0] + streamed[1]);
 }
@@ -172,11 +170,11 @@ void allocate_shared(Program& program, const Schedule& schedule) {
   }
   const double small_part = size_slots(program);
   // Where activations are much of the traffic, L2 has no bandwidth to spare. On an H200, prefetching gains 2%
-  // at batch 8, and loses up to 5% at 16. Keeping its lead gains 1% at batch 1, and loses 2% at 8.
+  // at batch 8, and loses up to 5% at 16.
   constexpr int kPrefetched = 12;
-  constexpr double kMuch = 0.25, kLittle = 0.1;
+  constexpr double kMuch = 0.25;
   if (schedule.prefetch && program.pacing.ahead_in_flight > 0 && small_part < kMuch)
-    program.pacing.prefetched = kPrefetched, program.pacing.keeps_lead = small_part < kLittle;
+    program.pacing.prefetched = kPrefetched;
 
   if (schedule.pacing.urgent_in_flight == 0)
     program.pacing.urgent_in_flight = usual_urgent_in_flight(program);

@@ -17,12 +17,17 @@ int64_t Program::bytes_of(const Load& load) const {
   return moved.bytes();
 }
 
+int Program::slot_bytes_for(const std::vector<Load>& loads) const {
+  constexpr int64_t kBeyondAnyCard = 1 << 24;
+  int64_t largest = kSharedAlignment;
+  for (const Load& load : loads)
+    if (!load.is_held()) largest = greater(largest, chunk_layout(load).bytes());
+  return round_up(static_cast<int>(lesser(largest, kBeyondAnyCard)), kSharedAlignment);
+}
+
 Ring Program::bulk_ring_of(const CoreStreams& core) const {
   const Ring& all = shared.rings[static_cast<int>(Flow::kBulk)];
-  int64_t largest = kSharedAlignment;
-  for (const Load& load : core.flow(Flow::kBulk))
-    if (!load.is_held()) largest = greater(largest, chunk_layout(load).bytes());
-  const int slot_bytes = round_up(static_cast<int>(largest), kSharedAlignment);
+  const int slot_bytes = slot_bytes_for(core.flow(Flow::kBulk));
   const int slots = lesser(all.bytes() / slot_bytes, lesser(shared.most_bulk_slots, kMaxSlots));
   return slots > all.slots ? Ring{slots, slot_bytes} : all;
 }

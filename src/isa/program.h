@@ -162,7 +162,6 @@ struct Pacing {
   int ahead_in_flight = 3;   // while running ahead of the compute core; 0 turns that off
   int urgent_in_flight = 7;  // while the compute core waits for them
   int prefetched = 0;        // into L2, beyond a ring that stands full
-  bool keeps_lead = false;   // and also while the ring refills from there
 };
 
 struct Program {
@@ -182,6 +181,8 @@ struct Program {
   Layout chunk_layout(const Load& load) const;
   /// What a load moves; for a list in the step table, what each row or row group of a run does.
   int64_t bytes_of(const Load& load) const;
+  /// The size of a slot that takes any chunk of these loads.
+  int slot_bytes_for(const std::vector<Load>& loads) const;
   /// The bulk ring's room in slots of a core's own largest chunk. Weights in 12 bits come in smaller chunks
   /// than KV does, and few cores may read KV.
   Ring bulk_ring_of(const CoreStreams& core) const;

@@ -45,7 +45,6 @@ void lay_out_shared(const Program& program, Frame& frame) {
   const int slots = program.shared.rings[static_cast<int>(Flow::kBulk)].slots;
   frame.ahead_in_flight = std::min(program.pacing.ahead_in_flight, slots);
   frame.prefetched = program.pacing.prefetched;
-  frame.keeps_lead = program.pacing.keeps_lead;
   frame.cycles_per_kib = program.machine.cycles_per_kib;
   frame.urgent_in_flight = std::min(program.pacing.urgent_in_flight, slots);
   frame.has_pairs = std::ranges::any_of(program.cores, [](const CoreStreams& streams) {

@@ -69,7 +69,6 @@ struct Frame {
   RingFrame rings[kFlows];
   uint32_t held_offset, scratch_offset, shared_bytes;
   uint32_t ahead_in_flight, urgent_in_flight, prefetched, cycles_per_kib;
-  bool keeps_lead;
   bool bulk_copies;
   bool has_pairs;  // so blocks must be launched in clusters of two
 };

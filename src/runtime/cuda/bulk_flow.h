@@ -204,8 +204,8 @@ class BulkFlow : FlowReader {
     const bool is_free = ptx::barrier_test(&place.empty, next_.parity() ^ 1);
     count_landed(has_landed);
     if (is_free && in_flight_ < (urgent ? frame_.urgent_in_flight : frame_.ahead_in_flight)) return true;
-    const bool leaves_memory_idle =
-        prefetcher_.leads() ? !is_free || frame_.keeps_lead : !is_free && in_flight_ == 0;
+    // Not while the ring refills from L2: that gains nothing, and costs up to 10% where polls are many.
+    const bool leaves_memory_idle = !is_free && (prefetcher_.leads() || in_flight_ == 0);
     if (prefetches() && leaves_memory_idle && prefetcher_.may_lead_further()) prefetcher_.step(index_, chunk);
     return false;
   }

@@ -74,14 +74,13 @@ TEST(NarrowProducts, InTwelveBitsHaveMoreSlotsOnTheCoresThatReadNoKv) {
               ::testing::HasSubstr("bulk ring 11x16384 or 14x12288,"));
 }
 
-TEST(NarrowProducts, PrefetchLessAsXGrows) {
-  const auto pacing_of = [](int rows) {
-    const Pacing pacing = compile_shape("llama-3.1-8b", "h100", {Stage::kLayers, {rows}}).pacing;
-    return std::pair(pacing.prefetched > 0, pacing.keeps_lead);
+TEST(NarrowProducts, PrefetchUntilXIsMuchOfTheTraffic) {
+  const auto prefetches = [](int rows) {
+    return compile_shape("llama-3.1-8b", "h100", {Stage::kLayers, {rows}}).pacing.prefetched > 0;
   };
-  EXPECT_EQ(pacing_of(1), std::pair(true, true));
-  EXPECT_EQ(pacing_of(8), std::pair(true, false));
-  EXPECT_EQ(pacing_of(16), std::pair(false, false));
+  EXPECT_TRUE(prefetches(1));
+  EXPECT_TRUE(prefetches(8));
+  EXPECT_FALSE(prefetches(16));
 }
 
 TEST(NarrowProducts, PollSixteenRowsUnlessALargeHandlerHasTheRegisters) {
