@@ -241,6 +241,27 @@ def test_other_schemes_are_refused_before_the_weights_are_opened(config, message
         load(tmp_path, "cpu")
 
 
+@pytest.mark.parametrize(
+    ("case", "change"), [("gptq-zeros", {"sym": None}), ("awq-32", {"zero_point": False})]
+)
+def test_stored_zero_points_count_where_the_configuration_does_not_ask_for_them(
+    case, change, written, copy_of
+):
+    folder = copy_of(case)
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=stated | change)
+    written(case)[2].check(load(folder, "cpu").logits(SEQUENCES[:1], 70))
+
+
+def test_quantized_tensors_without_their_configuration_are_refused(copy_of):
+    folder = copy_of("gptq-zeros")
+    edit_json(folder / "config.json", quantization_config=None)
+    with pytest.raises(
+        InputError, match=r"qweight is quantized, but config\.json has no quantization_config"
+    ):
+        load(folder, "cpu")
+
+
 def test_mlx_files_are_refused(copy_of):
     folder = copy_of("awq-32")
     edit_json(folder / "config.json", quantization={"bits": 4})

@@ -20,8 +20,8 @@ Scheme awq(const JsonValue& config) {
                          module.take("qweight", {"I32"}, kPacked),
                          module.take_scales("scales", {.is_transposed = true}),
                          {group}};
-    if (has_zeros) parts.zeros = module.take("qzeros", {"I32"}, kPacked);
-    module.pass_over("qzeros");
+    // AWQ's own kernels subtract stored zero points, whatever the configuration says.
+    if (has_zeros || module.has("qzeros")) parts.zeros = module.take("qzeros", {"I32"}, kPacked);
     return QuantizedMatrix(std::move(parts));
   };
   return {.usual_format = checked_format(Code::kInt4, group, size), .find = find};

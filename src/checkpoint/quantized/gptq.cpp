@@ -10,6 +10,7 @@ Scheme gptq(const JsonValue& config) {
   if (config["is_marlin_format"].boolean_or(false))
     config["is_marlin_format"].reject("Marlin's layout cannot be read");
   std::vector<Block> groups = {int4_group(config["group_size"])};
+  const bool states_symmetry = static_cast<bool>(config["sym"]);
   bool is_symmetric = config["sym"].boolean_or(true);
   if (const JsonValue overrides = config["dynamic"])
     for (const auto& [pattern, settings] : overrides.members()) {
@@ -25,7 +26,7 @@ Scheme gptq(const JsonValue& config) {
     QuantizedParts parts{Code::kInt4, module.take("qweight", {"I32"}, {kOfRow, true}),
                          module.take_scales("scales", {.is_transposed = true}), groups};
     // The first version takes 1 off each zero point by one subtraction, so a 0 borrows from its neighbour.
-    if (!is_symmetric)
+    if (!is_symmetric || (!states_symmetry && module.has("qzeros")))
       parts.zeros = module.take(
           "qzeros", {"I32"},
           {.nibbles = kOfColumn, .is_transposed = true, .bias = is_first_version ? 0x11111111U : 0});
