@@ -137,6 +137,12 @@ RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& 
   return limits;
 }
 
+int64_t room_for_weights(const ModelConfig& config, const EngineOptions& options, const Backend& backend) {
+  if (!backend.is_gpu() || asked_pages(options) > 0) return backend.free_bytes();
+  const RunnerLimits limits = choose_step_limits(config, options, true);
+  return std::max<int64_t>(0, room_for_state(config, options, backend, limits));
+}
+
 void choose_pool_sizes(const ModelConfig& config, const SequenceStates& states, const EngineOptions& options,
                        const Backend& backend, RunnerLimits& limits) {
   constexpr int64_t kMostIdleBytes = 512 << 20;

@@ -1,6 +1,7 @@
 #include "engine/runner/weights_fit.h"
 
 #include "base/require.h"
+#include "engine/runner/sizing.h"
 #include "engine/runner/step_programs.h"
 
 namespace vdcores {
@@ -17,8 +18,8 @@ std::string way_to_fit(const ModelSource& source, EngineOptions options, const B
     options.quantization = quantization;
     return bytes_of_weights(*served_model(files, options, backend.is_gpu()));
   };
-  // The rest is for the KV cache and the programs.
-  const auto room = static_cast<int64_t>(0.85 * static_cast<double>(backend.free_bytes()));
+  // The rest is for the KV cache.
+  const int64_t room = room_for_weights(source.config, options, backend) / 20 * 19;
   for (const char* quantization : {"packed12", "fp8"}) {
     if (!source.weights->quantization().empty()) break;
     if (const int64_t bytes = bytes_in(source, quantization); bytes <= room)
@@ -35,10 +36,16 @@ std::string way_to_fit(const ModelSource& source, EngineOptions options, const B
 
 void refuse_unless_weights_fit(const ModelSource& source, const EngineOptions& options,
                                const ServedModel& model, const Backend& backend) {
-  if (const int64_t bytes = bytes_of_weights(model); bytes > backend.free_bytes())
-    refuse("too little memory: the weights take {} MiB in {}, and {} has {} MiB; {}", bytes >> 20,
-           model.main_format(), backend.description(), backend.free_bytes() >> 20,
-           way_to_fit(source, options, backend));
+  const int64_t bytes = bytes_of_weights(model), room = room_for_weights(source.config, options, backend);
+  if (bytes < room) return;
+  const std::string share =
+      room < backend.free_bytes()
+          ? fmt::format(", of which gpu_memory_utilization={} and the programs leave them {}",
+                        options.gpu_memory_utilization, room >> 20)
+          : "";
+  refuse("too little memory: the weights take {} MiB in {}, and {} has {} MiB{}; {}", bytes >> 20,
+         model.main_format(), backend.description(), backend.free_bytes() >> 20, share,
+         way_to_fit(source, options, backend));
 }
 
 }  // namespace vdcores

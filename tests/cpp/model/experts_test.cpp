@@ -126,10 +126,10 @@ class CardOfSize final : public HostBackend {
 };
 
 TEST(TooLargeAModel, IsRefusedWithAFormatThatWouldFit) {
-  const auto refusal = [](const char* shape, int gib) -> std::string {
+  const auto refusal = [](const char* shape, int gib, const char* quantization = "none") -> std::string {
     const ModelSource model = open_model(shape);
     try {
-      make_runner(model, {.quantization = "none"}, std::make_unique<CardOfSize>(gib));
+      make_runner(model, {.quantization = quantization}, std::make_unique<CardOfSize>(gib));
     } catch (const Error& error) {
       return error.what();
     }
@@ -138,7 +138,12 @@ TEST(TooLargeAModel, IsRefusedWithAFormatThatWouldFit) {
   using ::testing::HasSubstr;
   EXPECT_THAT(refusal("qwen3-30b-a3b", 40),
               ::testing::ContainsRegex(
-                  "take 58235 MiB in bf16, and the card has 40960 MiB; with quantization 'fp8'"));
+                  "take 58235 MiB in bf16, and the card has 40960 MiB, .*; with quantization 'fp8'"));
+  // These weights would fit, and leave nothing for the KV cache.
+  EXPECT_THAT(
+      refusal("qwen3-30b-a3b", 45, "packed12"),
+      ::testing::ContainsRegex("in packed12, .*gpu_memory_utilization=0.9 .*; with quantization 'fp8'"));
+  EXPECT_EQ(refusal("qwen3-30b-a3b", 45, "fp8"), "it has begun to load");
   EXPECT_THAT(refusal("qwen3-30b-a3b", 24), HasSubstr("a checkpoint in int4"));
   EXPECT_THAT(refusal("gpt-oss-120b", 48), HasSubstr("no format would"));
   EXPECT_EQ(refusal("gpt-oss-120b", 78), "it has begun to load");
