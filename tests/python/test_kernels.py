@@ -112,6 +112,16 @@ def test_an_operator_that_the_host_cannot_compile_is_refused_at_its_line(tmp_pat
 
 
 @pytest.mark.release
+def test_an_older_driver_takes_the_older_nvrtc(python, tiny_model, tmp_path):
+    python("-m", "pip", "install", "--target", tmp_path, "nvidia-cuda-nvrtc-cu12==12.8.93")
+    folders = f"{os.environ['VDCORES_NVRTC_PATH']}:{tmp_path}/nvidia/cuda_nvrtc/lib"
+    command = ["-m", "vdcores", "generate", "--model", tiny_model, "--device", "cuda", *SMALL]
+    command += ["--quantization", "none", "--speculative-config", '{"method": "none"}', "--max-tokens", "2"]
+    done = python(*command, "Hello", MOCK_CUDA=12020, VDCORES_NVRTC_PATH=folders, VDCORES_NVRTC_OPTIONS="")
+    assert "loaded machine code" in done.stderr
+
+
+@pytest.mark.release
 @pytest.mark.parametrize("machine", ["a100", "rtx-3090", "rtx-4090", "h100", "b200", "rtx-5090"])
 @pytest.mark.parametrize(
     "model",

@@ -10,6 +10,16 @@
 #include "runtime/cuda/host/cuda_backend.h"
 
 namespace vdcores {
+namespace {
+
+// WSL has no such device, and lends the library of Windows' driver.
+bool has_nvidia_driver() {
+  std::error_code ignored;
+  return std::filesystem::exists("/dev/nvidiactl", ignored) ||
+         std::filesystem::exists("/usr/lib/wsl/lib/libcuda.so.1", ignored);
+}
+
+}  // namespace
 
 Handlers all_handlers() {
   Handlers all = built_in_handlers();
@@ -46,8 +56,7 @@ std::unique_ptr<Backend> open_device(const std::string& device, int threads,
     return open_gpu(index, on_notice);
   } catch (const Error& error) {
     require(device == "auto", "device '{}' cannot be used: {}", device, error.what());
-    std::error_code ignored;
-    if (on_notice && std::filesystem::exists("/dev/nvidiactl", ignored))
+    if (on_notice && has_nvidia_driver())
       on_notice(fmt::format("Running on the CPU although there is a GPU: {}.", error.what()));
     return open_cpu(threads);
   }

@@ -49,8 +49,8 @@ Nvrtc Nvrtc::find(int driver_version) {
     return driver_version == 0 || one.major <= driver_version / 1000;
   };
   const Generation* too_new = nullptr;
-  for (const Generation& generation : kGenerations)
-    for (const std::filesystem::path& folder : folders()) {
+  for (const std::filesystem::path& folder : folders())
+    for (const Generation& generation : kGenerations) {
       const SharedLibrary library(folder / fmt::format("libnvrtc.so.{}", generation.major));
       if (!library) continue;
       const Nvrtc found(library);
