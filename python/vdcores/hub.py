@@ -32,23 +32,22 @@ def resolve_model(model: str | Path, revision: str | None = None, cache: str | N
     """
     if folder := _local(model):
         return folder
-    if revision and "@" in str(model):
-        raise InputError(f"revision: {model} names one already")
-    model = f"{model}@{revision}" if revision else model
+    model = _at_revision(model, revision)
     # Repositories often hold their weights twice, so the index decides which files to fetch.
-    folder = _download(str(model), _SMALL_FILES, cache)
+    folder = _download(model, _SMALL_FILES, cache)
     shards = read_config(folder / _INDEX).get("weight_map", {})
     weights = sorted(set(shards.values())) or ["model.safetensors"]
     if not all((folder / name).exists() for name in weights):
-        folder = _download(str(model), weights, cache)
+        folder = _download(model, weights, cache)
     if not shards and not (folder / weights[0]).exists():
         raise InputError(f"{model} has no model.safetensors; .bin and .gguf files are not read")
     return folder
 
 
-def resolve_config(model: str | Path) -> Path:
+def resolve_config(model: str | Path, revision: str | None = None, cache: str | None = None) -> Path:
     """As `resolve_model`, for those who read no weights."""
-    return _local(model) or _download(str(model), ["config.json", "hf_quant_config.json"], None)
+    files = ["config.json", "hf_quant_config.json"]
+    return _local(model) or _download(_at_revision(model, revision), files, cache)
 
 
 def resolve_tokenizer(model: str | Path, cache: str | None = None) -> Path:
@@ -66,6 +65,12 @@ def resolve_adapter(adapter: str | Path, cache: str | None = None) -> Path:
     if not (folder / files[1]).exists():
         raise InputError(f"{adapter} has no {files[1]}; .bin files are not read")
     return folder
+
+
+def _at_revision(model: str | Path, revision: str | None) -> str:
+    if revision and "@" in str(model):
+        raise InputError(f"revision: {model} names one already")
+    return f"{model}@{revision}" if revision else str(model)
 
 
 def _local(name: str | Path) -> Path | None:

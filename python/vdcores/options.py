@@ -107,6 +107,15 @@ def speculation_as_text(config: Mapping[str, Any] | None, downloads: str | None 
         raise InputError(f"speculative_config: {error}") from None
 
 
+def with_draft_resolved(speculative_config: str) -> str:
+    """The same for a flag's JSON. What is no object is left for the engine to refuse."""
+    try:
+        config = json.loads(speculative_config)
+    except ValueError:
+        return speculative_config
+    return speculation_as_text(config) if isinstance(config, dict) else speculative_config
+
+
 def check_model_options(options: Mapping[str, object]) -> dict[str, Any]:
     """Our own options. Those of vLLM are checked, and left out."""
     for name in options.keys() & AS_IN_VLLM.keys():

@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import errors
 
 from vdcores import LLM, InputError, SamplingParams
+from vdcores.cli import main
 from vdcores.hub import resolve_model
 
 INDEX = "model.safetensors.index.json"
@@ -74,6 +75,23 @@ def test_a_revision_a_folder_for_downloads_and_another_tokenizer(hub, tiny_model
     )
     assert llm.chat([{"role": "user", "content": "a"}], SamplingParams(max_tokens=1))[0].prompt == "a!"
     assert [file.parent.name for file in (tmp_path / "own").rglob("*.safetensors")] == ["v1"]
+
+
+@pytest.mark.parametrize(
+    "command", ["inspect", "trace --device cpu", "bench --device cpu --context 16 --steps 2 --repeats 1"]
+)
+def test_the_tools_take_a_draft_by_its_hub_id(command, hub, tiny_model, tmp_path):
+    hub["owner/draft", "v1"] = tiny_model
+    draft = json.dumps({"model": "owner/draft", "revision": "v1"})
+    assert main([*command.split(), "--model", str(tiny_model), "--speculative-config", draft]) == 0
+    assert (tmp_path / "cache" / "owner/draft" / "v1" / "model.safetensors").exists()
+
+
+def test_compile_fetches_no_weights(hub, tiny_model, tmp_path, capfd):
+    hub["owner/base", "v1"] = tiny_model
+    assert main(["compile", "--model", "owner/base", "--revision", "v1", "--device", "cpu"]) == 2
+    assert "the CPU has no kernels" in capfd.readouterr().err
+    assert [file.name for file in (tmp_path / "cache").rglob("*.*")] == ["config.json"]
 
 
 def test_only_the_weights_that_the_index_names_are_fetched(hub, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 from vdcores import _core
 from vdcores._core import InputError
 from vdcores.hub import resolve_model
+from vdcores.options import with_draft_resolved
 
 
 def find_program() -> str:
@@ -25,7 +26,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def resolve_models(arguments: Sequence[str]) -> list[str]:
-    """Replaces each value of --model by its folder."""
+    """Replaces each value of --model, and a draft, by its folder."""
     resolved, flag = [], ""
     for argument in arguments:
         value = argument
@@ -34,5 +35,9 @@ def resolve_models(arguments: Sequence[str]) -> list[str]:
             resolved.append(flag)
             if not equals:
                 continue
-        resolved.append(str(resolve_model(value)) if flag == "--model" else value)
+        if flag == "--model":
+            value = str(resolve_model(value))
+        elif flag == "--speculative-config":
+            value = with_draft_resolved(value)
+        resolved.append(value)
     return resolved

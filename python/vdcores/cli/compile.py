@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from vdcores import _core
 from vdcores.cli.flags import add_engine_flags, model_options
-from vdcores.hub import resolve_model
+from vdcores.hub import resolve_config
 from vdcores.kernels import compile_progress
 from vdcores.options import speculation_as_text
 
@@ -31,7 +31,7 @@ def run(flags: Namespace) -> int:
     options = {name: given[name] for name in _DECIDING if name in given}
     options.setdefault("enable_lora", bool(given["adapters"]))
     options["speculative_config"] = speculation_as_text(given.get("speculative_config"), flags.download_dir)
-    model = str(resolve_model(flags.model, flags.revision, flags.download_dir))
+    model = str(resolve_config(flags.model, flags.revision, flags.download_dir))
     with compile_progress() as on_compile:
         kernels = _core.fill_kernel_cache(model, flags.machine, on_compile=on_compile, **options)
     print("registers  spills  stack  handlers")

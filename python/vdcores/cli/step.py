@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vdcores._core import InputError
+from vdcores.options import with_draft_resolved
 from vdcores.terminal import notice
 
 
@@ -51,6 +52,6 @@ def step_options(flags: Namespace) -> dict[str, Any]:
         "quantization": flags.quantization,
         "kv_cache_dtype": flags.kv_cache_dtype,
         "deterministic": flags.deterministic,
-        "speculative_config": flags.speculative_config,
+        "speculative_config": with_draft_resolved(flags.speculative_config),
         "on_notice": notice,
     }
