@@ -142,6 +142,8 @@ std::optional<Plan> parse_flags(int argc, const char* const* argv) {
   } catch (const CLI::ParseError& error) {
     refuse("{}; see --help", error.what());
   }
+  require(plan.host_only.empty() || plan.accept.value_or(0) == 0,
+          "--accept above 0 needs a device that accepts the drafts, and --host-only has none");
   const bool with_even_batches =
       axes.context_lists.empty() || app.count("--batch") + app.count("--context") > 0;
   plan.cases = cases_of(axes, with_even_batches, plan.stall > 0);

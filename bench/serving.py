@@ -180,6 +180,8 @@ def main() -> None:
             print(json.dumps(line), file=raw)
         if line["failed"]:  # those that are left would flatter the server
             sys.exit(f"{line['failed']} requests failed at the rate {requests_per_s:g}: {line['error']}")
+        if not all(map(line.get, PANELS)):
+            print(f"The rate {requests_per_s:g} is not drawn: too few requests came.", file=sys.stderr)
         if drawn := [line for line in lines if all(map(line.get, PANELS)) and not line["failed"]]:
             (flags.output / "serving.svg").write_text(chart(drawn), "utf-8")
 

@@ -106,9 +106,11 @@ Adapter::Adapter(const fs::path& folder, const Projections& projections)
     }
   }
   for (const std::string& tensor : tensors)
-    require(applied.contains(tensor),
-            "{}: tensor {} is not the lora_A or lora_B of a projection in one of this model's layers",
-            folder.string(), printable(tensor));
+    require(
+        applied.contains(tensor),
+        "{}: tensor {} is not the lora_A or lora_B of a projection in one of this model's layers that takes "
+        "an adapter; embeddings, heads, routers, routed experts and the gates of shared ones take none",
+        folder.string(), printable(tensor));
   // Single modules may have been pruned.
   require(deepest_missing <= deepest,
           "{}: its configuration targets layer {}, but its tensors end at layer {}; was it made for another "

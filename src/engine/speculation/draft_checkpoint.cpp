@@ -65,7 +65,12 @@ std::vector<float> read_token_ids(const Checkpoint& files, int rows, int vocab) 
 }  // namespace
 
 std::string method_of_files(const std::string& model) {
-  if (!is_folder(model)) return model.ends_with(kEagleShape) ? "eagle3" : "draft_model";
+  if (!is_folder(model)) {
+    if (model.ends_with(kEagleShape)) return "eagle3";
+    require(named_shape(model).has_value(),
+            "speculative_config: the model '{}' is neither a folder nor a shape", printable(model));
+    return "draft_model";
+  }
   const JsonValue json = json_of_draft(model);
   if (const JsonValue type = json["speculators_model_type"]) return type.string();
   if (json["dflash_config"]) return "dflash";

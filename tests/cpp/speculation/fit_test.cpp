@@ -44,6 +44,12 @@ TEST_F(Fit, NeedsTheLayersThatADraftReads) {
   EXPECT_THAT(opening(dflash), refuses("its num_target_layers is 36, and the model's is 2"));
 }
 
+TEST(ADraftThatIsNotThere, IsNamedAsSuch) {
+  const EngineOptions options{.speculative_config = {.method = "eagle3", .model = "no/such/folder"}};
+  EXPECT_THAT([&] { open_draft_method(open_model("smollm2-135m"), options, false); },
+              ::testing::ThrowsMessage<InputError>(::testing::HasSubstr("is neither a folder nor a shape")));
+}
+
 TEST_F(Fit, NeedsTheMethodAndTheLengthThatTheFilesAreFor) {
   EXPECT_THAT(opening(DraftFolder::eagle3(shape_), "draft_model"), refuses("is for eagle3"));
   EXPECT_THAT(opening(DraftFolder::model(shape_), "dflash"), refuses("is for draft_model"));
