@@ -45,11 +45,12 @@ def check_every_step_shape(engine, reference, decoded=70):
 
 
 def emulated_logits(folder, sequences, rows):
-    """As `Engine.logits`, from the GPU's kernel in the emulator. The sequences have one length."""
+    """As `Engine.logits`, from the GPU's kernel in the emulator."""
     program = Path(__file__).parents[2] / "build" / "tests" / "emulated_logits"
     ids = [" ".join(map(str, tokens)) for tokens in sequences]
     raw = subprocess.run([program, folder, str(rows), *ids], stdout=subprocess.PIPE, check=True).stdout
-    return np.split(np.frombuffer(raw, np.float32).reshape(sum(map(len, sequences)), -1), len(sequences))
+    *ends, rows = np.cumsum([len(tokens) for tokens in sequences])
+    return np.split(np.frombuffer(raw, np.float32).reshape(rows, -1), ends)
 
 
 def greedy(max_tokens, **options):

@@ -58,3 +58,11 @@ def redrawn_sequences(lengths, is_unfit):
 def untied_reference(folder, lengths):
     model = load_model(folder, dtype=torch.float32)
     return Reference(folder, redrawn_sequences(lengths, lambda tokens: near_ties(model, tokens)))
+
+
+def steer_to_one_expert(tensors):
+    """For routers without a bias. Every token gets one large feature, which only one expert answers."""
+    tensors["model.embed_tokens.weight"][:, 0] = 8
+    for name, router in tensors.items():
+        if name.endswith((".gate.weight", ".router.proj.weight")):
+            router[2, 0] = 8

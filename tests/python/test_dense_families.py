@@ -13,7 +13,7 @@ import quantized_checkpoints as published
 from checkpoints import Reference, edit_json, heads, random_tokens, rope, write_adapter, write_checkpoint
 from comparisons import check_every_step_shape, check_prefix_reuse, emulated_logits, load
 from quantized_checkpoints import edit_tensors
-from routing import untied_reference
+from routing import steer_to_one_expert, untied_reference
 from vdcores import InputError, _core
 
 SEQUENCES = [random_tokens(length, length) for length in (70, 33, 17, 16, 15, 9, 2, 1)]
@@ -48,6 +48,10 @@ CASES = {
     "gemma4-small": ("gemma4_text", GEMMA4_SMALL),
     "gemma4-experts": ("gemma4_text", GEMMA4_LARGE | EXPERTS | {"seeing": "gemma4"}),
     "gemma4-all-experts": ("gemma4_text", GEMMA4_LARGE | EXPERTS | {"num_experts": 2}),  # so none is tied
+    "gemma4-one-expert": (
+        "gemma4_text",
+        GEMMA4_LARGE | EXPERTS | {"top_k_experts": 1, "tie_word_embeddings": False},
+    ),
     "gemma4-unified": ("gemma4_unified_text", GEMMA4_LARGE | {"seeing": "gemma4_unified"}),
     "phi3": ("phi3", PHI3 | {"sliding_window": 21}),
     "phi3-longrope": ("phi3", PHI3 | LONGROPE | {"original_max_position_embeddings": 512}),
@@ -70,7 +74,9 @@ def written(tmp_path_factory):
     def write(case):
         family, options = CASES[case]
         folder = write_checkpoint(tmp_path_factory.mktemp(case), family, **options)
-        if case == "gemma4-experts":
+        if case == "gemma4-one-expert":
+            edit_tensors(folder, steer_to_one_expert)
+        if case in ("gemma4-experts", "gemma4-one-expert"):
             return folder, untied_reference(folder, [len(tokens) for tokens in SEQUENCES])
         return folder, Reference(folder, SEQUENCES)
 
@@ -95,14 +101,13 @@ def test_random_checkpoint(case, device, written):
 
 @cases(
     "gemma4-experts",
-    release=["gemma3-text", "gemma4", "gemma4-small", "phi3-longrope", "mistral3", "ministral3"],
+    release=["gemma3-text", "gemma4", "gemma4-small", "phi3", "phi3-longrope", "mistral3", "ministral3"],
 )
 def test_random_checkpoint_in_the_emulator(case, written):
     folder, reference = written(case)
-    for length, rows in ((2, 1), (24, 8)):
-        reference.check(
-            emulated_logits(folder, [tokens[:length] for tokens in reference.sequences[:2]], rows)
-        )
+    first, second, *_ = reference.sequences
+    reference.check(emulated_logits(folder, [first[:2], second[:2]], 1))
+    reference.check(emulated_logits(folder, [first[:24], second[:19]], 8))
 
 
 @pytest.mark.parametrize(("case", "count"), [("gemma3", 7), ("gemma4", 7), ("phi3-longrope", 5)])

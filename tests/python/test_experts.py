@@ -24,7 +24,7 @@ from checkpoints import (
 )
 from comparisons import check_every_step_shape, check_prefix_reuse, emulated_logits, load
 from quantized_checkpoints import edit_tensors
-from routing import untied_reference
+from routing import steer_to_one_expert, untied_reference
 from vdcores import InputError, _core, graph
 from vdcores.cli import main
 
@@ -49,14 +49,6 @@ def favour_one_expert(tensors):
     for name, bias in tensors.items():
         if name.endswith("router.bias"):
             bias[5] = 30
-
-
-def steer_to_one_expert(tensors):
-    """For routers without a bias. Every token gets one large feature, which only one expert answers."""
-    tensors["model.embed_tokens.weight"][:, 0] = 8
-    for name, router in tensors.items():
-        if name.endswith(".gate.weight"):
-            router[2, 0] = 8
 
 
 def write_gpt_oss_mxfp4(root):

@@ -90,6 +90,16 @@ def test_decoding_and_prefill(shape, write_shape):
             reference.check(logits[(batch - 1) // 4 * 4 :])
 
 
+def test_deterministic_logits_in_any_batch(write_shape):
+    engine = load(write_shape("llama-3.1-8b", **SHALLOW), "cuda", deterministic=True)
+    tokens = random_tokens(300, 0)
+    (whole,) = engine.logits([tokens], 300)
+    assert (engine.logits([tokens], 61)[0] == whole).all()
+    for batch in (1, 8, 9, 32, 255):
+        others = [random_tokens(4, seed) for seed in range(1, batch)]
+        assert (engine.logits([*others, tokens[:4]], 1)[-1] == whole[:4]).all(), batch
+
+
 @pytest.mark.parametrize("shape", [*LLAMAS, "qwen3-8b"])
 def test_decoding_with_adapters(shape, write_shape, tmp_path):
     base, sequences = write_shape(shape, **SHALLOW), [random_tokens(20, 0)]

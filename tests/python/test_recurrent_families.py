@@ -22,6 +22,7 @@ from checkpoints import (
 )
 from comparisons import check_against_solo, check_every_step_shape, emulated_logits, greedy, load
 from conditioning import steady_reference
+from routing import steer_to_one_expert
 from vdcores import LLM, InputError, SamplingParams, _core, graph
 from vdcores.cli import main
 
@@ -55,6 +56,7 @@ CASES = {
     "text": ("qwen3_5_text", SMALL | ODD | layers(RECURRENT, FULL, RECURRENT) | delta_heads(4, 8, 48, 32)),
     "experts": ("qwen3_5_moe_text", SMALL | EXPERTS | {"seeing": "qwen3_5_moe"}),
     "all-experts": ("qwen3_5_moe_text", SMALL | EXPERTS | {"num_experts": 4}),  # so none is tied
+    "one-expert": ("qwen3_5_moe_text", SMALL | EXPERTS | {"num_experts_per_tok": 1}),
 }
 
 
@@ -66,6 +68,8 @@ def written(tmp_path_factory):
     def write(case):
         family, options = CASES[case]
         folder = write_checkpoint(tmp_path_factory.mktemp(case), family, **options)
+        if case == "one-expert":
+            published.edit_tensors(folder, steer_to_one_expert)
         make_tokenizer().save(str(folder / "tokenizer.json"))
         return folder, steady_reference(folder, LENGTHS)
 
@@ -82,19 +86,21 @@ def listing(model, quantization="none"):
     return _core.inspect_model(str(model), machine="h100", graph=True, quantization=quantization, **step)
 
 
-@pytest.mark.parametrize("case", ["seeing", "text", "experts"])
+@pytest.mark.parametrize("case", ["seeing", "text", "experts", "one-expert"])
 def test_random_checkpoint(case, device, written):
     folder, reference = written(case)
     check_every_step_shape(load(folder, device), reference, decoded=40)
 
 
 @pytest.mark.parametrize("case", ["seeing", "experts"])
-@pytest.mark.parametrize(("count", "length", "rows"), [(1, 5, 1), (2, 18, 8)])
-def test_random_checkpoint_in_the_emulator(case, count, length, rows, written):
+@pytest.mark.parametrize(
+    ("lengths", "rows"), [([5], 1), ([18, 13], 8), pytest.param([45], 40, marks=pytest.mark.release)]
+)
+def test_random_checkpoint_in_the_emulator(case, lengths, rows, written):
+    """40 rows take the chunked form."""
     folder, reference = written(case)
-    reference.check(
-        emulated_logits(folder, [tokens[:length] for tokens in reference.sequences[:count]], rows)
-    )
+    sequences = [tokens[:length] for tokens, length in zip(reference.sequences, lengths, strict=False)]
+    reference.check(emulated_logits(folder, sequences, rows))
 
 
 def test_layers_have_few_operators_and_fp8_spares_the_gates():
@@ -122,9 +128,10 @@ def test_an_adapter(case, device, written, tmp_path):
         adapted.check([with_it])
 
 
-def test_fewer_bits(device, written):
+@pytest.mark.parametrize("case", ["seeing", "all-experts"])
+def test_fewer_bits(case, device, written):
     """packed12 keeps the tolerance. fp8 has a sixteenth of bf16's precision, and gets as much more."""
-    folder, reference = written("seeing")
+    folder, reference = written(case)
     sequences = reference.sequences[:2]
     for rows in (1, 33):
         reference.check(load(folder, device, quantization="packed12").logits(sequences, rows))
@@ -149,6 +156,15 @@ def test_a_quantized_checkpoint(settings, ignore, device, tmp_path):
         tmp_path, {"Linear": settings}, ["lm_head", *ignore], family="qwen3_5_text", **USUAL
     )
     assert "format=" in listing(folder, "auto")
+    engine, reference = load(folder, device), steady_reference(plain, LENGTHS[1:3])
+    for rows in (1, 33):
+        reference.check(engine.logits(reference.sequences, rows))
+
+
+def test_experts_in_fp8_blocks(device, tmp_path):
+    sizes = SMALL | EXPERTS | {"moe_intermediate_size": 160}
+    folder, plain = published.write_fp8(tmp_path, (128, 128), family="qwen3_5_moe_text", **sizes)
+    assert re.search(r"mlp\.experts\..*fp8_blocks", listing(folder, "auto"))
     engine, reference = load(folder, device), steady_reference(plain, LENGTHS[1:3])
     for rows in (1, 33):
         reference.check(engine.logits(reference.sequences, rows))

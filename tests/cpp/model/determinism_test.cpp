@@ -35,6 +35,16 @@ TEST_P(Determinism, LogitsInAnyBatchAndChunks) {
   expect_same_bits_in_any_batch(engine, 99);
 }
 
+// On Hopper so many decode in a program of their own, with wide products.
+TEST_P(Determinism, AmongFortyThatDecode) {
+  Engine engine = open_engine({.layers = 1}, {.max_num_seqs = 64, .max_num_batched_tokens = 64});
+  std::vector<std::vector<Token>> sequences(40);
+  for (int seed = 0; auto& tokens : sequences) tokens = random_tokens(2, model_.config.vocab, ++seed);
+  const auto together = engine.logits(sequences, 1);
+  for (const int index : {0, 39})
+    EXPECT_TRUE(engine.logits({sequences[index]}, 1).front() == together[index]);
+}
+
 // In steps of 128 rows the last token decodes, over several rounds of blocks. One core takes its two KV heads
 // in turns.
 TEST_P(Determinism, ATokenBehindALongContext) {

@@ -2,6 +2,7 @@
 // with transformers'.
 //
 //   emulated_logits FOLDER ROWS_PER_STEP "ID ID ..."... > raw floats
+#include <algorithm>
 #include <cstdio>
 #include <iterator>
 #include <sstream>
@@ -19,9 +20,11 @@ int main(int argc, char** argv) try {
     std::istringstream ids(argv[index]);
     sequences.emplace_back(std::istream_iterator<Token>(ids), std::istream_iterator<Token>());
   }
-  Engine engine = engine_on(open(Device::kEmulator), open_model(argv[1]),
-                            {.quantization = "packed12", .max_num_seqs = 16, .max_num_batched_tokens = 16});
-  for (const std::vector<float>& logits : engine.logits(sequences, std::stoi(argv[2])))
+  const int rows = std::stoi(argv[2]);
+  Engine engine = engine_on(
+      open(Device::kEmulator), open_model(argv[1]),
+      {.quantization = "packed12", .max_num_seqs = 16, .max_num_batched_tokens = std::max(rows, 16)});
+  for (const std::vector<float>& logits : engine.logits(sequences, rows))
     if (std::fwrite(logits.data(), sizeof(float), logits.size(), stdout) != logits.size()) return 1;
   return 0;
 } catch (const std::exception& error) {
