@@ -117,6 +117,16 @@ TEST_P(KernelWithMostSums, SixteenRowsInMxFp4DoNotSpill) {
 
 INSTANTIATE_TEST_SUITE_P(For, KernelWithMostSums, ::testing::Values("rtx-5090"));
 
+class KernelOfAConsumersCard : public Kernels {};
+
+// AWQ and GPTQ files are what such cards mostly run.
+TEST_P(KernelOfAConsumersCard, DecodingInInt4DoesNotSpill) {
+  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "int4");
+  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
+}
+
+INSTANTIATE_TEST_SUITE_P(For, KernelOfAConsumersCard, ::testing::Values("rtx-3090"));
+
 TEST(KernelUsage, IsReadOffTheAssemblersReport) {
   const KernelUsage usage = KernelUsage::of(
       {.log = "(C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized due to ...\n"
