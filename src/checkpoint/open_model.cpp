@@ -42,6 +42,15 @@ bool has_own_head(const WeightSource& weights, const ModelConfig& config) {
   return false;
 }
 
+void refuse_quantized_tensors(const Checkpoint& files) {
+  for (const std::string& tensor : files.names())
+    if (tensor.ends_with(".qweight"))
+      refuse(
+          "{}: tensor {} is quantized, but config.json has no quantization_config; add one, with the keys "
+          "of quantize_config.json or quant_config.json and a quant_method of gptq or awq",
+          files.path().string(), printable(tensor));
+}
+
 ModelSource model_of(ModelConfig config, const std::optional<Scheme>& scheme,
                      const std::shared_ptr<Checkpoint>& files) {
   if (config.family->unused_modules) {
@@ -49,11 +58,7 @@ ModelSource model_of(ModelConfig config, const std::optional<Scheme>& scheme,
     for (const std::string& tensor : files->names())
       if (std::ranges::count(unused, tensor.substr(0, tensor.rfind('.'))) > 0) files->forget(tensor);
   }
-  for (const std::string& tensor : files->names())
-    require(scheme || !tensor.ends_with(".qweight"),
-            "{}: tensor {} is quantized, but config.json has no quantization_config; add one, with the keys "
-            "of quantize_config.json or quant_config.json and a quant_method of gptq or awq",
-            files->path().string(), printable(tensor));
+  if (!scheme) refuse_quantized_tensors(*files);
   ModelSource model{std::move(config), files};
   if (scheme) model.weights = std::make_shared<QuantizedCheckpoint>(files, *scheme);
   model.weights = with_stacked_experts(files, std::move(model.weights));

@@ -49,8 +49,8 @@ def emulated_logits(folder, sequences, rows):
     program = Path(__file__).parents[2] / "build" / "tests" / "emulated_logits"
     ids = [" ".join(map(str, tokens)) for tokens in sequences]
     raw = subprocess.run([program, folder, str(rows), *ids], stdout=subprocess.PIPE, check=True).stdout
-    *ends, rows = np.cumsum([len(tokens) for tokens in sequences])
-    return np.split(np.frombuffer(raw, np.float32).reshape(rows, -1), ends)
+    *ends, total = np.cumsum([len(tokens) for tokens in sequences])
+    return np.split(np.frombuffer(raw, np.float32).reshape(total, -1), ends)
 
 
 def greedy(max_tokens, **options):

@@ -136,9 +136,10 @@ TEST(TooLargeAModel, IsRefusedWithAFormatThatWouldFit) {
     return "";
   };
   using ::testing::HasSubstr;
-  EXPECT_THAT(refusal("qwen3-30b-a3b", 40),
-              ::testing::ContainsRegex(
-                  "take 58235 MiB in bf16, and the card has 40960 MiB, .*; with quantization 'fp8'"));
+  EXPECT_THAT(
+      refusal("qwen3-30b-a3b", 40),
+      HasSubstr("take 58235 MiB in bf16, and the card has 40960 MiB, of which "
+                "gpu_memory_utilization=0.9 and the programs leave them 33966; with quantization 'fp8'"));
   // These weights would fit, and leave nothing for the KV cache.
   EXPECT_THAT(
       refusal("qwen3-30b-a3b", 45, "packed12"),

@@ -47,7 +47,7 @@ TEST_F(Fit, NeedsTheLayersThatADraftReads) {
 TEST(ADraftThatIsNotThere, IsNamedAsSuch) {
   const EngineOptions options{.speculative_config = {.method = "eagle3", .model = "no/such/folder"}};
   EXPECT_THAT([&] { open_draft_method(open_model("smollm2-135m"), options, false); },
-              ::testing::ThrowsMessage<InputError>(::testing::HasSubstr("is neither a folder nor a shape")));
+              refuses("is neither a folder nor a shape"));
 }
 
 TEST_F(Fit, NeedsTheMethodAndTheLengthThatTheFilesAreFor) {
