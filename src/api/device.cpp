@@ -1,9 +1,11 @@
 #include "api/device.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
+#include "api/four_bits.h"
 #include "api/tensors.h"
 #include "base/require.h"
 #include "ops/attention/plan.h"
@@ -56,6 +58,15 @@ class TensorSource final : public WeightSource {
     const Tensor& tensor = tensors_.at(std::string(name));
     for (int64_t row = 0; row < count; ++row)
       read_row(backend_, tensor, first_row + row, DType::kBf16, out + row * cols);
+  }
+
+  void read_codes(std::string_view name, WeightFormat format, int64_t rows, int64_t cols, int64_t first_row,
+                  int64_t count, QuantizedRows& out) const override {
+    std::vector<bf16> values(count * cols);
+    read_rows(name, rows, cols, first_row, count, values.data());
+    require(std::ranges::all_of(values, [](bf16 value) { return std::isfinite(float{value}); }),
+            "'{}' holds a number that is not finite, which {} cannot", name, FormatInfo::of(format).name);
+    out = round_to_four_bits(format, values, static_cast<int>(cols));
   }
 
  private:

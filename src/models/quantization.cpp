@@ -17,7 +17,7 @@ using formats::kId;
 struct Choice {
   const char* option;
   WeightFormat format;
-  bool can_be_rounded_to;
+  bool suits_a_bf16_model;  // four bits need a calibration that we do not make
 };
 constexpr Choice kChoices[] = {
     {"none", WeightFormat::kBf16, true},   {"packed12", kId<formats::Packed12>, true},
@@ -85,7 +85,7 @@ Quantization::Quantization(const std::string& option, const WeightSource& weight
             stored.front());
   } else {
     require(
-        is_format && (choice->can_be_rounded_to || weights.is_random()),
+        is_format && (choice->suits_a_bf16_model || weights.is_random()),
         "quantization '{}' needs a checkpoint that has been quantized so; bf16 weights can be rounded only "
         "to packed12 or fp8",
         option);
@@ -115,8 +115,8 @@ void Quantization::round_the_rest(ir::Graph& graph, ir::Id head) const {
 
 WeightFormat format_to_round_to(const std::string& option) {
   const auto* choice = std::ranges::find(kChoices, option, &Choice::option);
-  require(choice != std::end(kChoices) && choice->can_be_rounded_to,
-          "a weight's quantization must be none, packed12 or fp8, not '{}'", option);
+  require(choice != std::end(kChoices),
+          "a weight's quantization must be none, packed12, fp8, int4, mxfp4 or nvfp4, not '{}'", option);
   return choice->format;
 }
 

@@ -29,7 +29,7 @@ class Quantization {
   WeightFormat layers_ = WeightFormat::kBf16, head_ = WeightFormat::kBf16;
 };
 
-/// For one weight of a user's graph. Throws `InputError` for an option that bf16 cannot be rounded to.
+/// For one weight of a user's graph. Throws `InputError` for an option that names no format.
 WeightFormat format_to_round_to(const std::string& option);
 /// Throws `InputError` if anything but a product or a look-up reads a weight that is not in bf16.
 void check_readers_of_formats(const ir::Graph& graph);

@@ -324,12 +324,44 @@ def test_a_weight_is_held_in_the_format_that_it_asks_for(rows, device):
     assert torch.equal(product_with(weight, x, "packed12", device), weight.T[:rows])
 
 
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize(("format", "group"), [("int4", 128), ("mxfp4", 32), ("nvfp4", 16)])
+def test_a_weight_is_rounded_to_four_bits(format, group, rows, device):
+    torch.manual_seed(0)
+    # Groups differ in size, the last is short, and one row is zero.
+    weight = (torch.randn(40, 208) * torch.rand(40, 13).repeat_interleave(16, 1)).bfloat16().float()
+    weight[3] = 0
+    e2m1 = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    of_row = weight.abs().amax(1, keepdim=True).clamp(min=1e-20) / 6 / 448
+    levels = []
+    for part in weight.split(group, 1):
+        least, most = part.amin(1, keepdim=True).clamp(max=0), part.amax(1, keepdim=True).clamp(min=1e-20)
+        step = (most - least) / 15 if format == "int4" else torch.maximum(-least, most) / 6
+        grid = {
+            "int4": (torch.arange(16) - (-least / step).round()) * step,
+            "mxfp4": e2m1 * step.log2().ceil().exp2(),
+            "nvfp4": e2m1 * (step / of_row).to(torch.float8_e4m3fn).float() * of_row,
+        }[format]
+        levels.append(grid[:, None].expand(-1, part.shape[1], -1))
+    levels = torch.cat(levels, 1)
+
+    columns = torch.linspace(207, 0, rows).long()
+    held = product_with(weight, torch.eye(208)[columns], format, device).T
+    weight, levels, slack = weight[:, columns], levels[:, columns], 2.0**-8 * held.abs() + 1e-20
+    assert ((held[..., None] - levels).abs().amin(2) <= slack).all()
+    assert ((held - weight).abs() <= (weight[..., None] - levels).abs().amin(2) + slack).all()
+
+
 def test_a_format_is_refused_where_it_cannot_be_had():
     graph, ones = vg.Graph(), np.ones((16, 32), np.float32)
-    with pytest.raises(InputError, match="must be none, packed12 or fp8, not 'int4'"):
-        graph.weight("w", ones, quantization="int4")
+    with pytest.raises(InputError, match="must be none, packed12, fp8, int4, mxfp4 or nvfp4, not 'awq'"):
+        graph.weight("w", ones, quantization="awq")
+    with pytest.raises(InputError, match="'w' holds a number that is not finite"):
+        product_with(ones * np.inf, ones, "int4", "cpu")
     graph.output(
         "y", vg.gather(graph.weight("w", ones, quantization="fp8"), vg.argmax(graph.input("x", (2, 16))))
     )
     with pytest.raises(InputError, match="'w' is in fp8, so it can only be"):
         graph.compile(vg.Device("cpu"))
+    with pytest.raises(InputError, match="rows cannot be looked up in 'table', which is mxfp4"):
+        vg.gather(graph.weight("table", ones, quantization="mxfp4"), graph.input("ids", (1, 2), "i32"))
