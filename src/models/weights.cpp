@@ -8,6 +8,7 @@
 
 #include "base/parallel.h"
 #include "base/require.h"
+#include "checkpoint/stacked_experts.h"
 #include "ops/formats/round_weights.h"
 
 namespace vdcores {
@@ -168,10 +169,12 @@ class Mover {
 
 DeviceWeights DeviceWeights::reserve(const WeightSpecs& specs, const WeightSource& source, Backend& backend,
                                      std::set<std::string> used) {
-  for (const auto& [name, spec] : specs) {
-    check(spec, source);
+  // A wrong number of experts looks like a wrong size in their stack, but a router's shape shows it.
+  for (const bool of_experts : {false, true})
+    for (const auto& [name, spec] : specs)
+      if (is_of_experts(spec.parts.front().name) == of_experts) check(spec, source);
+  for (const auto& [name, spec] : specs)
     for (const WeightPart& part : spec.parts) used.insert(part.name);
-  }
   source.refuse_leftovers(used);
   DeviceWeights weights(backend);
   weights.allocate(specs, source);

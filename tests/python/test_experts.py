@@ -295,7 +295,8 @@ def test_deterministic_logits_do_not_depend_on_the_steps(device, written):
         ("qwen3_moe", {"num_experts_per_tok": 13}, "must choose 1 to 12 experts, not 13"),
         ("qwen3_moe", {"moe_intermediate_size": 100}, "multiples of 16"),
         ("qwen3_moe", {"hidden_act": "gelu"}, "must be silu or gelu_tanh"),
-        ("mixtral", {"num_local_experts": 3}, "experts.0.w2.weight"),
+        ("mixtral", {"num_local_experts": 3}, r"gate.weight has shape \[4, 128\].*\[3, 128\]"),
+        ("gpt_oss", {"num_local_experts": 16}, r"router.\w+ has shape \[8.*\[16"),
         ("gpt_oss", {"intermediate_size": 64}, r"experts.down_proj has shape \[8, 96, 128\]"),
     ],
 )
