@@ -31,7 +31,7 @@ LoadedModel::LoadedModel(const ModelSource& source, const EngineOptions& options
 }
 
 DeviceWeights LoadedModel::reserve_weights(const ModelSource& source, const EngineOptions& options) {
-  refuse_unless_weights_fit(source, options, *model_, backend_);
+  refuse_unless_weights_fit(source, options, *model_, backend_, limits_);
   begin_compiling(source.config, options);
   return DeviceWeights::reserve(model_->weights, *source.weights, backend_);
 }

@@ -137,9 +137,9 @@ RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& 
   return limits;
 }
 
-int64_t room_for_weights(const ModelConfig& config, const EngineOptions& options, const Backend& backend) {
+int64_t room_for_weights(const ModelConfig& config, const EngineOptions& options, const Backend& backend,
+                         const RunnerLimits& limits) {
   if (!backend.is_gpu() || asked_pages(options) > 0) return backend.free_bytes();
-  const RunnerLimits limits = choose_step_limits(config, options, true);
   return std::max<int64_t>(0, room_for_state(config, options, backend, limits));
 }
 

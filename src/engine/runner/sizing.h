@@ -11,7 +11,8 @@ namespace vdcores {
 RunnerLimits choose_step_limits(const ModelConfig& config, const EngineOptions& options, bool is_gpu);
 
 /// The weights must take less than this, or nothing is left for the pools.
-int64_t room_for_weights(const ModelConfig& config, const EngineOptions& options, const Backend& backend);
+int64_t room_for_weights(const ModelConfig& config, const EngineOptions& options, const Backend& backend,
+                         const RunnerLimits& limits);
 
 /// Sets the sizes of the pools that hold `states`, once the weights are on the device. Large blocks may
 /// lower a `max_sequences` that no option chose.

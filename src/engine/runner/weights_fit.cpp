@@ -13,13 +13,13 @@ int64_t bytes_of_weights(const ServedModel& model) {
   return bytes;
 }
 
-std::string way_to_fit(const ModelSource& source, EngineOptions options, const Backend& backend) {
+std::string way_to_fit(const ModelSource& source, EngineOptions options, bool is_gpu, int64_t all_room) {
   const auto bytes_in = [&](const ModelSource& files, const char* quantization) {
     options.quantization = quantization;
-    return bytes_of_weights(*served_model(files, options, backend.is_gpu()));
+    return bytes_of_weights(*served_model(files, options, is_gpu));
   };
   // The rest is for the KV cache.
-  const int64_t room = room_for_weights(source.config, options, backend) / 20 * 19;
+  const int64_t room = all_room / 20 * 19;
   for (const char* quantization : {"packed12", "fp8"}) {
     if (!source.weights->quantization().empty()) break;
     if (const int64_t bytes = bytes_in(source, quantization); bytes <= room)
@@ -35,8 +35,9 @@ std::string way_to_fit(const ModelSource& source, EngineOptions options, const B
 }  // namespace
 
 void refuse_unless_weights_fit(const ModelSource& source, const EngineOptions& options,
-                               const ServedModel& model, const Backend& backend) {
-  const int64_t bytes = bytes_of_weights(model), room = room_for_weights(source.config, options, backend);
+                               const ServedModel& model, const Backend& backend, const RunnerLimits& limits) {
+  const int64_t bytes = bytes_of_weights(model),
+                room = room_for_weights(source.config, options, backend, limits);
   if (bytes < room) return;
   const std::string share =
       room < backend.free_bytes()
@@ -45,7 +46,7 @@ void refuse_unless_weights_fit(const ModelSource& source, const EngineOptions& o
           : "";
   refuse("too little memory: the weights take {} MiB in {}, and {} has {} MiB{}; {}", bytes >> 20,
          model.main_format(), backend.description(), backend.free_bytes() >> 20, share,
-         way_to_fit(source, options, backend));
+         way_to_fit(source, options, backend.is_gpu(), room));
 }
 
 }  // namespace vdcores

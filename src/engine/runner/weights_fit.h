@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/checkpoint.h"
+#include "engine/runner.h"
 #include "models/served_model.h"
 #include "runtime/backend.h"
 #include "vdcores/engine.h"
@@ -9,6 +10,6 @@ namespace vdcores {
 
 /// Throws `InputError` with the sizes, and with the most exact format that would fit.
 void refuse_unless_weights_fit(const ModelSource& source, const EngineOptions& options,
-                               const ServedModel& model, const Backend& backend);
+                               const ServedModel& model, const Backend& backend, const RunnerLimits& limits);
 
 }  // namespace vdcores
