@@ -8,7 +8,12 @@
 namespace vdcores::gpu {
 namespace {
 
-class Kernels : public ::testing::TestWithParam<const char*> {
+struct Card {
+  const char* machine;
+};
+
+template <class Case>
+class OnAMachine : public ::testing::TestWithParam<Case> {
  protected:
   void SetUp() override {
     try {
@@ -28,9 +33,11 @@ class Kernels : public ::testing::TestWithParam<const char*> {
     return KernelUsage::of(code);
   }
 
-  const Machine machine_ = Machine::named(GetParam());
+  const Machine machine_ = Machine::named(this->GetParam().machine);
   std::optional<KernelCompiler> compiler_;
 };
+
+class Kernels : public OnAMachine<Card> {};
 
 TEST_P(Kernels, DecodingDoesNotSpill) {
   for (const auto& [rows, quantization] : {std::pair{1, "none"}, {1, "packed12"}, {8, "packed12"}}) {
@@ -50,7 +57,8 @@ TEST_P(Kernels, PrefillCompilesAndDoesNotWaitForEachProduct) {
   EXPECT_FALSE(compile({Stage::kWhole, {128, AttentionMode::kDecode}}, "packed12").serializes_wgmma);
 }
 
-INSTANTIATE_TEST_SUITE_P(For, Kernels, ::testing::Values("a100", "rtx-4090", "h100", "b200", "rtx-5090"));
+constexpr Card kCards[] = {{"a100"}, {"rtx-4090"}, {"h100"}, {"b200"}, {"rtx-5090"}};
+INSTANTIATE_TEST_SUITE_P(For, Kernels, ::testing::ValuesIn(kCards));
 
 class AnyKernel : public Kernels {};
 
@@ -72,60 +80,38 @@ TEST_P(AnyKernel, ExpertsAndRecurrentLayersDoNotSpillInDecoding) {
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
-// They leave the memory core the fewest registers.
-TEST_P(AnyKernel, DecodingWithWideProductsDoesNotSpill) {
-  const KernelUsage usage = compile({Stage::kWhole, {32, AttentionMode::kDecode, true}}, "packed12");
-  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
-}
-
-// Only Hopper holds weights in registers, and fp8 has the most work beside them.
-TEST_P(AnyKernel, DecodingInFp8DoesNotSpill) {
-  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "fp8");
-  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
-}
-
 TEST_P(AnyKernel, ACardNewerThanTheCompilerGetsPtx) {
   KernelCompiler newer(Nvrtc::find(), {990}, {});
   EXPECT_THAT(newer.begin("#include \"runtime/cuda/roof.cuh\"").get().image,
               ::testing::HasSubstr(".entry plain_read"));
 }
 
-INSTANTIATE_TEST_SUITE_P(For, AnyKernel, ::testing::Values("h100"));
+INSTANTIATE_TEST_SUITE_P(For, AnyKernel, ::testing::Values(Card{"h100"}));
 
-class KernelWithFewestRegisters : public Kernels {};
+struct Decoding {
+  const char *machine, *quantization;
+  int rows, lora_depth = 0;
+  const char* shape = "llama-3.1-8b";
+};
 
-// The last layer is a full one, so both sizes of head are there.
-TEST_P(KernelWithFewestRegisters, DecodingWithLargeHeadsDoesNotSpill) {
+class TightKernel : public OnAMachine<Decoding> {};
+
+TEST_P(TightKernel, DoesNotSpill) {
+  const auto& [machine, quantization, rows, lora_depth, shape] = GetParam();
   const KernelUsage usage =
-      compile({Stage::kWhole, {16, AttentionMode::kDecode, true}}, "fp8", "gemma-4-31b");
+      compile({Stage::kWhole, {rows, AttentionMode::kDecode, true, lora_depth}}, quantization, shape);
   EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
 }
 
-TEST_P(KernelWithFewestRegisters, DecodingWithAdaptersDoesNotSpill) {
-  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true, 1}}, "none");
-  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
-}
-
-INSTANTIATE_TEST_SUITE_P(For, KernelWithFewestRegisters, ::testing::Values("a100"));
-
-class KernelWithMostSums : public Kernels {};
-
-TEST_P(KernelWithMostSums, SixteenRowsInMxFp4DoNotSpill) {
-  const KernelUsage usage = compile({Stage::kWhole, {16, AttentionMode::kDecode, true}}, "mxfp4");
-  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
-}
-
-INSTANTIATE_TEST_SUITE_P(For, KernelWithMostSums, ::testing::Values("rtx-5090"));
-
-class KernelOfAConsumersCard : public Kernels {};
-
-// AWQ and GPTQ files are what such cards mostly run.
-TEST_P(KernelOfAConsumersCard, DecodingInInt4DoesNotSpill) {
-  const KernelUsage usage = compile({Stage::kWhole, {8, AttentionMode::kDecode, true}}, "int4");
-  EXPECT_EQ(std::pair(usage.spill_bytes, usage.stack_bytes), std::pair(0, 0));
-}
-
-INSTANTIATE_TEST_SUITE_P(For, KernelOfAConsumersCard, ::testing::Values("rtx-3090"));
+constexpr Decoding kTightKernels[] = {
+    {"h100", "packed12", 32},               // wide products leave the memory core the fewest registers
+    {"h100", "fp8", 8},                     // it has the most work beside weights that are held in registers
+    {"a100", "fp8", 16, 0, "gemma-4-31b"},  // both sizes of head, on the card with the fewest registers
+    {"a100", "none", 8, 1},
+    {"rtx-5090", "mxfp4", 16},  // the most sums
+    {"rtx-3090", "int4", 8},    // AWQ and GPTQ files are what such cards mostly run
+};
+INSTANTIATE_TEST_SUITE_P(For, TightKernel, ::testing::ValuesIn(kTightKernels));
 
 TEST(KernelUsage, IsReadOffTheAssemblersReport) {
   const KernelUsage usage = KernelUsage::of(
