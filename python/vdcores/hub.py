@@ -7,6 +7,7 @@ from typing import Any
 
 from vdcores._core import InputError
 from vdcores.files import read_config
+from vdcores.pickled import PICKLED_WEIGHTS, in_safetensors
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
@@ -30,18 +31,13 @@ def resolve_model(model: str | Path, revision: str | None = None, cache: str | N
 
     A bare word may be the name of a shape, and is left for the engine to judge.
     """
-    if folder := _local(model):
-        return folder
-    model = _at_revision(model, revision)
-    # Repositories often hold their weights twice, so the index decides which files to fetch.
-    folder = _download(model, _SMALL_FILES, cache)
-    shards = read_config(folder / _INDEX).get("weight_map", {})
-    weights = sorted(set(shards.values())) or ["model.safetensors"]
-    if not all((folder / name).exists() for name in weights):
-        folder = _download(model, weights, cache)
-    if not shards and not (folder / weights[0]).exists():
-        raise InputError(f"{model} has no model.safetensors; .bin and .gguf files are not read")
-    return folder
+    return _local(model) or _download_weights(_at_revision(model, revision), cache, "model.safetensors")
+
+
+def resolve_draft(draft: str | Path, revision: str | None = None, cache: str | None = None) -> Path:
+    """As `resolve_model`, but pickled weights are taken too."""
+    forms = "model.safetensors", PICKLED_WEIGHTS
+    return in_safetensors(_local(draft) or _download_weights(_at_revision(draft, revision), cache, *forms))
 
 
 def resolve_config(model: str | Path, revision: str | None = None, cache: str | None = None) -> Path:
@@ -88,6 +84,18 @@ def _local(name: str | Path) -> Path | None:
     if isinstance(name, Path) or not _HUB_ID.fullmatch(name):
         raise InputError(f"'{name}' is neither a folder nor a hub id such as Qwen/Qwen3-0.6B")
     return None
+
+
+def _download_weights(model: str, cache: str | None, *forms: str) -> Path:
+    """Fetches the first of the files `forms` that there is, unless the weights are in shards."""
+    # Repositories often hold their weights twice, so the index decides which files to fetch.
+    folder = _download(model, _SMALL_FILES, cache)
+    if shards := sorted(set(read_config(folder / _INDEX).get("weight_map", {}).values())):
+        return folder if all((folder / name).exists() for name in shards) else _download(model, shards, cache)
+    for name in forms:
+        if (folder / name).exists() or ((folder := _download(model, [name], cache)) / name).exists():
+            return folder
+    raise InputError(f"{model} has no {' or '.join(forms)}, and weights in other forms are not read")
 
 
 def _download(name: str, files: list[str], cache: str | None) -> Path:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from vdcores._core import MAX_TOP_LOGPROBS, InputError
 from vdcores.checks import Flag, Integer, Number, Text, checked_as, integer, validate
 from vdcores.files import without_nulls
-from vdcores.hub import resolve_model
+from vdcores.hub import resolve_draft
 
 
 def _as_text(value: object) -> str:
@@ -100,7 +100,7 @@ def speculation_as_text(config: Mapping[str, Any] | None, downloads: str | None 
     """For the engine, which checks it. A draft that a hub id names is downloaded."""
     resolved = dict(config or {})
     if isinstance(draft := resolved.get("model"), str | Path) and draft != "":
-        resolved["model"] = str(resolve_model(draft, resolved.pop("revision", None), downloads))
+        resolved["model"] = str(resolve_draft(draft, resolved.pop("revision", None), downloads))
     try:
         return json.dumps(resolved)
     except (TypeError, ValueError) as error:

@@ -14,6 +14,7 @@ import transformers
 
 from checkpoints import write_checkpoint
 from drafts import check_draft_logits
+from vdcores.hub import resolve_draft
 
 pytestmark = pytest.mark.release
 
@@ -171,7 +172,10 @@ def test_eagle3_of_its_authors(backend, target, tmp_path):
         draft_vocab_size=400,
         eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 2, 4]},
     )
-    config = {"method": "eagle3", "model": str(tmp_path)}
+    stored = tmp_path / "model.safetensors"
+    torch.save(safetensors.torch.load_file(stored), tmp_path / "pytorch_model.bin")
+    stored.unlink()
+    config = {"method": "eagle3", "model": str(resolve_draft(tmp_path))}
     check_draft_logits(target, config, eagle3_logits(model, [1, 2, 4]), backend, max_tokens=14)
 
 

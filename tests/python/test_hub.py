@@ -2,10 +2,14 @@
 
 import json
 import shutil
+import sys
 
 import pytest
+import safetensors.torch
+import torch
 from huggingface_hub import errors
 
+from comparisons import greedy
 from vdcores import LLM, InputError, SamplingParams
 from vdcores.cli import main
 from vdcores.hub import resolve_model
@@ -59,9 +63,8 @@ def test_an_adapter_by_hub_id_computes_what_its_folder_does(hub, tiny_model, tin
     llm = LLM("owner/base", device="cpu", adapters={"hub": "owner/tuned@v2", "folder": tiny_adapter})
     with pytest.raises(InputError, match=r"owner/tuned has no adapter_model\.safetensors; \.bin"):
         llm.load_adapter("pickled", "owner/tuned")
-    greedy = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
     # One at a time: in a batch, the timing of the adapters' copies decides how each step rounds.
-    results = [llm.generate("one two three", greedy, adapter=name)[0] for name in (None, "hub", "folder")]
+    results = [llm.generate("one two three", greedy(12), adapter=name)[0] for name in (None, "hub", "folder")]
     base, by_id, by_folder = (result.outputs[0].token_ids for result in results)
     assert by_id == by_folder != base
 
@@ -85,6 +88,29 @@ def test_the_tools_take_a_draft_by_its_hub_id(command, hub, tiny_model, tmp_path
     draft = json.dumps({"model": "owner/draft", "revision": "v1"})
     assert main([*command.split(), "--model", str(tiny_model), "--speculative-config", draft]) == 0
     assert (tmp_path / "cache" / "owner/draft" / "v1" / "model.safetensors").exists()
+
+
+def test_a_pickled_draft_drafts_as_its_safetensors_do(hub, tiny_model, tmp_path):
+    pickled = folder_of(tmp_path / "pickled", {"config.json": (tiny_model / "config.json").read_text()})
+    torch.save(safetensors.torch.load_file(tiny_model / "model.safetensors"), pickled / "pytorch_model.bin")
+    hub["owner/pickled", None] = pickled
+
+    def accepted(draft):
+        llm = LLM(tiny_model, device="cpu", speculative_config={"model": draft}, deterministic=True)
+        llm._model.engine._draft_in_full()
+        return llm.generate("one two", greedy(12))[0].outputs[0].accepted_tokens
+
+    assert accepted("owner/pickled") == accepted(pickled) == accepted(tiny_model) > 0
+
+
+def test_a_pickled_draft_may_hold_only_tensors(tiny_model, tmp_path, monkeypatch):
+    draft = {"model": folder_of(tmp_path / "pickled", {"config.json": "{}"})}
+    torch.save({"weight": SamplingParams()}, draft["model"] / "pytorch_model.bin")
+    with pytest.raises(InputError, match="holds something other than named tensors"):
+        LLM(tiny_model, device="cpu", speculative_config=draft)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(InputError, match="pip install 'torch"):
+        LLM(tiny_model, device="cpu", speculative_config=draft)
 
 
 def test_compile_fetches_no_weights(hub, tiny_model, tmp_path, capfd):
