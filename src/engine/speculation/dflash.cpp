@@ -70,12 +70,13 @@ class Dflash final : public DraftMethod {
 
 std::shared_ptr<DraftMethod> open_dflash(const MethodSetting& setting) {
   constexpr int kUsualDrafts = 7;
+  constexpr auto kNoWindows = "a dflash draft with sliding windows is not supported";
   const DraftCheckpoint draft(setting);
   const ModelConfig& c = draft.config();
   const JsonValue nested = draft.json()["dflash_config"];
   const auto stated = [&](const char* key) { return nested[key] ? nested[key] : draft.json()[key]; };
-  if (std::ranges::max(sliding_windows(c, c.has("layer_types"))) > 0)
-    c.reject("layer_types", "a dflash draft with sliding windows is not supported");
+  if (std::ranges::max(sliding_windows(c, c.has("layer_types"))) > 0) c.reject("layer_types", kNoWindows);
+  if (stated("use_swa").boolean_or(false)) stated("use_swa").reject(kNoWindows);
   if (stated("causal").boolean_or(false)) stated("causal").reject("a block's tokens always see each other");
 
   const int first_draft = stated("sample_from_anchor").boolean_or(false) ? 0 : 1;

@@ -74,7 +74,11 @@ std::string method_of_files(const std::string& model) {
   const JsonValue json = json_of_draft(model);
   if (const JsonValue type = json["speculators_model_type"]) return type.string();
   if (json["dflash_config"]) return "dflash";
-  return json["draft_vocab_size"] ? "eagle3" : "draft_model";
+  const JsonValue classes = json["architectures"];
+  const bool names_eagle3 = classes && std::ranges::any_of(classes.items(), [](const JsonValue& name) {
+                              return name.string().find("Eagle3") != std::string::npos;
+                            });
+  return names_eagle3 || json["draft_vocab_size"] ? "eagle3" : "draft_model";
 }
 
 DraftCheckpoint::DraftCheckpoint(const MethodSetting& setting)

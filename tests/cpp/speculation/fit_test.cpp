@@ -59,6 +59,18 @@ TEST_F(Fit, NeedsTheMethodAndTheLengthThatTheFilesAreFor) {
   EXPECT_THAT(opening(other), refuses("not 'medusa'"));
 }
 
+TEST_F(Fit, KnowsEagle3ByItsClassToo) {
+  const DraftFolder folder = DraftFolder::model(shape_);
+  folder.set("architectures", {"LlamaForCausalLMEagle3"});
+  EXPECT_THAT(opening(folder, "draft_model"), refuses("is for eagle3"));
+}
+
+TEST_F(Fit, NeedsDflashWithoutWindows) {
+  const DraftFolder folder = DraftFolder::dflash(shape_);
+  folder.set("use_swa", true);
+  EXPECT_THAT(opening(folder), refuses("use_swa is true, but a dflash draft with sliding windows"));
+}
+
 TEST_F(Fit, NeedsAHeadWhoseTokensExist) {
   const DraftFolder folder = DraftFolder::eagle3(shape_);
   folder.set("vocab_size", shape_.vocab = 40);
