@@ -31,7 +31,7 @@ LoadedModel::LoadedModel(const ModelSource& source, const EngineOptions& options
 }
 
 DeviceWeights LoadedModel::reserve_weights(const ModelSource& source, const EngineOptions& options) {
-  refuse_unless_weights_fit(source, options, *model_, backend_, limits_);
+  refuse_unless_weights_fit(source, options, *model_, network_of(method_.get()), backend_, limits_);
   begin_compiling(source.config, options);
   return DeviceWeights::reserve(model_->weights, *source.weights, backend_);
 }
@@ -76,7 +76,7 @@ void LoadedModel::keep_in_bf16(const ModelSource& source, const EngineOptions& o
   const std::set<std::string>& kept = weights_.kept_in_bf16();
   for (const std::string& name : kept) model_->keep_in_bf16(name);
   if (options.on_notice)
-    options.on_notice(fmt::format("Keeping {}{} in bf16, because packed12 would change the answers.",
+    options.on_notice(fmt::format("Keeping {}{} in bf16, because fewer bits would change the answers.",
                                   *kept.begin(),
                                   kept.size() > 1 ? fmt::format(" and {} more", kept.size() - 1) : ""));
   begin_compiling(source.config, options);

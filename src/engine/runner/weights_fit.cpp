@@ -7,16 +7,16 @@
 namespace vdcores {
 namespace {
 
-int64_t bytes_of_weights(const ServedModel& model) {
+int64_t bytes_of(const WeightSpecs& weights) {
   int64_t bytes = 0;
-  for (const auto& [name, spec] : model.weights) bytes += spec.stored_layout().bytes();
+  for (const auto& [name, spec] : weights) bytes += spec.stored_layout().bytes();
   return bytes;
 }
 
 std::string way_to_fit(const ModelSource& source, EngineOptions options, bool is_gpu, int64_t all_room) {
   const auto bytes_in = [&](const ModelSource& files, const char* quantization) {
     options.quantization = quantization;
-    return bytes_of_weights(*served_model(files, options, is_gpu));
+    return bytes_of(served_model(files, options, is_gpu)->weights);
   };
   // The rest is for the KV cache.
   const int64_t room = all_room / 20 * 19;
@@ -35,18 +35,20 @@ std::string way_to_fit(const ModelSource& source, EngineOptions options, bool is
 }  // namespace
 
 void refuse_unless_weights_fit(const ModelSource& source, const EngineOptions& options,
-                               const ServedModel& model, const Backend& backend, const RunnerLimits& limits) {
-  const int64_t bytes = bytes_of_weights(model),
-                room = room_for_weights(source.config, options, backend, limits);
-  if (bytes < room) return;
+                               const ServedModel& model, const DraftNetwork* draft, const Backend& backend,
+                               const RunnerLimits& limits) {
+  const int64_t bytes = bytes_of(model.weights), of_draft = draft != nullptr ? bytes_of(draft->weights()) : 0;
+  const int64_t room = room_for_weights(source.config, options, backend, limits);
+  if (bytes + of_draft < room) return;
   const std::string share =
       room < backend.free_bytes()
           ? fmt::format(", of which gpu_memory_utilization={} and the programs leave them {}",
                         options.gpu_memory_utilization, room >> 20)
           : "";
-  refuse("too little memory: the weights take {} MiB in {}, and {} has {} MiB{}; {}", bytes >> 20,
-         model.main_format(), backend.description(), backend.free_bytes() >> 20, share,
-         way_to_fit(source, options, backend.is_gpu(), room));
+  const std::string beside = of_draft > 0 ? fmt::format(" beside the draft's {}", of_draft >> 20) : "";
+  refuse("too little memory: the weights take {} MiB in {}{}, and {} has {} MiB{}; {}", bytes >> 20,
+         model.main_format(), beside, backend.description(), backend.free_bytes() >> 20, share,
+         way_to_fit(source, options, backend.is_gpu(), room - of_draft));
 }
 
 }  // namespace vdcores

@@ -126,10 +126,12 @@ class CardOfSize final : public HostBackend {
 };
 
 TEST(TooLargeAModel, IsRefusedWithAFormatThatWouldFit) {
-  const auto refusal = [](const char* shape, int gib, const char* quantization = "none") -> std::string {
+  const auto refusal = [](const char* shape, int gib, const char* quantization = "none",
+                          const char* draft = "") -> std::string {
     const ModelSource model = open_model(shape);
     try {
-      make_runner(model, {.quantization = quantization}, std::make_unique<CardOfSize>(gib));
+      make_runner(model, {.quantization = quantization, .speculative_config = {.model = draft}},
+                  std::make_unique<CardOfSize>(gib));
     } catch (const Error& error) {
       return error.what();
     }
@@ -145,6 +147,7 @@ TEST(TooLargeAModel, IsRefusedWithAFormatThatWouldFit) {
       refusal("qwen3-30b-a3b", 45, "packed12"),
       ::testing::ContainsRegex("in packed12, .*gpu_memory_utilization=0.9 .*; with quantization 'fp8'"));
   EXPECT_EQ(refusal("qwen3-30b-a3b", 45, "fp8"), "it has begun to load");
+  EXPECT_THAT(refusal("qwen3-30b-a3b", 45, "fp8", "qwen3-8b"), HasSubstr("in fp8 beside the draft's"));
   EXPECT_THAT(refusal("qwen3-30b-a3b", 24), HasSubstr("a checkpoint in int4"));
   EXPECT_THAT(refusal("gpt-oss-120b", 48), HasSubstr("no format would"));
   EXPECT_EQ(refusal("gpt-oss-120b", 78), "it has begun to load");
