@@ -144,8 +144,8 @@ class Graph {
   /// A tensor that is the same in every run. It is not copied.
   Value constant(const std::string& name, const Tensor& tensor);
   /// A matrix for `linear` or `gather`, or a row such as a bias or a gain. `compile` makes a copy in bf16, so
-  /// it can merge the weights of products that share their input. With a `quantization` of "packed12",
-  /// "fp8", "int4", "mxfp4" or "nvfp4", the copy of a matrix is rounded to that format instead.
+  /// it can merge the weights of products that share their input. With the name of a format as
+  /// `quantization`, such as "packed12", "fp8" or "int4", the copy of a matrix is rounded to that instead.
   Value weight(const std::string& name, const Tensor& tensor, const std::string& quantization = "none");
   /// A tensor that runs may change. The value is what it holds when a run begins.
   Value state(const std::string& name, const Tensor& tensor);

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "api/four_bits.h"
+#include "api/group_rounding.h"
 #include "api/tensors.h"
 #include "base/require.h"
 #include "ops/attention/plan.h"
@@ -66,7 +66,7 @@ class TensorSource final : public WeightSource {
     read_rows(name, rows, cols, first_row, count, values.data());
     require(std::ranges::all_of(values, [](bf16 value) { return std::isfinite(float{value}); }),
             "'{}' holds a number that is not finite, which {} cannot", name, FormatInfo::of(format).name);
-    out = round_to_four_bits(format, values, static_cast<int>(cols));
+    out = round_by_groups(format, values, static_cast<int>(cols));
   }
 
  private:

@@ -114,10 +114,13 @@ void Quantization::round_the_rest(ir::Graph& graph, ir::Id head) const {
 }
 
 WeightFormat format_to_round_to(const std::string& option) {
-  const auto* choice = std::ranges::find(kChoices, option, &Choice::option);
-  require(choice != std::end(kChoices),
-          "a weight's quantization must be none, packed12, fp8, int4, mxfp4 or nvfp4, not '{}'", option);
-  return choice->format;
+  const auto names = []<class... Format>(TypeList<formats::Bf16, Format...> /*all*/) {
+    return std::vector<std::string>{"none", Format::kName...};
+  }(formats::All{});
+  const auto found = std::ranges::find(names, option);
+  require(found != names.end(), "a weight's quantization must be one of {}, not '{}'", fmt::join(names, ", "),
+          option);
+  return static_cast<WeightFormat>(found - names.begin());
 }
 
 void check_readers_of_formats(const ir::Graph& graph) {
@@ -125,9 +128,11 @@ void check_readers_of_formats(const ir::Graph& graph) {
   for (const ir::Output& output : graph.outputs) uses[output.value].otherwise = true;
   for (ir::Id id = 0; id < graph.size(); ++id)
     require(graph[id].format() == WeightFormat::kBf16 || !uses[id].otherwise,
-            "'{}' is in {}, so it can only be the weight of linear, or gather's table for indices that are "
-            "an input",
-            graph[id].name, FormatInfo::of(graph[id].format()).name);
+            "'{}' is in {}, so it can only be a weight of linear or experts{}", graph[id].name,
+            FormatInfo::of(graph[id].format()).name,
+            FormatInfo::of(graph[id].format()).group_cols > 0
+                ? ""
+                : ", or gather's table for indices that are an input");
 }
 
 }  // namespace vdcores

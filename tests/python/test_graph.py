@@ -323,25 +323,33 @@ def test_a_weight_is_held_in_the_format_that_it_asks_for(rows, device):
     weight[3, 100] = 2.0**24  # packed12 would lose the rest of this row
     assert torch.equal(product_with(weight, x, "packed12", device), weight.T[:rows])
 
+    weight[3, 0] = torch.inf  # fp8 has no scale for this row
+    assert product_with(weight, x, "fp8", device)[0, 3] == torch.inf
+
 
 @pytest.mark.parametrize("rows", [1, 20])
-@pytest.mark.parametrize(("format", "group"), [("int4", 128), ("mxfp4", 32), ("nvfp4", 16)])
-def test_a_weight_is_rounded_to_four_bits(format, group, rows, device):
+@pytest.mark.parametrize(
+    ("format", "group"),
+    [("fp8_blocks", 128), ("int4", 128), ("int4_by_32", 32), ("mxfp4", 32), ("nvfp4", 16)],
+)
+def test_a_weight_is_rounded_by_groups(format, group, rows, device):
     torch.manual_seed(0)
     # Groups differ in size, the last is short, and one row is zero.
     weight = (torch.randn(40, 208) * torch.rand(40, 13).repeat_interleave(16, 1)).bfloat16().float()
     weight[3] = 0
     e2m1 = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    e4m3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
     of_row = weight.abs().amax(1, keepdim=True).clamp(min=1e-20) / 6 / 448
     levels = []
     for part in weight.split(group, 1):
         least, most = part.amin(1, keepdim=True).clamp(max=0), part.amax(1, keepdim=True).clamp(min=1e-20)
-        step = (most - least) / 15 if format == "int4" else torch.maximum(-least, most) / 6
+        step = (most - least) / 15 if "int4" in format else torch.maximum(-least, most) / 6
         grid = {
+            "fp8": e4m3 * step * 6 / 448,
             "int4": (torch.arange(16) - (-least / step).round()) * step,
             "mxfp4": e2m1 * step.log2().ceil().exp2(),
             "nvfp4": e2m1 * (step / of_row).to(torch.float8_e4m3fn).float() * of_row,
-        }[format]
+        }[format.partition("_")[0]]
         levels.append(grid[:, None].expand(-1, part.shape[1], -1))
     levels = torch.cat(levels, 1)
 
@@ -354,7 +362,7 @@ def test_a_weight_is_rounded_to_four_bits(format, group, rows, device):
 
 def test_a_format_is_refused_where_it_cannot_be_had():
     graph, ones = vg.Graph(), np.ones((16, 32), np.float32)
-    with pytest.raises(InputError, match="must be none, packed12, fp8, int4, mxfp4 or nvfp4, not 'awq'"):
+    with pytest.raises(InputError, match=r"must be one of none, packed12, .*, nvfp4, not 'awq'"):
         graph.weight("w", ones, quantization="awq")
     with pytest.raises(InputError, match="'w' holds a number that is not finite"):
         product_with(ones * np.inf, ones, "int4", "cpu")

@@ -42,7 +42,10 @@ bool round_weights(Backend& backend, WeightFormat format, const std::byte* plain
   backend.for_each(formats::FindPeaks{buffers}, items);
   if (format == formats::kId<formats::Fp8>) {
     backend.for_each(formats::RoundBlocks<formats::Fp8>{buffers}, items);
-    return true;
+    constexpr uint32_t kInfinity = 0x7F80;  // no scale holds a row that is not finite
+    std::vector<uint32_t> peaks(items);
+    backend.download(peaks.data(), scratch, items * int64_t{sizeof(uint32_t)});
+    return std::ranges::max(peaks) < kInfinity;
   }
   backend.for_each(formats::RoundBlocks<formats::Packed12>{buffers}, items);
 

@@ -1,8 +1,9 @@
-#include "api/four_bits.h"
+#include "api/group_rounding.h"
 
 #include <algorithm>
 #include <cmath>
 
+#include "base/require.h"
 #include "ops/formats/formats.h"
 
 namespace vdcores::graph {
@@ -35,6 +36,14 @@ void add_int4_group(std::span<const float> values, QuantizedRows& out) {
         static_cast<uint8_t>(std::clamp(std::rint(quotient(value, factor)) + zero, 0.F, kLargestInt4)));
 }
 
+void add_e4m3_group(std::span<const float> values, QuantizedRows& out) {
+  const float factor = out.factors.emplace_back(flushed(peak_of(values) / Fp8::kLargest));
+  for (const float value : values) {
+    const uint32_t pattern = Fp8::nearest(quotient(value, factor));
+    out.codes.push_back(static_cast<uint8_t>((pattern >> 8 & 0x80) | (pattern >> 4 & 0x7F)));
+  }
+}
+
 /// The sizes are 0 to 2 in halves, and then 3, 4 and 6.
 uint8_t nearest_e2m1(float value) {
   const float size = std::min(std::abs(value), kLargestE2m1);
@@ -54,7 +63,7 @@ float nearest_e4m3(float value) { return formats::value_of<Fp8>(Fp8::nearest(val
 
 }  // namespace
 
-QuantizedRows round_to_four_bits(WeightFormat format, std::span<const bf16> values, int cols) {
+QuantizedRows round_by_groups(WeightFormat format, std::span<const bf16> values, int cols) {
   const FormatInfo info = FormatInfo::of(format);
   QuantizedRows out;
   for (; !values.empty(); values = values.subspan(cols)) {
@@ -67,8 +76,12 @@ QuantizedRows round_to_four_bits(WeightFormat format, std::span<const bf16> valu
       } else if (format == kId<formats::NvFp4>) {
         const float of_row = out.row_factors.back();
         add_e2m1_group(group, nearest_e4m3(quotient(peak_of(group) / kLargestE2m1, of_row)), of_row, out);
-      } else {
+      } else if (format == kId<formats::Fp8Blocks>) {
+        add_e4m3_group(group, out);
+      } else if (format == kId<formats::Int4<128>> || format == kId<formats::Int4<32>>) {
         add_int4_group(group, out);
+      } else {
+        refuse("weights cannot be rounded to {}", info.name);
       }
     }
   }
