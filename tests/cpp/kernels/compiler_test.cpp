@@ -10,6 +10,8 @@ namespace {
 
 struct Card {
   const char* machine;
+
+  friend void PrintTo(const Card& card, std::ostream* out) { *out << card.machine; }
 };
 
 template <class Case>
@@ -92,6 +94,10 @@ struct Decoding {
   const char *machine, *quantization;
   int rows, lora_depth = 0;
   const char* shape = "llama-3.1-8b";
+
+  friend void PrintTo(const Decoding& one, std::ostream* out) {
+    *out << one.shape << " in " << one.quantization << " at batch " << one.rows << " on " << one.machine;
+  }
 };
 
 class TightKernel : public OnAMachine<Decoding> {};
