@@ -20,6 +20,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from checkpoints import edit_json, load_model, write_checkpoint
 
 WEIGHTS = "model.safetensors"
+PRODUCTS = ("proj.weight", ".w1.weight", ".w2.weight", ".w3.weight")  # the last are Mixtral's experts
 FP8 = {"type": "float", "num_bits": 8}
 FP8_BLOCKS = FP8 | {"strategy": "block", "block_structure": [128, 128]}
 FP4 = {"type": "float", "num_bits": 4}
@@ -44,7 +45,7 @@ def start(root, family="llama", **sizes):
 
     def vary(tensors):
         for name, weight in tensors.items():
-            if name.endswith("proj.weight") and "vision" not in name:
+            if name.endswith(PRODUCTS) and "vision" not in name:
                 rows, cols = weight.shape
                 sizes = torch.rand(rows // 8, cols // 16) + 0.4
                 weight *= sizes.repeat_interleave(8, 0).repeat_interleave(16, 1)
@@ -113,7 +114,7 @@ def rewrite(root, config, quantize, **sizes):
     values = {}
 
     def replace(tensors):
-        for name in [name for name in tensors if name.endswith("proj.weight")]:
+        for name in [name for name in tensors if name.endswith(PRODUCTS)]:
             module = name.removesuffix(".weight")
             parts, values[name] = quantize(module, tensors.pop(name).float())
             tensors.update({f"{module}.{last}": part for last, part in parts.items()})

@@ -131,6 +131,7 @@ QUICK = [
     "qwen3_moe-dense-first",
     "qwen3_moe-one-expert",
     "mixtral",
+    "mixtral-awq",
     "gpt_oss",
     "gpt_oss-one-expert",
     "gpt_oss-mxfp4",
